@@ -1,0 +1,44 @@
+"""Keras 3 models as scikit-learn estimators, trained through skorch and accelerate."""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+from ._backend import select_torch_backend as _select_torch_backend
+
+if _TYPE_CHECKING:
+    from .classifier import KerasClassifier
+    from .mixin import AccelerateMixin
+    from .net import KerasNet
+    from .regressor import KerasRegressor
+    from .transformer import KerasTransformer
+
+__version__ = "0.1.0"
+__all__ = [
+    "AccelerateMixin",
+    "KerasClassifier",
+    "KerasNet",
+    "KerasRegressor",
+    "KerasTransformer",
+    "__version__",
+]
+
+# Loaded on first use, so that users of the mixin alone never import Keras.
+_HOMES = {
+    "AccelerateMixin": "mixin",
+    "KerasClassifier": "classifier",
+    "KerasNet": "net",
+    "KerasRegressor": "regressor",
+    "KerasTransformer": "transformer",
+}
+
+_select_torch_backend()
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(_import_module(f".{_HOMES[name]}", __name__), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

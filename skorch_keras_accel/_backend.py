@@ -1,0 +1,16 @@
+"""Selection of Keras's backend, which is fixed when Keras is first imported."""
+
+import os
+import sys
+
+
+def select_torch_backend() -> None:
+    """Make this process and its workers load Keras on torch, or say why it is too late."""
+    keras = sys.modules.get("keras")
+    if keras is not None and (backend := keras.backend.backend()) != "torch":
+        raise ImportError(
+            f"skorch_keras_accel needs Keras's torch backend, but Keras is already loaded on "
+            f"{backend!r}. Restart Python (or the notebook kernel) and import skorch_keras_accel "
+            "before keras, or set the environment variable KERAS_BACKEND=torch."
+        )
+    os.environ["KERAS_BACKEND"] = "torch"

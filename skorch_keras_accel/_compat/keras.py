@@ -1,0 +1,188 @@
+"""Private API of Keras."""
+
+import collections
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import keras
+import torch
+from keras.src.backend.common import get_keras_mask, global_state
+from keras.src.utils.python_utils import is_default
+
+__all__ = ["get_keras_mask", "is_default"]
+
+#: Attributes in which Keras keeps its books. They have no say in what a model computes.
+BOOKKEEPING = frozenset(
+    {
+        *("_inbound_nodes", "_outbound_nodes", "_nodes", "_nodes_by_depth"),
+        *("_tracker", "_torch_params", "_auto_config", "_call_signature", "_called"),
+        *("_losses", "_loss_ids", "_compile_config", "_compiled_trainable_state"),
+        *("_eval_epoch_iterator", "_initial_epoch", "_parent_path", "_build_shapes_dict"),
+    }
+)
+#: The same for public names, which count only on a layer.
+LAYER_BOOKKEEPING = BOOKKEEPING | {"build", "training"}
+MODEL_BOOKKEEPING = LAYER_BOOKKEEPING | {
+    *("optimizer", "history", "stop_training", "stop_evaluating", "stop_predicting"),
+    *("train_function", "test_function", "predict_function"),
+}
+
+#: Private attributes of Keras's base classes, which their constructors set up.
+BASE_ATTRIBUTES = BOOKKEEPING | {
+    *vars(torch.nn.Module()),
+    *("_layers", "_metrics", "_variables", "_seed_generators", "_path", "_lock"),
+    *("_trainable_variables", "_non_trainable_variables", "_input_spec", "_functional"),
+    *("_operations", "_operations_by_depth", "_inputs", "_outputs"),
+    *("_inputs_struct", "_outputs_struct", "_trainable_variables_indices", "_iterations"),
+    *("_compile_loss", "_compile_metrics", "_loss_tracker", "_jit_compile", "_run_eagerly"),
+}
+
+
+@contextmanager
+def _thread_state(name: str, value: Any) -> Iterator[None]:
+    before = global_state.get_global_attribute(name)
+    global_state.set_global_attribute(name, value)
+    try:
+        yield
+    finally:
+        global_state.set_global_attribute(name, before)
+
+
+def fresh_names() -> Any:
+    """Number the layers made in a block from zero, as a new process would."""
+    return _thread_state("object_name_uids", collections.defaultdict(int))
+
+
+def own_seed_generator() -> Any:
+    """Give a block its own generator for `keras.random` calls without a seed."""
+    return _thread_state("global_seed_generator", None)
+
+
+def reset_seed_generator() -> None:
+    """Have that generator seeded anew, from Python's `random`, on its next use."""
+    global_state.set_global_attribute("global_seed_generator", None)
+
+
+def scoped_device() -> str | None:
+    """Return the device of the enclosing `keras.device` block, if any."""
+    return global_state.get_global_attribute("torch_device")
+
+
+def all_layers(model: Any) -> list[Any]:
+    """Return the model and its layers at every depth, each once."""
+    return model._flatten_layers()
+
+
+def declared_trainable(model: Any) -> list[Any]:
+    """Return the variables that were created as trainable, frozen since or not."""
+    return [variable for layer in all_layers(model) for variable in layer._trainable_variables]
+
+
+def takes_training(model: Any) -> bool:
+    return model._call_has_training_arg
+
+
+def compute_loss(model: Any, x: Any, y: Any, y_pred: Any, weight: Any, training: bool) -> Any:
+    """Call `model.compute_loss`, with `training` only if an override accepts it."""
+    return model._compute_loss(x, y, y_pred, weight, training=training)
+
+
+def compile_arguments(model: Any) -> dict[str, Any]:
+    """Return what `keras.Model.compile` was called with; empty if it was not."""
+    if not getattr(model, "compiled", False):
+        return {}
+    return {**model._compile_config.config, "optimizer": model.optimizer}
+
+
+def uncompiled_view(model: Any) -> Any:
+    """Return a stand-in whose config leaves out the compilation, which may have none."""
+    view = object.__new__(type(model))
+    vars(view).update(vars(model), compiled=False)
+    return view
+
+
+def forget_compilation(model: Any) -> None:
+    """`compile` keeps the previous loss and metrics where it is given none."""
+    model.loss = model._compile_loss = model._compile_metrics = None
+
+
+def untracked_setattr(obj: Any, name: str, value: Any) -> None:
+    """Set an attribute that may already be tracked, or hold state, on a built layer."""
+    tracker = getattr(obj, "_tracker", None)
+    locked = tracker is not None and tracker.locked
+    if locked:
+        obj._tracker.unlock()
+    setattr(obj, name, value)
+    if locked:
+        obj._tracker.lock()
+
+
+def has_metrics(model: Any) -> bool:
+    return any(metric is not model._loss_tracker for metric in model.metrics)
+
+
+# Optimizers
+
+
+def learning_rate_source(optimizer: Any) -> Any:
+    """Return the variable, schedule or function behind `optimizer.learning_rate`."""
+    return optimizer._learning_rate
+
+
+def optimizer_config(optimizer: Any) -> dict[str, Any]:
+    """Return the constructor's arguments, with a schedule as the object that it is."""
+    rate = optimizer._learning_rate
+    if isinstance(rate, keras.Variable):
+        return optimizer.get_config()
+    view = object.__new__(type(optimizer))  # A schedule need not have a `get_config`.
+    vars(view).update(vars(optimizer), _learning_rate=None)
+    return {**view.get_config(), "learning_rate": rate}
+
+
+def built_on(optimizer: Any) -> list[Any]:
+    """Return the variables that an optimizer has state for."""
+    return list(optimizer._trainable_variables)
+
+
+def decay_exclusions(optimizer: Any) -> tuple[set[int], str | None]:
+    """Return what `exclude_from_weight_decay` was given: ids of variables, and a pattern."""
+    pattern = getattr(optimizer, "_exclude_from_weight_decay_pattern", None)
+    return getattr(optimizer, "_exclude_from_weight_decay", set()), pattern and pattern.pattern
+
+
+def extend_optimizer(optimizer: Any, variables: list[Any]) -> None:
+    """Build an optimizer again on more variables, and keep the state of those it had."""
+    old, before = built_on(optimizer), dict(vars(optimizer))
+    for variable in optimizer.variables:
+        if variable is not optimizer._iterations and variable is not optimizer._learning_rate:
+            optimizer._untrack_variable(variable)
+    optimizer.built = False
+    optimizer.build(variables)
+    for name, slots in before.items():
+        now = getattr(optimizer, name)
+        if now is slots or name == "_trainable_variables":
+            continue
+        pairs = [(now, slots)]
+        if isinstance(slots, dict):
+            pairs = [(now[key], slot) for key, slot in slots.items()]
+        elif isinstance(slots, list) and len(slots) == len(old):
+            indices = map(optimizer._get_variable_index, old)
+            pairs = [(now[index], slot) for index, slot in zip(indices, slots, strict=True)]
+        for new, slot in pairs:
+            if isinstance(slot, keras.Variable):
+                new.assign(slot)
+
+
+def slots(optimizer: Any, name: str, variables: list[Any]) -> list[torch.Tensor]:
+    """Return one kind of state, such as "_momentums", for each of the variables."""
+    kept = getattr(optimizer, name)
+    return [kept[optimizer._get_variable_index(variable)].value for variable in variables]
+
+
+def decays(optimizer: Any, variable: Any) -> bool:
+    return optimizer._use_weight_decay(variable)
+
+
+def clip_gradients(optimizer: Any, gradients: list[torch.Tensor]) -> list[torch.Tensor]:
+    return optimizer._clip_gradients(gradients)

@@ -1,0 +1,126 @@
+"""Checks that turn a user's X, y and weights into arrays, without copying large ones."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import narwhals.stable.v2 as nw
+import numpy as np
+import torch
+from scipy import sparse
+from sklearn.utils import check_array
+
+
+def map_arrays(function: Callable[..., Any], data: Any, *others: Any) -> Any:
+    """Apply a function to an array, or to each array in a dict or list of them."""
+    if data is None:
+        return None
+    if isinstance(data, Mapping):
+        return {k: map_arrays(function, v, *[each[k] for each in others]) for k, v in data.items()}
+    if isinstance(data, list | tuple):
+        return [map_arrays(function, *items) for items in zip(data, *others, strict=True)]
+    return function(data, *others)
+
+
+def leaves(data: Any) -> list[Any]:
+    """Return the arrays in some data, those of a dict in the order of their keys."""
+    if isinstance(data, dict):
+        data = [data[key] for key in sorted(data)]
+    if isinstance(data, list | tuple):
+        return [leaf for item in data for leaf in leaves(item)]
+    return [] if data is None else [data]
+
+
+def named_arrays(data: Any) -> dict[Any, Any] | None:
+    """Return the arrays of a mapping or the fields of a structured array; None for other data."""
+    if isinstance(data, np.ndarray) and data.dtype.names:
+        return {name: data[name] for name in data.dtype.names}
+    return dict(data.items()) if isinstance(data, Mapping) else None
+
+
+def from_torch(data: Any) -> Any:
+    if not isinstance(data, torch.Tensor):
+        return data
+    data = data.detach().cpu()
+    return (data.float() if data.dtype == torch.bfloat16 else data).numpy()
+
+
+def check_numeric(data: Any, name: str, ensure_2d: bool = True, allow_nan: bool = False) -> Any:
+    """Return finite numbers as an ndarray or a CSR matrix, in the dtype that they have."""
+    frame = nw.from_native(data, eager_only=True, pass_through=True)
+    if isinstance(frame, nw.DataFrame):
+        data = _frame_values(frame, name)
+    return check_array(
+        from_torch(data),
+        accept_sparse="csr",
+        allow_nd=True,
+        ensure_2d=ensure_2d,
+        ensure_all_finite=not allow_nan,
+        input_name=name,
+    )
+
+
+def _frame_values(frame: Any, name: str) -> Any:
+    convertible = (nw.Boolean, nw.Object, nw.Unknown)
+    schema = frame.collect_schema().items()
+    text = [column for column, dtype in schema if not (dtype.is_numeric() or dtype in convertible)]
+    if text:
+        raise ValueError(
+            f"{name} has columns that are not numeric: {text}. Encode or drop them first, for "
+            "example with a ColumnTransformer and a OneHotEncoder."
+        )
+    gaps = [column.name for column in frame.iter_columns() if column.null_count()]
+    if gaps:
+        raise ValueError(
+            f"Input {name} contains NaN or missing values in the columns {gaps}. Drop those rows, "
+            "or fill them with sklearn.impute.SimpleImputer."
+        )
+    return frame.to_numpy() if len(schema) else np.empty((len(frame), 0))
+
+
+def check_features(X: Any, name: str = "X") -> Any:
+    """Return X as one array, or as a dict with an array for each of a model's inputs."""
+    named = named_arrays(X)
+    if named is None:
+        return check_numeric(X, name)
+    if not named:
+        raise ValueError(f"{name} is an empty dict. Give it an array for each input of the model.")
+    arrays = {key: check_numeric(each, f"{name}[{key!r}]", False) for key, each in named.items()}
+    return {key: each[:, None] if each.ndim == 1 else each for key, each in arrays.items()}
+
+
+def check_targets(y: Any, name: str = "y") -> Any:
+    """Return numeric targets as one dense array, or as a dict with one for each output."""
+    if (named := named_arrays(y)) is not None:
+        return {key: check_targets(each, f"{name}[{key!r}]") for key, each in named.items()}
+    y = check_numeric(y, name, ensure_2d=False)
+    return y.toarray() if sparse.issparse(y) else y
+
+
+def check_weights(weights: Any, n_rows: int, name: str = "sample_weight") -> np.ndarray:
+    if np.isscalar(weights):
+        weights = np.full(n_rows, weights)
+    weights = check_numeric(weights, name, ensure_2d=False)
+    if weights.shape != (n_rows,):
+        raise ValueError(
+            f"{name} needs one weight for each of the {n_rows} rows, got shape {weights.shape}."
+        )
+    if (weights < 0).any():
+        raise ValueError(f"{name} has negative values, such as {weights.min()}. Use zero or more.")
+    return weights
+
+
+def count_rows(**named: Any) -> int:
+    """Return the number of rows that all the named data have."""
+    counts = {
+        name: sorted({each.shape[0] for each in leaves(data)}) for name, data in named.items()
+    }
+    distinct = {count for each in counts.values() for count in each}
+    if len(distinct) > 1:
+        found = ", ".join(
+            f"{name} has {' and '.join(map(str, n))}" for name, n in counts.items() if n
+        )
+        raise ValueError(
+            f"Found inconsistent numbers of samples: {found} rows. Each needs one row per sample; "
+            "pass several inputs or outputs as a dict of arrays, not as a list."
+        )
+    return distinct.pop()

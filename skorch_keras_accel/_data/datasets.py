@@ -1,0 +1,108 @@
+"""Datasets: arrays that can be read in blocks, and sources that bring their own batches."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import keras
+import numpy as np
+import torch
+from scipy import sparse
+from skorch.dataset import Dataset
+from torch.utils.data import DataLoader, IterableDataset, Subset
+
+from .arrays import count_rows, from_torch, map_arrays
+
+#: Features, targets as the user gave them, and sample weights; the last two may be None.
+Block = tuple[Any, Any, Any]
+
+
+def take(data: Any, rows: np.ndarray) -> Any:
+    """Copy rows out of arrays, making sparse ones dense."""
+    return map_arrays(lambda a: a[rows].toarray() if sparse.issparse(a) else a[rows], data)
+
+
+class Rows(Dataset):
+    """Checked arrays of equal length."""
+
+    def __init__(self, X: Any, y: Any = None, weight: np.ndarray | None = None) -> None:
+        self.X, self.y, self.weight = X, y, weight
+        self.n_rows = count_rows(X=X, y=y)
+
+    def __len__(self) -> int:
+        return self.n_rows
+
+    def block(self, rows: np.ndarray) -> Block:
+        return take(self.X, rows), take(self.y, rows), take(self.weight, rows)
+
+    def __getitem__(self, index: int) -> tuple[Any, ...]:
+        x, y, weight = (map_arrays(_first_row, each) for each in self.block(np.array([index])))
+        y = torch.zeros(1) if y is None else y  # As in skorch: None cannot be collated.
+        return (x, y) if weight is None else (x, y, weight)
+
+
+def _first_row(array: np.ndarray) -> Any:
+    return str(array[0]) if isinstance(array[0], str) else array[0]
+
+
+class Batched(IterableDataset):
+    """A `keras.utils.PyDataset` or a `DataLoader`, which make batches themselves."""
+
+    def __init__(self, source: Any) -> None:
+        self.source = source
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.source)
+
+    def epoch(self, shuffle: bool) -> Iterator[Any]:
+        source = self.source
+        if not isinstance(source, keras.utils.PyDataset):
+            yield from source
+            return
+        if (count := source.num_batches) is None:
+            raise ValueError("An endless PyDataset has no epochs. Give it a `__len__`.")
+        source.on_epoch_begin()
+        for index in torch.randperm(count).tolist() if shuffle else range(count):
+            yield source[index]
+        source.on_epoch_end()
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+
+def as_dataset(X: Any) -> Any:
+    """Return X as a torch dataset if it is any kind of dataset, else None."""
+    if isinstance(X, keras.utils.PyDataset | DataLoader):
+        return Batched(X)
+    return X if isinstance(X, torch.utils.data.Dataset) else None
+
+
+def resolve(dataset: Any) -> tuple[Any, np.ndarray | None]:
+    """Look through subsets; return the dataset below and the rows chosen, None for all."""
+    rows = None
+    while type(dataset) is Subset:
+        indices = np.asarray(dataset.indices, dtype=np.intp)
+        dataset, rows = dataset.dataset, indices if rows is None else indices[rows]
+    return dataset, rows
+
+
+def unpack(batches: Iterable[Any], dataset: Any) -> Iterator[Block]:
+    """Read batches of the form `x`, `(x,)`, `(x, y)` or `(x, y, weight)` as arrays."""
+    below = resolve(dataset)[0]
+    has_placeholder = isinstance(below, Dataset) and getattr(below, "y", 0) is None
+    for batch in batches:
+        items = list(batch) if isinstance(batch, tuple | list) else [batch]
+        if len(items) > 3:
+            raise ValueError(
+                f"The dataset gives {len(items)} values per item. It must give x, (x, y) or "
+                "(x, y, sample_weight); put several inputs in a dict."
+            )
+        x, y, weight = map(_to_arrays, items + [None] * (3 - len(items)))
+        yield x, None if has_placeholder else y, weight
+
+
+def _to_arrays(value: Any) -> Any:
+    if isinstance(value, list | tuple) and all(map(np.isscalar, value)):
+        return np.asarray(value)  # Collated text labels.
+    return map_arrays(
+        lambda a: a.toarray() if sparse.issparse(a) else np.asarray(from_torch(a)), value
+    )

@@ -1,0 +1,92 @@
+"""Whole-batch loading: rows are gathered and converted many batches at a time."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from .arrays import leaves, map_arrays
+from .datasets import Block, Rows
+
+#: Values per block: enough to make conversion cheap, and little beside data of any size.
+BLOCK_VALUES = 2**19
+
+
+class Batch(tuple[Any, Any]):
+    """`(x, y)` as skorch's callbacks expect it, with y in the user's own labels.
+
+    What the loss needs rides along: `target` is y encoded, `weight` the sample weights.
+    """
+
+    target: Any
+    weight: torch.Tensor | None
+    #: Whether the metrics have seen it. An optimizer's closure may run a batch several times.
+    measured = False
+
+    def __new__(cls, x: Any, y: Any, target: Any = None, weight: Any = None) -> Self:
+        batch = super().__new__(cls, (x, y))
+        batch.target, batch.weight = target, weight
+        return batch
+
+    def __getnewargs__(self) -> tuple[Any, ...]:
+        return tuple(self)
+
+    def split(self, size: int) -> Iterator["Batch"]:
+        n_rows = len(leaves(self[0])[0])
+        columns = (_split(part, size, n_rows) for part in (*self, self.target, self.weight))
+        return map(Batch, *columns)
+
+
+def _split(data: Any, size: int, n_rows: int) -> Iterable[Any]:
+    if isinstance(data, torch.Tensor):
+        return data.split(size)
+    windows = (slice(start, start + size) for start in range(0, n_rows, size))
+    return (map_arrays(lambda array, rows=rows: array[rows], data) for rows in windows)
+
+
+def blocks(
+    data: Rows, rows: np.ndarray | None, batch_size: int, shuffle: bool, drop_last: bool
+) -> Iterator[Block]:
+    """Yield the chosen rows in blocks of whole batches."""
+    order = np.arange(len(data)) if rows is None else rows
+    if shuffle:
+        order = order[torch.randperm(len(order)).numpy()]
+    if drop_last:
+        order = order[: len(order) - len(order) % batch_size]
+    width = sum(math.prod(array.shape[1:]) for array in leaves([data.X, data.y]))
+    size = batch_size * max(1, BLOCK_VALUES // (batch_size * width))
+    for start in range(0, len(order), size):
+        yield data.block(order[start : start + size])
+
+
+class Loader:
+    """The batches of one epoch, anew on each iteration."""
+
+    def __init__(
+        self,
+        read: Callable[[], Iterable[Block]],
+        convert: Callable[..., Batch],
+        count: Callable[[], int],
+        batch_size: int | None = None,
+    ) -> None:
+        self.read, self.convert, self.count, self.batch_size = read, convert, count, batch_size
+
+    def __iter__(self) -> Iterator[Batch]:
+        for block in self.read():
+            whole = self.convert(*block)
+            yield from [whole] if self.batch_size is None else whole.split(self.batch_size)
+
+    def __len__(self) -> int:
+        return self.count()
+
+
+def to_tensor(array: np.ndarray, float_dtype: Any, device: Any, as_float: bool = False) -> Any:
+    """Convert numbers to a dense tensor. Integers, such as token ids, stay integers."""
+    dtype = array.dtype.newbyteorder("=")
+    if as_float or dtype.kind not in "iu":
+        dtype = np.dtype(float_dtype)
+    elif dtype.kind == "u" and dtype.itemsize > 1:  # torch computes little with these.
+        dtype = np.dtype(np.int64)
+    return torch.from_numpy(np.require(array, dtype, ["C", "W", "E"])).to(device)

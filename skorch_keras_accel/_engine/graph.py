@@ -1,0 +1,94 @@
+"""Turns a recording into a fast function."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import fx
+
+from .recorder import Recording, aten
+
+Replay = Callable[..., list[torch.Tensor]]
+
+#: Operators that return their input as it is when shape, strides and type stay the same.
+VIEWS = {aten.detach, aten.alias, aten.view, aten._unsafe_view, aten.expand, aten.slice}
+#: Operators whose function in `torch` takes the same arguments, at half the cost of a call.
+FUNCTIONS = {
+    getattr(aten, name): getattr(torch, name)
+    for name in (
+        *("add", "sub", "mul", "div", "neg", "pow", "sqrt", "rsqrt", "exp", "log", "clamp"),
+        *("eq", "ne", "ge", "gt", "le", "lt", "where", "sum", "mean", "relu", "sigmoid", "tanh"),
+        *("mm", "bmm", "addmm", "t", "transpose", "permute", "unsqueeze", "select", "cat", "stack"),
+    )
+}
+
+
+def same_computation(first: Recording, second: Recording) -> bool:
+    """Tell whether two steps ran the same operators on the same variables and literals."""
+    if list(_listing(first)) != list(_listing(second)):
+        return False
+    pairs = zip(first.captured.items(), second.captured.values(), strict=True)
+    return all(_equal(a, b) if node in first.constants else a is b for (node, a), b in pairs)
+
+
+def _listing(recording: Recording) -> Iterator[Any]:
+    for node in recording.graph.nodes:
+        yield node.target, repr(node.args), repr(node.kwargs)
+
+
+def _equal(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return (a.shape, a.dtype) == (b.shape, b.dtype) and bool(((a == b) | (a != a) & (b != b)).all())
+
+
+def assemble(recording: Recording, compiler: Callable[[Any], Any] | None = None) -> Replay:
+    """Simplify a recording, using it up, and return a function of the step's inputs."""
+    graph, captured = recording.graph, dict(recording.captured)
+    _fold_constants(recording, captured)
+    _remove_aliases(graph)
+    for node in reversed(graph.nodes):
+        removable = node.op == "call_function" or node in captured
+        if removable and not node.users and not node.meta.get("has_effect"):
+            graph.erase_node(node)
+
+    arguments = graph.find_nodes(op="placeholder")
+    start = next(node for node in graph.nodes if node.op != "placeholder")
+    for node in arguments:
+        node.target = node.name
+        start.prepend(node)
+    bound = [captured[node] for node in arguments if node in captured]
+    if compiler is None:
+        _call_directly(graph)
+    module = fx.GraphModule(torch.nn.Module(), graph)
+    function = module.forward if compiler is None else compiler(module)
+
+    def replay(*inputs: torch.Tensor) -> list[torch.Tensor]:
+        with torch.no_grad():  # The backward pass is part of the graph.
+            return function(*inputs, *bound)
+
+    return replay
+
+
+def _fold_constants(recording: Recording, captured: dict[fx.Node, torch.Tensor]) -> None:
+    """Compute once what is the same on every step, unless someone changes it afterwards."""
+    for node, value in recording.constants.items():
+        memory = node.meta["memory"]
+        if node.op == "call_function" and not (memory.written or memory.returned):
+            constant = recording.graph.placeholder("constant")
+            constant.meta, captured[constant] = node.meta, value.detach()
+            node.replace_all_uses_with(constant)
+
+
+def _call_directly(graph: fx.Graph) -> None:
+    for node in graph.nodes:
+        packet = getattr(node.target, "overloadpacket", None)
+        # With a number in first place, as in `1 / x`, the function would find no overload.
+        if packet in FUNCTIONS and isinstance(node.args[0], fx.Node | list):
+            node.target = FUNCTIONS[packet]
+
+
+def _remove_aliases(graph: fx.Graph) -> None:
+    for node in graph.nodes:
+        if getattr(node.target, "overloadpacket", None) in VIEWS:
+            source = node.args[0]
+            if node.meta["layout"] == source.meta["layout"] and not node.meta["memory"].written:
+                node.replace_all_uses_with(source)

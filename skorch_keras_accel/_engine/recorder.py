@@ -1,0 +1,202 @@
+"""Records the ATen operators of a step while it really runs.
+
+The step's Python runs exactly once, on real data, whatever the recorder finds. So a model that
+turns out not to be replayable has lost nothing: no counter has moved twice, no random number was
+drawn for nothing. `make_fx` cannot promise that, as it stops in mid-step on such a model.
+"""
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import fx
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from .._compat.torch import TorchDispatchMode, tree_leaves, written_arguments
+
+aten = torch.ops.aten
+
+#: Their result depends on the shape of their input, not on its values.
+SHAPE_ONLY = {aten.ones_like, aten.zeros_like, aten.full_like, aten.new_zeros, aten.new_ones}
+LITERALS = (
+    *(type(None), bool, int, float, complex, str),
+    *(torch.dtype, torch.device, torch.layout, torch.memory_format),
+)
+#: Ways for values to leave a tensor, or enter it, that no operator shows.
+ESCAPES = {
+    *(torch.Tensor.numpy, torch.Tensor.tolist, torch.Tensor.__array__, torch.Tensor.__dlpack__),
+    *(torch.Tensor.__repr__, torch.Tensor.__format__, torch.Tensor.data.__set__),  # type: ignore[attr-defined]
+}
+CONSTRUCTORS = {torch.tensor, torch.as_tensor, torch.asarray, torch.Tensor.new_tensor}
+
+
+@dataclass
+class Memory:
+    """What is known of one storage, and so of all views of it."""
+
+    #: Its values may differ on the next step: they come from data, variables or chance.
+    live: bool
+    #: It was there before the step.
+    external: bool = False
+    written: bool = False
+    returned: bool = False
+
+
+@dataclass
+class Recording:
+    """A graph from `(*inputs, *captured)` to the step's outputs."""
+
+    graph: fx.Graph = field(default_factory=fx.Graph)
+    #: Tensors that the step found outside, such as variables, and those made from Python data.
+    captured: dict[fx.Node, torch.Tensor] = field(default_factory=dict)
+    #: Results that are the same on every step.
+    constants: dict[fx.Node, torch.Tensor] = field(default_factory=dict)
+    #: Why a replay could differ from running the Python, if it could.
+    obstacle: str | None = None
+
+
+def record(
+    step: Callable[[], tuple[Sequence[torch.Tensor], Any]], inputs: Sequence[torch.Tensor]
+) -> tuple[list[torch.Tensor], Any, Recording]:
+    """Run a step that reads `inputs`. Return its tensors, each dense and its own, and its note."""
+    recorder = _Recorder(inputs)
+    with _EscapeWatch(recorder), recorder:
+        outputs, note = step()
+        owned = [recorder.own(output) for output in outputs]
+    if recorder.recording.obstacle is None:
+        recorder.recording.graph.output([recorder.node_of(output) for output in owned])
+    return owned, note, recorder.recording
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self, inputs: Sequence[torch.Tensor]) -> None:
+        super().__init__()
+        self.recording = Recording()
+        self.nodes: Any = WeakIdKeyDictionary()
+        self.memories: Any = WeakIdKeyDictionary()
+        for tensor in inputs:
+            self.memory_of(tensor)
+            self.bind(tensor, self.recording.graph.placeholder("x"), live=True)
+
+    def refuse(self, reason: str) -> None:
+        self.recording.obstacle = self.recording.obstacle or reason
+
+    def memory_of(self, tensor: torch.Tensor, new: Memory | None = None) -> Memory:
+        if tensor.layout is not torch.strided or type(tensor) not in (
+            torch.Tensor,
+            torch.nn.Parameter,
+        ):
+            self.refuse("it uses a sparse tensor or a tensor subclass")
+            return Memory(live=True)
+        return self.memories.setdefault(
+            tensor.untyped_storage(), new or Memory(True, external=True)
+        )
+
+    def bind(self, tensor: torch.Tensor, node: fx.Node, live: bool) -> None:
+        self.nodes[tensor] = node
+        node.meta["memory"] = memory = self.memory_of(tensor, Memory(live))
+        node.meta["layout"] = tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
+        if not live and not memory.live:
+            self.recording.constants[node] = tensor
+
+    def node_of(self, tensor: torch.Tensor) -> fx.Node:
+        if tensor not in self.nodes:
+            if not self.memory_of(tensor).external:
+                self.refuse("it makes a tensor in a way that no torch operator shows")
+            node = self.recording.graph.placeholder("captured")
+            self.recording.captured[node] = tensor
+            self.bind(tensor, node, live=True)
+        return self.nodes[tensor]
+
+    def own(self, output: torch.Tensor) -> torch.Tensor:
+        """Return a tensor that the caller may keep and change."""
+        output = output.detach()
+        memory = self.memory_of(output)
+        if memory.external or memory.returned or not output.is_contiguous():
+            output = output.clone(memory_format=torch.contiguous_format)
+        self.memory_of(output).returned = True
+        return output
+
+    def argument(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return self.node_of(value)
+        if isinstance(value, list | tuple):
+            return [self.argument(item) for item in value]
+        if isinstance(value, torch.Generator):
+            self.refuse("it draws from a seeded random generator")
+        elif not isinstance(value, LITERALS):
+            self.refuse(f"it passes a {type(value).__name__} to a torch operator")
+        return value
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self.recording.obstacle is not None:
+            return op(*args, **kwargs)
+        graph = self.recording.graph
+        if op is aten.lift_fresh.default:  # A tensor made from Python or NumPy data.
+            source = graph.placeholder("literal")
+            source.meta["memory"] = Memory(live=False)
+            self.recording.captured[source] = self.recording.constants[source] = args[0].clone()
+            self.bind(args[0], graph.call_function(aten.clone.default, (source,)), live=False)
+            return args[0]
+
+        arguments = tuple(map(self.argument, args))
+        options = {name: self.argument(value) for name, value in kwargs.items()}
+        result = op(*args, **kwargs)
+        if self.recording.obstacle is not None:
+            return result
+
+        node = graph.call_function(op, arguments, options)
+        is_random = torch.Tag.nondeterministic_seeded in op.tags
+        reads_live = any(each.meta["memory"].live for each in node.all_input_nodes)
+        live = is_random or (reads_live and op.overloadpacket not in SHAPE_ONLY)
+        written = written_arguments(op, args, kwargs)
+        for tensor in written:
+            memory = self.memory_of(tensor)
+            memory.written, memory.live = True, memory.live or live
+        node.meta["has_effect"] = is_random or bool(written) or result is None
+        if live and _depends_on_values(op, args, result):
+            self.refuse(
+                "its Python depends on the values in a tensor, as a data-dependent branch or shape "
+                f"or a seeded random layer does (through {op.overloadpacket.__name__})"
+            )
+        self.bind_result(result, node, live)
+        return result
+
+    def bind_result(self, result: Any, node: fx.Node, live: bool) -> None:
+        if isinstance(result, torch.Tensor):
+            self.bind(result, node, live)
+        elif isinstance(result, list | tuple):
+            for index, item in enumerate(result):
+                if item is not None:
+                    part = self.recording.graph.call_function(operator.getitem, (node, index))
+                    self.bind_result(item, part, live)
+
+
+def _depends_on_values(op: Any, args: Any, result: Any) -> bool:
+    """Tell whether values reach Python through an operator: as a number, or as a shape."""
+    if op is aten.index.Tensor:
+        return any(each is not None and each.dtype in (torch.bool, torch.uint8) for each in args[1])
+    if torch.Tag.dynamic_output_shape in op.tags or torch.Tag.data_dependent_output in op.tags:
+        return True
+    return isinstance(result, bool | int | float | complex) and op is not aten.is_same_size.default
+
+
+class _EscapeWatch(TorchFunctionMode):
+    def __init__(self, recorder: _Recorder) -> None:
+        super().__init__()
+        self.recorder = recorder
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        read: Any = ()
+        if func in ESCAPES:
+            read = args[:1]
+        elif func in CONSTRUCTORS:
+            read = tree_leaves([each for each in args if isinstance(each, list | tuple)])
+        for value in read:
+            if isinstance(value, torch.Tensor) and self.recorder.memory_of(value).live:
+                self.recorder.refuse(f"it takes values out of a tensor (through {func.__name__})")
+        return func(*args, **kwargs or {})

@@ -1,0 +1,138 @@
+"""The training and validation steps of one fit, on either engine."""
+
+from functools import partial
+from typing import Any
+
+import keras
+import torch
+from accelerate.utils import convert_to_fp32
+
+from .._compat import keras as keras_compat
+from .._data.arrays import leaves
+from .._data.loading import Batch
+from .._keras import losses, variables
+from .._mixin.updates import Step
+from .._runtime import Runtime
+from .tracer import Tracer
+
+
+class Engine:
+    """Runs a net's forward pass, loss and backward pass, through the tracer where it has one."""
+
+    def __init__(self, net: Any, runtime: Runtime, tracer: Tracer | None = None) -> None:
+        self.net, self.model, self.runtime, self.tracer = net, net.module_, runtime, tracer
+        self.variables: list[Any] = []
+        self.params: list[torch.Tensor] = []
+        self.has_metrics = False
+        #: Whether anything may change the model between two batches.
+        self.vigilant = False
+        self.survey()
+
+    def survey(self) -> None:
+        """Find out what there is to train and to measure."""
+        self.variables = list(variables.learnable(self.model).values())
+        self.learnable = [param for _, param in self.net.get_all_learnable_params()]
+        self.has_metrics = keras_compat.has_metrics(self.model)
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Catch up with whatever a callback has frozen or changed."""
+        for variable in self.variables:
+            # skorch's Freezer tells torch only.
+            if variable.trainable != variable.value.requires_grad:
+                variable.trainable = variable.value.requires_grad
+        self.params = [p for p in self.learnable if p.requires_grad and self.model.trainable]
+        if self.tracer is not None:
+            self.tracer.check()
+
+    def train(self, batch: Batch, options: dict[str, Any]) -> Step:
+        """Add the gradient of a batch to the parameters' `.grad`."""
+        runtime, window = self.runtime, self.runtime.window
+        share = 1.0 if window is None else window.share
+        # Penalties are means over rows even where the loss proper is not.
+        extra = 0.0 if window is None else window.row_shares[window.position] - share
+        if self.tracer is not None and self.tracer.obstacle is None:
+            factors = []
+            if share != 1 or extra or runtime.scaler is not None:
+                numbers = (share, extra) if extra else (share,)
+                factors = [runtime.scale(torch.tensor(n, device=runtime.device)) for n in numbers]
+            if (traced := self._traced(batch, True, factors, options)) is not None:
+                return traced
+        loss, y_pred = self._forward(batch, True, options)
+        if loss.requires_grad and self.params:
+            runtime.backward(self._objective(loss, *((share, extra) if extra else (share,))))
+        return {"loss": loss.detach(), "y_pred": _for_callbacks(y_pred)}
+
+    def validate(self, batch: Batch, options: dict[str, Any]) -> Step:
+        with torch.no_grad():
+            if self.tracer is not None and (traced := self._traced(batch, False, [], options)):
+                return traced
+            loss, y_pred = self._forward(batch, False, options)
+        return {"loss": loss, "y_pred": _for_callbacks(y_pred)}
+
+    def measure(self, batch: Batch, y_pred: Any) -> None:
+        """Update the model's metrics, once per batch."""
+        if self.has_metrics and not batch.measured:
+            with torch.no_grad():
+                self.model.compute_metrics(batch[0], batch.target, y_pred, batch.weight)
+            batch.measured = True
+
+    def _forward(self, batch: Batch, training: bool, options: dict[str, Any]) -> tuple[Any, Any]:
+        net = self.net
+        net._set_training(training)
+        with self.runtime.autocast():
+            y_pred = net.infer(batch[0], **options)
+            loss = net.get_loss(y_pred, batch.target, X=batch[0], training=training)
+        self.measure(batch, y_pred)
+        return loss, y_pred
+
+    def _objective(self, loss: Any, share: Any = None, extra: Any = None) -> Any:
+        objective = loss if share is None else loss * share
+        return objective if extra is None else objective + losses.penalty(self.model) * extra
+
+    def _traced(
+        self, batch: Batch, training: bool, factors: list[torch.Tensor], options: dict[str, Any]
+    ) -> Step | None:
+        assert self.tracer is not None
+        inputs = leaves([batch[0], batch.target, batch.weight]) + factors
+        kind = training, self.has_metrics and not batch.measured, batch.weight is None, len(factors)
+        result = self.tracer.run(
+            kind, partial(self._step, batch, training, factors, options), inputs
+        )
+        if result is None:
+            return None
+        batch.measured = True
+        (loss, *rest), (params, structure) = result
+        for param, gradient in zip(params, rest, strict=False):
+            param.grad = gradient if param.grad is None else param.grad.add_(gradient)
+        outputs = rest[len(params) :]
+        y_pred = (
+            outputs[0] if structure is None else keras.tree.pack_sequence_as(structure, outputs)
+        )
+        return {"loss": loss, "y_pred": y_pred}
+
+    def _step(
+        self, batch: Batch, training: bool, factors: list[torch.Tensor], options: dict[str, Any]
+    ) -> tuple[list[torch.Tensor], Any]:
+        """The step as it is recorded: it returns the gradients instead of storing them."""
+        loss, y_pred = self._forward(batch, training, options)
+        gradients = {}
+        if training and loss.requires_grad and self.params:
+            with self.runtime.no_autocast():
+                found = torch.autograd.grad(
+                    self._objective(loss, *factors), self.params, allow_unused=True
+                )
+            gradients = {p: g for p, g in zip(self.params, found, strict=True) if g is not None}
+        y_pred = _for_callbacks(y_pred)
+        structure = (
+            keras.tree.map_structure(lambda _: 0, y_pred) if keras.tree.is_nested(y_pred) else None
+        )
+        return [loss, *gradients.values(), *keras.tree.flatten(y_pred)], (
+            list(gradients),
+            structure,
+        )
+
+
+def _for_callbacks(y_pred: Any) -> Any:
+    """NumPy, and so every scorer, knows no bfloat16."""
+    return convert_to_fp32(keras.tree.map_structure(torch.Tensor.detach, y_pred))

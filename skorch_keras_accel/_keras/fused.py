@@ -1,0 +1,125 @@
+"""The updates of Keras's commonest optimizers, in a few kernel calls on Keras's own state."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import torch
+
+from .._compat import keras as keras_compat
+from .._compat import torch as torch_compat
+from .variables import apply_constraints
+
+Tensors = list[torch.Tensor]
+
+
+class FusedUpdate:
+    """Equals `optimizer.apply(gradients, variables)` for one list of variables.
+
+    Hyperparameters are read on every call, so callbacks and schedules may change them.
+    """
+
+    def __init__(self, optimizer: Any, variables: list[Any]) -> None:
+        self.optimizer, self.variables = optimizer, variables
+        self.params = [variable.value for variable in variables]
+        self.decayed = [v.value for v in variables if keras_compat.decays(optimizer, v)]
+        self.iterations = (
+            optimizer.iterations.value if not optimizer.gradient_accumulation_steps else None
+        )
+        self.count = torch.zeros((), device=self.params[0].device)
+        self.slots: dict[str, Tensors] = {}
+        self.kernel = _KERNELS.get(type(optimizer))
+        kinds = {(param.dtype, param.device.type) for param in self.params}
+        dtype, device = kinds.pop()
+        uniform = (
+            not kinds and dtype in (torch.float32, torch.float64) and device in ("cpu", "cuda")
+        )
+        if not uniform or any(variable.overwrite_with_gradient for variable in variables):
+            self.kernel = None
+
+    def applies(self) -> bool:
+        optimizer = self.optimizer
+        return (
+            self.kernel is not None
+            and not (optimizer.use_ema or optimizer.gradient_accumulation_steps)
+            and not (getattr(optimizer, "amsgrad", False) or getattr(optimizer, "centered", False))
+            and all(param.is_contiguous() for param in self.params)
+        )
+
+    def __call__(self, gradients: Tensors) -> None:
+        optimizer = self.optimizer
+        assert self.kernel is not None and self.iterations is not None
+        gradients = [
+            each.contiguous() for each in keras_compat.clip_gradients(optimizer, gradients)
+        ]
+        rate = optimizer.learning_rate
+        rate = rate.value.item() if isinstance(rate, keras.Variable) else float(rate)
+        if optimizer.weight_decay and self.decayed:
+            torch_compat.foreach_mul_(self.decayed, 1 - optimizer.weight_decay * rate)
+        self.iterations.add_(1)
+        self.kernel(self, gradients, rate)
+        apply_constraints(self.variables)
+
+    def slot(self, name: str) -> Tensors:
+        if name not in self.slots:
+            self.slots[name] = keras_compat.slots(self.optimizer, name, self.variables)
+        return self.slots[name]
+
+    def adam(self, gradients: Tensors, rate: float) -> None:
+        optimizer = self.optimizer
+        assert self.iterations is not None
+        count = self.iterations.item()
+        torch_compat.fused_adam(
+            self.params,
+            gradients,
+            self.slot("_momentums"),
+            self.slot("_velocities"),
+            [],
+            [self.count.fill_(count)] * len(gradients),
+            lr=rate,
+            beta1=optimizer.beta_1,
+            beta2=optimizer.beta_2,
+            weight_decay=0.0,
+            # Keras adds epsilon before the bias correction, torch after it.
+            eps=optimizer.epsilon / math.sqrt(1 - optimizer.beta_2**count),
+            amsgrad=False,
+            maximize=False,
+        )
+
+    def sgd(self, gradients: Tensors, rate: float) -> None:
+        momentum, nesterov = self.optimizer.momentum, self.optimizer.nesterov
+        if nesterov or not momentum:
+            torch_compat.foreach_add_(self.params, gradients, alpha=-rate)
+        if momentum:
+            speeds = self.slot("momentums")
+            torch_compat.foreach_mul_(speeds, momentum)
+            torch_compat.foreach_add_(speeds, gradients, alpha=-rate)
+            torch_compat.foreach_add_(self.params, speeds, alpha=momentum if nesterov else 1)
+
+    def rmsprop(self, gradients: Tensors, rate: float) -> None:
+        optimizer, squares = self.optimizer, self.slot("_velocities")
+        torch_compat.foreach_mul_(squares, optimizer.rho)
+        torch_compat.foreach_addcmul_(squares, gradients, gradients, 1 - optimizer.rho)
+        roots = torch_compat.foreach_add(squares, optimizer.epsilon)
+        torch_compat.foreach_sqrt_(roots)
+        if optimizer.momentum > 0:
+            speeds = self.slot("_momentums")
+            torch_compat.foreach_mul_(speeds, optimizer.momentum)
+            torch_compat.foreach_addcdiv_(speeds, gradients, roots, rate)
+            torch_compat.foreach_add_(self.params, speeds, alpha=-1)
+        else:
+            torch_compat.foreach_addcdiv_(self.params, gradients, roots, -rate)
+
+
+def _exact_type(cls: Any) -> type:
+    """On torch, Keras's optimizer classes make instances of hidden subclasses."""
+    return type(cls.__new__(cls))
+
+
+_KERNELS: dict[type, Callable[[FusedUpdate, Tensors, float], None]] = {
+    _exact_type(keras.optimizers.Adam): FusedUpdate.adam,
+    _exact_type(keras.optimizers.AdamW): FusedUpdate.adam,
+    _exact_type(keras.optimizers.SGD): FusedUpdate.sgd,
+    _exact_type(keras.optimizers.RMSprop): FusedUpdate.rmsprop,
+}

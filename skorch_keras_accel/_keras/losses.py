@@ -1,0 +1,88 @@
+"""The loss of a Keras model under a Keras or a torch criterion."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import torch
+
+from .._accumulation import is_summed, torch_divisor
+from . import probe
+from .compiling import flat_losses, is_torch_criterion
+
+
+def penalty(model: Any) -> Any:
+    """Return the sum of the regularizers and of what the last call gave to `add_loss`."""
+    return sum(keras.ops.sum(loss) for loss in model.losses)
+
+
+def torch_loss(criterion: Any, y_pred: Any, target: Any, weight: torch.Tensor | None) -> Any:
+    if probe.masks(y_pred):
+        raise ValueError(
+            f"The model's output has a mask, which the torch criterion {type(criterion).__name__} "
+            "would ignore. Use a Keras loss."
+        )
+    if weight is None:
+        return criterion(y_pred, target)
+    reduction = getattr(criterion, "reduction", None)
+    if reduction not in ("mean", "sum") or getattr(criterion, "weight", None) is not None:
+        raise ValueError(
+            f"sample_weight and class_weight need a criterion with reduction='mean' or 'sum' and "
+            f"no weight of its own, which {criterion!r} is not. Use a Keras loss."
+        )
+    unreduced = copy.copy(criterion)
+    unreduced.reduction = "none"
+    losses = unreduced(y_pred, target)
+    weighted = (losses.reshape(len(weight), -1) * weight.reshape(-1, 1)).sum()
+    if reduction == "sum":
+        return weighted
+    ignored = getattr(criterion, "ignore_index", None)
+    counts_all = ignored is None or target.is_floating_point()
+    return weighted / (losses.numel() if counts_all else (target != ignored).sum())
+
+
+def unreduced_rank(model: Any, criterion: Any, x: Any, target: Any) -> int:
+    """Return the number of axes that the loss has before it is weighted and averaged."""
+    losses = flat_losses(criterion)
+    if not losses or is_torch_criterion(criterion):
+        return 1
+    y_pred = probe.trial(model, x)
+    if len(losses) > 1 or not isinstance(y_pred, torch.Tensor):
+        raise ValueError(
+            "sample_weight cannot be applied to a model with several outputs when one of them is "
+            "a sequence or an image."
+        )
+    unreduced = getattr(losses[0], "call", losses[0])
+    if isinstance(unreduced, str):
+        return y_pred.ndim - 1
+    return unreduced(keras.ops.cast(target, y_pred.dtype), y_pred).ndim
+
+
+def divisor(
+    criterion: Any, target: Any, weight: Any, n_rows: int, masks: Callable[[], list[Any]]
+) -> float | None:
+    """Return what a criterion divides a batch's loss by, up to a constant; None for a sum."""
+    losses = flat_losses(criterion)
+    if is_summed(losses):
+        return None
+    if is_torch_criterion(criterion):
+        found = torch_divisor(criterion, target)
+        return n_rows if found is None else found
+    factors = masks()
+    for loss in losses:
+        if (ignored := getattr(loss, "ignore_class", None)) is not None:
+            factors.append(keras.tree.flatten(target)[0] != ignored)
+        if weight is not None and getattr(loss, "reduction", None) == "mean_with_sample_weight":
+            factors.append(weight)
+    if not factors:
+        return n_rows
+    if len(losses) > 1 or len(keras.tree.flatten(target)) > 1:
+        raise ValueError(
+            "gradient_accumulation_steps cannot be exact for several losses that each average "
+            "over their own count (masks, ignore_class or 'mean_with_sample_weight')."
+        )
+    counted = torch.ones((), device=factors[0].device)
+    for factor in factors:
+        counted = counted * factor.reshape(n_rows, -1)
+    return float(counted.sum())

@@ -1,0 +1,160 @@
+"""A model's Keras optimizer, presented as the torch optimizer that skorch expects."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import keras
+import numpy as np
+import torch
+
+from .._compat import keras as keras_compat
+from . import variables as variables_
+from .fused import FusedUpdate
+
+
+def unwrapped(optimizer: Any) -> Any:
+    """Look through Keras's loss scaling, whose job the net's GradScaler takes over."""
+    return getattr(optimizer, "inner_optimizer", optimizer)
+
+
+def ensure_built(optimizer: Any, model: Any, needed: Iterable[Any]) -> None:
+    """Give the optimizer state for the variables, also for those unfrozen since it was built."""
+    inner = unwrapped(optimizer)
+    known = {id(variable) for variable in keras_compat.built_on(inner)}
+    wanted = known | {id(variable) for variable in needed}
+    if wanted != known:
+        chosen = list({id(v): v for v in model.variables if id(v) in wanted}.values())
+        if inner.built:
+            keras_compat.extend_optimizer(inner, chosen)
+        else:
+            optimizer.build(chosen)
+
+
+def optimizer_state(optimizer: Any, model: Any) -> dict[str, Any]:
+    positions = {id(variable): position for position, variable in enumerate(model.variables)}
+    return {
+        "built_on": [positions[id(v)] for v in keras_compat.built_on(unwrapped(optimizer))],
+        "values": [variable.value.detach().cpu() for variable in optimizer.variables],
+    }
+
+
+def load_optimizer_state(optimizer: Any, model: Any, state: dict[str, Any]) -> None:
+    variables = model.variables
+    if max(state["built_on"], default=-1) >= len(variables):
+        raise ValueError("The stored optimizer belongs to a model with more variables.")
+    chosen = [variables[position] for position in state["built_on"]]
+    if keras_compat.built_on(unwrapped(optimizer)):
+        keras_compat.extend_optimizer(unwrapped(optimizer), chosen)
+    else:
+        ensure_built(optimizer, model, chosen)
+    targets = [variable.value for variable in optimizer.variables]
+    variables_.assign(targets, state["values"], "optimizer")
+
+
+class _Group(dict[str, Any]):
+    """A torch parameter group whose hyperparameters live in a Keras optimizer."""
+
+    def __init__(self, optimizer: Any, params: list[torch.Tensor]) -> None:
+        self.optimizer = optimizer
+        names = ["lr", *(["betas"] if hasattr(optimizer, "beta_2") else [])]
+        names += [name for name in ("momentum", "weight_decay") if hasattr(optimizer, name)]
+        self.forwarded = names
+        super().__init__(dict.fromkeys(names), params=params)
+
+    def __getitem__(self, key: str) -> Any:
+        if key == "lr":
+            rate, given = float(self.optimizer.learning_rate), super().__getitem__(key)
+            # The value that was set, if Keras only rounded it: schedulers multiply it on and on.
+            return given if given is not None and np.float32(given) == np.float32(rate) else rate
+        if key == "betas" and key in self.forwarded:
+            return self.optimizer.beta_1, self.optimizer.beta_2
+        return getattr(self.optimizer, key) if key in self.forwarded else super().__getitem__(key)
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        if key == "lr":
+            if not isinstance(keras_compat.learning_rate_source(self.optimizer), keras.Variable):
+                raise ValueError(
+                    "The optimizer's learning rate follows a Keras schedule, so it cannot also be "
+                    "set. Remove the schedule or the callback that sets it."
+                )
+            self.optimizer.learning_rate = float(value)
+        elif key == "betas" and key in self.forwarded:
+            self.optimizer.beta_1, self.optimizer.beta_2 = value
+        elif key in self.forwarded:
+            if key == "momentum" and value and not self.optimizer.momentum:
+                raise ValueError(
+                    "A Keras optimizer without momentum cannot be given some later. Set "
+                    "optimizer__momentum, or cycle_momentum=False on the scheduler."
+                )
+            setattr(self.optimizer, key, value)
+        super().__setitem__(key, value)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401
+
+    def extras(self) -> dict[str, Any]:
+        """Return what schedulers have noted here, such as `initial_lr`."""
+        noted = {key: value for key, value in self.items() if key not in self.forwarded}
+        return {**noted, "params": None, "lr": self["lr"]}
+
+
+class KerasOptimizer(torch.optim.Optimizer):
+    """Steps `model.optimizer` on the `.grad` of the model's variables."""
+
+    def __init__(self, model: Any) -> None:
+        # The base constructor would wrap `step` in profiler hooks that cost as much as the update.
+        self.model, self.optimizer = model, model.optimizer
+        self.inner = unwrapped(self.optimizer)
+        self.group = _Group(self.inner, [])
+        self.param_groups = [self.group]
+        self.defaults = {key: self.group[key] for key in self.group.forwarded}
+        self.state = {}  # type: ignore[assignment]
+        self.fuse = False
+        self.track(list(variables_.learnable(model).values()))
+
+    def track(self, variables: list[Any]) -> None:
+        """Set the variables to update whenever they have a gradient."""
+        self.variables = variables
+        self.params = self.group["params"] = [variable.value for variable in variables]
+        self._active: list[bool] = []
+        self._fused: FusedUpdate | None = None
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = None if closure is None else closure()
+        gradients = [param.grad for param in self.params]
+        active = [gradient is not None for gradient in gradients]
+        present = [gradient for gradient in gradients if gradient is not None]
+        if not present:
+            return loss
+        if self._fused is None or active != self._active:
+            variables = [
+                v for v, is_active in zip(self.variables, active, strict=True) if is_active
+            ]
+            ensure_built(self.optimizer, self.model, variables)
+            self._active, self._fused = active, FusedUpdate(self.inner, variables)
+        with torch.no_grad():
+            if self.fuse and self._fused.applies():
+                self._fused(present)
+            else:
+                if factor := self.inner.loss_scale_factor:  # `apply` divides by it.
+                    present = [gradient * factor for gradient in present]
+                self.inner.apply(present, self._fused.variables)
+        return loss
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for param in self.params:
+            param.grad = None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**optimizer_state(self.optimizer, self.model), "group": self.group.extras()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        load_optimizer_state(self.optimizer, self.model, state_dict)
+        self.load_extras(state_dict["group"])
+        self._fused = None
+
+    def load_extras(self, extras: dict[str, Any]) -> None:
+        self.group.update(extras, params=self.params)
+
+    def __repr__(self) -> str:
+        return f"KerasOptimizer({type(self.inner).__name__}, lr={self.group['lr']:g})"

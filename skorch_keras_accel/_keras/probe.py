@@ -1,0 +1,81 @@
+"""Trial calls of a model on made-up rows, to build it and to learn what it returns."""
+
+from typing import Any
+
+import keras
+import numpy as np
+import torch
+
+from .._compat import keras as keras_compat
+from .._data.arrays import from_torch, map_arrays
+
+
+def describe(data: Any) -> Any:
+    """Describe each array or tensor of a batch by an array of no rows."""
+
+    def empty(array: Any) -> np.ndarray:
+        array = from_torch(array)
+        return np.zeros((0, *array.shape[1:]), array.dtype)
+
+    return map_arrays(empty, data)
+
+
+def declared_inputs(model: Any) -> list[Any]:
+    """Return the model's `Input` tensors; a subclassed or input-less model has none."""
+    return getattr(model, "inputs", None) or []
+
+
+def describe_declared(model: Any) -> Any:
+    """Describe the input that a model declares, or return None if it declares none."""
+    if not (declared := declared_inputs(model)):
+        return None
+    empty = {
+        each.name: np.zeros([0, *(size or 1 for size in each.shape[1:])], each.dtype)
+        for each in declared
+    }
+    return empty if len(empty) > 1 else empty.popitem()[1]
+
+
+def example(described: Any, rows: int) -> Any:
+    """Make rows of ones, which no layer takes for padding."""
+    device = keras_compat.scoped_device() or "cpu"
+    ones = map_arrays(lambda empty: np.ones((rows, *empty.shape[1:]), empty.dtype), described)
+    return map_arrays(lambda array: torch.from_numpy(array).to(device), ones)
+
+
+def n_rows(model: Any, avoid: int = 1) -> int:
+    """Choose a batch size that cannot be mistaken for a width, unless the model fixes it."""
+    fixed = [each.shape[0] for each in declared_inputs(model) if each.shape and each.shape[0]]
+    return fixed[0] if fixed else 2 + (avoid == 2)
+
+
+def overrides(model: Any, method: str) -> bool:
+    return getattr(type(model), method) is not getattr(keras.Model, method)
+
+
+def call(model: Any, x: Any, training: bool, **kwargs: Any) -> Any:
+    if keras_compat.takes_training(model):
+        kwargs["training"] = training
+    return model(x, **kwargs)
+
+
+def create_variables(model: Any, described: Any) -> None:
+    """Call a model that has not yet seen data, and so may lack variables."""
+    unbuilt = any(not layer.built for layer in keras_compat.all_layers(model))
+    if unbuilt and overrides(model, "call"):
+        with torch.no_grad():
+            call(model, example(described, n_rows(model)), training=False)
+
+
+def masks(y_pred: Any) -> list[Any]:
+    """Return the masks of those outputs that have one."""
+    found = map(keras_compat.get_keras_mask, keras.tree.flatten(y_pred))
+    return [mask for mask in found if mask is not None]
+
+
+def trial(model: Any, x: Any, **kwargs: Any) -> Any:
+    """Return the output, with a gradient to follow, and discard all that the call assigns."""
+    floats = [variable for variable in model.variables if variable.value.is_floating_point()]
+    mapping = [(variable, variable.value.detach().requires_grad_()) for variable in floats]
+    with torch.enable_grad(), keras.StatelessScope(mapping):
+        return call(model, x, training=False, **kwargs)

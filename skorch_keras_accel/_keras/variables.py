@@ -1,0 +1,92 @@
+"""A Keras model's tensors, by position.
+
+`model.parameters()` and `model.state_dict()` are no use: their keys are auto-numbered, equal layer
+names hide weights, and for some models they are empty.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import keras
+import torch
+
+from .._compat import keras as keras_compat
+
+
+def tensors(model: Any) -> list[torch.Tensor]:
+    """Return all state of a model: its variables, and the buffers of torch modules within it."""
+    layers = keras_compat.all_layers(model)
+    wrapped = [layer for layer in layers if isinstance(layer, keras.layers.TorchModuleWrapper)]
+    buffers = [buffer for layer in wrapped for buffer in layer.module.buffers()]
+    return [variable.value for variable in model.variables] + buffers
+
+
+def learnable(model: Any) -> dict[str, Any]:
+    """Return the variables that train unless frozen, named `layer/variable`."""
+    declared = {id(variable) for variable in keras_compat.declared_trainable(model)}
+    found: dict[str, Any] = {}
+    repeats: Counter[str] = Counter()
+    for variable in {id(variable): variable for variable in model.variables}.values():
+        if variable.trainable or id(variable) in declared:
+            name = variable.path.removeprefix(model.name + "/")
+            found[f"{name}_{repeats[name]}" if repeats[name] else name] = variable
+            repeats[name] += 1
+    return found
+
+
+def apply_constraints(variables: Iterable[Any]) -> None:
+    for variable in variables:
+        if variable.constraint is not None:
+            variable.assign(variable.constraint(variable))
+
+
+def assign(targets: Sequence[torch.Tensor], values: Sequence[torch.Tensor], what: str) -> None:
+    """Copy all values, or none if any does not fit."""
+    check_shapes([target.shape for target in targets], values, what)
+    with torch.no_grad():
+        for target, value in zip(targets, values, strict=True):
+            target.copy_(value)
+
+
+def check_shapes(shapes: Sequence[Any], values: Sequence[torch.Tensor], what: str) -> None:
+    problem = None
+    if len(shapes) != len(values):
+        problem = f"it has {len(shapes)} variables, but {len(values)} were stored"
+    for position, (shape, value) in enumerate(zip(shapes, values, strict=False)):
+        if problem is None and tuple(shape) != tuple(value.shape):
+            problem = f"variable {position} has shape {tuple(shape)}, not {tuple(value.shape)}"
+    if problem:
+        raise ValueError(
+            f"The stored state does not fit this {what}: {problem}. Build the net with the "
+            "architecture and settings that it had when it was saved."
+        )
+
+
+def move(variables: Sequence[torch.Tensor], device: torch.device) -> None:
+    """Move tensors in place. They are made contiguous too, which fused kernels rely on."""
+    for tensor in variables:
+        tensor.grad = None
+        tensor.data = tensor.data.to(device).contiguous()
+
+
+class PositionalState:
+    """Stands in for a model wherever skorch calls `state_dict` or `load_state_dict`."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+
+    def state_dict(self) -> dict[str, torch.Tensor]:
+        return {str(i): each.detach().cpu() for i, each in enumerate(tensors(self.model))}
+
+    def load_state_dict(self, state: Mapping[str, torch.Tensor]) -> None:
+        keys = [str(position) for position in range(len(state))]
+        if set(keys) != set(state):
+            raise ValueError(
+                "These parameters were not saved by a Keras net's save_params: expected the keys "
+                f"'0', '1', ..., got {next(iter(set(state) - set(keys)))!r}."
+            )
+        assign(tensors(self.model), [state[key] for key in keys], "model")
+        for layer in keras_compat.all_layers(self.model):
+            if isinstance(layer, keras.layers.Normalization) and layer.built:
+                layer.finalize_state()  # It computes with copies of its variables.

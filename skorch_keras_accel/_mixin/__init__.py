@@ -1,0 +1,4 @@
+"""The layers of `AccelerateMixin`, each a subclass of the one before and each with one job:
+
+settings (device, precision, seed), copies (stored state), updates (one step), loop (the epochs).
+"""

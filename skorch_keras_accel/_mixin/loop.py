@@ -1,0 +1,199 @@
+"""The epochs of a fit: batches, callbacks, history, and the ways that a fit ends."""
+
+import dis
+import math
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, Self
+
+from skorch import NeuralNet
+from skorch.callbacks import LRScheduler, PrintLog
+from skorch.history import History
+
+from .._accumulation import n_rows, windows
+from .._random import Stream, seeded
+from .._runtime import (
+    Runtime,
+)
+from .updates import Step, Updates
+
+
+class Loop(Updates):
+    """skorch's loop, with accumulation windows and a watch for divergence."""
+
+    _has_trained = False
+
+    def fit_loop(self, X: Any, y: Any = None, epochs: int | None = None, **fit_params: Any) -> Self:
+        """Run the epochs."""
+        with self._training(), self._noting_ctrl_c():
+            return super().fit_loop(X, y, epochs, **fit_params)
+
+    def run_single_epoch(
+        self,
+        iterator: Iterable[Any] | None,
+        training: bool,
+        prefix: str,
+        step_fn: Callable[..., Step],
+        **fit_params: Any,
+    ) -> None:
+        """Run one pass over the training or validation batches."""
+        if iterator is None:
+            return
+        runtime = self._current_runtime()
+        own_step = getattr(step_fn, "__func__", None) is Updates.train_step
+        losses = []
+        for window in windows(
+            iterator, runtime.accumulation if training else 1, self._loss_divisor
+        ):
+            runtime.window = window
+            for position, batch in enumerate(window.batches):
+                window.position = position
+                self.notify("on_batch_begin", batch=batch, training=training)
+                # Another step method may update weights between two forward passes.
+                with nullcontext() if own_step else runtime.autocast(cache_enabled=False):
+                    step = step_fn(batch, **fit_params)
+                losses.append(step["loss"].item())
+                self._record_batch(prefix, losses[-1], n_rows(batch))
+                if training:
+                    runtime.n_updates += runtime.updated
+                self.notify("on_batch_end", batch=batch, training=training, **step)
+                if training and runtime.stopping:
+                    break
+                if training:
+                    self._check_step(runtime, losses[-1])
+            if training and runtime.stopping:
+                break
+        runtime.window = None
+        self.history.record(prefix + "_batch_count", len(losses))
+        if training and not runtime.stopping:
+            self._check_epoch(losses)
+
+    def notify(self, method_name: str, **cb_kwargs: Any) -> None:
+        """Call a hook on the net and on each callback."""
+        if method_name == "on_epoch_begin" and self._runtime is not None:
+            # An epoch's stream depends on its number alone, so a copy trains on like the original.
+            self._seed_epoch(len(self.history), self._runtime.device)
+        getattr(self, method_name)(self, **cb_kwargs)
+        for _, callback in self._callbacks_for(method_name):
+            getattr(callback, method_name)(self, **cb_kwargs)
+
+    def _callbacks_for(self, method_name: str) -> list[Any]:
+        callbacks = self.callbacks_
+        if method_name == "on_batch_end":
+            if self._runtime is not None and not self._runtime.updated:
+                return [each for each in callbacks if not isinstance(each[1], LRScheduler)]
+        elif method_name == "on_epoch_end" and not self.verbose:
+            return [each for each in callbacks if not self._is_default_log(each[1])]
+        return callbacks
+
+    def _is_default_log(self, callback: Any) -> bool:
+        sinks = (print, getattr(self.accelerator, "print", print))
+        return isinstance(callback, PrintLog) and callback.sink in sinks
+
+    def on_batch_begin(
+        self, net: Any, batch: Any = None, training: bool = False, **kwargs: Any
+    ) -> None:
+        inherited = super().on_batch_begin
+        if type(self.history_) is History and inherited.__func__ is NeuralNet.on_batch_begin:
+            _last_epoch(self.history_)["batches"].append({})
+        else:
+            inherited(net, batch=batch, training=training, **kwargs)
+
+    def _record_batch(self, prefix: str, loss: float, size: int) -> None:
+        history = self.history_
+        if type(history) is History:
+            row = _last_epoch(history)["batches"][-1]
+            row[prefix + "_loss"], row[prefix + "_batch_size"] = loss, size
+        else:
+            history.record_batch(prefix + "_loss", loss)
+            history.record_batch(prefix + "_batch_size", size)
+
+    def _check_step(self, runtime: Runtime, loss: float) -> None:
+        assert runtime.window is not None
+        if not runtime.window.losses and (runtime.scaler is not None or runtime.accumulation > 1):
+            raise ValueError(
+                f"{type(self).__name__}.train_step steps the optimizers itself, so it cannot be "
+                "combined with gradient_accumulation_steps or a GradScaler (mixed_precision="
+                "'fp16'). Override train_step_single instead, or call super().train_step."
+            )
+        # A batch with nothing to count, such as only ignored labels, has a mean of 0 / 0.
+        if not math.isfinite(loss) and runtime.scaler is None and runtime.window.share:
+            raise self._divergence(f"The training loss became {loss}")
+
+    def _check_epoch(self, losses: list[float]) -> None:
+        if not losses:
+            raise ValueError(
+                f"The training data gave no batches in epoch {len(self.history)}. Check that the "
+                "dataset can be iterated again, and that drop_last leaves a full batch."
+            )
+        if not any(map(math.isfinite, losses)):
+            raise self._divergence("No batch had a finite training loss")
+
+    def _divergence(self, symptom: str) -> ValueError:
+        return ValueError(
+            f"{symptom} in epoch {len(self.history)}. Likely causes: a learning rate that is too "
+            "high, unscaled features or targets, or an overflow in fp16. Lower lr, scale the "
+            "data, or clip the gradients."
+        )
+
+    def _training(self) -> AbstractContextManager[Runtime]:
+        """Hold the runtime and the seeded generators of a fit, unless a caller already does."""
+        return self._new_training() if self._runtime is None else nullcontext(self._runtime)
+
+    @contextmanager
+    def _new_training(self) -> Iterator[Runtime]:
+        runtime = self._resolve_runtime()
+        runtime.foreign_backward = self._has_foreign_backward()
+        runtime.scaler = self.scaler_ = self._resolve_scaler(runtime)
+        self._zero_grad_optimizer()
+        self._runtime = runtime
+        try:
+            with seeded(self._seed(), Stream.SPLIT, device=runtime.device):
+                yield runtime
+            finite = (p.isfinite().all() for _, p in self.get_all_learnable_params())
+            if not runtime.stopping and runtime.interrupt is None and not all(finite):
+                raise self._divergence("The weights stopped being finite")
+        finally:
+            self._zero_grad_optimizer()
+            del self._runtime
+            self._has_trained = runtime.n_updates > 0
+
+    @contextmanager
+    def _noting_ctrl_c(self) -> Iterator[None]:
+        try:
+            yield
+        except KeyboardInterrupt as interrupt:
+            # skorch swallows it. That suits a callback's request to stop, but Ctrl-C must also
+            # end the search or pipeline around this fit.
+            if not _raised_by_statement(interrupt):
+                self._current_runtime().interrupt = interrupt
+            raise
+
+    @contextmanager
+    def _undone_if_refused(self) -> Iterator[None]:
+        """Put the net back as it was if the block fails before the first update."""
+        before, epochs = dict(self.__dict__), list(self.history_ or ())
+        self._has_trained = False
+        try:
+            yield
+        except BaseException:
+            if not self._has_trained:
+                self.__dict__.clear()
+                self.__dict__.update(before)
+                if isinstance(self.history_, list):
+                    self.history_[:] = epochs
+            raise
+
+
+def _last_epoch(history: History) -> dict[str, Any]:
+    """Return `history[-1]`, which would copy the list of all epochs."""
+    return list.__getitem__(history, -1)
+
+
+def _raised_by_statement(error: BaseException) -> bool:
+    """Tell `raise KeyboardInterrupt` from a signal, which strikes at any other instruction."""
+    entry = error.__traceback__
+    assert entry is not None
+    while entry.tb_next is not None:
+        entry = entry.tb_next
+    return entry.tb_frame.f_code.co_code[entry.tb_lasti] == dis.opmap["RAISE_VARARGS"]

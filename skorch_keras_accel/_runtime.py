@@ -1,0 +1,108 @@
+"""Device, precision and loss scaling of one fit."""
+
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from accelerate import DistributedType
+from torch.amp import GradScaler
+
+from ._accumulation import Window
+
+HALF_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def accelerator_defaults(accelerator: Any) -> dict[str, Any]:
+    """Return, as plain data, what a net takes from its accelerator."""
+    precision = str(accelerator.mixed_precision)
+    scalers = {}
+    if accelerator.scaler_handler is not None:
+        scalers["fp16"] = GradScaler("cpu", **accelerator.scaler_handler.to_kwargs()).state_dict()
+    if accelerator.scaler is not None:
+        scalers[precision] = accelerator.scaler.state_dict()
+    handler = accelerator.autocast_handler
+    return {
+        "mixed_precision": precision,
+        "gradient_accumulation_steps": accelerator.gradient_accumulation_steps,
+        "scalers": scalers,
+        "autocast": {} if handler is None else handler.to_kwargs(),
+        "force_cpu": accelerator.device.type == "cpu" and torch.accelerator.is_available(),
+    }
+
+
+def check_accelerator(accelerator: Any) -> None:
+    """Refuse the accelerator settings that a net cannot honour."""
+    if accelerator.distributed_type != DistributedType.NO:
+        raise NotImplementedError(
+            f"The accelerator runs in {accelerator.distributed_type.value} mode, but nets train "
+            "on one process only. Start the script with plain `python`, without that mode."
+        )
+    if not accelerator.gradient_state.sync_with_dataloader:
+        raise ValueError(
+            "sync_with_dataloader=False is not supported: an accumulation window always ends "
+            "with its epoch. Remove it from the accelerator's GradientAccumulationPlugin."
+        )
+
+
+def check_precision(precision: Any) -> str:
+    if not isinstance(precision, str) or precision not in ("no", *HALF_DTYPES):
+        raise ValueError(
+            f"mixed_precision must be None, 'no', 'bf16' or 'fp16', got {precision!r}."
+        )
+    return precision
+
+
+def make_scaler(device: torch.device, state: dict[str, Any]) -> GradScaler:
+    scaler = GradScaler(device.type)
+    scaler.load_state_dict(state)
+    return scaler
+
+
+@dataclass
+class Runtime:
+    """The settings of a running fit or prediction, and where its loop stands."""
+
+    device: torch.device
+    precision: str = "no"
+    accumulation: int = 1
+    accelerator: Any = None
+    autocast_options: dict[str, Any] = field(default_factory=dict)
+    scaler: GradScaler | None = None
+    foreign_backward: bool = False
+
+    window: Window | None = None
+    #: Whether the last training batch ended in an update: not in mid-window, not on overflow.
+    updated: bool = True
+    n_updates: int = 0
+    stopping: bool = False
+    interrupt: KeyboardInterrupt | None = None
+
+    def autocast(self, **options: Any) -> AbstractContextManager[Any]:
+        if self.precision == "no":
+            return nullcontext()
+        accelerator = self.accelerator
+        # accelerate leaves native_amp off for fp16 on the CPU, where it would do nothing.
+        native = accelerator is not None and accelerator.native_amp
+        if native and accelerator.mixed_precision == self.precision and not options:
+            return accelerator.autocast()
+        dtype = HALF_DTYPES[self.precision]
+        return torch.autocast(self.device.type, dtype, **{**self.autocast_options, **options})
+
+    def no_autocast(self) -> AbstractContextManager[Any]:
+        if torch.is_autocast_enabled(self.device.type):
+            return torch.autocast(self.device.type, enabled=False)
+        return nullcontext()
+
+    def scale(self, loss: torch.Tensor) -> torch.Tensor:
+        return loss if self.scaler is None else self.scaler.scale(loss)
+
+    def backward(self, loss: torch.Tensor) -> None:
+        """Add the gradient of `loss`, times the loss scale, to the parameters."""
+        accelerator = self.accelerator
+        with self.no_autocast():
+            if accelerator is None or accelerator.scaler is not None:
+                self.scale(loss).backward()
+            else:
+                # accelerate divides by its own step count; our losses are already weighted.
+                accelerator.backward(self.scale(loss) * accelerator.gradient_accumulation_steps)

@@ -1,0 +1,26 @@
+"""What a net learns to predict: how the user's y becomes the target of the loss, and back."""
+
+from typing import Any
+
+from .labels import Labels
+from .values import Reconstruction, Regression, Targets, Values
+
+__all__ = ["Labels", "Reconstruction", "Regression", "Targets", "Values"]
+
+#: The names under which they are stored.
+KINDS: dict[str, type[Targets]] = {
+    "values": Values,
+    "regression": Regression,
+    "reconstruction": Reconstruction,
+    "labels": Labels,
+}
+
+
+def to_plain(targets: Targets) -> dict[str, Any]:
+    kind = next(name for name, cls in KINDS.items() if type(targets) is cls)
+    return {"kind": kind, **vars(targets)}
+
+
+def from_plain(plain: dict[str, Any]) -> Targets:
+    plain = dict(plain)
+    return KINDS[plain.pop("kind")](**plain)

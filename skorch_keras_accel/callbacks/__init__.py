@@ -1,0 +1,3 @@
+"""Callbacks for nets. Those of skorch and Keras work as they are, in one list."""
+
+__all__: list[str] = []

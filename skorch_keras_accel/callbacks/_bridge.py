@@ -1,0 +1,154 @@
+"""Fits callbacks to a Keras net: Keras's to skorch's loop, and skorch's to a Keras model."""
+
+from numbers import Real
+from types import SimpleNamespace
+from typing import Any
+
+import keras
+from skorch import callbacks as skorch_callbacks
+from skorch.callbacks import Callback
+
+from .._compat import keras as keras_compat
+from .._keras.variables import PositionalState
+
+BATCH_HOOKS = ("on_batch_begin", "on_batch_end", "on_grad_computed")
+#: They act on every batch, but not on anything that a recorded step assumes.
+HARMLESS = (
+    skorch_callbacks.EpochScoring,
+    skorch_callbacks.GradientNormClipping,
+    skorch_callbacks.LRScheduler,
+    skorch_callbacks.ProgressBar,
+)
+KERAS_BATCH_HOOKS = [
+    f"on_{phase}batch_{edge}" for phase in ("", "train_", "test_") for edge in ("begin", "end")
+]
+#: They need Keras's own loop: to resume it, or to write through TensorFlow.
+UNSUPPORTED = {
+    "BackupAndRestore": "skorch's Checkpoint with LoadInitState",
+    "OrbaxCheckpoint": "ModelCheckpoint",
+    "TensorBoard": "skorch.callbacks.TensorBoard",
+}
+
+
+def implements(callback: Any, hook: str) -> bool:
+    return hook in vars(callback) or getattr(type(callback), hook) is not getattr(Callback, hook)
+
+
+def may_change_model(callback: Any) -> bool:
+    """Tell whether a callback might change the model between two batches."""
+    if isinstance(callback, KerasCallback):
+        return callback.per_batch
+    return type(callback) not in HARMLESS and any(
+        implements(callback, each) for each in BATCH_HOOKS
+    )
+
+
+def adapted(callback: Any) -> Any:
+    """Return the callback as it should be called at the end of an epoch or a fit."""
+    if isinstance(callback, skorch_callbacks.EarlyStopping) and callback.load_best:
+        return SimpleNamespace(
+            on_epoch_end=lambda net, **kwargs: callback.on_epoch_end(_Positional(net), **kwargs),
+            on_train_end=lambda net, **kwargs: callback.on_train_end(_Positional(net), **kwargs),
+        )
+    return callback
+
+
+class _Positional:
+    """A net whose `module_.state_dict()` really holds all weights."""
+
+    def __init__(self, net: Any) -> None:
+        self.net, self.module_ = net, PositionalState(net.module_)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.net, name)
+
+
+def keras_logs(row: dict[str, Any]) -> dict[str, Any]:
+    """Rename a row of skorch's history: train_loss to loss, valid_loss to val_loss."""
+    return {
+        key.removeprefix("train_").replace("valid_", "val_", key.startswith("valid_")): value
+        for key, value in row.items()
+        if key not in ("batches", "epoch", "dur")
+        and not key.startswith("event_")
+        and not key.endswith(("_best", "_batch_count", "_batch_size"))
+    }
+
+
+class KerasCallback(Callback):
+    """Gives a Keras callback zero-based epochs, Keras's log keys and the bare model."""
+
+    def __init__(self, callback: Any) -> None:
+        self.callback = callback
+        self.per_batch = any(
+            name in vars(callback) or not keras_compat.is_default(getattr(callback, name))
+            for name in KERAS_BATCH_HOOKS
+        )
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        public = {name: value for name, value in vars(self.callback).items() if name[0] != "_"}
+        return {name: value for name, value in public.items() if name != "params"}
+
+    def set_params(self, **params: Any) -> None:
+        for name, value in params.items():
+            if not hasattr(self.callback, name):
+                raise ValueError(f"{type(self.callback).__name__} has no parameter {name!r}.")
+            setattr(self.callback, name, value)
+
+    def initialize(self) -> "KerasCallback":
+        for name, instead in UNSUPPORTED.items():
+            if isinstance(self.callback, getattr(keras.callbacks, name, ())):
+                raise ValueError(f"keras.callbacks.{name} is not supported. Use {instead}.")
+        if isinstance(self.callback, keras.callbacks.ModelCheckpoint):
+            # The one callback that keeps the best score of an earlier fit.
+            self.callback.best = self.callback.initial_value_threshold
+        return self
+
+    def on_train_begin(self, net: Any, **kwargs: Any) -> None:
+        self.callback.set_model(net.module_)
+        epochs = len(net.history) + net.max_epochs
+        self.callback.set_params({"epochs": epochs, "steps": None, "verbose": net.verbose})
+        self.logs: dict[str, Any] = {}
+        self.callback.on_train_begin({})
+
+    def on_train_end(self, net: Any, **kwargs: Any) -> None:
+        self.callback.on_train_end(self.logs)
+
+    def release(self) -> None:
+        """Keep the model out of the user's callback, which `clone` and pickle would copy."""
+        self.callback.set_model(None)
+
+    def on_epoch_begin(self, net: Any, **kwargs: Any) -> None:
+        self.epoch, self.training, self.index = len(net.history) - 1, True, 0
+        self.total = self.rows = 0.0
+        self.callback.on_epoch_begin(self.epoch, {})
+
+    def on_epoch_end(self, net: Any, **kwargs: Any) -> None:
+        self.logs = keras_logs(net.history[-1])
+        if not self.training:
+            validation = {k[4:]: v for k, v in self.logs.items() if k.startswith("val_")}
+            self.callback.on_test_end(validation)
+        before = set(self.logs)
+        self.callback.on_epoch_end(self.epoch, self.logs)
+        for name in self.logs.keys() - before:  # As Keras's History would, such as learning_rate.
+            if isinstance(self.logs[name], Real):
+                net.history.record(name, float(self.logs[name]))
+
+    def on_batch_begin(self, net: Any, training: bool = True, **kwargs: Any) -> None:
+        if training != self.training:
+            self.training, self.index = training, 0
+            self.total = self.rows = 0.0
+            self.callback.on_test_begin({})
+        if self.per_batch:
+            hook = "on_train_batch_begin" if training else "on_test_batch_begin"
+            getattr(self.callback, hook)(self.index, {})
+
+    def on_batch_end(self, net: Any, training: bool = True, **kwargs: Any) -> None:
+        if self.per_batch:
+            prefix, row = "train" if training else "valid", net.history[-1]["batches"][-1]
+            self.total += row[prefix + "_loss"] * row[prefix + "_batch_size"]
+            self.rows += row[prefix + "_batch_size"]
+            logs = kwargs.get("logs") or net._metric_results()
+            hook = "on_train_batch_end" if training else "on_test_batch_end"
+            # Keras reports the mean of the epoch so far.
+            getattr(self.callback, hook)(self.index, {**logs, "loss": self.total / self.rows})
+        self.index += 1

@@ -1,0 +1,342 @@
+"""`KerasNet`: any Keras model as a scikit-learn estimator."""
+
+import copy
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Self
+
+import numpy as np
+import torch
+from skorch.dataset import Dataset
+from skorch.utils import to_device, to_numpy
+from torch.utils.data import DataLoader
+
+from ._data.arrays import leaves, map_arrays
+from ._data.datasets import as_dataset
+from ._data.loading import Batch
+from ._keras import probe
+from ._net.stepping import Stepping
+from ._random import Stream, seeded
+from ._targets import Reconstruction
+
+#: What Keras's `fit` calls things that are set elsewhere here.
+KERAS_FIT_ARGUMENTS = {
+    "validation_data": "X_val and y_val",
+    "validation_split": "the parameter train_split",
+    "shuffle": "the parameter iterator_train__shuffle",
+}
+
+
+class KerasNet(Stepping):
+    """A Keras model as a scikit-learn estimator: `AccelerateMixin` on a skorch `NeuralNet`.
+
+    It hands X and y to the model and its loss as they are, and predicts the model's output. For
+    the usual tasks see `KerasClassifier`, `KerasRegressor` and `KerasTransformer`.
+
+    Parameters
+    ----------
+    module : callable, keras.Model subclass or keras.Model
+        A function or class is called with the `module__*` parameters, and with `input_shape`,
+        `n_features_in`, `n_outputs` and `n_classes` where it names them. A model is copied.
+    criterion : str, class, instance, function or None, default=None
+        A Keras loss or a torch criterion. None takes the compiled one, else the task's default.
+    optimizer : str, class, instance or None, default=None
+        A Keras optimizer or a torch optimizer class. None takes the compiled one, else Adam.
+    lr : float, Keras schedule or None, default=None
+        None leaves the optimizer's own learning rate.
+    metrics : list or None, default=None
+        Keras metrics for `history`. None takes the compiled ones.
+    max_epochs : int, default=10
+    batch_size : int, default=128
+        -1 takes all rows.
+    train_split : "auto", None, float or callable, default="auto"
+        "auto" holds out 20% of the rows if a callback needs validation scores, else none.
+    callbacks : list or None, default=None
+        skorch and Keras callbacks.
+    engine : {"auto", "eager", "traced"}, default="auto"
+        "eager" runs the model's Python on every batch. "traced" replays a recording of it, or
+        raises if that could change the result. "auto" traces where that is safe and pays.
+    compile : bool, default=False
+        Apply `torch.compile` to the traced step.
+    accelerator, device, mixed_precision, gradient_accumulation_steps, random_state, \
+unwrap_after_train
+        See `AccelerateMixin`.
+    iterator_train, iterator_valid, dataset, predict_nonlinearity, warm_start, verbose, \
+use_caching, torch_load_kwargs
+        As in `skorch.NeuralNet`, except that training rows are shuffled by default.
+    **kwargs
+        Routed parameters, such as `module__hidden` or `optimizer__weight_decay`.
+
+    Attributes
+    ----------
+    module_ : keras.Model
+        The trained model, compiled with the Keras loss, optimizer and metrics in use.
+    history : skorch.history.History
+    engine_ : {"eager", "traced"}
+        The engine that the last training ended on.
+    engine_reason_ : str or None
+        Why that was the eager one.
+    n_features_in_, feature_names_in_
+        As in scikit-learn.
+
+    Examples
+    --------
+    >>> import keras
+    >>> def build(input_shape, n_outputs):
+    ...     return keras.Sequential([keras.Input(input_shape), keras.layers.Dense(n_outputs)])
+    >>> net = KerasNet(build, criterion="huber", verbose=0).fit(np.eye(4), np.ones((4, 2)))
+    >>> net.predict(np.eye(4)).shape
+    (4, 2)
+    """
+
+    def __init__(
+        self,
+        module: Any,
+        criterion: Any = None,
+        *,
+        optimizer: Any = None,
+        lr: Any = None,
+        metrics: Any = None,
+        max_epochs: int = 10,
+        batch_size: int = 128,
+        train_split: Any = "auto",
+        callbacks: Any = None,
+        engine: str = "auto",
+        compile: bool = False,
+        accelerator: Any = None,
+        device: str | torch.device | None = None,
+        mixed_precision: str | None = None,
+        gradient_accumulation_steps: int | None = None,
+        random_state: int | np.random.RandomState | None = None,
+        unwrap_after_train: bool = True,
+        iterator_train: Any = DataLoader,
+        iterator_valid: Any = DataLoader,
+        dataset: Any = Dataset,
+        predict_nonlinearity: Any = "auto",
+        warm_start: bool = False,
+        verbose: int = 1,
+        use_caching: bool | str = "auto",
+        torch_load_kwargs: dict[str, Any] | None = None,
+        callbacks__print_log__sink: Callable[[str], Any] | str = "auto",
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(
+            module,
+            criterion,
+            optimizer=optimizer,
+            lr=lr,
+            max_epochs=max_epochs,
+            batch_size=batch_size,
+            train_split=train_split,
+            callbacks=callbacks,
+            compile=compile,
+            accelerator=accelerator,
+            device=device,
+            mixed_precision=mixed_precision,
+            gradient_accumulation_steps=gradient_accumulation_steps,
+            random_state=random_state,
+            unwrap_after_train=unwrap_after_train,
+            iterator_train=iterator_train,
+            iterator_valid=iterator_valid,
+            dataset=dataset,
+            predict_nonlinearity=predict_nonlinearity,
+            warm_start=warm_start,
+            verbose=verbose,
+            use_caching=use_caching,
+            torch_load_kwargs=torch_load_kwargs,
+            callbacks__print_log__sink=callbacks__print_log__sink,
+            **kwargs,
+        )
+        self.metrics = metrics
+        self.engine = engine
+        self._params_to_validate.discard("callbacks__print_log__sink")
+        for name in ("history_", "initialized_", "virtual_params_"):
+            if not self.__dict__[name]:
+                del self.__dict__[name]  # The class has these defaults.
+
+    def fit(
+        self,
+        X: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        *,
+        X_val: Any = None,
+        y_val: Any = None,
+        sample_weight_val: Any = None,
+        **fit_params: Any,
+    ) -> Self:
+        """Build a new model, unless `warm_start` is set, and train it for `max_epochs` epochs.
+
+        Parameters
+        ----------
+        X : array-like, sparse matrix, dict of arrays or dataset
+        y : array-like, dict of arrays or None
+        sample_weight : array-like of shape (n_samples,) or None
+            Rescaled to a mean of 1 over the training rows.
+        X_val, y_val, sample_weight_val
+            Validation data, in place of a split.
+        **fit_params
+            `groups` for the splitter, and keyword arguments for the model's `call`.
+        """
+        valid = X_val, y_val, sample_weight_val
+        return self._train((X, y, sample_weight), valid, None, not self.warm_start, fit_params)
+
+    def partial_fit(
+        self,
+        X: Any,
+        y: Any = None,
+        classes: Any = None,
+        sample_weight: Any = None,
+        *,
+        X_val: Any = None,
+        y_val: Any = None,
+        sample_weight_val: Any = None,
+        **fit_params: Any,
+    ) -> Self:
+        """Train for `max_epochs` more epochs. `classes` names labels that y may still lack."""
+        valid = X_val, y_val, sample_weight_val
+        return self._train((X, y, sample_weight), valid, classes, False, fit_params)
+
+    def initialize(self, X: Any = None, y: Any = None) -> Self:
+        """Build the model, its loss and its optimizer for data like X and y, without training."""
+        with self._undone_if_refused():
+            if X is not None:
+                with seeded(0):
+                    self._learn_data(self._read(X, y, None, reset=True), None)
+            elif "_targets" not in self.__dict__:
+                self._targets = self._learn_targets(None, None)
+            self._validate_params()
+            self._targets = copy.copy(self._targets)  # A refusal must find the old one unchanged.
+            self.__dict__.update(initialized_=False, _outdated=frozenset())
+            for name in ("engine_", "engine_reason_"):
+                self.__dict__.pop(name, None)
+            return super().initialize()
+
+    def _train(
+        self, train: Any, valid: Any, classes: Any, restart: bool, fit_params: dict[str, Any]
+    ) -> Self:
+        """Check everything, build what is missing, then hand over to skorch's loop."""
+        with self._undone_if_refused():
+            self.check_training_readiness()
+            self._validate_params()
+            restart = restart or not self.initialized_ or "module" in self._outdated
+            with seeded(0):  # Looking into a dataset may draw random numbers.
+                dataset = self._read(*train, reset=restart)
+                y = (
+                    self._learn_data(dataset, classes)
+                    if restart
+                    else self._telling_targets(dataset)
+                )
+            if restart:
+                self.initialize()
+            else:
+                self._check_classes(classes)
+                self._update_components()
+            if y is not None:
+                self._targets.check(y)
+
+            # Callbacks and splitters get checked arrays, to match the rows of the dataset.
+            X, y = train[:2]
+            if as_dataset(X) is None:
+                X, y = getattr(dataset, "X", X), getattr(dataset, "y", y)
+            groups = {"groups": fit_params.pop("groups")} if "groups" in fit_params else {}
+            self._check_fit_params(fit_params, X)
+            with seeded(self._seed(), Stream.SPLIT):
+                datasets = self._training_and_validation(dataset, y, valid, groups)
+            return super().partial_fit(X, y, _datasets=datasets, **fit_params)
+
+    def _learn_data(self, dataset: Any, classes: Any) -> Any:
+        """Note what a new model must fit; return the targets that were looked at."""
+        self._like = probe.describe(self._first_block(dataset)[0])
+        y = self._telling_targets(dataset)
+        self._targets = self._learn_targets(y, classes)
+        return y
+
+    def _check_classes(self, classes: Any) -> None:
+        """Refuse `classes` in a later `partial_fit` if they are not the net's."""
+
+    def _check_fit_params(self, fit_params: dict[str, Any], X: Any) -> None:
+        accepted = inspect.signature(self.module_.call).parameters
+        takes_any = self._overridden(["infer", "train_step", "train_step_single"])
+        for name, value in fit_params.items():
+            if name == "epochs":
+                continue
+            if name in ("training", "mask") or not (name in accepted or takes_any):
+                known = f"the parameter {name}" if name in self._get_param_names() else None
+                instead = KERAS_FIT_ARGUMENTS.get(name, known)
+                raise TypeError(
+                    f"fit got the argument {name!r}, which the model's call does not take."
+                    + (f" Use {instead}." if instead else "")
+                )
+            if np.ndim(value) and as_dataset(X) is None and len(value) == leaves(X)[0].shape[0]:
+                raise ValueError(
+                    f"The fit argument {name!r} has a value per row, but would reach every batch "
+                    "whole. Put it in a dict with the features, as a further input."
+                )
+
+    def _training_and_validation(
+        self, dataset: Any, y: Any, valid: Any, groups: dict[str, Any]
+    ) -> tuple[Any, Any]:
+        if valid[0] is None:
+            if any(each is not None for each in valid):
+                raise ValueError("y_val and sample_weight_val need X_val.")
+            train, held_out = self.get_split_datasets(dataset, y, **groups)
+            if held_out is None and (names := self._needing_validation()):
+                raise ValueError(
+                    f"The callback {names[0]} needs validation scores, but train_split="
+                    f"{self.train_split!r} gives none. Use train_split='auto', or pass X_val."
+                )
+            return train, held_out
+        if self.train_split not in ("auto", None, False) or groups:
+            raise ValueError(
+                "X_val cannot be combined with groups or with a train_split, got train_split="
+                f"{self.train_split!r}. Leave it at 'auto'."
+            )
+        held_out = self._read(*valid, reset=False, suffix="_val")
+        if (y_val := self._telling_targets(held_out)) is not None:
+            self._targets.check(y_val)
+        elif self._first_block(dataset)[1] is not None and not isinstance(
+            self._targets, Reconstruction
+        ):
+            raise ValueError("X_val needs y_val, since the net trains on y.")
+        return dataset, held_out
+
+    def forward_iter(self, X: Any, training: bool = False, device: Any = "cpu") -> Iterator[Any]:
+        """Yield the model's output for each batch of X, in order."""
+        for batch in self._prediction_batches(X):
+            yield to_device(self.evaluation_step(batch, training=training), device)
+
+    def _prediction_batches(self, X: Any) -> Iterable[Batch]:
+        self.check_is_fitted()
+        self._current_runtime()  # Puts the model on its device.
+        dataset = self.get_dataset(X)
+        options = self._options(dataset, None)
+        return self._loader(dataset, options, lambda x, *_: Batch(self._inputs(x), None))
+
+    def forward(self, X: Any, training: bool = False, device: Any = "cpu") -> Any:
+        """Return the model's output as a tensor, or as a list or dict of them."""
+        batches = self.forward_iter(X, training=training, device=device)
+        return map_arrays(lambda *parts: torch.cat(parts), *batches)
+
+    def predict(self, X: Any) -> Any:
+        """Return the model's output as an array, or as a list or dict of them."""
+        nonlinearity = self._get_predict_nonlinearity()
+        return to_numpy(nonlinearity(self.forward(X)))
+
+    def predict_proba(self, X: Any) -> Any:
+        """Return the same as `predict`, as a skorch `NeuralNet` does."""
+        return KerasNet.predict(self, X)
+
+    def _get_predict_nonlinearity(self) -> Callable[[Any], Any]:
+        self.check_is_fitted()
+        if isinstance(self.predict_nonlinearity, str) and self.predict_nonlinearity == "auto":
+            return self._auto_nonlinearity
+        return super()._get_predict_nonlinearity()
+
+    def _auto_nonlinearity(self, y_pred: Any) -> Any:
+        return y_pred
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = tags.input_tags.three_d_array = True
+        return tags

@@ -1,0 +1,45 @@
+"""`KerasRegressor`: a Keras model that predicts numbers."""
+
+from typing import Any
+
+import numpy as np
+from sklearn.base import MultiOutputMixin, RegressorMixin
+from sklearn.utils.metaestimators import available_if
+
+from ._data.arrays import check_targets
+from ._keras import probe
+from ._targets import Regression
+from .net import KerasNet
+
+
+class KerasRegressor(MultiOutputMixin, RegressorMixin, KerasNet):
+    """A Keras model as a scikit-learn regressor, of one target or several.
+
+    The default loss is the mean squared error. See `KerasNet` for the parameters.
+
+    Examples
+    --------
+    >>> import keras
+    >>> def build(input_shape, n_outputs):
+    ...     return keras.Sequential([keras.Input(input_shape), keras.layers.Dense(n_outputs)])
+    >>> KerasRegressor(build, verbose=0).fit(np.eye(3), [1, 2, 3]).predict(np.eye(3)).shape
+    (3,)
+    """
+
+    _targets: Regression
+
+    def predict(self, X: Any) -> np.ndarray:
+        """Return predictions in the shape of the fitted y."""
+        y_pred = super().predict(X)
+        return self._targets.decode(y_pred)
+
+    predict_proba = available_if(lambda _: False)(KerasNet.predict_proba)
+
+    def _check_y(self, y: Any) -> np.ndarray:
+        self._require_y(y)
+        return check_targets(y)
+
+    def _learn_targets(self, y: Any, classes: Any) -> Regression:
+        if isinstance(y, dict | list):
+            raise ValueError("A regressor takes y as one array. For several outputs use KerasNet.")
+        return Regression(probe.describe(y))

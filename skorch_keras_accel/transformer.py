@@ -1,0 +1,156 @@
+"""`KerasTransformer`: a Keras model as a step of a pipeline."""
+
+import math
+from typing import Any
+
+import keras
+import numpy as np
+import torch
+from accelerate.utils import convert_to_fp32
+from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.utils.metaestimators import available_if
+from sklearn.utils.multiclass import type_of_target
+
+from ._compat import keras as keras_compat
+from ._data.arrays import check_targets, named_arrays
+from ._data.loading import Batch
+from ._keras import probe
+from ._keras.compiling import flat_losses
+from ._net.parameters import extends
+from ._targets import Labels, Reconstruction, Regression, Targets, Values, heads
+from ._targets.labels import check_labels
+from .net import KerasNet
+
+
+class KerasTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KerasNet):
+    """An autoencoder or an embedding model as a scikit-learn transformer.
+
+    Without y it trains to reproduce X. With y it trains as a classifier or a regressor would,
+    unless the model's output has the shape of X and not of y: an autoencoder stays one in a
+    pipeline that passes y along.
+
+    Parameters
+    ----------
+    layer : str or None, default=None
+        The name of the layer whose output `transform` returns. None takes the model's output.
+    module, criterion, **kwargs
+        See `KerasNet`.
+
+    Examples
+    --------
+    >>> def build(n_features_in):
+    ...     return keras.Sequential([
+    ...         keras.layers.Dense(2, name="code"), keras.layers.Dense(n_features_in)
+    ...     ])
+    >>> KerasTransformer(build, layer="code", verbose=0).fit_transform(np.eye(5)).shape
+    (5, 2)
+    """
+
+    @extends(KerasNet)
+    def __init__(
+        self, module: Any, criterion: Any = None, *, layer: str | None = None, **kwargs: Any
+    ) -> None:
+        super().__init__(module, criterion, **kwargs)
+        self.layer = layer
+
+    def transform(self, X: Any) -> np.ndarray:
+        """Return the output of the model or of `layer`, flattened to a row per sample."""
+        batches = [self._features(batch).cpu() for batch in self._prediction_batches(X)]
+        return torch.cat(batches).numpy()
+
+    predict_proba = available_if(lambda _: False)(KerasNet.predict_proba)
+
+    @property
+    def _n_features_out(self) -> int:
+        self.check_is_fitted()
+        x = probe.example(self._described_inputs(), probe.n_rows(self.module_))
+        with keras.StatelessScope():
+            return self._features(Batch(x, None)).shape[1]
+
+    def _features(self, batch: Batch) -> torch.Tensor:
+        output = self.evaluation_step(batch) if self.layer is None else self._layer_output(batch)
+        if not isinstance(output, torch.Tensor):
+            raise ValueError(
+                f"{self.layer or 'The model'} has several outputs. Set `layer` to the name of a "
+                "layer that has one."
+            )
+        return output.reshape(len(output), -1)
+
+    def _layer_output(self, batch: Batch) -> Any:
+        model, outputs = self.module_, []
+        layers = keras_compat.all_layers(model)[1:]
+        matches = [layer for layer in layers if layer.name == self.layer]
+        if len(matches) != 1:
+            raise ValueError(
+                f"layer={self.layer!r} must name exactly one layer of the model, whose layers are "
+                f"{[layer.name for layer in layers]}."
+            )
+        # A model without `call`, as VAEs often are, is entered through its first part.
+        entry = model if probe.overrides(model, "call") else model.layers[0]
+        hook = matches[0].register_forward_hook(lambda _, __, output: outputs.append(output))
+        with hook, self._evaluating(False):
+            probe.call(entry, batch[0], training=False)
+        if len(outputs) != 1:
+            raise ValueError(
+                f"layer={self.layer!r} is called {len(outputs)} times in one pass, so it has no "
+                "single output. Name another layer, such as an Identity placed after it."
+            )
+        return convert_to_fp32(outputs[0])
+
+    def _check_y(self, y: Any) -> Any:
+        if y is None or named_arrays(y) is not None:
+            return super()._check_y(y)
+        return check_labels(y) if _are_labels(y) else check_targets(y)
+
+    def _telling_targets(self, dataset: Any) -> Any:
+        first = super()._telling_targets(dataset)
+        return self._column(dataset, 1) if getattr(first, "ndim", None) == 1 else first
+
+    def _learn_targets(self, y: Any, classes: Any) -> Targets:
+        if y is None:
+            return Reconstruction(self._like)
+        if _are_labels(y) and len(np.unique(y if classes is None else classes)) > 1:
+            return Labels.learn(y, classes)
+        return Values(probe.describe(y))
+
+    def _bind_targets(self, y_pred: Any) -> None:
+        self._targets = self._settled_targets(y_pred)
+        super()._bind_targets(y_pred)
+        if self.layer is not None or y_pred is not None:
+            assert self._n_features_out  # Refuses a wrong `layer` before training.
+
+    def _settled_targets(self, y_pred: Any) -> Targets:
+        """Decide what to train on, now that the model's output is known."""
+        targets = self._targets
+        if isinstance(targets, Reconstruction) or y_pred is None:
+            if isinstance(self._like, dict | list) and y_pred is not None:
+                raise ValueError("A model with several inputs cannot reproduce X. Pass y.")
+            return Reconstruction(self._like)
+        if not isinstance(y_pred, torch.Tensor):
+            return targets
+        shape, like = tuple(y_pred.shape[1:]), getattr(targets, "like", np.zeros(0))
+        has_shape_of_y = isinstance(like, np.ndarray) and math.prod(shape) == math.prod(
+            like.shape[1:]
+        )
+        if isinstance(targets, Labels):
+            given = (
+                self.criterion if self.criterion is not None else self._compiled_with.get("loss")
+            )
+            head = heads.detect(y_pred.reshape(len(y_pred), -1))
+            is_numeric = targets.classes.dtype.kind in "fiu"
+            if "softmax" in head or any(map(heads.is_categorical, flat_losses(given))):
+                return targets
+            if has_shape_of_y:
+                return Regression(like) if is_numeric and head == "logits" else targets
+        if not has_shape_of_y and shape == getattr(self._like, "shape", ())[1:]:
+            return Reconstruction(self._like)
+        return Regression(like) if has_shape_of_y else targets
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.transformer_tags.preserves_dtype = []  # The model decides.
+        return tags
+
+
+def _are_labels(y: Any) -> bool:
+    return np.ndim(y) == 1 and type_of_target(y) in ("binary", "multiclass")

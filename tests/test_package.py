@@ -1,0 +1,57 @@
+"""What importing the package does, and does not do."""
+
+import doctest
+import importlib
+
+import skorch_keras_accel
+
+import pytest
+from helpers import run_python
+
+
+@pytest.mark.parametrize("variables", [{}, {"KERAS_BACKEND": "jax"}])
+def test_importing_selects_torch_and_starts_nothing(variables):
+    code = """
+        import sys
+        from skorch_keras_accel import AccelerateMixin
+        print("keras" in sys.modules)
+        from skorch_keras_accel import KerasClassifier
+        import accelerate.state, keras, torch
+        print(keras.backend.backend(), torch.cuda.is_initialized(), "tensorflow" in sys.modules)
+        print(accelerate.state.is_initialized(), accelerate.PartialState._shared_state)
+    """
+    assert run_python(code, **variables).split() == [
+        "False",
+        "torch",
+        "False",
+        "False",
+        "False",
+        "{}",
+    ]
+
+
+def test_another_backend_is_refused_with_the_fix():
+    # Keras's other backends need TensorFlow or JAX, so only the name is changed here.
+    code = """
+        import keras.src.backend.config, keras
+        keras.src.backend.config._BACKEND = "jax"
+        try:
+            import skorch_keras_accel
+        except ImportError as error:
+            print(error)
+    """
+    message = run_python(code, KERAS_BACKEND="torch")
+    assert "already loaded on 'jax'" in message
+    assert "import skorch_keras_accel before keras" in message
+
+
+@pytest.mark.parametrize("name", ["mixin", "net", "classifier", "regressor", "transformer"])
+def test_docstring_examples(name):
+    result = doctest.testmod(importlib.import_module(f"skorch_keras_accel.{name}"))
+    assert result.attempted
+    assert not result.failed
+
+
+def test_every_public_name_exists():
+    for name in set(skorch_keras_accel.__all__) - {"__version__"}:
+        assert getattr(skorch_keras_accel, name).__name__ == name

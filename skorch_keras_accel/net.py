@@ -310,8 +310,7 @@ use_caching, torch_load_kwargs
         self.check_is_fitted()
         self._current_runtime()  # Puts the model on its device.
         dataset = self.get_dataset(X)
-        options = self._options(dataset, None)
-        return self._loader(dataset, options, lambda x, *_: Batch(self._inputs(x), None))
+        return self._loader(dataset, None, lambda x, *_: Batch(self._inputs(x), None))
 
     def forward(self, X: Any, training: bool = False, device: Any = "cpu") -> Any:
         """Return the model's output as a tensor, or as a list or dict of them."""

@@ -12,7 +12,7 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import type_of_target
 
 from ._compat import keras as keras_compat
-from ._data.arrays import check_targets, named_arrays
+from ._data.arrays import check_targets, from_torch, named_arrays
 from ._data.loading import Batch
 from ._keras import probe
 from ._keras.compiling import flat_losses
@@ -58,6 +58,7 @@ class KerasTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KerasN
         batches = [self._features(batch).cpu() for batch in self._prediction_batches(X)]
         return torch.cat(batches).numpy()
 
+    predict = available_if(lambda _: False)(KerasNet.predict)
     predict_proba = available_if(lambda _: False)(KerasNet.predict_proba)
 
     @property
@@ -153,4 +154,5 @@ class KerasTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KerasN
 
 
 def _are_labels(y: Any) -> bool:
-    return np.ndim(y) == 1 and type_of_target(y) in ("binary", "multiclass")
+    y = np.asarray(from_torch(y))
+    return y.ndim == 1 and type_of_target(y) in ("binary", "multiclass")

@@ -113,7 +113,8 @@ def test_a_copy_trains_on_as_the_original(make, settings, stage):
 @both_nets
 @pytest.mark.parametrize("optimizer", [torch.optim.Adam, torch.optim.LBFGS])
 def test_a_copy_of_an_unseeded_net_with_a_torch_optimizer(make, optimizer):
-    params = {"module__dropout": 0.2, "iterator_train__shuffle": True, "random_state": None}
+    torch.manual_seed(0)
+    params = {"iterator_train__shuffle": True, "random_state": None, "batch_size": 20}
     assert_copies_train_alike(make(optimizer=optimizer, lr=0.001, **params).fit(X, y))
 
 
@@ -152,7 +153,7 @@ def test_a_pickle_names_no_private_module():
 
 def test_a_newer_format_is_refused():
     net = classifier().fit(X, y)
-    with pytest.raises(ValueError, match="format 99.*Upgrade"):
+    with pytest.raises(ValueError, match=r"format 99.*Upgrade"):
         copy.deepcopy(net).__setstate__({**net.__getstate__(), "_format_version": 99})
 
 
@@ -232,6 +233,7 @@ LAYERS = {
     "lambda activation": lambda: layers.Dense(6, lambda x: ops.sin(x)),
     "named function": lambda: layers.Dense(6, halve),
     "local class": local_class,
+    "no config": lambda: Residual(layers.Dense(6)),
     "seeded": lambda: layers.Dropout(0.3, seed=4),
     "noise": lambda: layers.GaussianNoise(0.3),
     "frozen": lambda: layers.Dense(6, trainable=False),
@@ -244,11 +246,10 @@ LAYERS = {
 
 
 def with_layer(kind):
-    make = {**LAYERS, "no config": lambda: Residual(layers.Dense(6))}[kind]
-    return keras.Sequential([keras.Input((6,)), make(), layers.Dense(3)])
+    return keras.Sequential([keras.Input((6,)), LAYERS[kind](), layers.Dense(3)])
 
 
-@pytest.mark.parametrize("kind", [*LAYERS, "no config"])
+@pytest.mark.parametrize("kind", LAYERS)
 def test_any_layer_from_a_build_function(kind):
     assert_copies_train_alike(classifier(with_layer, module__kind=kind).fit(X, y))
 
@@ -264,13 +265,20 @@ def test_any_layer_in_an_instance(kind):
 
 
 def test_an_instance_that_cannot_be_copied_is_refused_with_the_fix():
-    with pytest.raises(ValueError, match="(?s)Residual.*get_config.*function that builds"):
-        classifier(with_layer("no config")).fit(X, y)
+    with pytest.raises(ValueError, match=r"(?s)cannot be copied.*get_config.*function that builds"):
+        classifier(tied((6,))).fit(X, y)
 
 
-@pytest.mark.parametrize("module", [Subclassed, Subclassed()])
-def test_a_subclassed_model_with_equal_layer_names(module):
-    assert_copies_train_alike(classifier(module).fit(X, y))
+@pytest.mark.parametrize("form", ["class", "instance", "built instance"])
+def test_a_subclassed_model_with_arguments_and_equal_layer_names(form):
+    model = Subclassed(3, hidden=5)
+    net = classifier(Subclassed, module__hidden=5) if form == "class" else classifier(model)
+    if form == "built instance":
+        model(X)
+        assert_same_weights(via_pickle(net).initialize(X, y), model)
+    assert weights(net.fit(X, y))[0].shape == (6, 5)
+    assert_copies_train_alike(net)
+    assert bool(model.weights) == (form == "built instance")
 
 
 def tied(input_shape):

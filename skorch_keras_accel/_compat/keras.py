@@ -22,7 +22,7 @@ BOOKKEEPING = frozenset(
     }
 )
 #: The same for public names, which count only on a layer.
-LAYER_BOOKKEEPING = BOOKKEEPING | {"build", "training"}
+LAYER_BOOKKEEPING = BOOKKEEPING | {"build", "get_config", "training"}
 MODEL_BOOKKEEPING = LAYER_BOOKKEEPING | {
     *("optimizer", "history", "stop_training", "stop_evaluating", "stop_predicting"),
     *("train_function", "test_function", "predict_function"),
@@ -72,6 +72,25 @@ def scoped_device() -> str | None:
 def all_layers(model: Any) -> list[Any]:
     """Return the model and its layers at every depth, each once."""
     return model._flatten_layers()
+
+
+def submodules(obj: Any) -> dict[str, Any]:
+    """Return the attributes that torch keeps apart from `__dict__` because they are modules."""
+    return getattr(obj, "_modules", {})
+
+
+def tracked(layer: Any) -> dict[str, list[Any]]:
+    """Return what a layer itself holds, in the order that `variables` follows."""
+    return {
+        "layers": list(layer._layers),
+        "trainable": list(layer._trainable_variables),
+        "non_trainable": list(layer._non_trainable_variables),
+        "seed_generators": list(layer._seed_generators),
+    }
+
+
+def track(layer: Any, part: Any) -> None:
+    layer._tracker.track(part)
 
 
 def declared_trainable(model: Any) -> list[Any]:

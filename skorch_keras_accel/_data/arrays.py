@@ -34,7 +34,7 @@ def named_arrays(data: Any) -> dict[Any, Any] | None:
     """Return the arrays of a mapping or the fields of a structured array; None for other data."""
     if isinstance(data, np.ndarray) and data.dtype.names:
         return {name: data[name] for name in data.dtype.names}
-    return dict(data.items()) if isinstance(data, Mapping) else None
+    return dict(data.items()) if isinstance(data, Mapping) and not sparse.issparse(data) else None
 
 
 def from_torch(data: Any) -> Any:
@@ -44,19 +44,24 @@ def from_torch(data: Any) -> Any:
     return (data.float() if data.dtype == torch.bfloat16 else data).numpy()
 
 
-def check_numeric(data: Any, name: str, ensure_2d: bool = True, allow_nan: bool = False) -> Any:
+def check_numeric(data: Any, name: str, ensure_2d: bool = True) -> Any:
     """Return finite numbers as an ndarray or a CSR matrix, in the dtype that they have."""
     frame = nw.from_native(data, eager_only=True, pass_through=True)
     if isinstance(frame, nw.DataFrame):
         data = _frame_values(frame, name)
-    return check_array(
+    array = check_array(
         from_torch(data),
         accept_sparse="csr",
         allow_nd=True,
         ensure_2d=ensure_2d,
-        ensure_all_finite=not allow_nan,
         input_name=name,
     )
+    values = array.data if sparse.issparse(array) else array
+    if values.dtype.kind == "f" and values.dtype.itemsize > 4 and values.size:
+        largest = max(values.max(), -values.min())
+        if largest > float(np.finfo(np.float32).max):
+            raise ValueError(f"{name} has a value too large for float32, {largest:g}. Scale it.")
+    return array
 
 
 def _frame_values(frame: Any, name: str) -> Any:

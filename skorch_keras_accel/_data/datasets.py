@@ -51,19 +51,21 @@ class Batched(IterableDataset):
         self.source = source
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.source)
+        return self.epoch(shuffle=False, announce=False)
 
-    def epoch(self, shuffle: bool) -> Iterator[Any]:
+    def epoch(self, shuffle: bool, announce: bool) -> Iterator[Any]:
         source = self.source
         if not isinstance(source, keras.utils.PyDataset):
             yield from source
             return
         if (count := source.num_batches) is None:
             raise ValueError("An endless PyDataset has no epochs. Give it a `__len__`.")
-        source.on_epoch_begin()
+        if announce:
+            source.on_epoch_begin()
         for index in torch.randperm(count).tolist() if shuffle else range(count):
             yield source[index]
-        source.on_epoch_end()
+        if announce:
+            source.on_epoch_end()
 
     def __len__(self) -> int:
         return len(self.source)

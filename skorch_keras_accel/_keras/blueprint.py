@@ -1,9 +1,10 @@
 """Plans that build a Keras model again, without its values."""
 
 import copy
-import inspect
 import sys
+import threading
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial, reduce
 from types import FunctionType
 from typing import Any
@@ -13,15 +14,22 @@ import keras
 
 from .._compat import keras as keras_compat
 from . import probe
-from .reach import home, walk
+from .anatomy import Assembler, dissected
+from .reach import home, is_library, walk
 
 #: A build function or Model subclass, and the arguments that it was called with.
 Recipe = tuple[Callable[..., Any], dict[str, Any]]
 Blueprint = dict[str, Any]
 
+#: Held while a model's layers and lambdas are marked for serializing.
+_marking = threading.Lock()
+
 
 class ByValue:
-    """Carries a lambda or local class through `pickle`, which could only name it."""
+    """Carries through `pickle` a function or class that cannot be found by its name.
+
+    Such are lambdas, local classes, and a notebook's functions on their way back from a worker.
+    """
 
     def __init__(self, obj: Any) -> None:
         self.obj = obj
@@ -51,31 +59,38 @@ def candidates(
     """
     if recipe is not None:
         yield partial(_from_config, model, inputs, by_value=False)
-        yield lambda: {"builder": recipe[0], "arguments": freeze(recipe[1]), "inputs": inputs}
+        yield lambda: {"recipe": freeze(recipe), "inputs": inputs}
     yield partial(_from_config, model, inputs, by_value=True)
+    yield partial(_from_config, model, inputs, by_value=True, freeze=freeze)
 
 
 def build(plan: Blueprint, thaw: Callable[[Any], Any]) -> Any:
-    if "builder" in plan:
-        model = plan["builder"](**thaw(plan["arguments"]))
+    if "recipe" in plan:
+        builder, arguments = thaw(plan["recipe"])
+        model = builder(**arguments)
     else:
         config, objects = copy.deepcopy(plan["config"]), thaw(plan["objects"])
+        for name in plan["dissected"]:
+            objects[name] = Assembler(objects[name], copy.deepcopy(plan["parts"]), thaw)
         model = keras.saving.deserialize_keras_object(config, objects, safe_mode=False)
     if plan["inputs"] is not None:
         probe.create_variables(model, plan["inputs"])
     return model
 
 
-def _from_config(model: Any, inputs: Any, by_value: bool) -> Blueprint:
-    objects = {
-        keras.saving.get_registered_name(obj): obj
-        for _, obj, _, _ in walk([model], code=False)
-        if isinstance(obj, type | FunctionType) and not home(obj).startswith("keras.")
-    }
-    objects.pop("<lambda>", None)
-    layers = {layer.name: layer for layer in keras_compat.all_layers(model)}
-    config = keras.saving.serialize_keras_object(keras_compat.uncompiled_view(model))
-    config = _cleaned(config, layers, objects, model)
+def _from_config(
+    model: Any, inputs: Any, by_value: bool, freeze: Callable[[Any], Any] | None = None
+) -> Blueprint:
+    """With `freeze`, custom layers are taken apart instead of being asked for their config."""
+    layers = keras_compat.all_layers(model) if freeze else []
+    opaque = [each for each in layers if not is_library(each) and not probe.declared_inputs(each)]
+    reached = (obj for _, obj, _, _ in walk([model], code=False))
+    custom = [each for each in reached if isinstance(each, type | FunctionType)]
+    custom = [each for each in custom if not home(each).startswith("keras.")]
+    with _marking, _named_lambdas(custom), dissected(opaque, freeze or id) as parts:
+        objects = {keras.saving.get_registered_name(each): each for each in custom}
+        config = keras.saving.serialize_keras_object(keras_compat.uncompiled_view(model))
+    config = _uncompiled(config)
     named = set(_strings(config))
     objects = {name: obj for name, obj in objects.items() if name in named}
     own = set(map(id, model.variables))
@@ -84,33 +99,37 @@ def _from_config(model: Any, inputs: Any, by_value: bool) -> Blueprint:
     stored = {name: ByValue.if_needed(obj) for name, obj in objects.items()}
     if not by_value and any(isinstance(obj, ByValue) for obj in stored.values()):
         raise ValueError("its config holds a lambda or a local class")
-    return {"config": config, "objects": stored, "inputs": inputs}
+    names = sorted({keras.saving.get_registered_name(type(each)) for each in opaque})
+    return {
+        "config": config,
+        "objects": stored,
+        "dissected": names,
+        "parts": parts,
+        "inputs": inputs,
+    }
 
 
-def _cleaned(config: Any, layers: dict[str, Any], objects: dict[str, Any], owner: Any) -> Any:
-    """Make a config loadable: no compilation, lambdas by name, no arguments that a class lacks."""
+@contextmanager
+def _named_lambdas(functions: list[Any]) -> Iterator[None]:
+    """Make Keras refer to lambdas by name. It would store their code without its globals."""
+    lambdas = [each for each in functions if each.__name__ == "<lambda>"]
+    try:
+        for number, each in enumerate(lambdas):
+            each.__name__ = f"lambda {number}"
+        yield
+    finally:
+        for each in lambdas:
+            each.__name__ = "<lambda>"
+
+
+def _uncompiled(config: Any) -> Any:
+    """Drop the compilation of nested models, which has no say in the outer model's training."""
     if isinstance(config, list | tuple):
-        items = [_cleaned(item, layers, objects, owner) for item in config]
+        items = [_uncompiled(item) for item in config]
         return items if isinstance(config, list) else tuple(items)
     if not isinstance(config, dict):
         return config
-    if isinstance(config.get("name"), str):
-        owner = layers.get(config["name"], owner)
-    cleaned: dict[str, Any] = {}
-    for key, value in config.items():
-        if isinstance(value, dict) and value.get("class_name") == "__lambda__":
-            name = f"lambda {len(objects)}"
-            objects[name] = vars(owner).get(key) or vars(owner)["_" + key]
-            cleaned[key] = {"class_name": "function", "config": name, "registered_name": name}
-        elif key != "compile_config":
-            cleaned[key] = _cleaned(value, layers, objects, owner)
-    cls = objects.get(cleaned.get("registered_name", ""))
-    if isinstance(cls, type) and issubclass(cls, keras.Layer):
-        accepted = inspect.signature(cls.__init__).parameters  # type: ignore[misc]
-        if not any(each.kind is each.VAR_KEYWORD for each in accepted.values()):
-            for key in {"name", "trainable", "dtype"} - accepted.keys():
-                cleaned["config"].pop(key, None)
-    return cleaned
+    return {k: _uncompiled(v) for k, v in config.items() if k != "compile_config"}
 
 
 def _strings(config: Any) -> Iterator[str]:

@@ -71,7 +71,8 @@ def divisor(
         return n_rows if found is None else found
     factors = masks()
     for loss in losses:
-        if (ignored := getattr(loss, "ignore_class", None)) is not None:
+        is_sparse = isinstance(loss, keras.losses.SparseCategoricalCrossentropy)
+        if is_sparse and (ignored := loss.get_config()["ignore_class"]) is not None:
             factors.append(keras.tree.flatten(target)[0] != ignored)
         if weight is not None and getattr(loss, "reduction", None) == "mean_with_sample_weight":
             factors.append(weight)

@@ -8,8 +8,8 @@ import inspect
 import pathlib
 import re
 import sys
-from collections import deque
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections import OrderedDict, deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -87,6 +87,25 @@ def contents(obj: Any, view: Collection[Any] | None) -> dict[Any, Any]:
         is_model = isinstance(obj, keras.Model)
         ignored = keras_compat.MODEL_BOOKKEEPING if is_model else keras_compat.LAYER_BOOKKEEPING
     return {key: value for key, value in view.items() if key not in ignored}
+
+
+def own_attributes(obj: Any) -> dict[str, Any]:
+    """Return the attributes of a Keras object, less those that its base class sets up."""
+    ignored = keras_compat.BASE_ATTRIBUTES
+    if isinstance(obj, keras.Model):
+        ignored |= {"compiled", "loss", "steps_per_execution"}
+    found = contents(obj, {**vars(obj), **keras_compat.submodules(obj)})
+    return {key: value for key, value in found.items() if key not in ignored}
+
+
+def map_container(function: Callable[[Any], Any], value: Any) -> Any:
+    """Map over a plain container, or one that Keras put in its place. Return all else as it is."""
+    for kind in (OrderedDict, dict, list, tuple, set):
+        if type(value) is kind or (isinstance(value, kind) and home(value).startswith("keras.")):
+            if isinstance(value, dict):
+                return kind((key, function(item)) for key, item in value.items())
+            return kind(map(function, value))
+    return value
 
 
 def walk(

@@ -3,7 +3,7 @@
 Keras's own pickling loses unregistered classes, lambdas that use globals, seed positions and
 whatever a `get_config` forgets. Here a model is stored as three things:
 
-- a blueprint that builds it again: its Keras config, or failing that its build function;
+- a blueprint that builds it again: its Keras config, its build function or its parts;
 - patches: each attribute in which a model built from the blueprint differs from the original;
 - the values of its variables, by position.
 
@@ -12,8 +12,9 @@ The blueprint is tried out when the model is stored, so a failure shows then and
 
 import copy
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from types import FunctionType
 from typing import Any
 
@@ -26,7 +27,7 @@ from .._random import seeded
 from . import blueprint, variables
 from .blueprint import ByValue, Recipe
 from .optimizer import load_optimizer_state, optimizer_state
-from .reach import ATOMS, CONTAINERS, contents, home, parts, walk
+from .reach import ATOMS, CONTAINERS, contents, home, map_container, own_attributes, parts, walk
 
 TAG = "__keras__"
 COMPONENTS = {
@@ -34,8 +35,6 @@ COMPONENTS = {
     "losses": keras.losses.Loss,
     "metrics": keras.metrics.Metric,
 }
-#: Set by `compile`, whose arguments are stored instead.
-COMPILED = {"compiled", "loss", "steps_per_execution"}
 
 
 def freeze(value: Any, model: Any = None) -> Any:
@@ -51,9 +50,9 @@ def freeze(value: Any, model: Any = None) -> Any:
         return _freeze_component(value)
     if isinstance(value, torch.Tensor) and model is not None:
         return value.detach().cpu()
-    if isinstance(value, FunctionType) and model is not None:
+    if isinstance(value, FunctionType | type):
         return ByValue.if_needed(value)
-    return _map(lambda item: freeze(item, model), value)
+    return map_container(lambda item: freeze(item, model), value)
 
 
 def thaw(value: Any, model: Any = None) -> Any:
@@ -69,26 +68,21 @@ def thaw(value: Any, model: Any = None) -> Any:
         return _thaw_optimizer(value, model)
     if kind == "component":
         return _patch(_new_component(value), value["patches"], model)
-    return value.obj if isinstance(value, ByValue) else _map(lambda item: thaw(item, model), value)
+    return (
+        value.obj
+        if isinstance(value, ByValue)
+        else map_container(lambda item: thaw(item, model), value)
+    )
 
 
 def duplicate(value: Any, model: Any = None) -> Any:
     """Copy the Keras objects in a value. Optimizers start afresh; all else is shared."""
     if isinstance(value, keras.Layer):
         stored, twin = _freeze_model(value, None, None)
+        stored["optimizers"] = []
         with _building():
             return _fill(twin, stored)
     return thaw(freeze(value, model), model)
-
-
-def _map(function: Callable[[Any], Any], value: Any) -> Any:
-    """Map over a plain container, or one of those that Keras puts in its place."""
-    for kind in (dict, list, tuple):
-        if type(value) is kind or (isinstance(value, kind) and home(value).startswith("keras.")):
-            if isinstance(value, dict):
-                return {key: function(item) for key, item in value.items()}
-            return kind(map(function, value))
-    return value
 
 
 # Models
@@ -101,7 +95,7 @@ def freeze_model(model: Any, recipe: Recipe | None = None, inputs: Any = None) -
 
 def _freeze_model(model: Any, recipe: Recipe | None, inputs: Any) -> tuple[dict[str, Any], Any]:
     failure = None
-    for make_blueprint in blueprint.candidates(model, recipe, inputs, freeze):
+    for make_blueprint in blueprint.candidates(model, recipe, inputs, partial(freeze, model=model)):
         try:
             with _building():
                 plan = make_blueprint()
@@ -122,7 +116,7 @@ def _freeze_model(model: Any, recipe: Recipe | None, inputs: Any) -> tuple[dict[
         return stored, twin
     raise ValueError(
         f"The Keras model {model.name!r} cannot be copied or stored, because it cannot be built "
-        f"again: {str(failure).strip()}\nGive its custom layers a get_config that returns their "
+        f"again: {str(failure).strip()}\nGive its custom classes a get_config that returns their "
         "constructor's arguments, or pass a function that builds the model as `module`."
     ) from failure
 
@@ -135,7 +129,7 @@ def _fill(model: Any, stored: dict[str, Any]) -> Any:
     holders = _holders(model)
     for position, patches in stored["patches"].items():
         _patch(holders[position], patches, model)
-    for optimizer, state in zip(optimizers_of(model), stored["optimizers"], strict=True):
+    for optimizer, state in zip(optimizers_of(model), stored["optimizers"], strict=False):
         load_optimizer_state(optimizer, model, state)
     return model
 
@@ -173,7 +167,8 @@ def _model_patches(model: Any, twin: Any) -> dict[int, dict[str, Any]]:
     patches = {}
     for position, (original, other) in enumerate(zip(originals, copies, strict=True)):
         differences = _differences(original, other)
-        if any(id(obj) in own for _, obj, _, _ in walk(differences.values())):
+        plain = [each for each in differences.values() if not isinstance(each, keras.Optimizer)]
+        if any(id(obj) in own for _, obj, _, _ in walk(plain)):
             raise ValueError(f"{original.name!r} refers to other layers in {sorted(differences)}")
         if differences:
             patches[position] = freeze(differences, model)
@@ -183,7 +178,6 @@ def _model_patches(model: Any, twin: Any) -> dict[int, dict[str, Any]]:
 def _kind(holder: Any) -> Any:
     if isinstance(holder, keras.Variable):
         return holder.shape, holder.dtype
-    # Keras rebuilds a functional subclass that has no config of its own as a plain functional.
     return type(holder).__qualname__
 
 
@@ -194,8 +188,7 @@ def _attributes(obj: Any) -> dict[str, Any]:
     if isinstance(obj, keras.Variable):
         state = {"trainable": obj.trainable, "requires_grad": obj.value.requires_grad}
         return {"regularizer": obj.regularizer, "constraint": obj.constraint, **state}
-    ignored = keras_compat.BASE_ATTRIBUTES | (COMPILED if isinstance(obj, keras.Model) else set())
-    return {key: value for key, value in contents(obj, vars(obj)).items() if key not in ignored}
+    return own_attributes(obj)
 
 
 def _differences(original: Any, twin: Any) -> dict[str, Any]:
@@ -304,7 +297,8 @@ def _freeze_component(obj: Any) -> dict[str, Any]:
         twin = _new_component({**stored, "config": (config := obj.get_config())})
     except Exception:  # No usable config: the patches will hold every attribute.
         twin = _new_component({**stored, "config": (config := None)})
-    frozen = freeze({"config": config, "patches": _differences(obj, twin)}, model=obj)
+    patches = {**_differences(obj, twin), "name": obj.name}  # Names are numbered as they come.
+    frozen = freeze({"config": config, "patches": patches}, model=obj)
     return {**stored, **frozen}
 
 

@@ -15,10 +15,12 @@ from .._compat import keras as keras_compat
 
 
 def tensors(model: Any) -> list[torch.Tensor]:
-    """Return all state of a model: its variables, and the buffers of torch modules within it."""
+    """Return all state of a model: its variables, then the torch tensors that Keras overlooks."""
     layers = keras_compat.all_layers(model)
     wrapped = [layer for layer in layers if isinstance(layer, keras.layers.TorchModuleWrapper)]
     buffers = [buffer for layer in wrapped for buffer in layer.module.buffers()]
+    for layer in layers:
+        buffers += [*layer.parameters(recurse=False), *layer.buffers(recurse=False)]
     return [variable.value for variable in model.variables] + buffers
 
 

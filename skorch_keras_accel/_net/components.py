@@ -1,11 +1,12 @@
 """The model, loss, optimizer and callbacks of a Keras net: building, moving and storing them."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from numbers import Real
 from typing import Any, Self
 
 import keras
+import numpy as np
 import torch
 from skorch.callbacks import LRScheduler
 from skorch.history import History
@@ -171,15 +172,16 @@ class Components(Feeding):
             dict(self.callbacks_)[callback].set_params(**{key: value})
             return True
         option = "lr" if name in ("lr", "optimizer__learning_rate") else option
-        if prefix not in ("lr", "optimizer") or not isinstance(value, Real | tuple):
+        if prefix not in ("lr", "optimizer") or not isinstance(value, float | int | np.floating):
             return False
         if not isinstance(self.optimizer_, KerasOptimizer):
             known = option in self.optimizer_.defaults
             for group in self.optimizer_.param_groups if known else ():
                 group[option] = value
             return known
-        if option == "lr":
-            self.optimizer_.inner.learning_rate = compiling.check_rate(value)
+        rate = keras_compat.learning_rate_source(self.optimizer_.inner)
+        if option == "lr" and isinstance(rate, keras.Variable) and 0 <= value < math.inf:
+            self.optimizer_.group["lr"] = value
         elif option in LIVE_OPTIONS and hasattr(self.optimizer_.inner, option):
             setattr(self.optimizer_.inner, option, value)
         else:
@@ -263,6 +265,8 @@ class Components(Feeding):
         for _, callback in getattr(self, "callbacks_", ()):
             if isinstance(callback, LRScheduler):
                 yield callback.lr_scheduler_, None  # It is made anew when training begins.
+            if isinstance(logger := getattr(callback, "callback", None), keras.callbacks.CSVLogger):
+                yield from ((logger.csv_file, None), (logger.writer, None))
         if self.initialized_:
             yield self.module_, None  # As a Keras callback holds it during a fit.
 

@@ -12,6 +12,7 @@ from skorch.dataset import Dataset
 from torch.utils.data import DataLoader, IterableDataset
 
 from .._checks import check_count
+from .._compat import keras as keras_compat
 from .._data import arrays, datasets, loading, split
 from .._data.arrays import map_arrays
 from .._data.datasets import Batched, Block, Rows
@@ -87,6 +88,8 @@ class Feeding(Parameters):
         return self._dataset(features, y, weight)
 
     def _check_X(self, X: Any, reset: bool, name: str = "X") -> Any:
+        if is_table := hasattr(X, "columns"):
+            validate_data(self, X, reset=reset, skip_check_array=True)
         features = arrays.check_features(X, name)
         if isinstance(features, dict):
             if reset:
@@ -96,10 +99,8 @@ class Feeding(Parameters):
                     f"{name} has the keys {list(features)}, but the net was built for "
                     f"{list(self._like)}."
                 )
-        elif hasattr(X, "columns"):
-            validate_data(self, X, reset=reset, skip_check_array=True)
         # In a fit, scoring callbacks hand back rows of a table as the bare array made of it.
-        elif reset or not (self._takes_any_length() or self._runtime):
+        elif not is_table and (reset or not (self._takes_any_length() or self._runtime)):
             validate_data(self, features, reset=reset, skip_check_array=True)
         return features
 
@@ -131,7 +132,7 @@ class Feeding(Parameters):
     def _first_block(self, dataset: Any) -> Block:
         if isinstance(dataset, Rows):
             return dataset.block(np.arange(1))
-        for block in self._reader(dataset, self._options(dataset, None))():
+        for block in self._reader(dataset, None)():
             return block
         raise ValueError("The dataset has no rows.")
 
@@ -143,7 +144,7 @@ class Feeding(Parameters):
             return column if rows is None else datasets.take(column, rows)
         if self._first_block(dataset)[index] is None:
             return None
-        blocks = self._reader(dataset, self._options(dataset, None))()
+        blocks = self._reader(dataset, None)()
         return map_arrays(lambda *parts: np.concatenate(parts), *[each[index] for each in blocks])
 
     # Splitting
@@ -184,7 +185,7 @@ class Feeding(Parameters):
     def get_iterator(self, dataset: Any, training: bool = False) -> Loader:
         """Return the batches of a dataset, with encoded targets and weights."""
         convert = partial(self._batch, weighting=self._weighting(dataset, training))
-        return self._loader(dataset, self._options(dataset, training), convert)
+        return self._loader(dataset, training, convert)
 
     def _options(self, dataset: Any, training: bool | None) -> dict[str, Any]:
         """Return a loader's arguments. `training=None` reads all rows, in order."""
@@ -207,9 +208,9 @@ class Feeding(Parameters):
             options.setdefault("shuffle", True)
         return {"iterator": getattr(self, name), **options}
 
-    def _reader(self, dataset: Any, options: dict[str, Any]) -> Callable[[], Iterator[Block]]:
+    def _reader(self, dataset: Any, training: bool | None) -> Callable[[], Iterator[Block]]:
         """Return a function that yields a dataset's batches as arrays, through a torch loader."""
-        options = dict(options)
+        options = self._options(dataset, training)
         iterator = options.pop("iterator")
         if not isinstance(dataset, Batched):
             loader = iterator(dataset, **options)
@@ -219,12 +220,13 @@ class Feeding(Parameters):
                 f"The iterator option {unused.pop()!r} cannot be applied to a PyDataset or a "
                 "DataLoader, which makes its own batches."
             )
-        return lambda: datasets.unpack(dataset.epoch(options.get("shuffle", False)), dataset)
+        return lambda: datasets.unpack(
+            dataset.epoch(options.get("shuffle", False), training is not None), dataset
+        )
 
-    def _loader(
-        self, dataset: Any, options: dict[str, Any], convert: Callable[..., Batch]
-    ) -> Loader:
+    def _loader(self, dataset: Any, training: bool | None, convert: Callable[..., Batch]) -> Loader:
         below, rows = datasets.resolve(dataset)
+        options = self._options(dataset, training)
         size, drop_last = options["batch_size"], options.get("drop_last", False)
 
         def count() -> int:
@@ -242,7 +244,7 @@ class Feeding(Parameters):
                 assert_all_finite(array, input_name="X")
             return convert(x, y, weight)
 
-        return Loader(self._reader(dataset, options), checked, count)
+        return Loader(self._reader(dataset, training), checked, count)
 
     def _weighting(self, dataset: Any, training: bool) -> Weighting:
         """Return a function from a block's labels and sample weights to its final weights."""
@@ -293,7 +295,7 @@ class Feeding(Parameters):
     def _fit_inputs_to(self, model: Any) -> None:
         """Decide how features reach a new model."""
         declared = probe.declared_inputs(model)
-        dtypes = {each.dtype for each in (model, *declared, *model.variables)}
+        dtypes = {each.dtype for each in (*declared, *keras_compat.all_layers(model))}
         self._float_dtype = "float64" if "float64" in dtypes else "float32"
         self._input_columns = None
         if self._like is None:

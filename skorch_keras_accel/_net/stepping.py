@@ -329,6 +329,7 @@ class Stepping(Components):
     def _stop_engine(self) -> None:
         engine = self.__dict__.pop("_engine")
         self.__dict__.pop("_own_logs", None)
+        self._set_training(False)
         self.engine_reason_ = engine.tracer.obstacle
         self.engine_ = "traced" if self.engine_reason_ is None else "eager"
         optimizer = unwrapped(self.module_.optimizer)

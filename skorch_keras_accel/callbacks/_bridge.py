@@ -100,7 +100,7 @@ class KerasCallback(Callback):
                 raise ValueError(f"keras.callbacks.{name} is not supported. Use {instead}.")
         if isinstance(self.callback, keras.callbacks.ModelCheckpoint):
             # The one callback that keeps the best score of an earlier fit.
-            self.callback.best = self.callback.initial_value_threshold
+            self.callback.best = vars(self.callback).setdefault("_first_best", self.callback.best)
         return self
 
     def on_train_begin(self, net: Any, **kwargs: Any) -> None:
@@ -114,8 +114,11 @@ class KerasCallback(Callback):
         self.callback.on_train_end(self.logs)
 
     def release(self) -> None:
-        """Keep the model out of the user's callback, which `clone` and pickle would copy."""
+        """Keep the model and files out of the user's callback, which `clone` would copy."""
         self.callback.set_model(None)
+        if isinstance(self.callback, keras.callbacks.CSVLogger):
+            self.callback.on_train_end()  # Closes its file after an error too.
+            self.callback.csv_file = None
 
     def on_epoch_begin(self, net: Any, **kwargs: Any) -> None:
         self.epoch, self.training, self.index = len(net.history) - 1, True, 0

@@ -8,6 +8,9 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_u
 
 __all__ = ["TorchDispatchMode", "tree_flatten", "tree_leaves", "tree_map_only", "tree_unflatten"]
 
+#: Like `no_grad`, but operators do not even pass through autograd's bookkeeping.
+below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
+
 fused_adam = torch._fused_adam_
 foreach_add_ = torch._foreach_add_
 foreach_addcdiv_ = torch._foreach_addcdiv_

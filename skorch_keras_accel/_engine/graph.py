@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from .._compat.torch import below_autograd
 from .recorder import Recording, aten
 
 Replay = Callable[..., list[torch.Tensor]]
@@ -18,6 +19,7 @@ FUNCTIONS = {
     for name in (
         *("add", "sub", "mul", "div", "neg", "pow", "sqrt", "rsqrt", "exp", "log", "clamp"),
         *("eq", "ne", "ge", "gt", "le", "lt", "where", "sum", "mean", "relu", "sigmoid", "tanh"),
+        *("_softmax", "_log_softmax", "_softmax_backward_data", "_log_softmax_backward_data"),
         *("mm", "bmm", "addmm", "t", "transpose", "permute", "unsqueeze", "select", "cat", "stack"),
     )
 }
@@ -60,9 +62,10 @@ def assemble(recording: Recording, compiler: Callable[[Any], Any] | None = None)
         _call_directly(graph)
     module = fx.GraphModule(torch.nn.Module(), graph)
     function = module.forward if compiler is None else compiler(module)
+    bare: Any = below_autograd if compiler is None else torch.no_grad
 
     def replay(*inputs: torch.Tensor) -> list[torch.Tensor]:
-        with torch.no_grad():  # The backward pass is part of the graph.
+        with bare():  # The backward pass is part of the graph.
             return function(*inputs, *bound)
 
     return replay
@@ -84,6 +87,11 @@ def _call_directly(graph: fx.Graph) -> None:
         # With a number in first place, as in `1 / x`, the function would find no overload.
         if packet in FUNCTIONS and isinstance(node.args[0], fx.Node | list):
             node.target = FUNCTIONS[packet]
+        elif packet is aten._to_copy and node.kwargs.keys() <= {"dtype", "device", "layout"}:
+            place = {key: value for key, value in node.kwargs.items() if key != "layout"}
+            node.op, node.target, node.kwargs = "call_method", "to", {**place, "copy": True}
+        elif node.target is aten.view.default:
+            node.op, node.target = "call_method", "view"
 
 
 def _remove_aliases(graph: fx.Graph) -> None:

@@ -1,6 +1,6 @@
 """Bad input: a clear error before any update, and a fitted net left as it was."""
 
-from skorch_keras_accel import KerasClassifier
+from skorch_keras_accel import KerasClassifier, KerasNet
 
 import keras
 import numpy as np
@@ -188,3 +188,18 @@ def test_a_changed_module_applies_from_the_next_training():
     expected = net.predict_proba(X)
     np.testing.assert_array_equal(net.set_params(module__hidden=5).predict_proba(X), expected)
     assert_same_weights(net.partial_fit(X, y), classifier(module__hidden=5).fit(X, y))
+
+
+@pytest.mark.parametrize("make", [classifier, torch_net])
+def test_a_fit_inside_no_grad_still_trains(make):
+    with torch.no_grad():
+        net = make().fit(X, y)
+    assert_same_weights(net, make().fit(X, y))
+
+
+def test_a_loss_that_cannot_train_is_refused():
+    with pytest.raises(ValueError, match="no gradient"):
+        classifier(criterion=lambda y, p: keras.ops.cast(y != p.argmax(1), "float32")).fit(X, y)
+    regularized = keras.Sequential([keras.layers.Dense(1, kernel_regularizer="l2")])
+    with pytest.raises(ValueError, match="Set criterion"):
+        KerasNet(regularized).fit(X, y)

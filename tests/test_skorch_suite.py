@@ -21,5 +21,6 @@ def _our_mixin(monkeypatch):
 
 @pytest.mark.filterwarnings("ignore:Module-scoped fixtures defined as instance methods")
 class TestAccelerate(test_hf.TestAccelerate):
-    # It asserts which objects went through `accelerator.prepare`, which would keep them alive.
+    # They assert which objects went through `accelerator.prepare`, which would keep them alive.
     test_all_components_prepared = None
+    test_not_unwrapping_modules = None  # Runs on a GPU only.

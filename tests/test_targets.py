@@ -1,5 +1,7 @@
 """Labels, heads, losses, weights and splits."""
 
+from functools import partial
+
 from skorch_keras_accel import KerasNet
 
 import keras
@@ -20,7 +22,7 @@ from helpers import (
 )
 from keras import layers, ops
 from scipy.special import expit, softmax
-from sklearn.metrics import log_loss
+from sklearn.metrics import accuracy_score, f1_score, log_loss
 from sklearn.utils.class_weight import compute_sample_weight
 from skorch.callbacks import EarlyStopping, EpochScoring
 from skorch.dataset import ValidSplit
@@ -257,3 +259,28 @@ class TestSplit:
         net.fit(X, y, X_val=X[:7], y_val=y[:7], sample_weight_val=weight)
         expected = log_loss(y[:7], net.predict_proba(X[:7]), sample_weight=weight, labels=[0, 1, 2])
         assert net.history[-1, "valid_loss"] == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    "criterion", [None, keras.losses.CategoricalCrossentropy(from_logits=True)]
+)
+def test_metrics_get_labels_in_the_form_that_they_need(criterion):
+    for metric, score in [
+        (keras.metrics.CategoricalAccuracy(name="m"), accuracy_score),
+        (keras.metrics.SparseCategoricalAccuracy(name="m"), accuracy_score),
+        (keras.metrics.F1Score("macro", name="m"), partial(f1_score, average="macro")),
+    ]:
+        net = classifier(module__head=None, criterion=criterion, metrics=[metric])
+        net.fit(X, y, X_val=X, y_val=y)
+        assert net.history[-1, "valid_m"] == pytest.approx(score(y, net.predict(X)), abs=1e-5)
+    with pytest.raises(ValueError, match="SparseCategoricalAccuracy takes class indices and F1"):
+        classifier(metrics=["sparse_categorical_accuracy", "f1_score"]).fit(X, y)
+
+
+@pytest.mark.parametrize(
+    "metric", ["accuracy", keras.metrics.BinaryAccuracy("accuracy", threshold=0.0)]
+)
+def test_accuracy_of_a_logit_head_is_that_of_predict(metric):
+    net = classifier(with_head, module__units=1, module__head=None, metrics=[metric])
+    net.fit(X2, y2, X_val=X2, y_val=y2)
+    assert net.history[-1, "valid_accuracy"] == pytest.approx(net.score(X2, y2))

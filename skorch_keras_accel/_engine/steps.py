@@ -59,7 +59,7 @@ class Engine:
             if (traced := self._traced(batch, True, factors, options)) is not None:
                 return traced
         loss, y_pred = self._forward(batch, True, options)
-        if loss.requires_grad and self.params:
+        if self._is_trainable(loss):
             runtime.backward(self._objective(loss, *((share, extra) if extra else (share,))))
         return {"loss": loss.detach(), "y_pred": _for_callbacks(y_pred)}
 
@@ -74,7 +74,8 @@ class Engine:
         """Update the model's metrics, once per batch."""
         if self.has_metrics and not batch.measured:
             with torch.no_grad():
-                self.model.compute_metrics(batch[0], batch.target, y_pred, batch.weight)
+                target, y_pred = self.net._targets.for_metrics(batch.target, y_pred)
+                self.model.compute_metrics(batch[0], target, y_pred, batch.weight)
             batch.measured = True
 
     def _forward(self, batch: Batch, training: bool, options: dict[str, Any]) -> tuple[Any, Any]:
@@ -85,6 +86,14 @@ class Engine:
             loss = net.get_loss(y_pred, batch.target, X=batch[0], training=training)
         self.measure(batch, y_pred)
         return loss, y_pred
+
+    def _is_trainable(self, loss: torch.Tensor) -> bool:
+        if self.params and not loss.requires_grad:
+            raise ValueError(
+                "The loss has no gradient for any trainable weight. Compute it from the model's "
+                "output with differentiable Keras or torch operations, not with argmax or NumPy."
+            )
+        return bool(self.params)
 
     def _objective(self, loss: Any, share: Any = None, extra: Any = None) -> Any:
         objective = loss if share is None else loss * share
@@ -117,7 +126,7 @@ class Engine:
         """The step as it is recorded: it returns the gradients instead of storing them."""
         loss, y_pred = self._forward(batch, training, options)
         gradients = {}
-        if training and loss.requires_grad and self.params:
+        if training and self._is_trainable(loss):
             with self.runtime.no_autocast():
                 found = torch.autograd.grad(
                     self._objective(loss, *factors), self.params, allow_unused=True

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Self
 
+import torch
 from skorch import NeuralNet
 from skorch.callbacks import LRScheduler, PrintLog
 from skorch.history import History
@@ -148,7 +149,7 @@ class Loop(Updates):
         self._zero_grad_optimizer()
         self._runtime = runtime
         try:
-            with seeded(self._seed(), Stream.SPLIT, device=runtime.device):
+            with seeded(self._seed(), Stream.SPLIT, device=runtime.device), torch.enable_grad():
                 yield runtime
             finite = (p.isfinite().all() for _, p in self.get_all_learnable_params())
             if not runtime.stopping and runtime.interrupt is None and not all(finite):

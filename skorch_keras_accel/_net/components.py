@@ -72,6 +72,9 @@ class Components(Feeding):
         criterion = self.criterion if self.criterion is not None else compiled.get("loss")
         if criterion is None:
             criterion = self._targets.default_loss(self._float_dtype)
+        own_loss = probe.overrides(model, "compute_loss") or probe.overrides(model, "train_step")
+        if criterion is None and not own_loss and getattr(self._targets, "like", None) is not None:
+            raise ValueError("There is no loss to compare the output with y. Set criterion.")
         self._adopt_criterion(compiling.make_criterion(criterion, self.get_params_for("criterion")))
         is_torch = compiling.is_torch_criterion(self.criterion_)
         if is_torch and probe.overrides(model, "compute_loss"):
@@ -86,6 +89,7 @@ class Components(Feeding):
         if self.metrics is not None:
             metrics = {"metrics": self.metrics, "weighted_metrics": None}
         metrics = {name: compiling.make_metrics(each) for name, each in metrics.items()}
+        self._targets.adapt_to_metrics(list(metrics.values()))
         compiling.recompile(model, loss=None if is_torch else self.criterion_, **metrics)
         return self
 
@@ -209,6 +213,7 @@ class Components(Feeding):
             return False
         if model.loss is not None:
             self._adopt_criterion(model.loss)
+        self._targets.adapt_to_metrics(keras_compat.compile_arguments(model)["metrics"])
         self.optimizer_ = KerasOptimizer(model)
         return True
 

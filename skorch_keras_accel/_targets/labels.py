@@ -12,7 +12,7 @@ from sklearn.utils.multiclass import check_classification_targets, is_multilabel
 
 from .._data.arrays import from_torch
 from .._keras.compiling import flat_losses, is_torch_criterion
-from . import heads
+from . import heads, metrics
 from .values import Targets
 
 
@@ -48,7 +48,10 @@ class Labels(Targets):
     output_shape: tuple[int, ...] = ()
     #: Whether a row has exactly one class.
     exclusive: bool = True
+    #: How the loss takes labels, and how the metrics do if they have a preference.
     form: Literal["index", "one_hot", "binary"] = "index"
+    metric_form: str | None = None
+    metrics_take_probabilities: bool = False
 
     @classmethod
     def learn(cls, y: np.ndarray, classes: Any = None) -> "Labels":
@@ -123,6 +126,20 @@ class Labels(Targets):
         else:
             takes_indices = self.exclusive and _takes_indices(loss, len(self.classes))
             self.form = "index" if takes_indices else "one_hot"
+
+    def adapt_to_metrics(self, given: Any) -> None:
+        self.metric_form = None if self._one_unit() else metrics.label_form(given)
+        self.metrics_take_probabilities = metrics.take_probabilities(given)
+
+    def for_metrics(self, target: Any, y_pred: Any) -> tuple[Any, Any]:
+        if (self.form, self.metric_form) == ("index", "one_hot"):
+            columns = torch.arange(len(self.classes), device=target.device)
+            target = (target[:, None] == columns).to(y_pred.dtype)
+        elif (self.form, self.metric_form) == ("one_hot", "index"):
+            target = target.argmax(1)
+        if self.metrics_take_probabilities and self.head in ("logits", "log_softmax"):
+            y_pred = y_pred.sigmoid() if self._one_unit() else self.probabilities(y_pred)
+        return target, y_pred
 
     def check(self, y: Any) -> None:
         if y.shape[1:] != (() if self.indicator_dtype is None else (len(self.classes),)):

@@ -30,6 +30,12 @@ class Targets:
     def adapt(self, criterion: Any) -> None:
         """Prepare to serve a criterion, or refuse it."""
 
+    def adapt_to_metrics(self, metrics: Any) -> None:
+        """Prepare to serve metrics, or refuse them."""
+
+    def for_metrics(self, target: Any, y_pred: Any) -> tuple[Any, Any]:
+        return target, y_pred
+
     def check(self, y: Any) -> None:
         """Refuse targets that the model was not built for."""
 

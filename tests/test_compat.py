@@ -1,0 +1,133 @@
+"""Contracts of the private APIs in `_compat`. A failure here means that a library has changed."""
+
+from skorch_keras_accel._compat import keras as keras_compat
+from skorch_keras_accel._compat import torch as torch_compat
+from skorch_keras_accel._compat.accelerate import peek_process
+
+import keras
+import numpy as np
+import pytest
+import torch
+from accelerate import Accelerator, PartialState
+from helpers import mlp
+from keras import layers
+
+
+def test_peeking_leaves_accelerates_state_as_it_was():
+    device, count = peek_process()
+    assert (count, PartialState._shared_state) == (1, {})
+    accelerator = Accelerator()
+    assert peek_process() == (device, 1) == (accelerator.device, accelerator.num_processes)
+
+
+def test_written_arguments():
+    a, b = torch.ones(1), torch.ones(1)
+    written = torch_compat.written_arguments
+    assert written(torch.ops.aten.add.Tensor, (a, b), {}) == []
+    assert written(torch.ops.aten.add_.Tensor, (a, b), {})[0] is a
+    assert written(torch.ops.aten.add.out, (a, a), {"out": b})[0] is b
+
+
+def test_gradient_hooks_and_running_below_autograd():
+    param = torch.ones(1, requires_grad=True)
+    assert not torch_compat.has_gradient_hooks(param)
+    param.register_hook(print)
+    assert torch_compat.has_gradient_hooks(param)
+    with torch_compat.below_autograd():
+        assert not (2 * param).requires_grad
+
+
+def test_fused_adam_is_adam():
+    param, gradient = torch.ones(3, requires_grad=True), torch.tensor([0.1, -2.0, 0.0])
+    ours, state = param.detach().clone(), ([torch.zeros(3)], [torch.zeros(3)], [], [torch.ones(())])
+    options = {"beta1": 0.9, "beta2": 0.999, "weight_decay": 0.0, "amsgrad": False}
+    torch_compat.fused_adam([ours], [gradient], *state, lr=0.1, eps=0.01, maximize=False, **options)
+    param.grad = gradient
+    torch.optim.Adam([param], 0.1, eps=0.01).step()
+    torch.testing.assert_close(ours, param.detach())
+
+
+def test_scopes_of_names_seeds_and_device():
+    first = layers.Dense(1).name
+    with keras_compat.fresh_names():
+        assert layers.Dense(1).name == "dense"
+    assert layers.Dense(1).name not in (first, "dense")
+
+    keras.utils.set_random_seed(0)
+    expected = [float(keras.random.normal(())) for _ in range(2)]
+    keras.utils.set_random_seed(0)
+    assert float(keras.random.normal(())) == expected[0]
+    with keras_compat.own_seed_generator():
+        keras.random.normal(())
+    assert float(keras.random.normal(())) == expected[1]
+
+    assert keras_compat.scoped_device() is None
+    with keras.device("cpu"):
+        assert keras_compat.scoped_device() == "cpu"
+
+
+def test_layers_and_their_variables():
+    inner = mlp((6,), 6, norm=True, dropout=0.1)
+    model = keras.Sequential([keras.Input((6,)), inner])
+    assert set(keras_compat.all_layers(model)) >= {model, inner, *inner.layers}
+    trainable = list(map(id, model.trainable_weights))
+    model.trainable = False
+    assert sorted(map(id, keras_compat.declared_trainable(model))) == sorted(trainable)
+    assert list(map(len, keras_compat.tracked(inner.layers[1]).values())) == [0, 2, 2, 0]
+    assert list(map(len, keras_compat.tracked(inner.layers[2]).values())) == [0, 0, 0, 1]
+    assert keras_compat.takes_training(model)
+
+
+def test_compilation():
+    model = mlp((6,), 3)
+    assert keras_compat.compile_arguments(model) == {}
+    model.compile("sgd", "mse")
+    assert not keras_compat.has_metrics(model)
+    model.compile("sgd", "mse", metrics=["mae"])
+    assert keras_compat.has_metrics(model)
+    assert keras_compat.compile_arguments(model)["metrics"] == ["mae"]
+    assert (
+        keras_compat.compute_loss(model, None, torch.ones(2, 3), torch.zeros(2, 3), None, True) == 1
+    )
+    assert not keras_compat.uncompiled_view(model).get_compile_config()
+    keras_compat.forget_compilation(model)
+    model.compile("sgd")
+    assert model.loss is None
+    assert not keras_compat.has_metrics(model)
+
+
+@pytest.mark.parametrize("name", ["adam", "sgd", "rmsprop", "nadam", "adafactor", "lion", "ftrl"])
+def test_an_extended_optimizer_equals_one_built_on_all_variables(name):
+    results = []
+    for built_on_all in (False, True):
+        early, late = keras.Variable(np.ones((2, 2), "f4")), keras.Variable(np.ones(3, "f4"))
+        optimizer = keras.optimizers.get(name)
+        optimizer.build([late, early] if built_on_all else [early])
+        optimizer.apply([keras.ops.ones((2, 2))], [early])
+        if not built_on_all:
+            keras_compat.extend_optimizer(optimizer, [late, early])
+        optimizer.apply([keras.ops.ones(3), -keras.ops.ones((2, 2))], [late, early])
+        assert list(map(id, keras_compat.built_on(optimizer))) == [id(late), id(early)]
+        results.append([each.numpy().tolist() for each in (early, late, *optimizer.variables)])
+    assert results[0] == results[1]
+
+
+def test_optimizer_settings():
+    kernel, bias = keras.Variable([1.0], name="kernel"), keras.Variable([1.0], name="bias")
+    schedule = keras.optimizers.schedules.CosineDecay(0.1, 10)
+    optimizer = keras.optimizers.AdamW(schedule, clipvalue=0.5)
+    optimizer.exclude_from_weight_decay([bias], ["gamma"])
+    optimizer.build([kernel, bias])
+    assert keras_compat.optimizer_config(optimizer)["learning_rate"] is schedule
+    assert keras_compat.learning_rate_source(optimizer) is schedule
+    assert keras_compat.decay_exclusions(optimizer) == ({id(bias)}, "gamma")
+    assert [keras_compat.decays(optimizer, each) for each in (kernel, bias)] == [True, False]
+    assert keras_compat.clip_gradients(optimizer, [torch.ones(1)])[0] == 0.5
+    assert keras_compat.slots(optimizer, "_velocities", [bias])[0] is optimizer.variables[-1].value
+
+
+def test_masks_and_default_hooks():
+    embedded = layers.Embedding(2, 1, mask_zero=True)(np.array([[0, 1]]))
+    assert keras_compat.get_keras_mask(embedded).tolist() == [[False, True]]
+    assert keras_compat.is_default(keras.callbacks.Callback().on_batch_end)
+    assert not keras_compat.is_default(keras.callbacks.TerminateOnNaN().on_batch_end)

@@ -1,0 +1,42 @@
+"""Checks that need a CUDA device."""
+
+import pickle
+
+import skorch_keras_accel  # noqa: F401
+
+import numpy as np
+import pytest
+import torch
+from accelerate import Accelerator
+from helpers import assert_same_weights, classification, classifier, mlp, run_python, torch_net
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+X, y = classification()
+
+
+@pytest.mark.parametrize("make", [classifier, torch_net])
+def test_the_gpu_gives_the_result_of_the_cpu(make):
+    net = make(max_epochs=4).fit(X, y)
+    assert all(param.is_cuda for _, param in net.get_all_learnable_params())
+    assert_same_weights(net, make(max_epochs=4, device="cpu").fit(X, y), 1e-4)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("engine", ["eager", "traced"])
+def test_a_sigmoid_head_trains_in_half_precision(precision, engine):
+    params = {"accelerator": Accelerator(mixed_precision=precision), "engine": engine}
+    net = classifier(mlp((6,), 1, head="sigmoid"), lr=0.05, max_epochs=10, **params)
+    assert net.fit(X, y > 0).score(X, y > 0) > 0.9
+
+
+@pytest.mark.parametrize("make", [classifier, torch_net])
+def test_a_pickle_opens_without_a_gpu(make, tmp_path):
+    net = make().fit(X, y)
+    (tmp_path / "net").write_bytes(pickle.dumps((net, X)))
+    code = """
+        import pickle, sys
+        net, X = pickle.load(open(sys.argv[1], "rb"))
+        print(*net.predict_proba(X)[0])
+    """
+    printed = run_python(code, tmp_path / "net", CUDA_VISIBLE_DEVICES="").split()
+    np.testing.assert_allclose(np.array(printed, float), net.predict_proba(X)[0], atol=1e-5)

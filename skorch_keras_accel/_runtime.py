@@ -1,5 +1,6 @@
 """Device, precision and loss scaling of one fit."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -70,6 +71,14 @@ class Runtime:
     autocast_options: dict[str, Any] = field(default_factory=dict)
     scaler: GradScaler | None = None
     foreign_backward: bool = False
+
+    #: All that the fit was given, and how many epochs it was asked for.
+    data: Any = None
+    epochs: int = 0
+    #: How many of them an earlier run of the same fit has already done.
+    resumed_epochs: int = 0
+    #: From a seed to the training and the validation dataset, where the net makes those itself.
+    split: Callable[[int], tuple[Any, Any]] | None = None
 
     window: Window | None = None
     #: Whether the last training batch ended in an update: not in mid-window, not on overflow.

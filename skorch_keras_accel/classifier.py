@@ -44,6 +44,7 @@ class KerasClassifier(ClassifierMixin, KerasNet):
     """
 
     _targets: Labels
+    _task = "classifier"
 
     @extends(KerasNet)
     def __init__(
@@ -88,6 +89,9 @@ class KerasClassifier(ClassifierMixin, KerasNet):
 
     def _learn_targets(self, y: Any, classes: Any) -> Labels:
         return Labels() if y is None else Labels.learn(y, classes)
+
+    def _trained_targets(self, classes: Any) -> Labels:
+        return Labels() if classes is None else Labels.in_order(classes)
 
     def _bind_targets(self, y_pred: Any) -> None:
         if probe.overrides(self.module_, "predict_step"):

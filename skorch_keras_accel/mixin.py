@@ -7,11 +7,12 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from ._mixin.loop import Loop
+from ._mixin.saving import Saving
 from ._random import draw_seed
+from .callbacks import EMA, ResumeCheckpoint
 
 
-class AccelerateMixin(Loop):
+class AccelerateMixin(Saving):
     """Train a skorch net through Hugging Face accelerate.
 
     Put the mixin before the net class. It adds the parameters below to those of the net.
@@ -89,10 +90,21 @@ class AccelerateMixin(Loop):
 
     def partial_fit(self, X: Any, y: Any = None, classes: Any = None, **fit_params: Any) -> Self:
         """Train for `max_epochs` more epochs."""
-        if not self.initialized_:
-            self.initialize()
         self.check_training_readiness()
+        with self._undone_if_refused():
+            if not self.initialized_:
+                self.initialize()
+            return self._train_on(X, y, classes, fit_params)
+
+    def _train_on(self, X: Any, y: Any, classes: Any, fit_params: dict[str, Any]) -> Self:
         with self._training() as runtime:
+            given = {
+                name: v
+                for name, v in fit_params.items()
+                if name not in ("epochs", "_routing_method")
+            }
+            runtime.data = (runtime.data or (X, y)), classes, given
+            runtime.epochs = fit_params.get("epochs") or self.max_epochs
             super().partial_fit(X, y, classes=classes, **fit_params)
         if runtime.interrupt is not None:
             raise runtime.interrupt
@@ -115,6 +127,11 @@ class AccelerateMixin(Loop):
                     f"Trying to set a parameter for callback {key.partition('__')[0]} which does "
                     f"not exist. The callbacks are named {sorted(names)}."
                 )
+        # The others must see the averaged weights, and a checkpoint must see what the others did.
+        self.callbacks_.sort(
+            key=lambda item: isinstance(item[1], ResumeCheckpoint) - isinstance(item[1], EMA)
+        )
+        self._forget_schedules()
         log: Any = dict(self.callbacks_).get("print_log")
         if self._is_default_log(log):
             log.sink = getattr(self.accelerator, "print", print)
@@ -136,6 +153,7 @@ class AccelerateMixin(Loop):
             self.__dict__.update({key: params[key] for key in live})
             if rebuilds:
                 self._placed_on = None
+                self._forget_schedules()
         return self
 
     def _rebuilds(self, key: str) -> bool:
@@ -151,13 +169,3 @@ class AccelerateMixin(Loop):
                 "When device placement is performed by the accelerator, set device=None, or "
                 f"create the Accelerator with device_placement=False (got device={self.device!r})."
             )
-
-    def load_params(self, *args: Any, **kwargs: Any) -> None:
-        """Load parameters as skorch does, keeping `device=None`."""
-        device = self.device
-        self.device = device or "cpu"
-        try:
-            super().load_params(*args, **kwargs)
-        finally:
-            if device is None:
-                self.device = None

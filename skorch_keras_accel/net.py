@@ -1,10 +1,13 @@
 """`KerasNet`: any Keras model as a scikit-learn estimator."""
 
 import copy
+import functools
 import inspect
+import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self
 
+import keras
 import numpy as np
 import torch
 from skorch.dataset import Dataset
@@ -212,6 +215,44 @@ use_caching, torch_load_kwargs
                 self.__dict__.pop(name, None)
             return super().initialize()
 
+    @classmethod
+    def from_keras(cls, model_or_path: Any, *, classes: Any = None, **params: Any) -> Self:
+        """Wrap a trained model or a `.keras` file, to predict at once or to go on training it.
+
+        `partial_fit` fine-tunes the model, with the state of its optimizer unless `optimizer` is
+        given. `fit` and each fold of a search start from its weights, with a new optimizer.
+
+        Parameters
+        ----------
+        model_or_path : keras.Model, str or path-like
+            A model is copied. Load a file with custom classes yourself, and pass the model.
+        classes : array-like or None, default=None
+            For a classifier, the label of each output unit, in the model's order; for a single
+            unit, the labels of 0 and 1. None numbers them.
+        **params
+            Parameters of the net.
+        """
+        model = model_or_path
+        if isinstance(model, str | os.PathLike):
+            with seeded(0), keras.device("cpu"):
+                model = keras.saving.load_model(model)
+        if not isinstance(model, keras.Model) or not model.built:
+            raise TypeError(f"from_keras needs a built keras.Model or its file, got {model!r}.")
+        net = cls(model, **params)
+        net._targets = net._trained_targets(classes)
+        net.initialize()
+        if isinstance(net._like, np.ndarray) and net._like.ndim > 1 and not net._takes_any_length():
+            net.n_features_in_ = net._like.shape[1]
+        trained = getattr(model, "optimizer", None)
+        if net.optimizer is None and trained is not None and trained.built:
+            net.optimizer_.take_over(trained, model)
+        return net
+
+    def _trained_targets(self, classes: Any) -> Any:
+        if classes is not None:
+            raise ValueError(f"classes has no meaning for a {type(self).__name__}.")
+        return self._learn_targets(None, None)
+
     def _train(
         self, train: Any, valid: Any, classes: Any, restart: bool, fit_params: dict[str, Any]
     ) -> Self:
@@ -241,9 +282,16 @@ use_caching, torch_load_kwargs
                 X, y = getattr(dataset, "X", X), getattr(dataset, "y", y)
             groups = {"groups": fit_params.pop("groups")} if "groups" in fit_params else {}
             self._check_fit_params(fit_params, X)
-            with seeded(self._seed(), Stream.SPLIT):
-                datasets = self._training_and_validation(dataset, y, valid, groups)
-            return super().partial_fit(X, y, _datasets=datasets, **fit_params)
+
+            @functools.cache  # Asked for again, as a resumed fit takes over the earlier seed.
+            def split(seed: int) -> tuple[Any, Any]:
+                with seeded(seed, Stream.SPLIT):
+                    return self._training_and_validation(dataset, y, valid, groups)
+
+            split(self._seed())
+            with self._training() as runtime:
+                runtime.data, runtime.split = (dataset, y, valid, groups), split
+                return self._train_on(X, y, None, fit_params)
 
     def _learn_data(self, dataset: Any, classes: Any) -> Any:
         """Note what a new model must fit; return the targets that were looked at."""

@@ -27,6 +27,7 @@ class KerasRegressor(MultiOutputMixin, RegressorMixin, KerasNet):
     """
 
     _targets: Regression
+    _task = "regressor"
 
     def predict(self, X: Any) -> np.ndarray:
         """Return predictions in the shape of the fitted y."""

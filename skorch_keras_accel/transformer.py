@@ -46,6 +46,8 @@ class KerasTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KerasN
     (5, 2)
     """
 
+    _task = "transformer"
+
     @extends(KerasNet)
     def __init__(
         self, module: Any, criterion: Any = None, *, layer: str | None = None, **kwargs: Any
@@ -114,6 +116,9 @@ class KerasTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KerasN
             return Labels.learn(y, classes)
         return Values(probe.describe(y))
 
+    def _trained_targets(self, classes: Any) -> Targets:
+        return Values() if classes is None else Labels.in_order(classes)
+
     def _bind_targets(self, y_pred: Any) -> None:
         self._targets = self._settled_targets(y_pred)
         super()._bind_targets(y_pred)
@@ -129,6 +134,9 @@ class KerasTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KerasN
             return Reconstruction(self._like)
         if not isinstance(y_pred, torch.Tensor):
             return targets
+        if isinstance(targets, Values) and targets.like is None:  # A trained model, without data.
+            same = y_pred.shape[1:] == getattr(self._like, "shape", ())[1:]
+            return Reconstruction(self._like) if same else targets
         shape, like = tuple(y_pred.shape[1:]), getattr(targets, "like", np.zeros(0))
         has_shape_of_y = isinstance(like, np.ndarray) and math.prod(shape) == math.prod(
             like.shape[1:]

@@ -71,6 +71,26 @@ class TorchMLP(torch.nn.Module):
         return self.last(self.drop(self.first(x).tanh()))
 
 
+class TwoOfEach(TorchNet):
+    def initialize_module(self):
+        self.module_, self.second_ = TorchMLP(), TorchMLP()
+
+    def initialize_criterion(self):
+        self.criterion_, self.size_ = torch.nn.CrossEntropyLoss(), torch.nn.MSELoss()
+
+    def initialize_optimizer(self):
+        self.optimizer_ = torch.optim.SGD(self.module_.parameters(), 0.1)
+        self.other_ = torch.optim.Adam(self.second_.parameters(), 0.01)
+
+    def infer(self, x):
+        return super().infer(x) + self.second_(x.to(next(self.second_.parameters()).device))
+
+    def get_loss(self, y_pred, y_true, **_):
+        return self.criterion_(y_pred, y_true.to(y_pred.device)) + self.size_(
+            y_pred, 0 * y_pred.detach()
+        )
+
+
 def torch_net(cls=TorchNet, module=TorchMLP, **params):
     defaults = {"criterion": torch.nn.CrossEntropyLoss, "train_split": None, "lr": 0.1}
     return cls(module, **{**QUIET, **defaults, **params})

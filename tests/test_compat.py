@@ -61,6 +61,12 @@ def test_scopes_of_names_seeds_and_device():
         keras.random.normal(())
     assert float(keras.random.normal(())) == expected[1]
 
+    dropout = layers.Dropout(0.5)
+    with keras_compat.own_call_context():
+        layers.Dense(1)._get_call_context().set_value("training", True)
+        assert not dropout(torch.ones(99)).all()
+    assert dropout(torch.ones(99)).all()
+
     assert keras_compat.scoped_device() is None
     with keras.device("cpu"):
         assert keras_compat.scoped_device() == "cpu"

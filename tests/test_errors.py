@@ -106,6 +106,8 @@ BAD_PARAMS = {
     "optimizer": ({"optimizer": "adamm"}, "adamm"),
     "criterion": ({"criterion": "msee"}, "msee"),
     "torch function": ({"criterion": torch.nn.functional.nll_loss}, "torch.nn class"),
+    "one callback": ({"callbacks": EarlyStopping()}, "callbacks must be a list"),
+    "no callback": ({"callbacks": [print]}, "skorch or Keras callbacks"),
     "lr": ({"lr": -1}, "lr must be"),
     "engine": ({"engine": "fast"}, "engine must be"),
     "batch_size": ({"iterator_train__batch_size": 0}, "batch_size must be"),
@@ -171,6 +173,11 @@ def test_a_learning_rate_far_too_high_is_an_error_and_the_weights_stay_finite():
     assert all(np.isfinite(each).all() for each in weights(net))
 
 
+def test_a_fit_that_diverges_does_not_replace_a_fitted_net():
+    net = regressor().fit(X, y).set_params(optimizer="sgd", lr=1e4, max_epochs=9)
+    assert_refused(net, lambda: net.fit(X, y), "learning rate")
+
+
 def test_a_last_update_that_overflows_is_an_error():
     X, y = regression()
     with pytest.raises(ValueError, match="weights stopped being finite"):
@@ -185,6 +192,7 @@ def test_a_refused_fit_leaves_a_torch_net_as_it_was():
 
 def test_a_changed_module_applies_from_the_next_training():
     net = classifier().fit(X, y)
+    assert len(net.set_params(**net.get_params()).partial_fit(X, y).history) == 4
     expected = net.predict_proba(X)
     np.testing.assert_array_equal(net.set_params(module__hidden=5).predict_proba(X), expected)
     assert_same_weights(net.partial_fit(X, y), classifier(module__hidden=5).fit(X, y))

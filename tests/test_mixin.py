@@ -4,8 +4,6 @@ import gc
 import random
 import weakref
 
-from skorch_keras_accel import AccelerateMixin
-
 import numpy as np
 import pytest
 import torch
@@ -15,6 +13,7 @@ from helpers import (
     On,
     TorchMLP,
     TorchNet,
+    TwoOfEach,
     assert_same_weights,
     classification,
     classifier,
@@ -254,26 +253,6 @@ class TestPrecision:
     def test_bad_settings_are_refused_by_name(self, make, params):
         with pytest.raises(ValueError, match=next(iter(params))):
             make(**params).fit(X, y)
-
-
-class TwoOfEach(AccelerateMixin, NeuralNetClassifier):
-    def initialize_module(self):
-        self.module_, self.second_ = TorchMLP(), TorchMLP()
-
-    def initialize_criterion(self):
-        self.criterion_, self.size_ = nn.CrossEntropyLoss(), nn.MSELoss()
-
-    def initialize_optimizer(self):
-        self.optimizer_ = torch.optim.SGD(self.module_.parameters(), 0.1)
-        self.other_ = torch.optim.Adam(self.second_.parameters(), 0.01)
-
-    def infer(self, x):
-        return super().infer(x) + self.second_(x.to(next(self.second_.parameters()).device))
-
-    def get_loss(self, y_pred, y_true, **_):
-        return self.criterion_(y_pred, y_true.to(y_pred.device)) + self.size_(
-            y_pred, 0 * y_pred.detach()
-        )
 
 
 @pytest.mark.parametrize("accelerator", [lambda: None, with_scaler])

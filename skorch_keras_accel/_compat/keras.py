@@ -18,7 +18,7 @@ BOOKKEEPING = frozenset(
         *("_inbound_nodes", "_outbound_nodes", "_nodes", "_nodes_by_depth"),
         *("_tracker", "_torch_params", "_auto_config", "_call_signature", "_called"),
         *("_losses", "_loss_ids", "_compile_config", "_compiled_trainable_state"),
-        *("_eval_epoch_iterator", "_initial_epoch", "_parent_path", "_build_shapes_dict"),
+        *("_eval_epoch_iterator", "_initial_epoch", "_parent_path"),
     }
 )
 #: The same for public names, which count only on a layer.
@@ -57,6 +57,11 @@ def fresh_names() -> Any:
 def own_seed_generator() -> Any:
     """Give a block its own generator for `keras.random` calls without a seed."""
     return _thread_state("global_seed_generator", None)
+
+
+def own_call_context() -> Any:
+    """Ctrl-C can leave Keras believing that a call is still running, and in training mode."""
+    return _thread_state("current_call_ctx", None)
 
 
 def reset_seed_generator() -> None:
@@ -171,12 +176,12 @@ def decay_exclusions(optimizer: Any) -> tuple[set[int], str | None]:
 
 
 def extend_optimizer(optimizer: Any, variables: list[Any]) -> None:
-    """Build an optimizer again on more variables, and keep the state of those it had."""
+    """Build an optimizer again on other variables, and keep the state of those it had."""
     old, before = built_on(optimizer), dict(vars(optimizer))
     for variable in optimizer.variables:
         if variable is not optimizer._iterations and variable is not optimizer._learning_rate:
             optimizer._untrack_variable(variable)
-    optimizer.built = False
+    optimizer.built, optimizer._trainable_variables_indices = False, {}
     optimizer.build(variables)
     for name, slots in before.items():
         now = getattr(optimizer, name)
@@ -184,10 +189,10 @@ def extend_optimizer(optimizer: Any, variables: list[Any]) -> None:
             continue
         pairs = [(now, slots)]
         if isinstance(slots, dict):
-            pairs = [(now[key], slot) for key, slot in slots.items()]
+            pairs = [(now[key], slot) for key, slot in slots.items() if key in now]
         elif isinstance(slots, list) and len(slots) == len(old):
-            indices = map(optimizer._get_variable_index, old)
-            pairs = [(now[index], slot) for index, slot in zip(indices, slots, strict=True)]
+            previous = dict(zip(map(id, old), slots, strict=True))
+            pairs = [(new, previous.get(id(v))) for new, v in zip(now, variables, strict=False)]
         for new, slot in pairs:
             if isinstance(slot, keras.Variable):
                 new.assign(slot)

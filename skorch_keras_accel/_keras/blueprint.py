@@ -22,7 +22,7 @@ Recipe = tuple[Callable[..., Any], dict[str, Any]]
 Blueprint = dict[str, Any]
 
 #: Held while a model's layers and lambdas are marked for serializing.
-_marking = threading.Lock()
+_marking = threading.RLock()
 
 
 class ByValue:

@@ -146,12 +146,30 @@ class KerasOptimizer(torch.optim.Optimizer):
             param.grad = None
 
     def state_dict(self) -> dict[str, Any]:
-        return {**optimizer_state(self.optimizer, self.model), "group": self.group.extras()}
+        numbers = {k: v for k, v in vars(self.inner).items() if type(v) is float and k[0] != "_"}
+        state = optimizer_state(self.optimizer, self.model)
+        return {**state, "group": self.group.extras(), "settings": numbers}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         load_optimizer_state(self.optimizer, self.model, state_dict)
+        for name, value in state_dict["settings"].items():
+            if hasattr(self.inner, name):
+                setattr(self.inner, name, value)
         self.load_extras(state_dict["group"])
         self._fused = None
+
+    def take_over(self, other: Any, model: Any) -> None:
+        """Copy what a like optimizer has learnt on a like model, but keep our learning rate."""
+        other, state = unwrapped(other), optimizer_state(unwrapped(other), model)
+        ensure_built(
+            self.optimizer, self.model, [self.model.variables[i] for i in state["built_on"]]
+        )
+        ours, theirs = (
+            [v.value for v in each.variables if v is not keras_compat.learning_rate_source(each)]
+            for each in (self.inner, other)
+        )
+        if len(ours) == len(theirs):  # Else a setting, such as momentum, makes it another kind.
+            variables_.assign(ours, theirs, "optimizer")
 
     def load_extras(self, extras: dict[str, Any]) -> None:
         self.group.update(extras, params=self.params)

@@ -26,9 +26,12 @@ def declared_inputs(model: Any) -> list[Any]:
 
 
 def describe_declared(model: Any) -> Any:
-    """Describe the input that a model declares, or return None if it declares none."""
+    """Describe the input that a model declares or was built on; None if that is not known."""
     if not (declared := declared_inputs(model)):
-        return None
+        shape = (model.get_build_config() or {}).get("input_shape")
+        if not shape or not all(isinstance(size, int | None) for size in shape):
+            return None
+        return np.zeros([0, *(size or 1 for size in shape[1:])], "float32")
     empty = {
         each.name: np.zeros([0, *(size or 1 for size in each.shape[1:])], each.dtype)
         for each in declared

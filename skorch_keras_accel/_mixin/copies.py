@@ -10,9 +10,8 @@ from skorch.utils import get_map_location
 
 from .._random import CPU
 from .._runtime import accelerator_defaults, make_scaler
+from .._state import FORMAT_VERSION, check_version
 from .settings import Settings
-
-FORMAT_VERSION = 1
 
 #: Attributes that describe this process or a running fit.
 TRANSIENT = ("_runtime", "_engine", "_own_logs", "_placed_on", "forward_iter")
@@ -36,11 +35,7 @@ class Copies(Settings):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
-        if (version := state.pop("_format_version")) > FORMAT_VERSION:
-            raise ValueError(
-                f"This net was stored in format {version}, but this release reads formats up to "
-                f"{FORMAT_VERSION}. Upgrade skorch_keras_accel."
-            )
+        check_version(state.pop("_format_version"))
         if state.get("scaler_") is not None:
             state["scaler_"] = make_scaler(CPU, state["scaler_"])
         wants_cuda = str(state["device"]).startswith("cuda")

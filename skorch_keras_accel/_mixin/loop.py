@@ -12,11 +12,15 @@ from skorch.callbacks import LRScheduler, PrintLog
 from skorch.history import History
 
 from .._accumulation import n_rows, windows
-from .._random import Stream, seeded
+from .._random import Stream, seed_all, seeded
 from .._runtime import (
     Runtime,
 )
 from .updates import Step, Updates
+
+
+class DivergenceError(ValueError):
+    """The loss or the weights are no longer finite."""
 
 
 class Loop(Updates):
@@ -26,7 +30,10 @@ class Loop(Updates):
 
     def fit_loop(self, X: Any, y: Any = None, epochs: int | None = None, **fit_params: Any) -> Self:
         """Run the epochs."""
-        with self._training(), self._noting_ctrl_c():
+        with self._training() as runtime, self._noting_ctrl_c():
+            # Again, since a resumed fit has just taken over the earlier run's seed.
+            seed_all(self._seed(), Stream.SPLIT, device=runtime.device)
+            epochs = (self.max_epochs if epochs is None else epochs) - runtime.resumed_epochs
             return super().fit_loop(X, y, epochs, **fit_params)
 
     def run_single_epoch(
@@ -131,7 +138,7 @@ class Loop(Updates):
             raise self._divergence("No batch had a finite training loss")
 
     def _divergence(self, symptom: str) -> ValueError:
-        return ValueError(
+        return DivergenceError(
             f"{symptom} in epoch {len(self.history)}. Likely causes: a learning rate that is too "
             "high, unscaled features or targets, or an overflow in fp16. Lower lr, scale the "
             "data, or clip the gradients."
@@ -172,15 +179,23 @@ class Loop(Updates):
 
     @contextmanager
     def _undone_if_refused(self) -> Iterator[None]:
-        """Put the net back as it was if the block fails before the first update."""
+        """Put the net back as it was if the block fails before the first update.
+
+        Later failures keep what was trained, unless a diverged model would replace a fitted one.
+        """
         before, epochs = dict(self.__dict__), list(self.history_ or ())
+        callbacks = [(each, dict(vars(each))) for _, each in getattr(self, "callbacks_", ())]
         self._has_trained = False
         try:
             yield
-        except BaseException:
-            if not self._has_trained:
+        except BaseException as error:
+            earlier = before.get("module_", self.__dict__.get("module_"))
+            replaced = earlier is not self.__dict__.get("module_")
+            if not self._has_trained or (isinstance(error, DivergenceError) and replaced):
                 self.__dict__.clear()
                 self.__dict__.update(before)
+                for callback, attributes in callbacks:
+                    vars(callback).update(attributes)
                 if isinstance(self.history_, list):
                     self.history_[:] = epochs
             raise

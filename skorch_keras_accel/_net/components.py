@@ -11,14 +11,13 @@ import torch
 from skorch.callbacks import LRScheduler
 from skorch.history import History
 
-from .. import _targets
 from .._compat import keras as keras_compat
 from .._data.arrays import map_arrays
-from .._keras import compiling, probe, storage, variables
+from .._keras import compiling, probe, settings, storage, variables
 from .._keras.blueprint import Recipe
 from .._keras.building import build_model
 from .._keras.optimizer import KerasOptimizer, unwrapped
-from .._random import CPU, seeded
+from .._random import CPU
 from ..callbacks._bridge import KerasCallback
 from .feeding import Feeding
 
@@ -58,6 +57,7 @@ class Components(Feeding):
             )
         probe.create_variables(model, self._described_inputs())
         self._compiled_with = keras_compat.compile_arguments(model)
+        self._initial_numbers = settings.numbers(model)
         y_pred = self._trial_output()
         self._masks_output = bool(probe.masks(y_pred))
         self._bind_targets(y_pred)
@@ -171,9 +171,10 @@ class Components(Feeding):
         prefix, _, option = name.partition("__")
         if prefix == "callbacks" and "__" in option:
             callback, _, key = option.partition("__")
-            if callback not in dict(self.callbacks_) or isinstance(value, str):
+            found = dict(self.callbacks_).get(callback)
+            if found is None or isinstance(found, LRScheduler) or isinstance(value, str):
                 return False
-            dict(self.callbacks_)[callback].set_params(**{key: value})
+            found.set_params(**{key: value})
             return True
         option = "lr" if name in ("lr", "optimizer__learning_rate") else option
         if prefix not in ("lr", "optimizer") or not isinstance(value, float | int | np.floating):
@@ -204,6 +205,7 @@ class Components(Feeding):
         if "optimizer" in self._outdated or has_params:
             with self._current_init_context("optimizer"):
                 self.initialize_optimizer()
+            self._forget_schedules()
         self._outdated &= {"callbacks"} if self._runtime else set()
         return changed
 
@@ -215,6 +217,7 @@ class Components(Feeding):
             self._adopt_criterion(model.loss)
         self._targets.adapt_to_metrics(keras_compat.compile_arguments(model)["metrics"])
         self.optimizer_ = KerasOptimizer(model)
+        self._forget_schedules()
         return True
 
     # Device and precision
@@ -253,73 +256,3 @@ class Components(Feeding):
         # Built on the CPU, a seed gives the same weights for every device.
         with super()._seeded_weights(), keras.device("cpu"), keras_compat.own_seed_generator():
             yield
-
-    # Stored state
-
-    def _get_module(self, name: str, msg: str) -> Any:
-        """Return what `save_params` and `load_params` take the state of."""
-        part = getattr(self, name, None)
-        if isinstance(part, keras.Model):
-            return variables.PositionalState(part)
-        if name == "criterion_" and not hasattr(part, "state_dict"):
-            return torch.nn.Module()  # A Keras loss has no state.
-        return super()._get_module(name, msg)
-
-    def _substitutes(self) -> Iterator[tuple[Any, Any]]:
-        yield from super()._substitutes()
-        for _, callback in getattr(self, "callbacks_", ()):
-            if isinstance(callback, LRScheduler):
-                yield callback.lr_scheduler_, None  # It is made anew when training begins.
-            if isinstance(logger := getattr(callback, "callback", None), keras.callbacks.CSVLogger):
-                yield from ((logger.csv_file, None), (logger.writer, None))
-        if self.initialized_:
-            yield self.module_, None  # As a Keras callback holds it during a fit.
-
-    def _pack(self, state: dict[str, Any]) -> dict[str, Any]:
-        built = {}
-        if self.initialized_:
-            if self.optimizer_ is not None:  # Unless trimmed for prediction.
-                self._follow_compile()
-            model, optimizer = state.pop("module_"), self.optimizer_
-            del state["optimizer_"], state["criterion_"]
-            recipe = state.pop("_recipe")
-            built = {
-                "module_": storage.freeze_model(model, recipe, self._described_inputs()),
-                "criterion_": None if model.loss is not None else self.criterion_,
-                "optimizer_": optimizer and optimizer.group.extras()
-                if isinstance(optimizer, KerasOptimizer)
-                else optimizer and optimizer.state_dict(),
-                "_compiled_with": storage.freeze(state.pop("_compiled_with"), model),
-                "_targets": _targets.to_plain(state.pop("_targets")),
-                "_recipe": storage.freeze(recipe),
-            }
-            state["callbacks_"] = [
-                (name, getattr(cb, "callback", cb)) for name, cb in self.callbacks_
-            ]
-        return {**super()._pack(storage.freeze(state)), "_built": built}
-
-    def _unpack(self, state: dict[str, Any]) -> None:
-        built = state.pop("_built")
-        super()._unpack(storage.thaw(state))
-        if not built:
-            return
-        model = storage.thaw(built["module_"])
-        self.__dict__.update(
-            module_=model,
-            criterion_=built["criterion_"] if model.loss is None else model.loss,
-            _compiled_with=storage.thaw(built["_compiled_with"], model),
-            _targets=_targets.from_plain(built["_targets"]),
-            _recipe=storage.thaw(built["_recipe"]),
-            callbacks_=[
-                (name, KerasCallback(cb) if isinstance(cb, keras.callbacks.Callback) else cb)
-                for name, cb in self.callbacks_
-            ],
-        )
-        self.optimizer_ = None
-        if model.optimizer is not None:
-            self.optimizer_ = KerasOptimizer(model)
-            self.optimizer_.load_extras(built["optimizer_"] or {})
-        elif built["optimizer_"] is not None and "optimizer" not in self._outdated:
-            with seeded(0), keras.device("cpu"), self._current_init_context("optimizer"):
-                self.initialize_optimizer()
-            self.optimizer_.load_state_dict(built["optimizer_"])

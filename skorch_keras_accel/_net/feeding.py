@@ -23,6 +23,7 @@ from .parameters import Parameters
 
 #: The options of `iterator_train` and `iterator_valid` that whole-batch loading covers.
 FAST_OPTIONS = {"batch_size", "shuffle", "drop_last"}
+FEATURES = ("n_features_in_", "feature_names_in_")
 Weighting = Callable[[Any, Any], Any]
 
 
@@ -88,6 +89,8 @@ class Feeding(Parameters):
         return self._dataset(features, y, weight)
 
     def _check_X(self, X: Any, reset: bool, name: str = "X") -> Any:
+        if not reset and isinstance(self._like, dict) and hasattr(X, "columns"):
+            X = {name: X[name] for name in X.columns}
         if is_table := hasattr(X, "columns"):
             validate_data(self, X, reset=reset, skip_check_array=True)
         features = arrays.check_features(X, name)
@@ -109,7 +112,7 @@ class Feeding(Parameters):
         return len(declared) == 1 and declared[0].shape[1:2] == (None,)
 
     def _forget_features(self) -> None:
-        for name in ("n_features_in_", "feature_names_in_"):
+        for name in FEATURES:
             self.__dict__.pop(name, None)
 
     def _dataset(self, X: Any, y: Any, weight: Any) -> Any:

@@ -80,9 +80,15 @@ class Parameters(AccelerateMixin, NeuralNet):
         outdated = set(self._outdated)
         for name, value in params.items():
             component = COMPONENT_OF.get(name.partition("__")[0])
-            if component == "module" and self._runtime is not None:
+            before = self.__dict__.get(name, self)
+            same = before is value or (
+                isinstance(before, str | int | float)
+                and type(before) is type(value)
+                and before == value
+            )
+            if component == "module" and not same and self._runtime is not None:
                 raise ValueError(f"{name} cannot be changed in the middle of a fit.")
-            if self.initialized_ and component and not self._set_live(name, value):
+            if self.initialized_ and component and not self._set_live(name, value) and not same:
                 outdated.add(component)
             self.__dict__[name] = value
         if self.initialized_:
@@ -122,6 +128,7 @@ class Parameters(AccelerateMixin, NeuralNet):
         if self.batch_size != -1:
             check_count("batch_size", self.batch_size, 1)
         check_train_split(self.train_split)
+        _check_callbacks(self.callbacks)
         if not isinstance(self.engine, str) or self.engine not in ENGINES:
             raise ValueError(f"engine must be one of {ENGINES}, got {self.engine!r}.")
         super()._validate_params()
@@ -144,6 +151,17 @@ class Parameters(AccelerateMixin, NeuralNet):
             guesses += difflib.get_close_matches(name, {*known, *routed} - {name})
         hint = f" Did you mean {guesses[0]!r}?" if guesses else ""
         return ValueError(f"Invalid parameter {name!r} for {type(self).__name__}.{hint}")
+
+
+def _check_callbacks(callbacks: Any) -> None:
+    if callbacks is None or callbacks == "disable":
+        return
+    if not isinstance(callbacks, list):
+        raise TypeError(f"callbacks must be a list, got {callbacks!r}.")
+    for item in callbacks:
+        callback = item[-1] if isinstance(item, tuple | list) else item
+        if callback is not None and not hasattr(callback, "on_epoch_end"):
+            raise TypeError(f"callbacks must be skorch or Keras callbacks, got {callback!r}.")
 
 
 def _cloned(value: Any) -> Any:

@@ -27,7 +27,7 @@ from .._keras.variables import apply_constraints
 from .._mixin.updates import Step
 from .._runtime import Runtime
 from ..callbacks._bridge import BATCH_HOOKS, KerasCallback, adapted, implements, may_change_model
-from .components import Components
+from .storing import Storing
 
 #: A subclass that overrides one of these may run Python that a replay would skip.
 STEP_METHODS = ("train_step", "train_step_single", "validation_step", "infer", "get_loss")
@@ -35,7 +35,7 @@ STEP_METHODS = ("train_step", "train_step_single", "validation_step", "infer", "
 FEWEST_STEPS = 16
 
 
-class Stepping(Components):
+class Stepping(Storing):
     """skorch's step methods for a Keras model."""
 
     _engine: Engine | None = None
@@ -141,17 +141,18 @@ class Stepping(Components):
     def fit_loop(self, X: Any, y: Any = None, epochs: int | None = None, **fit_params: Any) -> Self:
         """Run the epochs."""
         fit_params.pop("_routing_method", None)
-        train, valid = fit_params.pop("_datasets", None) or self.get_split_datasets(X, y)
         epochs = self.max_epochs if epochs is None else check_count("epochs", epochs, 0)
         with self._training() as runtime, self._noting_ctrl_c():
             self.check_data(X, y)
+            split = runtime.split or (lambda _: self.get_split_datasets(X, y))
+            train, valid = split(self._seed())
             batches = self.get_iterator(train, training=True)
             valid_batches = None if valid is None else self.get_iterator(valid, training=False)
             steps = self._step_functions(runtime)
             n_steps = epochs * (_length(batches) or FEWEST_STEPS)
             self._start_engine(runtime, n_steps, fit_params, batches)
             try:
-                for _ in range(epochs):
+                for _ in range(epochs - runtime.resumed_epochs):
                     self.notify("on_epoch_begin", dataset_train=train, dataset_valid=valid)
                     if self._update_components():
                         self._start_engine(runtime, n_steps, fit_params, batches)
@@ -218,7 +219,7 @@ class Stepping(Components):
         with super()._new_training() as runtime, keras.device(str(runtime.device)):
             self.module_.stop_training = False
             try:
-                with keras_compat.own_seed_generator():
+                with keras_compat.own_seed_generator(), keras_compat.own_call_context():
                     yield runtime
             finally:
                 for _, callback in self.callbacks_:

@@ -43,6 +43,8 @@ class Labels(Targets):
     classes: Any = None
     #: The dtype of an indicator matrix, if y is one; then `classes` numbers its columns.
     indicator_dtype: str | None = None
+    #: The output unit of each class, where a trained model has them in another order.
+    units: list[int] | None = None
     head: heads.Head = "logits"
     #: The shape of one row of output: `(n_classes,)`, or `(1,)` or `()` for two classes.
     output_shape: tuple[int, ...] = ()
@@ -65,6 +67,14 @@ class Labels(Targets):
             )
         return cls(classes)
 
+    @classmethod
+    def in_order(cls, labels: Any) -> "Labels":
+        """Take the label of each of a trained model's units."""
+        classes, units = np.unique(labels, return_index=True)
+        if len(classes) != len(labels):
+            raise ValueError(f"classes must name each label once, got {labels!r}.")
+        return cls(classes, units=units.tolist())
+
     def shapes(self) -> dict[str, Any]:
         names = () if self.classes is None else ("n_outputs", "n_classes")
         return {name: len(self.classes) for name in names}
@@ -80,6 +90,8 @@ class Labels(Targets):
         width = y_pred[0].numel()
         if self.classes is None:
             self.classes = np.arange(max(width, 2))
+            if width > 1 and self.head == "sigmoid":
+                self.indicator_dtype = np.dtype(np.int64).str
         if width != len(self.classes) and not (width == 1 and self._is_binary()):
             raise ValueError(
                 f"The model's output has {width} units, but y has {len(self.classes)} classes. "
@@ -138,7 +150,7 @@ class Labels(Targets):
         elif (self.form, self.metric_form) == ("one_hot", "index"):
             target = target.argmax(1)
         if self.metrics_take_probabilities and self.head in ("logits", "log_softmax"):
-            y_pred = y_pred.sigmoid() if self._one_unit() else self.probabilities(y_pred)
+            y_pred = y_pred.sigmoid() if self._one_unit() else self._unit_probabilities(y_pred)
         return target, y_pred
 
     def check(self, y: Any) -> None:
@@ -174,7 +186,7 @@ class Labels(Targets):
     def encode(self, x: Any, y: Any) -> Any:
         if self.indicator_dtype is not None:
             return y.argmax(1) if self.form == "index" else y.astype(np.float32)
-        indices = self.indices(y)
+        indices = self.indices(y) if self.units is None else np.take(self.units, self.indices(y))
         if self.form == "binary":
             return indices.astype(np.float32).reshape(-1, *self.output_shape)
         if self.form == "one_hot":
@@ -183,6 +195,10 @@ class Labels(Targets):
 
     def probabilities(self, y_pred: torch.Tensor) -> torch.Tensor:
         """Return a column per class."""
+        by_unit = self._unit_probabilities(y_pred)
+        return by_unit if self.units is None else by_unit[:, self.units]
+
+    def _unit_probabilities(self, y_pred: torch.Tensor) -> torch.Tensor:
         y_pred = y_pred.reshape(len(y_pred), -1)
         raw = self.head in ("logits", "log_softmax")
         if self._one_unit():

@@ -1,3 +1,6 @@
-"""Callbacks for nets. Those of skorch and Keras work as they are, in one list."""
+"""Callbacks for nets with `AccelerateMixin`. Those of skorch and Keras work beside them."""
 
-__all__: list[str] = []
+from .ema import EMA
+from .resume import ResumeCheckpoint
+
+__all__ = ["EMA", "ResumeCheckpoint"]

@@ -1,5 +1,6 @@
 """Fits callbacks to a Keras net: Keras's to skorch's loop, and skorch's to a Keras model."""
 
+import inspect
 from numbers import Real
 from types import SimpleNamespace
 from typing import Any
@@ -9,11 +10,15 @@ from skorch import callbacks as skorch_callbacks
 from skorch.callbacks import Callback
 
 from .._compat import keras as keras_compat
+from .._keras.reach import is_library
 from .._keras.variables import PositionalState
+from .._state.plain import plain_items
+from .ema import EMA
 
 BATCH_HOOKS = ("on_batch_begin", "on_batch_end", "on_grad_computed")
 #: They act on every batch, but not on anything that a recorded step assumes.
 HARMLESS = (
+    EMA,
     skorch_callbacks.EpochScoring,
     skorch_callbacks.GradientNormClipping,
     skorch_callbacks.LRScheduler,
@@ -85,8 +90,12 @@ class KerasCallback(Callback):
         )
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
-        public = {name: value for name, value in vars(self.callback).items() if name[0] != "_"}
-        return {name: value for name, value in public.items() if name != "params"}
+        attributes = vars(self.callback)
+        if is_library(self.callback):
+            names = attributes.keys() & inspect.signature(type(self.callback)).parameters.keys()
+        else:  # A user's class may keep its arguments under any name.
+            names = {name for name in attributes if name[0] != "_"} - {"params"}
+        return {name: attributes[name] for name in names}
 
     def set_params(self, **params: Any) -> None:
         for name, value in params.items():
@@ -101,7 +110,19 @@ class KerasCallback(Callback):
         if isinstance(self.callback, keras.callbacks.ModelCheckpoint):
             # The one callback that keeps the best score of an earlier fit.
             self.callback.best = vars(self.callback).setdefault("_first_best", self.callback.best)
+        if getattr(self.callback, "monitor_op", None) is not None and is_library(self.callback):
+            # Keras chooses these on first use, by changing the sign of `min_delta` in place.
+            self.callback.monitor_op, self.callback.min_delta = None, abs(self.callback.min_delta)
         return self
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the callback's data attributes, less its constructor's parameters."""
+        settings = {"params", "_model", *inspect.signature(type(self.callback)).parameters}
+        settings |= {"monitor_op", "csv_file", "writer", "keys", "append_header"}
+        return plain_items({k: v for k, v in vars(self.callback).items() if k not in settings})
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self.callback).update(state)
 
     def on_train_begin(self, net: Any, **kwargs: Any) -> None:
         self.callback.set_model(net.module_)

@@ -1,0 +1,96 @@
+"""State files: safetensors, with the structure as JSON in its metadata."""
+
+import json
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+
+from . import check_version
+
+FORMAT_NAME = "skorch_keras_accel"
+#: Longer strings, such as the history, are stored as bytes: the metadata has a size limit.
+LONGEST_TEXT = 1_000
+
+PathLike = str | os.PathLike[str]
+
+
+@contextmanager
+def replacing(path: PathLike) -> Iterator[Path]:
+    """Yield a path to write to. It takes the place of `path` only once it is whole on disk."""
+    target = Path(path).resolve()
+    draft = target.with_name(f"{target.name}.{uuid.uuid4().hex[:8]}.tmp")
+    try:
+        yield draft
+        with draft.open("r+b") as file:
+            os.fsync(file.fileno())
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_state(state: dict[str, Any], path: PathLike) -> None:
+    tensors: dict[str, torch.Tensor] = {}
+    structure = json.dumps(_encode(state, "", tensors))
+    metadata = {"format": FORMAT_NAME, "version": str(state["version"]), "state": structure}
+    with replacing(path) as draft:  # `save_file` has drafts of its own, which a kill would leave.
+        draft.write_bytes(save(tensors, metadata))
+
+
+def read_state(path: PathLike) -> dict[str, Any]:
+    try:
+        with safe_open(os.fspath(path), "pt") as file:
+            metadata = file.metadata() or {}
+            if metadata.get("format") != FORMAT_NAME:
+                raise ValueError(
+                    f"{path} holds tensors, but was not written by save_state. For a file from "
+                    "save_params, use load_params."
+                )
+            check_version(int(metadata["version"]))
+            return _decode(json.loads(metadata["state"]), file)
+    except (SafetensorError, json.JSONDecodeError, KeyError) as error:
+        raise ValueError(
+            f"{path} is not a whole file from save_state: it is cut short, damaged, or of another "
+            f"kind ({error})."
+        ) from error
+
+
+def _encode(value: Any, name: str, tensors: dict[str, torch.Tensor]) -> Any:
+    """Return JSON in which every object is `{kind: content}`, and set the tensors aside."""
+    if isinstance(value, dict):
+        return {"dict": [[key, _encode(v, f"{name}/{key}", tensors)] for key, v in value.items()]}
+    if isinstance(value, list | tuple):
+        items = [_encode(item, f"{name}/{index}", tensors) for index, item in enumerate(value)]
+        return {"tuple": items} if isinstance(value, tuple) else items
+    is_text = isinstance(value, str) and len(value) > LONGEST_TEXT
+    if is_text:
+        value = torch.from_numpy(np.frombuffer(value.encode(), np.uint8).copy())
+    if not isinstance(value, torch.Tensor):
+        return value
+    while (key := name[1:]) in tensors:
+        name += "'"
+    tensors[key] = value
+    return {"text" if is_text else "tensor": key}
+
+
+def _decode(value: Any, file: Any) -> Any:
+    match value:
+        case {"dict": items}:
+            # JSON has made lists of the keys that were tuples.
+            return {tuple(k) if isinstance(k, list) else k: _decode(v, file) for k, v in items}
+        case {"tuple": items}:
+            return tuple(_decode(items, file))
+        case {"tensor": key}:
+            return file.get_tensor(key)
+        case {"text": key}:
+            return file.get_tensor(key).numpy().tobytes().decode()
+        case list():
+            return [_decode(item, file) for item in value]
+    return value

@@ -1,0 +1,99 @@
+"""`EMA`: an exponential moving average of the weights."""
+
+from typing import Any
+
+import torch
+from skorch.callbacks import Callback
+
+
+class EMA(Callback):
+    """Validate and predict with a moving average of the weights; train on from the raw ones.
+
+    The average starts at the weights of the first update, and moves once per update: not in the
+    middle of an accumulation window, and not on a step that a GradScaler skips. The module holds
+    it from the end of an epoch's training until the next epoch begins, and so after `fit`.
+
+    Parameters
+    ----------
+    decay : float, default=0.999
+        The share of the old average that each update keeps.
+
+    Attributes
+    ----------
+    average_ : list of torch.Tensor or None
+    raw_ : list of torch.Tensor or None
+        The raw weights, while the module holds the average.
+    """
+
+    average_: list[torch.Tensor] | None
+    raw_: list[torch.Tensor] | None
+
+    def __init__(self, decay: float = 0.999) -> None:
+        self.decay = decay
+
+    def initialize(self) -> "EMA":
+        if not isinstance(self.decay, float | int) or not 0 <= self.decay < 1:
+            raise ValueError(f"EMA's decay must be at least 0 and below 1, got {self.decay!r}.")
+        self.average_ = self.raw_ = None
+        return self
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"average": self.average_, "raw": self.raw_}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.average_, self.raw_ = state.get("average"), state.get("raw")
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {name: value for name, value in vars(self).items() if name != "_params_"}
+        for name in ("average_", "raw_"):
+            if state.get(name) is not None:
+                state[name] = [tensor.cpu() for tensor in state[name]]
+        return state
+
+    @torch.no_grad()
+    def on_epoch_begin(self, net: Any, **kwargs: Any) -> None:
+        params = self._params_ = [param for _, param in net.get_all_learnable_params()]
+        if self.average_ is None:
+            return
+        if [each.shape for each in self.average_] != [each.shape for each in params]:
+            self.initialize()  # The module has been built anew.
+            return
+        self.average_ = [a.to(p.device) for a, p in zip(self.average_, params, strict=True)]
+        if self.raw_ is None:
+            return
+        if all(map(torch.equal, params, self.average_)):
+            _assign(params, self.raw_)
+        else:  # Someone has loaded other weights, and means training to go on from those.
+            self.average_ = None
+        self.raw_ = None
+
+    def on_batch_begin(self, net: Any, training: bool = True, **kwargs: Any) -> None:
+        if not training:
+            self._use_average(net)
+
+    @torch.no_grad()
+    def on_batch_end(self, net: Any, training: bool = True, **kwargs: Any) -> None:
+        if not (training and net._runtime.updated):
+            return
+        if self.average_ is None:
+            self.average_ = [param.detach().clone() for param in self._params_]
+        for average, param in zip(self.average_, self._params_, strict=True):
+            average.lerp_(param, 1 - self.decay)
+
+    def on_epoch_end(self, net: Any, **kwargs: Any) -> None:
+        self._use_average(net)
+
+    def on_train_end(self, net: Any, **kwargs: Any) -> None:
+        self._use_average(net)
+
+    @torch.no_grad()
+    def _use_average(self, net: Any) -> None:
+        if self.average_ is not None and self.raw_ is None:
+            params = [param for _, param in net.get_all_learnable_params()]
+            self.raw_ = [param.detach().clone() for param in params]
+            _assign(params, self.average_)
+
+
+def _assign(params: list[torch.Tensor], values: list[torch.Tensor]) -> None:
+    for param, value in zip(params, values, strict=True):
+        param.copy_(value)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from accelerate import DistributedType
+from accelerate.utils import get_int_from_env
 from torch.amp import GradScaler
 
 from ._accumulation import Window
@@ -32,8 +33,15 @@ def accelerator_defaults(accelerator: Any) -> dict[str, Any]:
     }
 
 
-def check_accelerator(accelerator: Any) -> None:
-    """Refuse the accelerator settings that a net cannot honour."""
+def check_launch(accelerator: Any) -> None:
+    """Refuse the launchers and accelerator settings that a net cannot honour."""
+    if (count := get_int_from_env(["WORLD_SIZE"], 1)) > 1:
+        raise NotImplementedError(
+            f"This script runs as {count} processes, but nets train on one process only. Start "
+            "it with plain `python`."
+        )
+    if accelerator is None:
+        return
     if accelerator.distributed_type != DistributedType.NO:
         raise NotImplementedError(
             f"The accelerator runs in {accelerator.distributed_type.value} mode, but nets train "

@@ -83,6 +83,7 @@ class AccelerateMixin(Saving):
         self.__dict__.update(_drawn_seed=seed, _placed_on=None, scaler_=None)
         with self._seeded_weights():
             super().initialize()
+        self._placed_on = None
         if seed is None:
             # Drawn last, so that `torch.manual_seed` gives the weights of a plain skorch net.
             self._drawn_seed = draw_seed(None)

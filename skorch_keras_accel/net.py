@@ -205,7 +205,8 @@ use_caching, torch_load_kwargs
         with self._undone_if_refused():
             if X is not None:
                 with seeded(0):
-                    self._learn_data(self._read(X, y, None, reset=True), None)
+                    dataset = self._read(X, y, None, reset=True)
+                    self._learn_data(dataset, self._telling_targets(dataset), None)
             elif "_targets" not in self.__dict__:
                 self._targets = self._learn_targets(None, None)
             self._validate_params()
@@ -263,11 +264,9 @@ use_caching, torch_load_kwargs
             restart = restart or not self.initialized_ or "module" in self._outdated
             with seeded(0):  # Looking into a dataset may draw random numbers.
                 dataset = self._read(*train, reset=restart)
-                y = (
-                    self._learn_data(dataset, classes)
-                    if restart
-                    else self._telling_targets(dataset)
-                )
+                y = self._telling_targets(dataset)
+                if restart:
+                    self._learn_data(dataset, y, classes)
             if restart:
                 self.initialize()
             else:
@@ -293,12 +292,10 @@ use_caching, torch_load_kwargs
                 runtime.data, runtime.split = (dataset, y, valid, groups), split
                 return self._train_on(X, y, None, fit_params)
 
-    def _learn_data(self, dataset: Any, classes: Any) -> Any:
-        """Note what a new model must fit; return the targets that were looked at."""
+    def _learn_data(self, dataset: Any, y: Any, classes: Any) -> None:
+        """Note what a new model must fit."""
         self._like = probe.describe(self._first_block(dataset)[0])
-        y = self._telling_targets(dataset)
         self._targets = self._learn_targets(y, classes)
-        return y
 
     def _check_classes(self, classes: Any) -> None:
         """Refuse `classes` in a later `partial_fit` if they are not the net's."""

@@ -66,6 +66,9 @@ class KerasTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KerasN
     @property
     def _n_features_out(self) -> int:
         self.check_is_fitted()
+        return self._count_features()
+
+    def _count_features(self) -> int:
         x = probe.example(self._described_inputs(), probe.n_rows(self.module_))
         with keras.StatelessScope():
             return self._features(Batch(x, None)).shape[1]
@@ -103,7 +106,8 @@ class KerasTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KerasN
     def _check_y(self, y: Any) -> Any:
         if y is None or named_arrays(y) is not None:
             return super()._check_y(y)
-        return check_labels(y) if _are_labels(y) else check_targets(y)
+        is_text = np.asarray(from_torch(y)).dtype.kind in "OUS" and _are_labels(y)
+        return check_labels(y) if is_text else check_targets(y)
 
     def _telling_targets(self, dataset: Any) -> Any:
         first = super()._telling_targets(dataset)
@@ -123,7 +127,7 @@ class KerasTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KerasN
         self._targets = self._settled_targets(y_pred)
         super()._bind_targets(y_pred)
         if self.layer is not None or y_pred is not None:
-            assert self._n_features_out  # Refuses a wrong `layer` before training.
+            self._count_features()  # Refuses a wrong `layer` before training.
 
     def _settled_targets(self, y_pred: Any) -> Targets:
         """Decide what to train on, now that the model's output is known."""
@@ -138,22 +142,27 @@ class KerasTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KerasN
             same = y_pred.shape[1:] == getattr(self._like, "shape", ())[1:]
             return Reconstruction(self._like) if same else targets
         shape, like = tuple(y_pred.shape[1:]), getattr(targets, "like", np.zeros(0))
-        has_shape_of_y = isinstance(like, np.ndarray) and math.prod(shape) == math.prod(
-            like.shape[1:]
-        )
+        fits_y = isinstance(like, np.ndarray) and math.prod(shape) == math.prod(like.shape[1:])
         if isinstance(targets, Labels):
-            given = (
-                self.criterion if self.criterion is not None else self._compiled_with.get("loss")
-            )
             head = heads.detect(y_pred.reshape(len(y_pred), -1))
-            is_numeric = targets.classes.dtype.kind in "fiu"
-            if "softmax" in head or any(map(heads.is_categorical, flat_losses(given))):
+            if self._classifies(head, fits_y, shape):
                 return targets
-            if has_shape_of_y:
-                return Regression(like) if is_numeric and head == "logits" else targets
-        if not has_shape_of_y and shape == getattr(self._like, "shape", ())[1:]:
-            return Reconstruction(self._like)
-        return Regression(like) if has_shape_of_y else targets
+        if fits_y:
+            return Regression(like)
+        return (
+            Reconstruction(self._like) if shape == getattr(self._like, "shape", ())[1:] else targets
+        )
+
+    def _classifies(self, head: heads.Head, one_unit: bool, shape: tuple[int, ...]) -> bool:
+        """Tell whether a model is meant for a y that could be labels."""
+        classes = getattr(self._targets, "classes", np.zeros(0))
+        loss = self.criterion if self.criterion is not None else self._compiled_with.get("loss")
+        if "softmax" in head or any(map(heads.is_categorical, flat_losses(loss))):
+            return True
+        if one_unit:
+            return head != "logits" or classes.dtype.kind not in "fiu"
+        asked = self._recipe[1].keys() & {"n_outputs", "n_classes"} if self._recipe else ()
+        return bool(asked) and shape == classes.shape
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

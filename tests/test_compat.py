@@ -2,7 +2,7 @@
 
 from skorch_keras_accel._compat import keras as keras_compat
 from skorch_keras_accel._compat import torch as torch_compat
-from skorch_keras_accel._compat.accelerate import peek_process
+from skorch_keras_accel._compat.accelerate import default_device
 
 import keras
 import numpy as np
@@ -13,11 +13,11 @@ from helpers import mlp
 from keras import layers
 
 
-def test_peeking_leaves_accelerates_state_as_it_was():
-    device, count = peek_process()
-    assert (count, PartialState._shared_state) == (1, {})
+def test_asking_for_the_device_leaves_accelerates_state_as_it_was():
+    device = default_device()
+    assert PartialState._shared_state == {}
     accelerator = Accelerator()
-    assert peek_process() == (device, 1) == (accelerator.device, accelerator.num_processes)
+    assert default_device() == device == accelerator.device
 
 
 def test_written_arguments():

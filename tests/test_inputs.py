@@ -2,7 +2,7 @@
 
 import tracemalloc
 
-from skorch_keras_accel import KerasNet
+from skorch_keras_accel import KerasClassifier, KerasNet
 
 import keras
 import numpy as np
@@ -24,6 +24,7 @@ from hypothesis import strategies as st
 from keras import layers
 from scipy import sparse
 from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.metrics import log_loss
 from sklearn.model_selection import cross_val_score
 from sklearn.pipeline import make_pipeline
 from skorch.helper import SliceDict, predefined_split
@@ -210,6 +211,23 @@ def test_a_pydataset_hears_of_each_training_epoch_and_of_nothing_else():
     batches = Batches(X, y)
     classifier(max_epochs=3).fit(batches).predict(batches)
     assert batches.epochs == 3
+
+
+def test_weights_from_an_overridden_get_iterator_count():
+    weight = np.linspace(0, 2, 44)
+
+    class Net(KerasClassifier):
+        def get_iterator(self, dataset, training=False):
+            return loader(X, y, weight)
+
+    expected = classifier(iterator_train__shuffle=False).fit(X, y, weight)
+    assert_same_weights(Net(**expected.get_params()).fit(X, y), expected, 1e-6)
+
+
+def test_get_loss_encodes_the_users_labels():
+    net = classifier().fit(X, LABELS)
+    expected = log_loss(LABELS, net.predict_proba(X))
+    assert net.get_loss(net.forward(X), LABELS).item() == pytest.approx(expected, rel=1e-5)
 
 
 def test_a_map_dataset_can_be_split():

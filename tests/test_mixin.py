@@ -311,6 +311,13 @@ def test_50_fits_with_one_accelerator_leave_no_model_alive(make):
 
 
 @both_nets
+def test_a_launcher_with_several_processes_is_refused(make, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(NotImplementedError, match="2 processes"):
+        make().fit(X, y)
+
+
+@both_nets
 def test_a_fit_leaves_no_accelerate_state_behind(make):
     make(mixed_precision="bf16").fit(X, y).predict(X)
     assert Accelerator(cpu=True, mixed_precision="fp16").mixed_precision == "fp16"

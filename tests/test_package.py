@@ -2,6 +2,7 @@
 
 import doctest
 import importlib
+from pathlib import Path
 
 import skorch_keras_accel
 
@@ -55,3 +56,10 @@ def test_docstring_examples(name):
 def test_every_public_name_exists():
     for name in set(skorch_keras_accel.__all__) - {"__version__"}:
         assert getattr(skorch_keras_accel, name).__name__ == name
+
+
+def test_the_readme_example_runs():
+    readme = (Path(__file__).parents[1] / "README.md").read_text()
+    namespace = {"__name__": "readme"}
+    exec(readme.split("```python")[1].split("```")[0], namespace)
+    assert namespace["search"].best_score_ > 0.8

@@ -235,6 +235,10 @@ class TestTransformer:
         make_pipeline(net, LogisticRegression()).fit(X, y)
         assert_same_weights(net, KerasClassifier(self.embedder, **params).fit(X, y))
 
+    def test_as_many_classes_as_features_do_not_make_an_autoencoder(self):
+        net = KerasTransformer(self.embedder, layer="code", **QUIET).fit(X[:, :3], codes)
+        assert_same_weights(net, KerasClassifier(self.embedder, **QUIET).fit(X[:, :3], codes))
+
     def test_with_numbers_it_trains_as_a_regressor(self):
         X, y = regression()
         net = KerasTransformer(self.embedder, layer="code", **QUIET).fit(X, y)

@@ -286,6 +286,13 @@ class TestFromKeras:
         model.fit(X, y, batch_size=8, epochs=2, shuffle=False, verbose=0)
         assert_same_weights(net, model, 1e-4)
 
+    def test_an_average_that_never_began_does_not_replace_the_weights(self):
+        model = mlp((6,), 3)
+        model.compile(keras.optimizers.Adam(use_ema=True))
+        model.optimizer.build(model.trainable_weights)
+        net = KerasClassifier.from_keras(model, max_epochs=0).partial_fit(X, y)
+        assert_same_weights(net, model)
+
     def test_a_given_learning_rate_wins(self):
         model = self.trained(mlp((6,), 3), "sparse_categorical_crossentropy", y)
         net = KerasClassifier.from_keras(model, lr=0.0, **QUIET).partial_fit(X, y)

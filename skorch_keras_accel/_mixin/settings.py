@@ -11,12 +11,12 @@ from skorch.utils import to_tensor
 from torch.amp import GradScaler
 
 from .._checks import check_count
-from .._compat.accelerate import peek_process
+from .._compat.accelerate import default_device
 from .._random import CPU, Stream, draw_seed, seed_all, seeded
 from .._runtime import (
     Runtime,
     accelerator_defaults,
-    check_accelerator,
+    check_launch,
     check_precision,
     make_scaler,
 )
@@ -78,13 +78,8 @@ class Settings(NetBase):
             precision = defaults.get("mixed_precision", "no")
         if steps is None:
             steps = defaults.get("gradient_accumulation_steps", 1)
-        if training and self.accelerator is not None:
-            check_accelerator(self.accelerator)
-        elif training and (count := peek_process()[1]) > 1:
-            raise NotImplementedError(
-                f"This script runs as {count} processes, but nets train on one process only. "
-                "Start it with plain `python`."
-            )
+        if training:
+            check_launch(self.accelerator)
         runtime = Runtime(
             self._resolve_device(),
             check_precision(precision),
@@ -105,7 +100,7 @@ class Settings(NetBase):
             return self.accelerator.device
         if self._inherited.get("force_cpu"):
             return CPU
-        return peek_process()[0]
+        return default_device()
 
     def _torch_modules(self) -> list[torch.nn.Module]:
         parts = (getattr(self, name + "_", None) for name in self._modules + self._criteria)

@@ -1,4 +1,5 @@
 """The layers of `KerasNet`, each a subclass of the one before and each with one job:
 
-parameters, feeding (data), components (model, loss, optimizer), storing, stepping (the loop).
+parameters, reading (datasets), feeding (batches), components (model, loss, optimizer), storing
+(pickles and state files), stepping (the loop).
 """

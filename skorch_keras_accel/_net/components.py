@@ -206,6 +206,8 @@ class Components(Feeding):
             with self._current_init_context("optimizer"):
                 self.initialize_optimizer()
             self._forget_schedules()
+        if changed and self._placed_on is not None:
+            self._move_to(self._placed_on)
         self._outdated &= {"callbacks"} if self._runtime else set()
         return changed
 

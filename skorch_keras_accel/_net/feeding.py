@@ -1,61 +1,33 @@
-"""The way from a user's X and y to batches of tensors."""
+"""From datasets to batches of tensors, with encoded targets and weights."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import numpy as np
 from sklearn.utils import assert_all_finite
-from sklearn.utils.validation import validate_data
-from skorch.dataset import Dataset
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 
-from .._checks import check_count
 from .._compat import keras as keras_compat
-from .._data import arrays, datasets, loading, split
+from .._data import arrays, datasets, loading
 from .._data.arrays import map_arrays
-from .._data.datasets import Batched, Block, Rows
+from .._data.datasets import Batched, Rows
 from .._data.loading import Batch, Loader
 from .._keras import losses, probe
-from .._targets import Labels, Targets, Values
-from .parameters import Parameters
+from .reading import Reading
 
 #: The options of `iterator_train` and `iterator_valid` that whole-batch loading covers.
 FAST_OPTIONS = {"batch_size", "shuffle", "drop_last"}
-FEATURES = ("n_features_in_", "feature_names_in_")
 Weighting = Callable[[Any, Any], Any]
 
 
-class Feeding(Parameters):
-    """Checks data, splits it and loads it."""
+class Feeding(Reading):
+    """Loads batches."""
 
-    _targets: Targets
-    #: Arrays of no rows, shaped like the X that the net was built for.
-    _like: Any = None
     #: For a table that feeds several inputs: the column of each, by name.
     _input_columns: dict[str, int] | None = None
     _float_dtype = "float32"
-
-    # What the task estimators define
-
-    def _check_y(self, y: Any) -> Any:
-        """Return y as arrays."""
-        return None if y is None else arrays.check_targets(y)
-
-    def _require_y(self, y: Any) -> None:
-        if y is None:
-            raise ValueError(
-                f"{type(self).__name__} requires y to be passed, but the target y is None."
-            )
-
-    def _telling_targets(self, dataset: Any) -> Any:
-        """Return as many of a dataset's targets as it takes to know what they are like."""
-        return self._first_block(dataset)[1]
-
-    def _learn_targets(self, y: Any, classes: Any) -> Targets:
-        """Return the targets of a new model. `y` is None where there are no data."""
-        return Values(probe.describe(y))
 
     def _class_weighting(self, y: Any, weight: Any) -> Callable[[Any], np.ndarray] | None:
         """Return a function from labels to weights, given those of the training rows."""
@@ -64,168 +36,10 @@ class Feeding(Parameters):
     def _has_class_weight(self) -> bool:
         return False
 
-    # Reading
-
-    def _read(self, X: Any, y: Any, weight: Any, *, reset: bool, suffix: str = "") -> Any:
-        """Return a dataset of checked data."""
-        if (dataset := datasets.as_dataset(X)) is not None:
-            if weight is not None:
-                raise ValueError(
-                    f"sample_weight{suffix} cannot be matched to the rows of a dataset. Let the "
-                    "dataset give (x, y, sample_weight)."
-                )
-            first_y = self._first_block(dataset)[1]
-            if first_y is None and y is not None:
-                raise ValueError(f"y{suffix} cannot be matched to a dataset. Let it give (x, y).")
-            if first_y is None:
-                self._check_y(None)
-            if reset:
-                self._forget_features()
-            return dataset
-        features, y = self._check_X(X, reset, "X" + suffix), self._check_y(y)
-        n_rows = arrays.count_rows(**{"X" + suffix: features, "y" + suffix: y})
-        if weight is not None:
-            weight = arrays.check_weights(weight, n_rows, "sample_weight" + suffix)
-        return self._dataset(features, y, weight)
-
-    def _check_X(self, X: Any, reset: bool, name: str = "X") -> Any:
-        if not reset and isinstance(self._like, dict) and hasattr(X, "columns"):
-            X = {name: X[name] for name in X.columns}
-        if is_table := hasattr(X, "columns"):
-            validate_data(self, X, reset=reset, skip_check_array=True)
-        features = arrays.check_features(X, name)
-        if isinstance(features, dict):
-            if reset:
-                self._forget_features()
-            elif isinstance(self._like, dict) and features.keys() != self._like.keys():
-                raise ValueError(
-                    f"{name} has the keys {list(features)}, but the net was built for "
-                    f"{list(self._like)}."
-                )
-        # In a fit, scoring callbacks hand back rows of a table as the bare array made of it.
-        elif not is_table and (reset or not (self._takes_any_length() or self._runtime)):
-            validate_data(self, features, reset=reset, skip_check_array=True)
-        return features
-
-    def _takes_any_length(self) -> bool:
-        declared = probe.declared_inputs(self.module_)
-        return len(declared) == 1 and declared[0].shape[1:2] == (None,)
-
-    def _forget_features(self) -> None:
-        for name in FEATURES:
-            self.__dict__.pop(name, None)
-
-    def _dataset(self, X: Any, y: Any, weight: Any) -> Any:
-        if self.dataset is Dataset and not self.get_params_for("dataset"):
-            return Rows(X, y, weight)
-        if weight is not None:
-            raise ValueError(
-                "sample_weight cannot be combined with a custom `dataset`. Let the dataset give "
-                "(x, y, sample_weight)."
-            )
-        return super().get_dataset(X, y)
-
-    def get_dataset(self, X: Any, y: Any = None) -> Any:
-        """Return a torch dataset of X and y."""
-        if (dataset := datasets.as_dataset(X)) is not None:
-            return dataset
-        features = self._check_X(X, reset=False)
-        return self._dataset(features, None if y is None else self._check_y(y), None)
-
-    def _first_block(self, dataset: Any) -> Block:
-        if isinstance(dataset, Rows):
-            return dataset.block(np.arange(1))
-        for block in self._reader(dataset, None)():
-            return block
-        raise ValueError("The dataset has no rows.")
-
-    def _column(self, dataset: Any, index: int) -> Any:
-        """Return all targets (1) or all sample weights (2) of a dataset, or None."""
-        below, rows = datasets.resolve(dataset)
-        if isinstance(below, Rows):
-            column = (below.X, below.y, below.weight)[index]
-            return column if rows is None else datasets.take(column, rows)
-        if self._first_block(dataset)[index] is None:
-            return None
-        blocks = self._reader(dataset, None)()
-        return map_arrays(lambda *parts: np.concatenate(parts), *[each[index] for each in blocks])
-
-    # Splitting
-
-    def get_split_datasets(self, X: Any, y: Any = None, **fit_params: Any) -> tuple[Any, Any]:
-        """Return the training and the validation dataset, as `train_split` says."""
-        dataset, chosen = self.get_dataset(X, y), self.train_split
-        if isinstance(chosen, str):
-            chosen = split.AUTO_FRACTION if self._needing_validation() else None
-        if fit_params and not callable(chosen):
-            raise ValueError(
-                f"{', '.join(fit_params)} has no effect with train_split={self.train_split!r}. "
-                "Use a splitter such as ValidSplit(GroupKFold())."
-            )
-        if not chosen:
-            return dataset, None
-        if callable(chosen):
-            if hasattr(chosen, "cv"):
-                split.check_splittable(dataset)
-            return chosen(dataset, *(() if y is None else (y,)), **fit_params)
-        split.check_splittable(dataset)
-        is_labels = isinstance(self._targets, Labels) and self._targets.indicator_dtype is None
-        train, valid = split.hold_out(
-            dataset, chosen, self._column(dataset, 1) if is_labels else None
-        )
-        return train, valid
-
-    def _needing_validation(self) -> list[str]:
-        """Return the names of the user's callbacks that need validation scores."""
-        defaults = dict(self._default_callbacks)
-        own = [(name, each) for name, each in self.callbacks_ if name not in defaults]
-        return [
-            name for name, each in own if split.needs_validation(getattr(each, "callback", each))
-        ]
-
-    # Loading
-
     def get_iterator(self, dataset: Any, training: bool = False) -> Loader:
         """Return the batches of a dataset, with encoded targets and weights."""
         convert = partial(self._batch, weighting=self._weighting(dataset, training))
         return self._loader(dataset, training, convert)
-
-    def _options(self, dataset: Any, training: bool | None) -> dict[str, Any]:
-        """Return a loader's arguments. `training=None` reads all rows, in order."""
-        name = "iterator_train" if training else "iterator_valid"
-        options = {"batch_size": self.batch_size, **self.get_params_for(name)}
-        if options["batch_size"] == -1:
-            options["batch_size"] = len(dataset)
-        check_count(name + "__batch_size", options["batch_size"], 1)
-        is_stream = isinstance(dataset, IterableDataset) and not isinstance(dataset, Batched)
-        if training is None:
-            options = {
-                k: v for k, v in options.items() if k not in ("shuffle", "drop_last", "sampler")
-            }
-        elif (
-            training
-            and self.iterator_train is DataLoader
-            and not is_stream
-            and "sampler" not in options
-        ):
-            options.setdefault("shuffle", True)
-        return {"iterator": getattr(self, name), **options}
-
-    def _reader(self, dataset: Any, training: bool | None) -> Callable[[], Iterator[Block]]:
-        """Return a function that yields a dataset's batches as arrays, through a torch loader."""
-        options = self._options(dataset, training)
-        iterator = options.pop("iterator")
-        if not isinstance(dataset, Batched):
-            loader = iterator(dataset, **options)
-            return lambda: datasets.unpack(loader, dataset)
-        if unused := options.keys() - {"batch_size", "shuffle"}:
-            raise ValueError(
-                f"The iterator option {unused.pop()!r} cannot be applied to a PyDataset or a "
-                "DataLoader, which makes its own batches."
-            )
-        return lambda: datasets.unpack(
-            dataset.epoch(options.get("shuffle", False), training is not None), dataset
-        )
 
     def _loader(self, dataset: Any, training: bool | None, convert: Callable[..., Batch]) -> Loader:
         below, rows = datasets.resolve(dataset)

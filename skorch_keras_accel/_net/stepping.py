@@ -1,4 +1,4 @@
-"""The training loop of a Keras net, and its choice of engine."""
+"""The steps and the training loop of a Keras net."""
 
 import warnings
 from collections.abc import Iterable, Iterator
@@ -7,32 +7,29 @@ from functools import partial
 from typing import Any, Self
 
 import keras
+import numpy as np
 import torch
-from accelerate import Accelerator
 from accelerate.utils import convert_to_fp32
-from skorch.callbacks import LRScheduler
-from skorch.callbacks.scoring import ScoringBase
 
 from .._accumulation import n_rows
 from .._checks import check_count
 from .._compat import keras as keras_compat
 from .._data import datasets
+from .._data.arrays import leaves
 from .._data.loading import Batch
 from .._engine.own_step import run_own_step, scalars, summarize
 from .._engine.steps import Engine
-from .._engine.tracer import Tracer
-from .._keras import compiling, losses, probe, storage
+from .._keras import compiling, losses, probe
 from .._keras.optimizer import KerasOptimizer, unwrapped
 from .._keras.variables import apply_constraints
 from .._mixin.updates import Step
 from .._runtime import Runtime
-from ..callbacks._bridge import BATCH_HOOKS, KerasCallback, adapted, implements, may_change_model
+from ..callbacks._bridge import BATCH_HOOKS, KerasCallback, adapted, may_change_model
+from . import choice
 from .storing import Storing
 
 #: A subclass that overrides one of these may run Python that a replay would skip.
 STEP_METHODS = ("train_step", "train_step_single", "validation_step", "infer", "get_loss")
-#: Recording costs about as much as this many eager steps save.
-FEWEST_STEPS = 16
 
 
 class Stepping(Storing):
@@ -56,19 +53,15 @@ class Stepping(Storing):
         """Return the loss of one batch, with its sample weights and the model's penalties."""
         model, runtime = self.module_, self._runtime
         window = runtime and runtime.window
-        batch = window.batches[window.position] if window else None
-        if isinstance(batch, Batch) and y_true is batch[1]:
-            y_true = batch.target  # An overridden step has unpacked the user's labels.
-        weight = getattr(batch, "weight", None)
+        weight = window.batches[window.position].weight if window else None
+        if any(isinstance(each, np.ndarray) for each in leaves(y_true)):
+            y_true = self._tensors(self._targets.encode(X, y_true))  # The user's own labels.
         if compiling.is_torch_criterion(self.criterion_):
-            if (
-                isinstance(self.criterion_, torch.nn.NLLLoss)
-                and getattr(self._targets, "head", "") == "softmax"
-            ):
+            has_softmax = getattr(self._targets, "head", None) == "softmax"
+            if has_softmax and isinstance(self.criterion_, torch.nn.NLLLoss):
                 y_pred = (y_pred + torch.finfo(y_pred.dtype).eps).log()  # As skorch does.
-            return losses.torch_loss(self.criterion_, y_pred, y_true, weight) + losses.penalty(
-                model
-            )
+            loss = losses.torch_loss(self.criterion_, y_pred, y_true, weight)
+            return loss + losses.penalty(model)
         # CUDA's autocast forbids the kernel behind Keras's binary cross-entropy.
         with runtime.no_autocast() if runtime and runtime.device.type == "cuda" else nullcontext():
             return keras_compat.compute_loss(model, X, y_true, y_pred, weight, training)
@@ -89,8 +82,6 @@ class Stepping(Storing):
                 apply_constraints(each for each in trained if each.value.grad is not None)
 
     def _own_step(self, batch: Any, training: bool) -> Step:
-        batch = self._as_batch(batch)
-        self._current_engine().refresh()
         step = run_own_step(self.module_, batch, training)
         batch.measured = True
         if not training and probe.overrides(self.module_, "call"):
@@ -127,12 +118,8 @@ class Stepping(Storing):
         return Batch(self._inputs(x), None) if len(batch) == 1 else self._batch(x, y, weight)
 
     def _loss_divisor(self, batch: Any) -> float | None:
-        batch = self._as_batch(batch)
-
         def masks() -> list[Any]:
-            return (
-                [] if not self._masks_output else probe.masks(probe.trial(self.module_, batch[0]))
-            )
+            return probe.masks(probe.trial(self.module_, batch[0]) if self._masks_output else None)
 
         return losses.divisor(self.criterion_, batch.target, batch.weight, n_rows(batch), masks)
 
@@ -149,7 +136,7 @@ class Stepping(Storing):
             batches = self.get_iterator(train, training=True)
             valid_batches = None if valid is None else self.get_iterator(valid, training=False)
             steps = self._step_functions(runtime)
-            n_steps = epochs * (_length(batches) or FEWEST_STEPS)
+            n_steps = epochs * (_length(batches) or choice.FEWEST_STEPS)
             self._start_engine(runtime, n_steps, fit_params, batches)
             try:
                 for _ in range(epochs - runtime.resumed_epochs):
@@ -176,7 +163,9 @@ class Stepping(Storing):
         if engine.has_metrics:
             self.module_.reset_metrics()
         self._own_logs: list[tuple[int, dict[str, Any]]] = []
-        super().run_single_epoch(iterator, training, prefix, step_fn, **fit_params)
+        super().run_single_epoch(
+            map(self._as_batch, iterator), training, prefix, step_fn, **fit_params
+        )
         own = self.__dict__.pop("_own_logs")
         for name, value in (summarize(own) if own else self._metric_results()).items():
             self.history.record(f"{prefix}_{name}", value)
@@ -192,7 +181,7 @@ class Stepping(Storing):
     ) -> None:
         if "logs" in kwargs:
             self._own_logs.append((n_rows(batch), kwargs["logs"]))
-        elif isinstance(batch, Batch):
+        else:
             self._current_engine().measure(batch, kwargs["y_pred"])  # If the step has not.
 
     def notify(self, method_name: str, **cb_kwargs: Any) -> None:
@@ -226,96 +215,30 @@ class Stepping(Storing):
                     if isinstance(callback, KerasCallback):
                         callback.release()
 
-    # The choice of engine
+    # The engine
 
     def _step_functions(self, runtime: Runtime) -> tuple[Any, Any]:
         model = self.module_
         train, valid = self.train_step, self.validation_step
         if probe.overrides(model, "train_step"):
-            self._check_own_step(runtime)
+            choice.check_own_step(self, runtime, self._overridden(STEP_METHODS))
             train = partial(self._own_step, training=True)
         if probe.overrides(model, "test_step"):
             valid = partial(self._own_step, training=False)
         return train, valid
 
-    def _check_own_step(self, runtime: Runtime) -> None:
-        """Refuse what needs a say in the update, when the model makes that update itself."""
-        callbacks = [callback for _, callback in self.callbacks_]
-        own_optimizers = len(storage.optimizers_of(self.module_)) > 1
-        sets_optimizer = (
-            self.lr is not None or self.optimizer is not None or self.get_params_for("optimizer")
-        )
-        conflicts = {
-            "gradient_accumulation_steps": runtime.accumulation > 1,
-            "mixed_precision='fp16' or a GradScaler": runtime.scaler is not None,
-            "a torch optimizer": not isinstance(self.optimizer_, KerasOptimizer),
-            "a torch criterion": compiling.is_torch_criterion(self.criterion_),
-            "lr or optimizer, since it has optimizers of its own": own_optimizers
-            and sets_optimizer,
-            "an overridden step method of the net": self._overridden(STEP_METHODS),
-        }
-        for callback in callbacks:
-            scores_batches = (
-                isinstance(callback, ScoringBase) and callback.on_train and callback.use_caching
-            )
-            schedules = own_optimizers and isinstance(callback, LRScheduler)
-            conflicts[f"the callback {type(callback).__name__}"] = (
-                implements(callback, "on_grad_computed") or scores_batches or schedules
-            )
-        if refused := [name for name, applies in conflicts.items() if applies]:
-            raise ValueError(
-                f"{type(self.module_).__name__} has its own train_step, which cannot be combined "
-                f"with {' or with '.join(refused)}. Remove that, or override compute_loss instead."
-            )
-
     def _overridden(self, methods: Iterable[str]) -> list[str]:
-        own = (
-            name
-            for name in methods
-            if name in self.__dict__ or getattr(type(self), name) is not getattr(Stepping, name)
-        )
-        return list(own)
+        def is_ours(name: str) -> bool:
+            return name not in self.__dict__ and getattr(type(self), name) is getattr(
+                Stepping, name
+            )
 
-    def _obstacle(self) -> str | None:
-        """Return why the step cannot be traced, as far as that is known before it runs."""
-        model = self.module_
-        if model.run_eagerly:
-            return "the model was compiled with run_eagerly=True"
-        if probe.overrides(model, "train_step"):
-            return f"{type(model).__name__} overrides train_step"
-        if overridden := self._overridden(STEP_METHODS):
-            return f"{type(self).__name__} overrides {overridden[0]}"
-        if (
-            self.accelerator is not None
-            and type(self.accelerator).backward is not Accelerator.backward
-        ):
-            return "the accelerator overrides backward"
-        if torch.is_autocast_enabled(self._current_runtime().device.type):
-            return "fit was called inside torch.autocast"
-        return None
+        return [name for name in methods if not is_ours(name)]
 
     def _start_engine(
         self, runtime: Runtime, n_steps: int, options: dict[str, Any], batches: Any
     ) -> None:
-        if self.compile and self.engine == "eager":
-            raise ValueError("compile=True applies to the traced step. Use it with engine='auto'.")
-        tracer = Tracer(
-            roots=[self.module_, self.criterion_, options],
-            demand="engine='traced'"
-            if self.engine == "traced"
-            else "compile=True"
-            if self.compile
-            else None,
-            compiler=partial(torch.compile, **{"dynamic": False, **self.get_params_for("compile")})
-            if self.compile
-            else None,
-        )
-        if self.engine == "eager":
-            tracer.give_up("engine='eager'")
-        elif obstacle := self._obstacle():
-            tracer.give_up(obstacle)
-        elif n_steps < FEWEST_STEPS and tracer.demand is None:
-            tracer.give_up(f"a fit of fewer than {FEWEST_STEPS} steps is over before tracing pays")
+        tracer = choice.make_tracer(self, self._overridden(STEP_METHODS), n_steps, options)
         if isinstance(self.optimizer_, KerasOptimizer):
             self.optimizer_.fuse = self.engine != "eager"
         engine = self._engine = Engine(self, runtime, tracer)
@@ -334,8 +257,10 @@ class Stepping(Storing):
         self.engine_reason_ = engine.tracer.obstacle
         self.engine_ = "traced" if self.engine_reason_ is None else "eager"
         optimizer = unwrapped(self.module_.optimizer)
-        if optimizer is not None and optimizer.built:
-            optimizer.finalize_variable_values(keras_compat.built_on(optimizer))  # For use_ema.
+        if optimizer is not None and (engine.runtime.n_updates or engine.runtime.resumed_epochs):
+            trained = keras_compat.built_on(optimizer)
+            if trained:
+                optimizer.finalize_variable_values(trained)  # For use_ema.
 
 
 def _length(batches: Any) -> int | None:

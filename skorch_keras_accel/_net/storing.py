@@ -14,7 +14,7 @@ from .._random import seeded
 from .._state.plain import from_plain, to_plain
 from ..callbacks._bridge import KerasCallback
 from .components import Components
-from .feeding import FEATURES
+from .reading import FEATURES
 
 
 class Storing(Components):

@@ -1,0 +1,77 @@
+"""Which way a fit can take: traced, eager, or through the model's own `train_step`."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from skorch.callbacks import LRScheduler
+from skorch.callbacks.scoring import ScoringBase
+
+from .._engine.tracer import Tracer
+from .._keras import compiling, probe, storage
+from .._keras.optimizer import KerasOptimizer
+from .._runtime import Runtime
+from ..callbacks._bridge import implements
+
+#: Recording costs about as much as this many eager steps save.
+FEWEST_STEPS = 16
+
+
+def make_tracer(net: Any, overridden: list[str], n_steps: int, options: dict[str, Any]) -> Tracer:
+    """Return a tracer, which has given up already if it is known that it should."""
+    demand = "engine='traced'" if net.engine == "traced" else None
+    compiler = None
+    if net.compile:
+        demand = "compile=True"
+        compiler = partial(torch.compile, **{"dynamic": False, **net.get_params_for("compile")})
+    tracer = Tracer([net.module_, net.criterion_, options], demand, compiler)
+    if obstacle := _obstacle(net, overridden):
+        tracer.give_up(obstacle)
+    elif n_steps < FEWEST_STEPS and demand is None:
+        tracer.give_up(f"a fit of fewer than {FEWEST_STEPS} steps is over before tracing pays")
+    return tracer
+
+
+def _obstacle(net: Any, overridden: list[str]) -> str | None:
+    model, accelerator = net.module_, net.accelerator
+    if net.engine == "eager":
+        return "the net has engine='eager'"
+    if model.run_eagerly:
+        return "the model was compiled with run_eagerly=True"
+    if probe.overrides(model, "train_step"):
+        return f"{type(model).__name__} overrides train_step"
+    if overridden:
+        return f"{type(net).__name__} overrides {overridden[0]}"
+    if accelerator is not None and type(accelerator).backward is not Accelerator.backward:
+        return "the accelerator overrides backward"
+    if torch.is_autocast_enabled(net._runtime.device.type):
+        return "fit was called inside torch.autocast"
+    return None
+
+
+def check_own_step(net: Any, runtime: Runtime, overridden: list[str]) -> None:
+    """Refuse what needs a say in the update, when the model makes that update itself."""
+    has_optimizers = len(storage.optimizers_of(net.module_)) > 1
+    chosen = net.lr is not None or net.optimizer is not None or net.get_params_for("optimizer")
+    conflicts = {
+        "gradient_accumulation_steps": runtime.accumulation > 1,
+        "mixed_precision='fp16' or a GradScaler": runtime.scaler is not None,
+        "a torch optimizer": not isinstance(net.optimizer_, KerasOptimizer),
+        "a torch criterion": compiling.is_torch_criterion(net.criterion_),
+        "lr or optimizer, since it has optimizers of its own": has_optimizers and chosen,
+        "an overridden step method of the net": overridden,
+    }
+    refused = [name for name, applies in conflicts.items() if applies]
+    for name, callback in net.callbacks_:
+        needs_output = (
+            isinstance(callback, ScoringBase) and callback.on_train and callback.use_caching
+        )
+        schedules = has_optimizers and isinstance(callback, LRScheduler)
+        if implements(callback, "on_grad_computed") or needs_output or schedules:
+            refused.append(f"the callback {name}")
+    if refused:
+        raise ValueError(
+            f"{type(net.module_).__name__} has its own train_step, which cannot be combined with "
+            f"{' or with '.join(refused)}. Remove that, or override compute_loss instead."
+        )

@@ -292,6 +292,59 @@ def test_a_lambda_that_uses_the_models_own_weights():
     assert_copies_train_alike(classifier(tied).fit(X, y))
 
 
+def test_a_sublayer_that_two_parts_of_an_instance_share():
+    class Sharing(keras.Model):
+        def __init__(self, units):
+            super().__init__()
+            self.dense = layers.Dense(6)
+            self.again, self.head = Residual(self.dense), layers.Dense(units)
+
+        def call(self, x):
+            return self.head(self.dense(self.again(x)))
+
+    model = Sharing(3)
+    model(X)
+    net = classifier(model).initialize(X, y)
+    assert net.module_.again.inner is net.module_.dense
+    assert_same_weights(net, model)
+    assert_copies_train_alike(net.fit(X, y))
+
+
+ACTIVATION = "relu"
+
+
+def from_a_global(needs_recipe):
+    extra = [layers.Lambda(lambda x: x)] if needs_recipe else []
+    return keras.Sequential([keras.Input((6,)), layers.Dense(3, ACTIVATION), *extra])
+
+
+@pytest.mark.parametrize("needs_recipe", [False, True])
+def test_a_changed_environment_never_changes_a_stored_model(needs_recipe, monkeypatch):
+    keras.config.set_dtype_policy("mixed_bfloat16")
+    try:
+        net = classifier(from_a_global, module__needs_recipe=needs_recipe).fit(X, y)
+        stored = pickle.dumps(net)
+    finally:
+        keras.config.set_dtype_policy("float32")
+    np.testing.assert_array_equal(pickle.loads(stored).predict_proba(X), net.predict_proba(X))
+    monkeypatch.setitem(globals(), "ACTIVATION", "tanh")
+    if needs_recipe:
+        with pytest.raises(ValueError, match="activation relu, and now has tanh"):
+            pickle.loads(stored)
+    else:
+        np.testing.assert_array_equal(pickle.loads(stored).predict_proba(X), net.predict_proba(X))
+
+
+@pytest.mark.parametrize("optimizer", ["adam", torch.optim.Adam])
+def test_variables_that_a_fitted_model_gains_are_trained(optimizer):
+    net = classifier(optimizer=optimizer).fit(X, y)
+    hidden = net.module_.get_layer("hidden")
+    hidden.enable_lora(2)
+    assert_copies_train_alike(net)
+    assert hidden.lora_kernel_b.numpy().all()
+    assert_copies_train_alike(net)
+
+
 def test_changes_to_a_fitted_model_are_kept():
     net = classifier(module__dropout=0.5, module__norm=True).fit(X, y)
     net.module_.get_layer("drop").rate = 0.0

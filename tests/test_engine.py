@@ -276,6 +276,16 @@ def imports_numpy_late(x):
     return x * (0.5 if numpy.random.rand() < 0.2 else 1.0)
 
 
+class NumpyInBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * float(gradient.cpu().numpy().max() < 0.1)
+
+
 def as_layer(function):
     return lambda: layers.Lambda(function, output_shape=lambda shape: shape)
 
@@ -287,6 +297,11 @@ UNTRACEABLE = {
     "numpy": (as_layer(lambda x: x * float(ops.convert_to_numpy(x).max() > 0)), "out of a tensor"),
     "list": (as_layer(lambda x: x * (x.tolist()[0][0] > -2)), "out of a tensor"),
     "rebuilt": (as_layer(lambda x: x * torch.tensor([x[0, 0].detach()]).abs()), "out of a tensor"),
+    "split": (
+        as_layer(lambda x: x * x.tensor_split((x[0, :1] > 0.9).long().cpu() + 1, 1)[0].sum()),
+        "out of a tensor",
+    ),
+    "backward": (as_layer(lambda x: NumpyInBackward.apply(x)), "out of a tensor"),
     "numpy random": (as_layer(lambda x: x * (0.5 + (np.random.rand() < 0.8))), "np.random.rand"),
     "python random": (as_layer(lambda x: x * (0.5 + (random.random() < 0.8))), "random.random"),
     "clock": (as_layer(lambda x: x * (time.time() > 0)), "time.time"),

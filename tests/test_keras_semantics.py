@@ -182,6 +182,24 @@ def test_a_mixed_float16_policy_trains_as_in_keras(engine):
     assert_same_weights(net, model, 1e-3)
 
 
+@engines
+def test_torchs_own_training_flag_is_set_as_in_keras(engine):
+    class Model(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.dense = layers.Dense(3, "softmax")
+
+        def call(self, x):
+            return self.dense(2 * x if self.training else x)
+
+    model = Model()
+    model(X)
+    net = our_fit(model, X, y, optimizer="sgd", engine=engine)
+    keras_fit(model, X, y, "sgd")
+    assert_same_weights(net, model, 1e-6)
+    np.testing.assert_allclose(net.predict(X), model.predict(X, verbose=0), atol=1e-6)
+
+
 def masked_tagger():
     embedding = layers.Embedding(12, 6, mask_zero=True)
     dense = layers.Dense(3, "softmax", kernel_regularizer=keras.regularizers.L2(0.1))

@@ -8,9 +8,10 @@ from typing import Any
 import keras
 import torch
 from keras.src.backend.common import get_keras_mask, global_state
+from keras.src.saving.serialization_lib import ObjectSharingScope
 from keras.src.utils.python_utils import is_default
 
-__all__ = ["get_keras_mask", "is_default"]
+__all__ = ["ObjectSharingScope", "get_keras_mask", "is_default"]
 
 #: Attributes in which Keras keeps its books. They have no say in what a model computes.
 BOOKKEEPING = frozenset(

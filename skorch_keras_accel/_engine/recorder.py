@@ -30,10 +30,11 @@ ESCAPES = {
     *(torch.Tensor.numpy, torch.Tensor.tolist, torch.Tensor.__array__, torch.Tensor.__dlpack__),
     *(torch.Tensor.__repr__, torch.Tensor.__format__, torch.Tensor.data.__set__),  # type: ignore[attr-defined]
 }
+INDEX_DTYPES = (torch.int32, torch.int64)
 CONSTRUCTORS = {torch.tensor, torch.as_tensor, torch.asarray, torch.Tensor.new_tensor}
 
 
-@dataclass
+@dataclass(eq=False)
 class Memory:
     """What is known of one storage, and so of all views of it."""
 
@@ -77,6 +78,8 @@ class _Recorder(TorchDispatchMode):
         self.recording = Recording()
         self.nodes: Any = WeakIdKeyDictionary()
         self.memories: Any = WeakIdKeyDictionary()
+        #: For each operator of the torch function in progress, the memories that it read.
+        self.reads: list[list[Memory]] = []
         for tensor in inputs:
             self.memory_of(tensor)
             self.bind(tensor, self.recording.graph.placeholder("x"), live=True)
@@ -151,7 +154,8 @@ class _Recorder(TorchDispatchMode):
 
         node = graph.call_function(op, arguments, options)
         is_random = torch.Tag.nondeterministic_seeded in op.tags
-        reads_live = any(each.meta["memory"].live for each in node.all_input_nodes)
+        self.reads.append([each.meta["memory"] for each in node.all_input_nodes])
+        reads_live = any(memory.live for memory in self.reads[-1])
         live = is_random or (reads_live and op.overloadpacket not in SHAPE_ONLY)
         written = written_arguments(op, args, kwargs)
         for tensor in written:
@@ -199,4 +203,15 @@ class _EscapeWatch(TorchFunctionMode):
         for value in read:
             if isinstance(value, torch.Tensor) and self.recorder.memory_of(value).live:
                 self.recorder.refuse(f"it takes values out of a tensor (through {func.__name__})")
-        return func(*args, **kwargs or {})
+        recorder = self.recorder
+        given = (
+            each for each in (*args, *(kwargs or {}).values()) if isinstance(each, torch.Tensor)
+        )
+        indices = [recorder.memory_of(each) for each in given if each.dtype in INDEX_DTYPES]
+        recorder.reads.clear()
+        result = func(*args, **kwargs or {})
+        # Some functions, such as `tensor_split`, read sizes straight from a tensor's memory.
+        unread = set(indices).difference(*recorder.reads) if recorder.reads else ()
+        if any(memory.live for memory in unread):
+            recorder.refuse(f"it takes values out of a tensor (through {func.__name__})")
+        return result

@@ -6,6 +6,7 @@ from typing import Any
 import keras
 import torch
 from accelerate.utils import convert_to_fp32
+from torch.autograd.graph import get_gradient_edge
 
 from .._compat import keras as keras_compat
 from .._data.arrays import leaves
@@ -127,10 +128,12 @@ class Engine:
         loss, y_pred = self._forward(batch, training, options)
         gradients = {}
         if training and self._is_trainable(loss):
+            objective = self._objective(loss, *factors)
+            # Given tensors, `grad` would hide the Python of a custom backward from the recorder.
+            start, *ends = map(get_gradient_edge, (objective, *self.params))
             with self.runtime.no_autocast():
-                found = torch.autograd.grad(
-                    self._objective(loss, *factors), self.params, allow_unused=True
-                )
+                seed = torch.ones_like(objective)
+                found = torch.autograd.grad([start], ends, [seed], allow_unused=True)
             gradients = {p: g for p, g in zip(self.params, found, strict=True) if g is not None}
         y_pred = _for_callbacks(y_pred)
         structure = (

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial, reduce
+from itertools import zip_longest
 from types import FunctionType
 from typing import Any
 
@@ -13,7 +14,7 @@ import cloudpickle
 import keras
 
 from .._compat import keras as keras_compat
-from . import probe
+from . import probe, settings
 from .anatomy import Assembler, dissected
 from .reach import home, is_library, walk
 
@@ -59,7 +60,11 @@ def candidates(
     """
     if recipe is not None:
         yield partial(_from_config, model, inputs, by_value=False)
-        yield lambda: {"recipe": freeze(recipe), "inputs": inputs}
+        yield lambda: {
+            "recipe": freeze(recipe),
+            "policy": model.dtype_policy.name,
+            "inputs": inputs,
+        }
     yield partial(_from_config, model, inputs, by_value=True)
     yield partial(_from_config, model, inputs, by_value=True, freeze=freeze)
 
@@ -67,15 +72,43 @@ def candidates(
 def build(plan: Blueprint, thaw: Callable[[Any], Any]) -> Any:
     if "recipe" in plan:
         builder, arguments = thaw(plan["recipe"])
-        model = builder(**arguments)
+        with _dtype_policy(plan["policy"]):
+            model = builder(**arguments)
     else:
         config, objects = copy.deepcopy(plan["config"]), thaw(plan["objects"])
         for name in plan["dissected"]:
             objects[name] = Assembler(objects[name], copy.deepcopy(plan["parts"]), thaw)
-        model = keras.saving.deserialize_keras_object(config, objects, safe_mode=False)
+        with keras_compat.ObjectSharingScope():
+            model = keras.saving.deserialize_keras_object(config, objects, safe_mode=False)
     if plan["inputs"] is not None:
         probe.create_variables(model, plan["inputs"])
+    if "recipe" in plan:
+        # The first build is the trial when storing; the function may be edited before the next.
+        _check_unchanged(
+            plan.setdefault("outline", settings.outline(model)), settings.outline(model)
+        )
     return model
+
+
+def _check_unchanged(stored: list[dict[str, str]], built: list[dict[str, str]]) -> None:
+    for then, now in zip_longest(stored, built, fillvalue={"class": "nothing"}):
+        for key in then.keys() & now.keys():
+            if then[key] != now[key]:
+                raise ValueError(
+                    f"The net's build function has changed since it was stored: a {then['class']} "
+                    f"had the {key} {then[key]}, and now has {now[key]}. Restore the function and "
+                    "the globals that it uses."
+                )
+
+
+@contextmanager
+def _dtype_policy(name: str) -> Iterator[None]:
+    before = keras.config.dtype_policy()
+    keras.config.set_dtype_policy(name)
+    try:
+        yield
+    finally:
+        keras.config.set_dtype_policy(before)
 
 
 def _from_config(
@@ -89,7 +122,8 @@ def _from_config(
     custom = [each for each in custom if not home(each).startswith("keras.")]
     with _marking, _named_lambdas(custom), dissected(opaque, freeze or id) as parts:
         objects = {keras.saving.get_registered_name(each): each for each in custom}
-        config = keras.saving.serialize_keras_object(keras_compat.uncompiled_view(model))
+        with keras_compat.ObjectSharingScope():
+            config = keras.saving.serialize_keras_object(keras_compat.uncompiled_view(model))
     config = _uncompiled(config)
     named = set(_strings(config))
     objects = {name: obj for name, obj in objects.items() if name in named}

@@ -1,6 +1,7 @@
-"""A model's layers as a state file sees them: their kinds, and attributes that training changes."""
+"""A model's layers as stored state sees them: their kinds, and attributes that training changes."""
 
 from collections.abc import Iterator
+from types import FunctionType
 from typing import Any
 
 import keras
@@ -25,6 +26,17 @@ def kinds(model: Any) -> list[str]:
     for layer in visible_layers(model):
         activation = getattr(getattr(layer, "activation", None), "__name__", None)
         found.append(type(layer).__name__ + (f"({activation})" if activation else ""))
+    return found
+
+
+def outline(model: Any) -> list[dict[str, str]]:
+    """Describe each layer by its class, its simple public settings and its functions' names."""
+    found = []
+    for layer in visible_layers(model):
+        public = {k: v for k, v in own_attributes(layer).items() if k[0] != "_" and k != "name"}
+        simple = {k: repr(v) for k, v in public.items() if isinstance(v, int | float | str)}
+        functions = {k: v.__name__ for k, v in public.items() if isinstance(v, FunctionType)}
+        found.append({**simple, **functions, "class": type(layer).__name__})
     return found
 
 

@@ -57,6 +57,7 @@ class Components(Feeding):
             )
         probe.create_variables(model, self._described_inputs())
         self._compiled_with = keras_compat.compile_arguments(model)
+        self._n_learnable = len(variables.learnable(model))
         self._initial_numbers = settings.numbers(model)
         y_pred = self._trial_output()
         self._masks_output = bool(probe.masks(y_pred))
@@ -177,7 +178,9 @@ class Components(Feeding):
             found.set_params(**{key: value})
             return True
         option = "lr" if name in ("lr", "optimizer__learning_rate") else option
-        if prefix not in ("lr", "optimizer") or not isinstance(value, float | int | np.floating):
+        if prefix not in ("lr", "optimizer") or not isinstance(
+            value, float | int | np.floating | tuple
+        ):
             return False
         if not isinstance(self.optimizer_, KerasOptimizer):
             known = option in self.optimizer_.defaults
@@ -195,6 +198,7 @@ class Components(Feeding):
 
     def _update_components(self) -> bool:
         """Catch up with `set_params`, and with a call to the model's own `compile`."""
+        self._follow_variables()
         changed = self._follow_compile() or bool(self._outdated - {"callbacks"})
         if "callbacks" in self._outdated and self._runtime is None:
             self._initialize_callbacks()
@@ -210,6 +214,15 @@ class Components(Feeding):
             self._move_to(self._placed_on)
         self._outdated &= {"callbacks"} if self._runtime else set()
         return changed
+
+    def _follow_variables(self) -> None:
+        """Train the variables that the model has gained too, as from `enable_lora`."""
+        learnable = list(variables.learnable(self.module_).values())
+        known, self._n_learnable = self._n_learnable, len(learnable)
+        if known != len(learnable) and isinstance(self.optimizer_, KerasOptimizer):
+            self.optimizer_.track(learnable)
+        elif known != len(learnable):
+            self._outdated |= {"optimizer"}
 
     def _follow_compile(self) -> bool:
         model = self.module_

@@ -41,7 +41,10 @@ class Stepping(Storing):
     # One batch
 
     def _set_training(self, training: bool = True) -> None:
-        self.__dict__["_training_mode"] = training  # `module.train()` means nothing to Keras.
+        # Keras's layers go by an argument; torch's flag is for custom code, as in Keras's `fit`.
+        self.__dict__["_training_mode"] = training
+        if self.module_.training != training:
+            self.module_.train(training)
         for module in self._torch_modules():
             module.train(training)
 

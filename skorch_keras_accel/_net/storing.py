@@ -106,6 +106,8 @@ class Storing(Components):
         if self.initialized_:
             if self.optimizer_ is not None:  # Unless trimmed for prediction.
                 self._follow_compile()
+                self._follow_variables()
+                state.update(_n_learnable=self._n_learnable, _outdated=self._outdated)
             model, optimizer = state.pop("module_"), self.optimizer_
             del state["optimizer_"], state["criterion_"]
             recipe = state.pop("_recipe")

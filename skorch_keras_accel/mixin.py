@@ -99,11 +99,7 @@ class AccelerateMixin(Saving):
 
     def _train_on(self, X: Any, y: Any, classes: Any, fit_params: dict[str, Any]) -> Self:
         with self._training() as runtime:
-            given = {
-                name: v
-                for name, v in fit_params.items()
-                if name not in ("epochs", "_routing_method")
-            }
+            given = {k: v for k, v in fit_params.items() if k not in ("epochs", "_routing_method")}
             runtime.data = (runtime.data or (X, y)), classes, given
             runtime.epochs = fit_params.get("epochs") or self.max_epochs
             super().partial_fit(X, y, classes=classes, **fit_params)
@@ -142,6 +138,7 @@ class AccelerateMixin(Saving):
         """Set parameters as skorch does, and keep each for the next `fit` too."""
         # skorch raises on some of these in a fitted net, and ignores others.
         stored = [key for key in params if key.startswith(("iterator_", "dataset", "callbacks"))]
+        stored += [key for key in params if key in self._optimizers]
         with self._undone_if_refused():
             self._params_to_validate = self._params_to_validate | set(stored)
             self.__dict__.update({key: params.pop(key) for key in stored})
@@ -152,9 +149,13 @@ class AccelerateMixin(Saving):
                 super().set_params(**params)
             live = [key for key in params if self._is_virtual_param(key) and key.count("__") == 1]
             self.__dict__.update({key: params[key] for key in live})
-            if rebuilds:
-                self._placed_on = None
+            if self.initialized_ and not rebuilds and set(stored) & set(self._optimizers):
+                self._initialize_optimizer()
                 self._forget_schedules()
+            if rebuilds:
+                self._forget_schedules()
+                if self._placed_on is not None:
+                    self._move_to(self._placed_on)
         return self
 
     def _rebuilds(self, key: str) -> bool:

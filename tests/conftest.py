@@ -1,5 +1,6 @@
 import skorch_keras_accel  # noqa: F401
 
+import keras
 import pytest
 import torch
 from accelerate.state import AcceleratorState, GradientState
@@ -15,6 +16,12 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+keras.utils.set_random_seed(0)  # For models that a test module builds as it is imported.
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    keras.utils.set_random_seed(0)
 
 
 @pytest.fixture(autouse=True)

@@ -4,6 +4,7 @@ The children are forked from this process, which has imported everything but tra
 twenty restarts cost one import. Prints how many were killed and how many of those in mid-write.
 """
 
+import itertools
 import os
 import random
 import signal
@@ -28,9 +29,9 @@ def train(kind, directory, seed):
             if writes_left == 0 and in_write:  # As if only a part had been written.
                 os.ftruncate(descriptor, int(os.fstat(descriptor).st_size * fraction))
                 die()
-            elif writes_left == 0:  # Before the rename, or some time into the next epochs.
-                signal.signal(signal.SIGALRM, die)
-                signal.setitimer(signal.ITIMER_REAL, 1e-4 + 0.02 * fraction)
+            elif writes_left == 0:  # Counted in calls, so that no machine is too fast for it.
+                calls = itertools.count(-int(20_000 * fraction**2))
+                sys.setprofile(lambda *_: next(calls) or die())
             fsync(descriptor)
 
         os.fsync = fsync_or_die
@@ -38,7 +39,7 @@ def train(kind, directory, seed):
     net.save_state(directory / "final.safetensors")
 
 
-def die(*_):
+def die():
     os.kill(os.getpid(), signal.SIGKILL)
 
 

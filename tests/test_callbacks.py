@@ -140,6 +140,12 @@ def test_a_scheduler_and_a_keras_schedule_are_refused_together():
         classifier(lr=schedule, callbacks=[sk.LRScheduler("StepLR", step_size=1)]).fit(X, y)
 
 
+def test_a_scheduler_is_not_left_driving_a_replaced_optimizer():
+    replace = On("on_epoch_end", lambda net, **_: net.set_params(optimizer="sgd"))
+    with pytest.raises(ValueError, match="drives the old one"):
+        classifier(callbacks=[sk.LRScheduler("StepLR", step_size=1), replace]).fit(X, y)
+
+
 def test_clipping_equals_that_of_keras():
     net = classifier(
         optimizer="sgd", lr=0.5, callbacks=[sk.GradientNormClipping(0.1)], max_epochs=4

@@ -30,12 +30,15 @@ def test_a_sigmoid_head_trains_in_half_precision(precision, engine):
 
 
 @pytest.mark.parametrize("make", [classifier, torch_net])
-def test_a_pickle_opens_without_a_gpu(make, tmp_path):
+def test_stored_nets_open_without_a_gpu(make, tmp_path):
     net = make().fit(X, y)
     (tmp_path / "net").write_bytes(pickle.dumps((net, X)))
+    net.save_state(tmp_path / "net.state")
     code = """
-        import pickle, sys
+        import pickle, sys, sklearn
         net, X = pickle.load(open(sys.argv[1], "rb"))
+        loaded = sklearn.clone(net).load_state(sys.argv[1] + ".state")
+        assert (loaded.predict_proba(X) == net.predict_proba(X)).all()
         print(*net.predict_proba(X)[0])
     """
     printed = run_python(code, tmp_path / "net", CUDA_VISIBLE_DEVICES="").split()

@@ -331,6 +331,13 @@ class TestSetParamsOnAFittedNet:
         assert net.optimizer_.param_groups[0]["weight_decay"] == 0.5
         assert_same_weights(net.fit(X, y), make(**options, optimizer__weight_decay=0.5).fit(X, y))
 
+    def test_a_new_optimizer_keeps_the_weights(self, make):
+        net = make().fit(X, y)
+        before = weights(net)
+        net.set_params(optimizer=torch.optim.RMSprop, lr=0.0).partial_fit(X, y)
+        assert isinstance(net.optimizer_, torch.optim.RMSprop)
+        assert_same_weights(net, before)
+
     def test_new_callbacks_and_iterator_options_apply(self, make):
         seen = []
         net = make().fit(X, y)

@@ -178,9 +178,8 @@ class Components(Feeding):
             found.set_params(**{key: value})
             return True
         option = "lr" if name in ("lr", "optimizer__learning_rate") else option
-        if prefix not in ("lr", "optimizer") or not isinstance(
-            value, float | int | np.floating | tuple
-        ):
+        is_numeric = isinstance(value, float | int | np.floating | tuple)
+        if prefix not in ("lr", "optimizer") or not is_numeric:
             return False
         if not isinstance(self.optimizer_, KerasOptimizer):
             known = option in self.optimizer_.defaults
@@ -210,6 +209,14 @@ class Components(Feeding):
             with self._current_init_context("optimizer"):
                 self.initialize_optimizer()
             self._forget_schedules()
+        schedulers = [getattr(each, "lr_scheduler_", None) for _, each in self.callbacks_]
+        if self._runtime and any(
+            each and each.optimizer is not self.optimizer_ for each in schedulers
+        ):
+            raise ValueError(
+                "The optimizer was replaced in the middle of a fit, but LRScheduler drives the old "
+                "one. Replace it between calls to partial_fit."
+            )
         if changed and self._placed_on is not None:
             self._move_to(self._placed_on)
         self._outdated &= {"callbacks"} if self._runtime else set()

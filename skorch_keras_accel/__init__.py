@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 from ._backend import select_torch_backend as _select_torch_backend
 
 if _TYPE_CHECKING:
+    from ._parallel.backend import vectorized
     from .classifier import KerasClassifier
     from .mixin import AccelerateMixin
     from .net import KerasNet
@@ -20,6 +21,7 @@ __all__ = [
     "KerasRegressor",
     "KerasTransformer",
     "__version__",
+    "vectorized",
 ]
 
 # Loaded on first use, so that users of the mixin alone never import Keras.
@@ -29,6 +31,7 @@ _HOMES = {
     "KerasNet": "net",
     "KerasRegressor": "regressor",
     "KerasTransformer": "transformer",
+    "vectorized": "_parallel.backend",
 }
 
 _select_torch_backend()

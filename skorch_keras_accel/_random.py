@@ -1,8 +1,9 @@
 """Scoped seeding of the global random generators."""
 
 import random
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from enum import IntEnum
 from typing import Any
 
@@ -41,19 +42,68 @@ def seed_all(*key: int, device: torch.device = CPU) -> None:
     np.random.seed(numpy)
     torch.default_generator.manual_seed(pytorch)
     if device.type != "cpu":
-        state = torch.Generator(device).manual_seed(pytorch).get_state()
+        set_torch_state(torch.Generator(device).manual_seed(pytorch).get_state(), device)
+
+
+def torch_state(device: torch.device) -> torch.Tensor:
+    """Return the position of the generator that torch's operators use on a device."""
+    if device.type == "cpu":
+        return torch.default_generator.get_state()
+    return torch.get_device_module(device).get_rng_state(device)
+
+
+def set_torch_state(state: torch.Tensor, device: torch.device) -> None:
+    if device.type == "cpu":
+        torch.default_generator.set_state(state)
+    else:
         torch.get_device_module(device).set_rng_state(state, device)
+
+
+class _Saved:
+    """Where the global generators stood."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.save()
+
+    def save(self) -> None:
+        self.python, self.numpy = random.getstate(), np.random.get_state()
+        self.torch = {each: torch_state(each) for each in {CPU, self.device}}
+
+    def restore(self) -> None:
+        random.setstate(self.python)
+        np.random.set_state(self.numpy)
+        for device, state in self.torch.items():
+            set_torch_state(state, device)
+
+
+class _Scopes(threading.local):
+    def __init__(self) -> None:
+        self.open: list[_Saved] = []
+
+
+_scopes = _Scopes()
 
 
 @contextmanager
 def seeded(*key: int, device: torch.device = CPU) -> Iterator[None]:
     """Run a block on seeded generators, then put the caller's back."""
-    python, numpy = random.getstate(), np.random.get_state()
-    devices = [] if device.type == "cpu" else [device]
+    outside, saved = _scopes.open, _Saved(device)
     try:
-        with torch.random.fork_rng(devices, device_type=device.type):
-            seed_all(*key, device=device)
-            yield
+        _scopes.open = [*outside, saved]
+        seed_all(*key, device=device)
+        yield
     finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
+        _scopes.open = outside
+        saved.restore()
+
+
+@contextmanager
+def suspended() -> Iterator[None]:
+    """Step out of this thread's seeded blocks, so that other threads draw as if they had ended."""
+    with ExitStack() as stack:
+        for outer in reversed(_scopes.open):
+            stack.callback(_Saved(outer.device).restore)
+            stack.callback(outer.save)
+            outer.restore()
+        yield

@@ -18,7 +18,7 @@ from ._data.arrays import leaves, map_arrays
 from ._data.datasets import as_dataset
 from ._data.loading import Batch
 from ._keras import probe
-from ._net.stepping import Stepping
+from ._net.running import Running
 from ._random import Stream, seeded
 from ._targets import Reconstruction
 
@@ -30,7 +30,7 @@ KERAS_FIT_ARGUMENTS = {
 }
 
 
-class KerasNet(Stepping):
+class KerasNet(Running):
     """A Keras model as a scikit-learn estimator: `AccelerateMixin` on a skorch `NeuralNet`.
 
     It hands X and y to the model and its loss as they are, and predicts the model's output. For
@@ -75,10 +75,10 @@ use_caching, torch_load_kwargs
     module_ : keras.Model
         The trained model, compiled with the Keras loss, optimizer and metrics in use.
     history : skorch.history.History
-    engine_ : {"eager", "traced"}
-        The engine that the last training ended on.
+    engine_ : {"eager", "traced", "stacked"}
+        The engine that the last training ended on; "stacked" only inside `vectorized`.
     engine_reason_ : str or None
-        Why that was the eager one.
+        Why it was eager or, inside `vectorized`, not stacked.
     n_features_in_, feature_names_in_
         As in scikit-learn.
 

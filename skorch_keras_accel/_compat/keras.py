@@ -1,6 +1,7 @@
 """Private API of Keras."""
 
 import collections
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -73,6 +74,34 @@ def reset_seed_generator() -> None:
 def scoped_device() -> str | None:
     """Return the device of the enclosing `keras.device` block, if any."""
     return global_state.get_global_attribute("torch_device")
+
+
+def global_settings() -> list[Any]:
+    """Return the settings that Keras's operations consult."""
+    config = keras.config
+    return [
+        *(config.floatx(), config.epsilon(), config.image_data_format()),
+        *(config.is_flash_attention_enabled(), config.x64_mode(), config.dtype_policy().name),
+    ]
+
+
+def thread_settings() -> dict[str, Any]:
+    """Return what `keras.config` and Keras's scopes have set, which is for one thread only."""
+    found = vars(global_state.GLOBAL_STATE_TRACKER).items()
+    return {name: copy.copy(v) if isinstance(v, dict | list) else v for name, v in found}
+
+
+def adopt_thread_settings(settings: dict[str, Any]) -> None:
+    vars(global_state.GLOBAL_STATE_TRACKER).update(settings)
+
+
+def wiring(function: Any) -> list[Any]:
+    """Return each call in a functional model: the operation, its arguments and its outputs."""
+    return [
+        (node.operation, node.arguments.args, node.arguments.kwargs, node.outputs)
+        for nodes in function._nodes_by_depth.values()
+        for node in nodes
+    ]
 
 
 def all_layers(model: Any) -> list[Any]:

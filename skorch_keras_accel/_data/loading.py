@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
+from itertools import starmap
 from typing import Any, Self
 
 import numpy as np
@@ -32,6 +33,10 @@ class Batch(tuple[Any, Any]):
 
     def __getnewargs__(self) -> tuple[Any, ...]:
         return tuple(self)
+
+    def rows(self, start: int, stop: int) -> "Batch":
+        parts = [*self, self.target, self.weight]
+        return Batch(*map_arrays(lambda array: array[start:stop], parts))
 
     def split(self, size: int) -> Iterator["Batch"]:
         n_rows = len(leaves(self[0])[0])
@@ -74,9 +79,12 @@ class Loader:
         self.read, self.convert, self.count, self.batch_size = read, convert, count, batch_size
 
     def __iter__(self) -> Iterator[Batch]:
-        for block in self.read():
-            whole = self.convert(*block)
-            yield from [whole] if self.batch_size is None else whole.split(self.batch_size)
+        for block in self.blocks():
+            yield from [block] if self.batch_size is None else block.split(self.batch_size)
+
+    def blocks(self) -> Iterator[Batch]:
+        """Yield many batches in one, if there is a batch size to cut them by."""
+        return starmap(self.convert, self.read())
 
     def __len__(self) -> int:
         return self.count()

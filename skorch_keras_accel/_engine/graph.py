@@ -1,6 +1,7 @@
 """Turns a recording into a fast function."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import fx
 from .._compat.torch import below_autograd
 from .recorder import Recording, aten
 
-Replay = Callable[..., list[torch.Tensor]]
+Function = Callable[..., list[torch.Tensor]]
 
 #: Operators that return their input as it is when shape, strides and type stay the same.
 VIEWS = {aten.detach, aten.alias, aten.view, aten._unsafe_view, aten.expand, aten.slice}
@@ -23,6 +24,33 @@ FUNCTIONS = {
         *("mm", "bmm", "addmm", "t", "transpose", "permute", "unsqueeze", "select", "cat", "stack"),
     )
 }
+
+
+@dataclass(eq=False)
+class Program:
+    """A step as a function of `(*inputs, *variables, *constants)`. It belongs to no model."""
+
+    graph: fx.Graph
+    function: Function
+    n_inputs: int
+    constants: list[torch.Tensor]
+    #: What the step said of its outputs.
+    note: Any
+    compile_options: dict[str, Any] | None
+
+
+@dataclass(eq=False)
+class Replay:
+    """A program with the tensors of one model."""
+
+    program: Program
+    variables: list[torch.Tensor]
+
+    def __call__(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
+        program = self.program
+        bare: Any = below_autograd if program.compile_options is None else torch.no_grad
+        with bare():  # The backward pass is part of the graph.
+            return program.function(*inputs, *self.variables, *program.constants)
 
 
 def same_computation(first: Recording, second: Recording) -> bool:
@@ -42,33 +70,44 @@ def _equal(a: torch.Tensor, b: torch.Tensor) -> bool:
     return (a.shape, a.dtype) == (b.shape, b.dtype) and bool(((a == b) | (a != a) & (b != b)).all())
 
 
-def assemble(recording: Recording, compiler: Callable[[Any], Any] | None = None) -> Replay:
-    """Simplify a recording, using it up, and return a function of the step's inputs."""
+def assemble(recording: Recording, note: Any, compile_options: dict[str, Any] | None) -> Replay:
+    """Simplify a recording, using it up, and return it as a function of the step's inputs."""
     graph, captured = recording.graph, dict(recording.captured)
     _fold_constants(recording, captured)
     _remove_aliases(graph)
+    prune(graph, captured)
+
+    arguments = graph.find_nodes(op="placeholder")
+    inputs = [node for node in arguments if node not in captured]
+    variables = [node for node in arguments if node in captured and node.meta["memory"].external]
+    constants = [node for node in arguments if node in captured and node not in variables]
+    start = next(node for node in graph.nodes if node.op != "placeholder")
+    for node in (*inputs, *variables, *constants):
+        node.target = node.name
+        start.prepend(node)
+    function = as_function(graph, compile_options)
+    values = [captured[node] for node in constants]
+    program = Program(graph, function, len(inputs), values, note, compile_options)
+    return Replay(program, [captured[node] for node in variables])
+
+
+def prune(graph: fx.Graph, optional: Container[fx.Node]) -> None:
+    """Remove the operators, and the optional arguments, that nothing depends on."""
     for node in reversed(graph.nodes):
-        removable = node.op == "call_function" or node in captured
+        removable = node.op == "call_function" or node in optional
         if removable and not node.users and not node.meta.get("has_effect"):
             graph.erase_node(node)
 
-    arguments = graph.find_nodes(op="placeholder")
-    start = next(node for node in graph.nodes if node.op != "placeholder")
-    for node in arguments:
-        node.target = node.name
-        start.prepend(node)
-    bound = [captured[node] for node in arguments if node in captured]
-    if compiler is None:
-        _call_directly(graph)
-    module = fx.GraphModule(torch.nn.Module(), graph)
-    function = module.forward if compiler is None else compiler(module)
-    bare: Any = below_autograd if compiler is None else torch.no_grad
 
-    def replay(*inputs: torch.Tensor) -> list[torch.Tensor]:
-        with bare():  # The backward pass is part of the graph.
-            return function(*inputs, *bound)
-
-    return replay
+def as_function(graph: fx.Graph, compile_options: dict[str, Any] | None = None) -> Function:
+    """Generate the code of a graph, which stays as it is."""
+    copied = fx.Graph()
+    copied.output(copied.graph_copy(graph, {}))
+    if compile_options is None:
+        _call_directly(copied)
+        return fx.GraphModule(torch.nn.Module(), copied).forward
+    module = fx.GraphModule(torch.nn.Module(), copied)
+    return torch.compile(module, **{"dynamic": False, **compile_options})
 
 
 def _fold_constants(recording: Recording, captured: dict[fx.Node, torch.Tensor]) -> None:

@@ -8,7 +8,7 @@ drawn for nothing. `make_fx` cannot promise that, as it stops in mid-step on suc
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -32,6 +32,13 @@ ESCAPES = {
 }
 INDEX_DTYPES = (torch.int32, torch.int64)
 CONSTRUCTORS = {torch.tensor, torch.as_tensor, torch.asarray, torch.Tensor.new_tensor}
+
+
+class Layout(NamedTuple):
+    shape: torch.Size
+    strides: tuple[int, ...]
+    offset: Any
+    dtype: torch.dtype
 
 
 @dataclass(eq=False)
@@ -72,6 +79,10 @@ def record(
     return owned, note, recorder.recording
 
 
+def layout_of(tensor: torch.Tensor) -> Layout:
+    return Layout(tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype)
+
+
 class _Recorder(TorchDispatchMode):
     def __init__(self, inputs: Sequence[torch.Tensor]) -> None:
         super().__init__()
@@ -101,7 +112,7 @@ class _Recorder(TorchDispatchMode):
     def bind(self, tensor: torch.Tensor, node: fx.Node, live: bool) -> None:
         self.nodes[tensor] = node
         node.meta["memory"] = memory = self.memory_of(tensor, Memory(live))
-        node.meta["layout"] = tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
+        node.meta["layout"] = layout_of(tensor)
         if not live and not memory.live:
             self.recording.constants[node] = tensor
 
@@ -141,7 +152,7 @@ class _Recorder(TorchDispatchMode):
         graph = self.recording.graph
         if op is aten.lift_fresh.default:  # A tensor made from Python or NumPy data.
             source = graph.placeholder("literal")
-            source.meta["memory"] = Memory(live=False)
+            source.meta.update(memory=Memory(live=False), layout=layout_of(args[0]))
             self.recording.captured[source] = self.recording.constants[source] = args[0].clone()
             self.bind(args[0], graph.call_function(aten.clone.default, (source,)), live=False)
             return args[0]

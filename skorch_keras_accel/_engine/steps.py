@@ -1,7 +1,8 @@
 """The training and validation steps of one fit, on either engine."""
 
+from collections.abc import Hashable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import torch
@@ -12,9 +13,24 @@ from .._compat import keras as keras_compat
 from .._data.arrays import leaves
 from .._data.loading import Batch
 from .._keras import losses, variables
+from .._keras.optimizer import KerasOptimizer
 from .._mixin.updates import Step
 from .._runtime import Runtime
+from .run import Run
 from .tracer import Tracer
+
+
+class Outputs(NamedTuple):
+    """What a recorded step returns after its loss: gradients, then the model's output."""
+
+    #: The position in `Engine.params` that each gradient is for.
+    trained: list[int]
+    structure: Any
+
+    def pack(self, tensors: list[torch.Tensor]) -> Any:
+        if self.structure is None:
+            return tensors[0]
+        return keras.tree.pack_sequence_as(self.structure, tensors)
 
 
 class Engine:
@@ -27,6 +43,9 @@ class Engine:
         self.has_metrics = False
         #: Whether anything may change the model between two batches.
         self.vigilant = False
+        #: Whether any step was made in a stack, or else why none was.
+        self.stacked = False
+        self.unstacked_because = "it had too few steps"
         self.survey()
 
     def survey(self) -> None:
@@ -71,6 +90,29 @@ class Engine:
             loss, y_pred = self._forward(batch, False, options)
         return {"loss": loss, "y_pred": _for_callbacks(y_pred)}
 
+    def run(self, block: Batch, size: int, wants_outputs: bool) -> Run | None:
+        """Return the training on a block of full batches, if its step is ready for replay."""
+        assert self.tracer is not None
+        inputs = leaves([block[0], block.target, block.weight])
+        data = [each.view(-1, size, *each.shape[1:]) for each in inputs]
+        replay = self.tracer.settled(self._kind(block, True, 0), [each[0] for each in data])
+        if replay is None or any(param.grad is not None for param in self.learnable):
+            return None
+        net, params = self.net, [self.params[position] for position in replay.program.note.trained]
+        fused = net.optimizer_.fused(params) if isinstance(net.optimizer_, KerasOptimizer) else None
+
+        def update(gradients: list[torch.Tensor]) -> None:
+            if fused is not None:
+                with torch.no_grad():
+                    return fused(gradients)
+            for param, gradient in zip(params, gradients, strict=True):
+                param.grad = gradient
+            with keras.device(str(self.runtime.device)):  # A stack calls from another thread.
+                net._step_optimizer(None)
+            net._zero_grad_optimizer()
+
+        return Run(replay, data, params, update, fused, [] if wants_outputs else None)
+
     def measure(self, batch: Batch, y_pred: Any) -> None:
         """Update the model's metrics, once per batch."""
         if self.has_metrics and not batch.measured:
@@ -104,26 +146,24 @@ class Engine:
         self, batch: Batch, training: bool, factors: list[torch.Tensor], options: dict[str, Any]
     ) -> Step | None:
         assert self.tracer is not None
-        inputs = leaves([batch[0], batch.target, batch.weight]) + factors
-        kind = training, self.has_metrics and not batch.measured, batch.weight is None, len(factors)
-        result = self.tracer.run(
-            kind, partial(self._step, batch, training, factors, options), inputs
-        )
+        step = partial(self._step, batch, training, factors, options)
+        data = [batch[0], batch.target, batch.weight, factors]
+        result = self.tracer.run(self._kind(batch, training, len(factors)), step, data)
         if result is None:
             return None
         batch.measured = True
-        (loss, *rest), (params, structure) = result
-        for param, gradient in zip(params, rest, strict=False):
+        (loss, *rest), note = result
+        for position, gradient in zip(note.trained, rest, strict=False):
+            param = self.params[position]
             param.grad = gradient if param.grad is None else param.grad.add_(gradient)
-        outputs = rest[len(params) :]
-        y_pred = (
-            outputs[0] if structure is None else keras.tree.pack_sequence_as(structure, outputs)
-        )
-        return {"loss": loss, "y_pred": y_pred}
+        return {"loss": loss, "y_pred": note.pack(rest[len(note.trained) :])}
+
+    def _kind(self, batch: Batch, training: bool, n_factors: int) -> Hashable:
+        return training, self.has_metrics and not batch.measured, batch.weight is None, n_factors
 
     def _step(
         self, batch: Batch, training: bool, factors: list[torch.Tensor], options: dict[str, Any]
-    ) -> tuple[list[torch.Tensor], Any]:
+    ) -> tuple[list[torch.Tensor], Outputs]:
         """The step as it is recorded: it returns the gradients instead of storing them."""
         loss, y_pred = self._forward(batch, training, options)
         gradients = {}
@@ -134,15 +174,13 @@ class Engine:
             with self.runtime.no_autocast():
                 seed = torch.ones_like(objective)
                 found = torch.autograd.grad([start], ends, [seed], allow_unused=True)
-            gradients = {p: g for p, g in zip(self.params, found, strict=True) if g is not None}
+            gradients = {position: each for position, each in enumerate(found) if each is not None}
         y_pred = _for_callbacks(y_pred)
         structure = (
             keras.tree.map_structure(lambda _: 0, y_pred) if keras.tree.is_nested(y_pred) else None
         )
-        return [loss, *gradients.values(), *keras.tree.flatten(y_pred)], (
-            list(gradients),
-            structure,
-        )
+        outputs = [loss, *gradients.values(), *keras.tree.flatten(y_pred)]
+        return outputs, Outputs(list(gradients), structure)
 
 
 def _for_callbacks(y_pred: Any) -> Any:

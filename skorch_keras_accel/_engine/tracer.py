@@ -1,20 +1,26 @@
 """Decides, call by call, whether a step is replayed, recorded or left to run eagerly."""
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 
+from .._data.arrays import leaves, map_arrays
 from .graph import Replay, assemble, same_computation
 from .recorder import Recording, record
+from .sharing import Shelf
 from .watch import Watch, generator_states
 
 #: Batches of further shapes run eagerly: each shape costs two recordings.
 MOST_SHAPES = 32
 #: Recordings in a row that may be thrown away before their first use.
 MOST_WASTED = 4
+#: Steps that it takes to record a shape. Whatever would round differently from them waits as
+#: long in a net that borrows its program, so that no result depends on earlier fits.
+RECORDINGS = 2
 
-#: Returns tensors, and a note on what they are that holds for every replay.
+#: Returns tensors, and plain data on what they are that holds for every replay.
 Step = Callable[[], tuple[Sequence[torch.Tensor], Any]]
 
 
@@ -22,18 +28,28 @@ class Tracer:
     """Replays a step once two real runs of it have left the same recording and no other trace."""
 
     def __init__(
-        self, roots: Sequence[Any], demand: str | None, compiler: Callable[[Any], Any] | None
+        self,
+        roots: Sequence[Any],
+        context: Callable[[], Any],
+        demand: str | None,
+        compile_options: dict[str, Any] | None,
     ) -> None:
-        self.roots, self.compiler = roots, compiler
+        #: Where the step's code starts, and what else two nets must agree on to share it.
+        self.roots, self.context = roots, context
         #: The setting that rules out the eager engine, if any.
         self.demand = demand
+        self.compile_options = compile_options
         #: Why the tracer has given up, if it has.
         self.obstacle: str | None = None
-        self.replays: dict[Hashable, tuple[Replay, Any]] = {}
+        self.replays: dict[Hashable, Replay] = {}
         self.drafts: dict[Hashable, Recording] = {}
+        self.uses: Counter[Hashable] = Counter()
         self.watch: Watch | None = None
+        self.shelf: Shelf | None = None
         self.unsettled: set[Hashable] = set()
         self.wasted = 0
+        #: Keras builds losses and metrics in the first step, so recording it is only a check.
+        self.skip_next = demand is None
 
     def give_up(self, reason: str) -> None:
         self.obstacle = reason
@@ -52,27 +68,47 @@ class Tracer:
             if self.wasted > MOST_WASTED and self.demand is None:
                 self.give_up(f"{change} changes too often for a recording to pay")
 
-    def run(self, kind: Hashable, step: Step, inputs: Sequence[torch.Tensor]) -> Any:
-        """Return what `step` returns on the tensors `inputs`, or None without running it."""
-        if self.obstacle is not None:
+    def settled(self, kind: Hashable, inputs: Sequence[torch.Tensor]) -> Replay | None:
+        """Return the replay for a step, once the time for recording it is over."""
+        key = _key(kind, inputs)
+        if self.uses[key] < RECORDINGS:
             return None
-        key = kind, *[(each.shape, each.stride(), each.dtype) for each in inputs]
-        if (known := self.replays.get(key)) is not None:
-            self.wasted = 0
-            replay, note = known
-            return replay(*inputs), note
-        if key not in self.drafts and len(self.drafts) + len(self.replays) >= MOST_SHAPES:
-            return None
-        self.check()
-        watch = self.watch = self.watch or Watch(self.roots)
-        if watch.obstacle is not None:
-            self.give_up(watch.obstacle)
-        if self.obstacle is not None:
-            return None
+        self.wasted = 0
+        return self.replays[key]
 
+    def run(self, kind: Hashable, step: Step, data: Any) -> Any:
+        """Return what `step` returns on the tensors in `data`, or None without running it."""
+        inputs = leaves(data)
+        if (replay := self.settled(kind, inputs)) is not None:
+            return replay(*inputs), replay.program.note
+        key, skip, self.skip_next = _key(kind, inputs), self.skip_next, False
+        if skip or (key not in self.uses and len(self.uses) >= MOST_SHAPES):
+            return None
+        if key not in self.replays:
+            self._prepare()
+        if self.shelf is None:
+            return None
+        label = key, repr(map_arrays(lambda _: 0, data)), repr(self.compile_options)
+        self.uses[key] += 1
+        if (replay := self.replays.get(key) or self.shelf.take(label)) is None:
+            return self._record(key, label, step, inputs)
+        self.replays[key] = replay
+        return (replay(*inputs), replay.program.note) if self.compile_options is None else None
+
+    def _prepare(self) -> None:
+        self.check()
+        if self.obstacle is None and self.watch is None:
+            self.watch = Watch(self.roots)
+            if self.watch.obstacle is not None:
+                self.give_up(self.watch.obstacle)
+            else:
+                self.shelf = Shelf([*self.roots, self.context()])
+
+    def _record(self, key: Hashable, label: Hashable, step: Step, inputs: Sequence[Any]) -> Any:
+        assert self.watch is not None and self.shelf is not None
         generators = generator_states()
         outputs, note, recording = record(step, inputs)
-        if change := watch.change():
+        if change := self.watch.change():
             # A first call may fill a cache or build a metric. A second change is a counter.
             if key in self.unsettled:
                 self.give_up(f"it changes {change} on every step")
@@ -85,7 +121,8 @@ class Tracer:
         elif (draft := self.drafts.pop(key, None)) is None:
             self.drafts[key] = recording
         elif same_computation(draft, recording):
-            self.replays[key] = assemble(recording, self.compiler), note
+            self.replays[key] = assemble(recording, note, self.compile_options)
+            self.shelf.put(label, self.replays[key])
             self.unsettled.discard(key)
         else:
             self.give_up("two steps on batches of one shape ran different computations")
@@ -94,4 +131,9 @@ class Tracer:
     def _forget(self) -> None:
         self.replays.clear()
         self.drafts.clear()
-        self.watch = None
+        self.uses.clear()
+        self.watch = self.shelf = None
+
+
+def _key(kind: Hashable, inputs: Sequence[torch.Tensor]) -> Hashable:
+    return kind, *[(each.shape, each.stride(), each.dtype) for each in inputs]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from itertools import compress
 from typing import Any
 
 import keras
@@ -23,11 +24,9 @@ class FusedUpdate:
     def __init__(self, optimizer: Any, variables: list[Any]) -> None:
         self.optimizer, self.variables = optimizer, variables
         self.params = [variable.value for variable in variables]
-        self.decayed = [v.value for v in variables if keras_compat.decays(optimizer, v)]
-        self.iterations = (
-            optimizer.iterations.value if not optimizer.gradient_accumulation_steps else None
-        )
-        self.count = torch.zeros((), device=self.params[0].device)
+        self.decays = [keras_compat.decays(optimizer, variable) for variable in variables]
+        self.iterations: Any = optimizer.iterations
+        self.counter = torch.zeros((), device=self.params[0].device)
         self.slots: dict[str, Tensors] = {}
         self.kernel = _KERNELS.get(type(optimizer))
         kinds = {(param.dtype, param.device.type) for param in self.params}
@@ -48,35 +47,42 @@ class FusedUpdate:
         )
 
     def __call__(self, gradients: Tensors) -> None:
-        optimizer = self.optimizer
-        assert self.kernel is not None and self.iterations is not None
-        gradients = [
-            each.contiguous() for each in keras_compat.clip_gradients(optimizer, gradients)
-        ]
-        rate = optimizer.learning_rate
-        rate = rate.value.item() if isinstance(rate, keras.Variable) else float(rate)
-        if optimizer.weight_decay and self.decayed:
-            torch_compat.foreach_mul_(self.decayed, 1 - optimizer.weight_decay * rate)
-        self.iterations.add_(1)
-        self.kernel(self, gradients, rate)
+        clipped, rate = keras_compat.clip_gradients(self.optimizer, gradients), self.rate()
+        self.advance(1)
+        self.apply([each.contiguous() for each in clipped], rate, self.count())
         apply_constraints(self.variables)
+
+    def rate(self) -> float:
+        rate = self.optimizer.learning_rate
+        return rate.value.item() if isinstance(rate, keras.Variable) else float(rate)
+
+    def count(self) -> int:
+        return self.iterations.value.item()
+
+    def advance(self, steps: int) -> None:
+        self.iterations.value.add_(steps)
+
+    def apply(self, gradients: Tensors, rate: float, count: int) -> None:
+        """Make the update that has the number `count`, from 1."""
+        assert self.kernel is not None
+        if (decay := self.optimizer.weight_decay) and any(self.decays):
+            torch_compat.foreach_mul_(list(compress(self.params, self.decays)), 1 - decay * rate)
+        self.kernel(self, gradients, rate, count)
 
     def slot(self, name: str) -> Tensors:
         if name not in self.slots:
             self.slots[name] = keras_compat.slots(self.optimizer, name, self.variables)
         return self.slots[name]
 
-    def adam(self, gradients: Tensors, rate: float) -> None:
+    def adam(self, gradients: Tensors, rate: float, count: int) -> None:
         optimizer = self.optimizer
-        assert self.iterations is not None
-        count = self.iterations.item()
         torch_compat.fused_adam(
             self.params,
             gradients,
             self.slot("_momentums"),
             self.slot("_velocities"),
             [],
-            [self.count.fill_(count)] * len(gradients),
+            [self.counter.fill_(count)] * len(gradients),
             lr=rate,
             beta1=optimizer.beta_1,
             beta2=optimizer.beta_2,
@@ -87,7 +93,7 @@ class FusedUpdate:
             maximize=False,
         )
 
-    def sgd(self, gradients: Tensors, rate: float) -> None:
+    def sgd(self, gradients: Tensors, rate: float, count: int) -> None:
         momentum, nesterov = self.optimizer.momentum, self.optimizer.nesterov
         if nesterov or not momentum:
             torch_compat.foreach_add_(self.params, gradients, alpha=-rate)
@@ -97,7 +103,7 @@ class FusedUpdate:
             torch_compat.foreach_add_(speeds, gradients, alpha=-rate)
             torch_compat.foreach_add_(self.params, speeds, alpha=momentum if nesterov else 1)
 
-    def rmsprop(self, gradients: Tensors, rate: float) -> None:
+    def rmsprop(self, gradients: Tensors, rate: float, count: int) -> None:
         optimizer, squares = self.optimizer, self.slot("_velocities")
         torch_compat.foreach_mul_(squares, optimizer.rho)
         torch_compat.foreach_addcmul_(squares, gradients, gradients, 1 - optimizer.rho)
@@ -117,7 +123,7 @@ def _exact_type(cls: Any) -> type:
     return type(cls.__new__(cls))
 
 
-_KERNELS: dict[type, Callable[[FusedUpdate, Tensors, float], None]] = {
+_KERNELS: dict[type, Callable[[FusedUpdate, Tensors, float, int], None]] = {
     _exact_type(keras.optimizers.Adam): FusedUpdate.adam,
     _exact_type(keras.optimizers.AdamW): FusedUpdate.adam,
     _exact_type(keras.optimizers.SGD): FusedUpdate.sgd,

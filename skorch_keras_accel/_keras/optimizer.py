@@ -141,6 +141,13 @@ class KerasOptimizer(torch.optim.Optimizer):
                 self.inner.apply(present, self._fused.variables)
         return loss
 
+    def fused(self, params: list[torch.Tensor]) -> FusedUpdate | None:
+        """Return the fused update that `step` would make on the gradients of just these."""
+        fused = self._fused
+        if not self.fuse or fused is None or list(map(id, fused.params)) != list(map(id, params)):
+            return None
+        return fused if fused.applies() else None
+
     def zero_grad(self, set_to_none: bool = True) -> None:
         for param in self.params:
             param.grad = None

@@ -109,12 +109,16 @@ def map_container(function: Callable[[Any], Any], value: Any) -> Any:
 
 
 def walk(
-    roots: Iterable[Any], *, code: bool = True, skipped_methods: Collection[str] = ()
+    roots: Iterable[Any],
+    *,
+    code: bool = True,
+    wiring: bool = False,
+    skipped_methods: Collection[str] = (),
 ) -> Iterator[tuple[str, Any, Collection[Any] | None, dict[Any, Any]]]:
     """Yield each reachable object once: a label for it, the object, its view and its contents.
 
     With `code`, the walk goes on through the user's classes and functions to the globals and
-    closures that they name.
+    closures that they name. With `wiring`, a functional model also holds the calls of its layers.
     """
     seen: dict[int, Any] = {}
     queue = deque((type(root).__name__, root) for root in roots)
@@ -126,6 +130,8 @@ def walk(
         is_code = isinstance(obj, FunctionType | type | ModuleType)
         view = () if isinstance(obj, LEAVES) or (is_code and not code) else parts(obj)
         items = contents(obj, view)
+        if wiring and isinstance(obj, keras.Function):
+            items["<wiring>"] = keras_compat.wiring(obj)
         if isinstance(obj, keras.Layer):
             label = obj.name
         elif isinstance(obj, FunctionType | type):

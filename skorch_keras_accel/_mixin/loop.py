@@ -13,9 +13,7 @@ from skorch.history import History
 
 from .._accumulation import n_rows, windows
 from .._random import Stream, seed_all, seeded
-from .._runtime import (
-    Runtime,
-)
+from .._runtime import Runtime
 from .updates import Step, Updates
 
 
@@ -48,6 +46,21 @@ class Loop(Updates):
         if iterator is None:
             return
         runtime = self._current_runtime()
+        losses = self._run_batches(iterator, training, prefix, step_fn, fit_params)
+        self.history.record(prefix + "_batch_count", len(losses))
+        if training and not runtime.stopping:
+            self._check_epoch(losses)
+
+    def _run_batches(
+        self,
+        iterator: Iterable[Any],
+        training: bool,
+        prefix: str,
+        step_fn: Callable[..., Step],
+        fit_params: dict[str, Any],
+    ) -> list[float]:
+        """Step through the batches with all hooks, and return their losses."""
+        runtime = self._current_runtime()
         own_step = getattr(step_fn, "__func__", None) is Updates.train_step
         losses = []
         for window in windows(
@@ -72,9 +85,7 @@ class Loop(Updates):
             if training and runtime.stopping:
                 break
         runtime.window = None
-        self.history.record(prefix + "_batch_count", len(losses))
-        if training and not runtime.stopping:
-            self._check_epoch(losses)
+        return losses
 
     def notify(self, method_name: str, **cb_kwargs: Any) -> None:
         """Call a hook on the net and on each callback."""
@@ -90,9 +101,12 @@ class Loop(Updates):
         if method_name == "on_batch_end":
             if self._runtime is not None and not self._runtime.updated:
                 return [each for each in callbacks if not isinstance(each[1], LRScheduler)]
-        elif method_name == "on_epoch_end" and not self.verbose:
+        elif method_name == "on_epoch_end" and self._is_quiet():
             return [each for each in callbacks if not self._is_default_log(each[1])]
         return callbacks
+
+    def _is_quiet(self) -> bool:
+        return not self.verbose
 
     def _is_default_log(self, callback: Any) -> bool:
         sinks = (print, getattr(self.accelerator, "print", print))
@@ -103,14 +117,18 @@ class Loop(Updates):
     ) -> None:
         inherited = super().on_batch_begin
         if type(self.history_) is History and inherited.__func__ is NeuralNet.on_batch_begin:
-            _last_epoch(self.history_)["batches"].append({})
+            self._batch_rows().append({})
         else:
             inherited(net, batch=batch, training=training, **kwargs)
+
+    def _batch_rows(self) -> list[dict[str, Any]]:
+        """Return `history[-1]["batches"]`, without copying the list of all epochs as that does."""
+        return list.__getitem__(self.history_, -1)["batches"]
 
     def _record_batch(self, prefix: str, loss: float, size: int) -> None:
         history = self.history_
         if type(history) is History:
-            row = _last_epoch(history)["batches"][-1]
+            row = self._batch_rows()[-1]
             row[prefix + "_loss"], row[prefix + "_batch_size"] = loss, size
         else:
             history.record_batch(prefix + "_loss", loss)
@@ -199,11 +217,6 @@ class Loop(Updates):
                 if isinstance(self.history_, list):
                     self.history_[:] = epochs
             raise
-
-
-def _last_epoch(history: History) -> dict[str, Any]:
-    """Return `history[-1]`, which would copy the list of all epochs."""
-    return list.__getitem__(history, -1)
 
 
 def _raised_by_statement(error: BaseException) -> bool:

@@ -3,34 +3,49 @@
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from accelerate import Accelerator
 from skorch.callbacks import LRScheduler
 from skorch.callbacks.scoring import ScoringBase
+from skorch.history import History
 
+from .._data.loading import Loader
 from .._engine.tracer import Tracer
 from .._keras import compiling, probe, storage
 from .._keras.optimizer import KerasOptimizer
+from .._keras.reach import is_library
+from .._mixin.settings import needs_closure
 from .._runtime import Runtime
-from ..callbacks._bridge import implements
+from ..callbacks._bridge import BATCH_HOOKS, acts_per_batch, implements
 
 #: Recording costs about as much as this many eager steps save.
 FEWEST_STEPS = 16
+#: A run of batches does not call these.
+LOOP_METHODS = (*BATCH_HOOKS, "notify", "get_train_step_accumulator", "_step_optimizer")
 
 
 def make_tracer(net: Any, overridden: list[str], n_steps: int, options: dict[str, Any]) -> Tracer:
     """Return a tracer, which has given up already if it is known that it should."""
     demand = "engine='traced'" if net.engine == "traced" else None
-    compiler = None
+    compile_options = None
     if net.compile:
-        demand = "compile=True"
-        compiler = partial(torch.compile, **{"dynamic": False, **net.get_params_for("compile")})
-    tracer = Tracer([net.module_, net.criterion_, options], demand, compiler)
+        demand, compile_options = "compile=True", net.get_params_for("compile")
+    roots = [net.module_, net.criterion_, options]
+    tracer = Tracer(roots, partial(_context, net), demand, compile_options)
     if obstacle := _obstacle(net, overridden):
         tracer.give_up(obstacle)
     elif n_steps < FEWEST_STEPS and demand is None:
         tracer.give_up(f"a fit of fewer than {FEWEST_STEPS} steps is over before tracing pays")
     return tracer
+
+
+def _context(net: Any) -> list[Any]:
+    """Return what the net's own part of a step depends on."""
+    runtime, targets = net._runtime, net._targets
+    form = {k: v.shape if isinstance(v, np.ndarray) else v for k, v in vars(targets).items()}
+    precision = runtime.precision, runtime.autocast_options, runtime.device
+    return [type(targets), form, precision, net._engine.params]
 
 
 def _obstacle(net: Any, overridden: list[str]) -> str | None:
@@ -48,6 +63,27 @@ def _obstacle(net: Any, overridden: list[str]) -> str | None:
     if torch.is_autocast_enabled(net._runtime.device.type):
         return "fit was called inside torch.autocast"
     return None
+
+
+def between_batches(net: Any, batches: Any) -> str | None:
+    """Name what has to happen between two training batches, and so rules out runs of them."""
+    runtime, (optimizer, *others) = net._runtime, net._all_optimizers()
+    if net._engine.tracer.obstacle is not None:
+        return f"it runs eagerly: {net._engine.tracer.obstacle}"
+    for name, callback in net.callbacks_:
+        if acts_per_batch(callback):
+            return f"the callback {name} acts on every batch"
+    for name in net._overridden(LOOP_METHODS):
+        return f"{type(net).__name__} overrides {name}"
+    if type(batches) is not Loader or batches.batch_size is None:
+        return "its batches come from a dataset or a custom iterator"
+    if runtime.accumulation > 1 or runtime.scaler is not None:
+        return "it uses gradient accumulation or a GradScaler"
+    if others or not is_library(optimizer) or needs_closure(optimizer):
+        return "its optimizer may need a closure"
+    if type(net.history) is not History:
+        return f"its history is a {type(net.history).__name__}"
+    return "a callback has stopped it" if runtime.stopping else None
 
 
 def check_own_step(net: Any, runtime: Runtime, overridden: list[str]) -> None:

@@ -16,7 +16,7 @@ from .._checks import check_count
 from .._compat import keras as keras_compat
 from .._data import datasets
 from .._data.arrays import leaves
-from .._data.loading import Batch
+from .._data.loading import Batch, Loader
 from .._engine.own_step import run_own_step, scalars, summarize
 from .._engine.steps import Engine
 from .._keras import compiling, losses, probe
@@ -166,9 +166,8 @@ class Stepping(Storing):
         if engine.has_metrics:
             self.module_.reset_metrics()
         self._own_logs: list[tuple[int, dict[str, Any]]] = []
-        super().run_single_epoch(
-            map(self._as_batch, iterator), training, prefix, step_fn, **fit_params
-        )
+        batches = iterator if type(iterator) is Loader else map(self._as_batch, iterator)
+        super().run_single_epoch(batches, training, prefix, step_fn, **fit_params)
         own = self.__dict__.pop("_own_logs")
         for name, value in (summarize(own) if own else self._metric_results()).items():
             self.history.record(f"{prefix}_{name}", value)

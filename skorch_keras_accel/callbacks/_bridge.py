@@ -48,6 +48,21 @@ def may_change_model(callback: Any) -> bool:
     )
 
 
+def acts_per_batch(callback: Any) -> bool:
+    """Tell whether a callback needs its hooks called between two training batches."""
+    if isinstance(callback, KerasCallback):
+        return callback.per_batch
+    if type(callback) is skorch_callbacks.LRScheduler:
+        return callback.step_every != "epoch"
+    if type(callback) is skorch_callbacks.EpochScoring:  # It only collects.
+        return False
+    return any(implements(callback, each) for each in BATCH_HOOKS)
+
+
+def collects_outputs(callback: Any) -> bool:
+    return type(callback) is skorch_callbacks.EpochScoring and bool(callback.on_train)
+
+
 def adapted(callback: Any) -> Any:
     """Return the callback as it should be called at the end of an epoch or a fit."""
     if isinstance(callback, skorch_callbacks.EarlyStopping) and callback.load_best:

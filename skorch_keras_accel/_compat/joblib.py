@@ -1,0 +1,5 @@
+"""Private API of joblib."""
+
+from joblib._parallel_backends import FallbackToBackend
+
+__all__ = ["FallbackToBackend"]

@@ -1,0 +1,188 @@
+"""Turns the program of one net into a function of many nets at once."""
+
+import math
+import operator
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import fx
+
+from .graph import Function, Program, as_function, prune
+from .recorder import aten
+
+#: Draws that depend on the shape of a tensor alone. Each net makes them from its own generator.
+FILLS = {aten.bernoulli_.float, aten.uniform_.default, aten.normal_.default}
+LIKES = {aten.rand_like.default, aten.randn_like.default}
+FACTORIES = {aten.rand.default, aten.randn.default}
+#: Operators whose number, such as a dropout rate, may as well be a tensor with one for each net.
+ARITHMETIC = {
+    getattr(getattr(aten, name + suffix), overload): getattr(aten, name + suffix).Tensor
+    for name in ("add", "sub", "mul", "div")
+    for suffix in ("", "_")
+    for overload in ("Tensor", "Scalar")
+}
+PRODUCTS = {aten.mm, aten.bmm, aten.addmm, aten.baddbmm}
+
+
+@dataclass(eq=False)
+class Batched:
+    """A step as a function of `(*inputs, *variables, *constants, *noise)`, each with a net axis."""
+
+    #: Equal for programs that differ in nothing but constants and noise.
+    key: Hashable
+    function: Function
+    constants: list[torch.Tensor]
+    draws: list[Callable[[], torch.Tensor]]
+    #: Whether the step changes each of the variables, as it does batch-norm statistics.
+    written: list[bool]
+    #: The size of all its tensors, and the work of an average operator, for one net.
+    n_bytes: int
+    work: float
+
+
+_known: WeakKeyDictionary[Program, Batched] = WeakKeyDictionary()
+
+
+def batched(program: Program, device: torch.device) -> Batched:
+    """Return the form of a program that a stack runs."""
+    if program not in _known:
+        _known[program] = _batch(program, device)
+    return _known[program]
+
+
+def _batch(program: Program, device: torch.device) -> Batched:
+    graph = fx.Graph()
+    graph.output(graph.graph_copy(program.graph, {}))
+    given = graph.find_nodes(op="placeholder")
+    variables = given[program.n_inputs : len(given) - len(program.constants)]
+    _spell_out_dropout(graph)
+    numbers, draws = _lift_numbers(graph, device), _lift_draws(graph, device)
+    prune(graph, ())
+    numbering = {node: index for index, node in enumerate(graph.nodes)}
+    key = [
+        (
+            node.target if node.op == "call_function" else None,
+            node.meta.get("layout"),
+            repr(fx.node.map_arg((node.args, node.kwargs), lambda n: (numbering[n], "node"))),
+        )
+        for node in graph.nodes
+    ]
+    layouts = [node.meta["layout"] for node in graph.nodes if "layout" in node.meta]
+    operators = [node for node in graph.nodes if node.op == "call_function"]
+    return Batched(
+        key=_Key((device, *key)),
+        function=torch.vmap(as_function(graph)),
+        constants=[*program.constants, *numbers],
+        draws=draws,
+        written=[node.meta["memory"].written for node in variables],
+        n_bytes=sum(each.shape.numel() * each.dtype.itemsize for each in layouts),
+        work=sum(map(_work, operators)) / len(operators),
+    )
+
+
+class _Key:
+    """A long tuple that is hashed once."""
+
+    def __init__(self, parts: tuple[Any, ...]) -> None:
+        self.parts, self.hash = parts, hash(parts)
+
+    def __hash__(self) -> int:
+        return self.hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Key) and self.parts == other.parts
+
+
+def _new_argument(graph: fx.Graph, name: str, like: fx.Node | None = None) -> fx.Node:
+    last = [node for node in graph.nodes if node.op == "placeholder"][-1]
+    with graph.inserting_after(last):
+        node = graph.placeholder(name)
+    node.target, node.meta = node.name, {} if like is None else like.meta
+    return node
+
+
+def _spell_out_dropout(graph: fx.Graph) -> None:
+    """Write the one-kernel dropout of a GPU as a draw and products, like that of the CPU."""
+
+    def masked(node: fx.Node, x: fx.Node, mask: fx.Node, scale: float) -> None:
+        with graph.inserting_after(node):
+            product = graph.call_function(aten.mul.Tensor, (x, mask))
+        with graph.inserting_after(product):
+            scaled = graph.call_function(aten.mul.Tensor, (product, scale))
+        product.meta = scaled.meta = node.meta
+        node.replace_all_uses_with(scaled)
+
+    for node in graph.find_nodes(op="call_function", target=aten.native_dropout_backward.default):
+        masked(node, *node.args)
+    for node in graph.find_nodes(op="call_function", target=aten.native_dropout.default):
+        x, rate, training = node.args
+        if training is not False and 0 < rate < 1:
+            with graph.inserting_after(node):
+                mask = graph.call_function(_dropout_mask, (x, rate))
+            mask.meta = {"layout": x.meta["layout"]._replace(dtype=torch.bool)}
+            for part in list(node.users):
+                if part.args[1] == 0:
+                    masked(part, x, mask, 1 / (1 - rate))
+                else:
+                    part.replace_all_uses_with(mask)
+            node.meta = {}
+
+
+def _dropout_mask(like: torch.Tensor, rate: float) -> torch.Tensor:
+    return torch.native_dropout(like, rate, True)[1]
+
+
+def _lift_numbers(graph: fx.Graph, device: torch.device) -> list[torch.Tensor]:
+    numbers = []
+    for node in graph.nodes:
+        if node.target in ARITHMETIC and isinstance(node.args[0], fx.Node):
+            dtype, number = node.meta["layout"].dtype, node.args[1]
+            keeps_type = dtype.is_floating_point and dtype == node.args[0].meta["layout"].dtype
+            if type(number) is float and keeps_type and node.meta["layout"].shape:
+                wide = torch.promote_types(dtype, torch.float32)
+                numbers.append(torch.tensor(number, dtype=wide, device=device))
+                node.target = ARITHMETIC[node.target]
+                node.update_arg(1, _new_argument(graph, "number"))
+    return numbers
+
+
+def _lift_draws(graph: fx.Graph, device: torch.device) -> list[Callable[[], torch.Tensor]]:
+    draws: list[Callable[[], torch.Tensor]] = []
+    for node in list(graph.nodes):
+        fresh = node.target in FILLS and len(node.args[0].users) == 1
+        if node.target in FACTORIES:
+            draws.append(partial(node.target, *node.args, **node.kwargs))
+        elif (fresh and node.args[0].target is aten.empty_like.default) or (
+            node.target in LIKES or node.target is _dropout_mask
+        ):
+            shape, strides, _, dtype = node.args[0].meta["layout"]
+            blank = partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
+            draws.append(partial(_draw, node.target, blank, node.args[1:], node.kwargs))
+        else:
+            continue
+        node.replace_all_uses_with(_new_argument(graph, "noise", node))
+        graph.erase_node(node)
+    return draws
+
+
+def _draw(op: Any, blank: Any, args: Any, kwargs: Any) -> torch.Tensor:
+    return op(blank(), *args, **kwargs)
+
+
+def _work(node: Any) -> float:
+    """Estimate what an operator costs, in values written."""
+    if node.target is operator.getitem:
+        return 0
+    results = [node] if "layout" in node.meta else list(node.users)
+    size = sum(each.meta["layout"].shape.numel() for each in results if "layout" in each.meta)
+    packet = getattr(node.target, "overloadpacket", None)
+    if packet in PRODUCTS:
+        return size * (1 + node.args[-1].meta["layout"].shape[-2] / 32)
+    if packet in (aten.convolution, aten.convolution_backward):
+        kernel = node.args[1 + (packet is aten.convolution_backward)].meta["layout"].shape
+        return size * (1 + math.prod(kernel[1:]) / 32)
+    return 0 if getattr(node.target, "is_view", False) else size

@@ -1,0 +1,113 @@
+"""Training by runs of batches where nothing acts between them: faster alone, and stackable."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+from .._accumulation import n_rows
+from .._data.loading import Batch
+from .._engine.run import Run
+from .._engine.stack import Member
+from .._parallel.schedule import Fit
+from .._random import set_torch_state
+from ..callbacks._bridge import collects_outputs
+from . import choice
+from .stepping import Stepping
+
+
+class Running(Stepping):
+    """Takes the batches of an epoch past the hooks that would do nothing."""
+
+    def _run_batches(
+        self,
+        iterator: Any,
+        training: bool,
+        prefix: str,
+        step_fn: Any,
+        fit_params: dict[str, Any],
+    ) -> list[float]:
+        one_by_one = super()._run_batches
+
+        def ordinary(batches: Iterable[Batch]) -> list[float]:
+            return one_by_one(batches, training, prefix, step_fn, fit_params)
+
+        if not training or step_fn != self.train_step:
+            return ordinary(iterator)
+        engine, losses = self._current_engine(), []
+        if reason := choice.between_batches(self, iterator):
+            engine.unstacked_because = reason
+            return ordinary(iterator)
+        collectors = [each for _, each in self.callbacks_ if collects_outputs(each)]
+        for block in iterator.blocks():
+            start, end = 0, n_rows(block)
+            while start < end and not engine.runtime.stopping:
+                size = min(iterator.batch_size, end - start)
+                rows = block.rows(start, end - (end - start) % size)
+                if (run := engine.run(rows, size, bool(collectors))) is None:
+                    losses += ordinary([rows.rows(0, size)])
+                    start += size
+                    continue
+                # A last, short batch has other sizes in other folds. It is not worth a wait.
+                may_stack = size == iterator.batch_size or not losses
+                self._train_run(run, prefix, len(iterator), may_stack)
+                if collectors:
+                    self._show_outputs(run, rows.split(size), collectors)
+                losses += run.losses
+                start += n_rows(rows)
+        return losses
+
+    def _train_run(self, run: Run, prefix: str, n_batches: int, may_stack: bool) -> None:
+        try:
+            if may_stack and (fit := Fit.current()) is not None:
+                self._offer(run, fit, n_batches)
+            run.finish()
+        finally:
+            size = run.data[0].shape[1]
+            rows = [{prefix + "_loss": loss, prefix + "_batch_size": size} for loss in run.losses]
+            self._batch_rows().extend(rows)
+            self._current_runtime().n_updates += sum(map(math.isfinite, run.losses))
+        if not math.isfinite(run.losses[-1]):
+            raise self._divergence(f"The training loss became {run.losses[-1]}")
+
+    def _offer(self, run: Run, fit: Fit, n_batches: int) -> None:
+        """Wait for the other fits of a search, and train with those that are like this one."""
+        engine = self._current_engine()
+        member = Member(run, engine.runtime.device)
+        if reason := member.obstacle():
+            engine.unstacked_because = reason
+            return
+        data = n_batches * sum(each[0].nbytes for each in run.data)
+        fit.offer(member, data + sum(each.nbytes for each in run.replay.variables))
+        set_torch_state(member.random_state, member.device)
+        engine.stacked |= member.n_stacked > 0
+        engine.unstacked_because = member.reason
+        if member.error is not None:
+            raise member.error
+
+    def _show_outputs(self, run: Run, batches: Iterable[Batch], collectors: list[Any]) -> None:
+        for batch, outputs in zip(batches, run.outputs or (), strict=True):
+            y_pred = run.replay.program.note.pack(outputs)
+            for callback in collectors:
+                callback.on_batch_end(self, batch=batch, training=True, y_pred=y_pred)
+
+    def on_epoch_end(self, net: Any, **kwargs: Any) -> None:
+        super().on_epoch_end(net, **kwargs)
+        if (fit := Fit.current()) is not None:
+            fit.advance(1 / max(self._current_runtime().epochs, 1))
+
+    def _stop_engine(self) -> None:
+        engine = self._current_engine()
+        super()._stop_engine()
+        if (fit := Fit.current()) is None:
+            return
+        if self.engine_reason_ is not None:
+            fit.count(f"it runs eagerly: {self.engine_reason_}")
+        elif engine.stacked:
+            self.engine_ = "stacked"
+            fit.count(None)
+        else:
+            self.engine_reason_ = engine.unstacked_because
+            fit.count(self.engine_reason_)
+
+    def _is_quiet(self) -> bool:
+        return super()._is_quiet() or Fit.current() is not None  # Logs would be interleaved.

@@ -1,9 +1,9 @@
 """Scoped seeding of the global random generators."""
 
 import random
-import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from enum import IntEnum
 from typing import Any
 
@@ -77,32 +77,33 @@ class _Saved:
             set_torch_state(state, device)
 
 
-class _Scopes(threading.local):
-    def __init__(self) -> None:
-        self.open: list[_Saved] = []
-
-
-_scopes = _Scopes()
+#: What each of the seeded blocks around the running code will put back.
+_scopes: ContextVar[tuple[_Saved, ...]] = ContextVar("scopes", default=())
 
 
 @contextmanager
 def seeded(*key: int, device: torch.device = CPU) -> Iterator[None]:
     """Run a block on seeded generators, then put the caller's back."""
-    outside, saved = _scopes.open, _Saved(device)
+    outside, saved = _scopes.get(), _Saved(device)
     try:
-        _scopes.open = [*outside, saved]
+        _scopes.set((*outside, saved))
         seed_all(*key, device=device)
         yield
     finally:
-        _scopes.open = outside
+        _scopes.set(outside)
         saved.restore()
+
+
+def forget_scopes() -> None:
+    """In a new task: the blocks around it are not its own to step out of."""
+    _scopes.set(())
 
 
 @contextmanager
 def suspended() -> Iterator[None]:
-    """Step out of this thread's seeded blocks, so that other threads draw as if they had ended."""
+    """Step out of the seeded blocks, so that other fits draw as if those had ended."""
     with ExitStack() as stack:
-        for outer in reversed(_scopes.open):
+        for outer in reversed(_scopes.get()):
             stack.callback(_Saved(outer.device).restore)
             stack.callback(outer.save)
             outer.restore()

@@ -1,7 +1,6 @@
 """Private API of Keras."""
 
 import collections
-import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -85,14 +84,18 @@ def global_settings() -> list[Any]:
     ]
 
 
-def thread_settings() -> dict[str, Any]:
-    """Return what `keras.config` and Keras's scopes have set, which is for one thread only."""
-    found = vars(global_state.GLOBAL_STATE_TRACKER).items()
-    return {name: copy.copy(v) if isinstance(v, dict | list) else v for name, v in found}
-
-
-def adopt_thread_settings(settings: dict[str, Any]) -> None:
-    vars(global_state.GLOBAL_STATE_TRACKER).update(settings)
+@contextmanager
+def own_thread_state() -> Iterator[None]:
+    """Put back what `keras.config` and Keras's scopes have set, however a block changes it."""
+    state = vars(global_state.GLOBAL_STATE_TRACKER)
+    stacks = {name: list(value) for name, value in state.items() if isinstance(value, list)}
+    before = dict(state)
+    state.update(stacks)
+    try:
+        yield
+    finally:
+        state.clear()
+        state.update(before)
 
 
 def wiring(function: Any) -> list[Any]:

@@ -34,7 +34,7 @@ class Batch(tuple[Any, Any]):
     def __getnewargs__(self) -> tuple[Any, ...]:
         return tuple(self)
 
-    def rows(self, start: int, stop: int) -> "Batch":
+    def rows(self, start: int, stop: int | None) -> "Batch":
         parts = [*self, self.target, self.weight]
         return Batch(*map_arrays(lambda array: array[start:stop], parts))
 

@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import partial
@@ -11,8 +12,8 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import fx
 
-from .graph import Function, Program, as_function, prune
-from .recorder import aten
+from .graph import Function, Program, as_function, assemble, prune
+from .recorder import aten, record
 
 #: Draws that depend on the shape of a tensor alone. Each net makes them from its own generator.
 FILLS = {aten.bernoulli_.float, aten.uniform_.default, aten.normal_.default}
@@ -26,6 +27,8 @@ ARITHMETIC = {
     for overload in ("Tensor", "Scalar")
 }
 PRODUCTS = {aten.mm, aten.bmm, aten.addmm, aten.baddbmm}
+#: By then `vmap` has cost about as much as a recording will.
+CALLS_BEFORE_RECORDING = 40
 
 
 @dataclass(eq=False)
@@ -75,13 +78,32 @@ def _batch(program: Program, device: torch.device) -> Batched:
     operators = [node for node in graph.nodes if node.op == "call_function"]
     return Batched(
         key=_Key((device, *key)),
-        function=torch.vmap(as_function(graph)),
+        function=_Vectorized(as_function(graph)),
         constants=[*program.constants, *numbers],
         draws=draws,
         written=[node.meta["memory"].written for node in variables],
         n_bytes=sum(each.shape.numel() * each.dtype.itemsize for each in layouts),
         work=sum(map(_work, operators)) / len(operators),
     )
+
+
+class _Vectorized:
+    """`vmap` of a function. For a size of stack that keeps coming, a recording of that."""
+
+    def __init__(self, function: Function) -> None:
+        self.function = torch.vmap(function)
+        self.calls: Counter[int] = Counter()
+        self.replays: dict[int, Function] = {}
+
+    def __call__(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
+        size = len(inputs[0])
+        self.calls[size] += 1
+        if self.calls[size] != CALLS_BEFORE_RECORDING:
+            return self.replays.get(size, self.function)(*inputs)
+        outputs, _, recording = record(lambda: (self.function(*inputs), None), inputs, trusted=True)
+        if recording.obstacle is None:
+            self.replays[size] = assemble(recording, None, None)
+        return outputs
 
 
 class _Key:

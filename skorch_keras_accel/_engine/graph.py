@@ -14,6 +14,7 @@ Function = Callable[..., list[torch.Tensor]]
 
 #: Operators that return their input as it is when shape, strides and type stay the same.
 VIEWS = {aten.detach, aten.alias, aten.view, aten._unsafe_view, aten.expand, aten.slice}
+RESHAPES = {aten.view.default, aten._unsafe_view.default}
 #: Operators whose function in `torch` takes the same arguments, at half the cost of a call.
 FUNCTIONS = {
     getattr(aten, name): getattr(torch, name)
@@ -129,7 +130,7 @@ def _call_directly(graph: fx.Graph) -> None:
         elif packet is aten._to_copy and node.kwargs.keys() <= {"dtype", "device", "layout"}:
             place = {key: value for key, value in node.kwargs.items() if key != "layout"}
             node.op, node.target, node.kwargs = "call_method", "to", {**place, "copy": True}
-        elif node.target is aten.view.default:
+        elif node.target in RESHAPES:
             node.op, node.target = "call_method", "view"
 
 
@@ -137,5 +138,9 @@ def _remove_aliases(graph: fx.Graph) -> None:
     for node in graph.nodes:
         if getattr(node.target, "overloadpacket", None) in VIEWS:
             source = node.args[0]
-            if node.meta["layout"] == source.meta["layout"] and not node.meta["memory"].written:
+            if node.meta["memory"].written:
+                continue
+            while node.target in RESHAPES and source.target in RESHAPES:
+                node.update_arg(0, source := source.args[0])
+            if node.meta["layout"] == source.meta["layout"]:
                 node.replace_all_uses_with(source)

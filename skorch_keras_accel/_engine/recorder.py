@@ -7,6 +7,7 @@ drawn for nothing. `make_fx` cannot promise that, as it stops in mid-step on suc
 
 import operator
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -67,11 +68,16 @@ class Recording:
 
 
 def record(
-    step: Callable[[], tuple[Sequence[torch.Tensor], Any]], inputs: Sequence[torch.Tensor]
+    step: Callable[[], tuple[Sequence[torch.Tensor], Any]],
+    inputs: Sequence[torch.Tensor],
+    trusted: bool = False,
 ) -> tuple[list[torch.Tensor], Any, Recording]:
-    """Run a step that reads `inputs`. Return its tensors, each dense and its own, and its note."""
+    """Run a step that reads `inputs`. Return its tensors, each dense and its own, and its note.
+
+    A trusted step is known to keep the values of its tensors to itself.
+    """
     recorder = _Recorder(inputs)
-    with _EscapeWatch(recorder), recorder:
+    with nullcontext() if trusted else _EscapeWatch(recorder), recorder:
         outputs, note = step()
         owned = [recorder.own(output) for output in outputs]
     if recorder.recording.obstacle is None:

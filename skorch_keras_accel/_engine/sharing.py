@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from .._compat import keras as keras_compat
-from .._keras.reach import ATOMS, home, is_library, walk
+from .._keras.reach import home, is_atom, is_library, walk
 from .graph import Program, Replay
 from .watch import SET_UP_METHODS
 
@@ -71,7 +71,7 @@ def _describe(roots: Iterable[Any], tensors: list[torch.Tensor]) -> Hashable | N
     numbers: dict[int, int] = {}
 
     def name(value: Any) -> Any:
-        if isinstance(value, ATOMS):
+        if is_atom(value):
             return type(value), repr(value)
         if isinstance(value, type) and is_library(value):
             return value
@@ -122,4 +122,4 @@ def _mentions_unseen(code: CodeType) -> bool:
 
 
 def _is_plain(key: Any) -> bool:
-    return all(map(_is_plain, key)) if type(key) is tuple else isinstance(key, ATOMS)
+    return all(map(_is_plain, key)) if type(key) is tuple else is_atom(key)

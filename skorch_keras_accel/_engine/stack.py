@@ -1,15 +1,15 @@
 """Trains the runs of several nets as one."""
 
+import math
 import warnings
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 import torch
 
 from .._compat.torch import foreach_copy_
-from .._keras.stacked_update import StackedUpdate, is_joinable
+from .._keras.stacked_update import StackedUpdate, is_joinable, settings, stacked
 from .._random import set_torch_state, torch_state
-from .batching import Batched, batched
+from .batching import batched
 from .run import Run, Tensors
 
 #: On a CPU, operators with more work than this are no slower one net at a time.
@@ -18,24 +18,31 @@ MOST_WORK = 16_000
 MOST_BYTES = 2**28
 
 
-@dataclass(eq=False)
 class Member:
-    """A run that waits for others like it."""
+    """The next runs of one net, which wait for others like them."""
 
-    run: Run
-    device: torch.device
-    #: Where the net's random stream stands.
-    random_state: torch.Tensor = field(init=False)
-    #: The batches that it has trained on in a stack, and why there were no more.
-    n_stacked: int = 0
-    reason: str = "no other net with the same architecture and batch size was training"
-    #: What its own optimizer raised.
-    error: Exception | None = None
+    def __init__(self, runs: Sequence[Run], device: torch.device) -> None:
+        self.runs, self.device = runs, device
+        #: Where the net's random stream stands.
+        self.random_state = torch_state(device)
+        #: Whether it has been in a stack, or else why not.
+        self.stacked = False
+        self.reason = "no other net with the same architecture and batch size was training"
+        #: What its own optimizer raised.
+        self.error: Exception | None = None
+        self._turn_to(runs[0])
 
-    def __post_init__(self) -> None:
-        self.step: Batched = batched(self.run.replay.program, self.device)
-        self.random_state = torch_state(self.device)
-        run, places = self.run, {id(v): i for i, v in enumerate(self.run.replay.variables)}
+    def goes_on(self) -> bool:
+        """Turn to the next run if this one is done, and tell whether there is work left."""
+        run = next((each for each in self.runs if each.left), None)
+        if run is not None and run is not self.run:
+            self._turn_to(run)
+        return run is not None and self.error is None
+
+    def _turn_to(self, run: Run) -> None:
+        self.run: Run = run
+        self.step = batched(run.replay.program, self.device)
+        places = {id(variable): place for place, variable in enumerate(run.replay.variables)}
         self.places = tuple(places.get(id(param), -1) for param in run.params)
         self.joinable = is_joinable(run.fused) and -1 not in self.places
         self.key: Hashable = self.step.key, self.places, self.joinable
@@ -58,16 +65,19 @@ class Stacker:
         self.failed: dict[Hashable, str] = {}
 
     def __call__(self, members: Sequence[Member]) -> None:
-        groups: dict[Hashable, list[Member]] = {}
-        for member in members:
-            groups.setdefault(member.key, []).append(member)
-        for key, group in groups.items():
-            count = -(-len(group) * group[0].step.n_bytes // MOST_BYTES)
-            for stack in (group[start::count] for start in range(count)):
-                while len(stack) > 1 and key not in self.failed:
-                    stack = self._advance(key, stack)
-            for member in group if key in self.failed else ():
-                member.reason = self.failed[key]
+        while members:
+            groups: dict[Hashable, list[Member]] = {}
+            for member in members:
+                groups.setdefault(member.key, []).append(member)
+            members = [each for item in groups.items() for each in self._advance_all(*item)]
+
+    def _advance_all(self, key: Hashable, group: list[Member]) -> Iterator[Member]:
+        count = math.ceil(len(group) * group[0].step.n_bytes / MOST_BYTES)
+        for stack in (group[start::count] for start in range(count)):
+            if len(stack) > 1 and key not in self.failed:
+                yield from self._advance(key, stack)
+        for member in group if key in self.failed else ():
+            member.reason = self.failed[key]
 
     def _advance(self, key: Hashable, members: list[Member]) -> list[Member]:
         """Train until the first run ends. Return the members that can go on."""
@@ -81,23 +91,24 @@ class Stacker:
                 # The nets are untouched. One whose data are to blame will raise for itself.
                 self.failed[key] = f"its step failed in a stack ({str(error).splitlines()[0]})"
                 return []
-            return [member for member in stack.write_back() if member.run.left]
+            return [member for member in stack.write_back() if member.goes_on()]
 
 
 class _Stack:
     """Copies of the members' tensors, trained for some steps."""
 
     def __init__(self, members: list[Member]) -> None:
+        members = sorted(members, key=_by_update())
         self.members, self.runs, first = members, [each.run for each in members], members[0]
         self.step, self.n_params = first.step, len(first.places)
-        self.variables = _stacked([run.replay.variables for run in self.runs])
+        self.variables = stacked([run.replay.variables for run in self.runs])
         self.changed = {place for place, written in enumerate(self.step.written) if written}
         self.update = None
         if first.joinable:
             weights = [self.variables[place] for place in first.places]
             self.update = StackedUpdate([run.fused for run in self.runs if run.fused], weights)
             self.changed.update(first.places)
-        self.constants = _stacked([member.step.constants for member in members])
+        self.constants = stacked([member.step.constants for member in members])
         self.random_states = [member.random_state for member in members]
         self.losses: Tensors = []
         self.outputs: list[Tensors] = []
@@ -108,7 +119,7 @@ class _Stack:
         count = 1 if self.update is None else min(run.left for run in self.runs)
         pieces = [[each[len(run.losses) :][:count] for each in run.data] for run in self.runs]
         wants_outputs = any(run.outputs is not None for run in self.runs)
-        for inputs in zip(*_stacked(pieces, axis=1), strict=True):
+        for inputs in zip(*stacked(pieces, axis=1), strict=True):
             loss, *rest = self.step.function(
                 *inputs, *self.variables, *self.constants, *self._noise()
             )
@@ -131,7 +142,7 @@ class _Stack:
                 self.random_states[index] = torch_state(device)
         finally:
             set_torch_state(before, device)
-        return _stacked(drawn)
+        return stacked(drawn)
 
     def write_back(self) -> list[Member]:
         """Hand over the results, and return who got them. A diverged net starts over alone."""
@@ -146,8 +157,7 @@ class _Stack:
         values = losses.tolist()
         for index in chosen:
             member, run = self.members[index], self.runs[index]
-            member.random_state = self.random_states[index]
-            member.n_stacked += len(self.losses)
+            member.random_state, member.stacked = self.random_states[index], True
             run.losses += values[index]
             if run.outputs is not None:
                 run.outputs += [[each[index] for each in step] for step in self.outputs]
@@ -156,8 +166,10 @@ class _Stack:
                     run.update([each[index].contiguous() for each in self.gradients])
                 except Exception as error:
                     member.error = error
-        return [self.members[index] for index in chosen if self.members[index].error is None]
+        return [self.members[index] for index in chosen]
 
 
-def _stacked(lists: list[Tensors], axis: int = 0) -> Tensors:
-    return [torch.stack(tensors, axis) for tensors in zip(*lists, strict=True)]
+def _by_update() -> Callable[[Member], int]:
+    """Return a sort key that makes neighbours of nets whose updates are alike."""
+    ranks: dict[Hashable, int] = {}
+    return lambda each: ranks.setdefault(each.joinable and settings(each.run.fused), len(ranks))

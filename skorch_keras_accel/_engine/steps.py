@@ -16,6 +16,7 @@ from .._keras import losses, variables
 from .._keras.optimizer import KerasOptimizer
 from .._mixin.updates import Step
 from .._runtime import Runtime
+from .graph import Replay
 from .run import Run
 from .tracer import Tracer
 
@@ -90,14 +91,24 @@ class Engine:
             loss, y_pred = self._forward(batch, False, options)
         return {"loss": loss, "y_pred": _for_callbacks(y_pred)}
 
-    def run(self, block: Batch, size: int, wants_outputs: bool) -> Run | None:
-        """Return the training on a block of full batches, if its step is ready for replay."""
+    def runs(self, block: Batch, size: int, wants_outputs: bool) -> list[Run]:
+        """Return the training on a block's full batches and its short one, if it is traced."""
         assert self.tracer is not None
-        inputs = leaves([block[0], block.target, block.weight])
-        data = [each.view(-1, size, *each.shape[1:]) for each in inputs]
-        replay = self.tracer.settled(self._kind(block, True, 0), [each[0] for each in data])
-        if replay is None or any(param.grad is not None for param in self.learnable):
-            return None
+        if any(param.grad is not None for param in self.learnable):
+            return []
+        inputs, runs = leaves([block[0], block.target, block.weight]), []
+        count = len(inputs[0]) // size
+        full = [each[: count * size].unflatten(0, (count, size)) for each in inputs]
+        short = [each[None, count * size :] for each in inputs]
+        for data in (full, short):
+            if data[0].shape[:2].numel():
+                replay = self.tracer.settled(self._kind(block, True, 0), [each[0] for each in data])
+                if replay is None:
+                    break
+                runs.append(self._run(replay, data, wants_outputs))
+        return runs
+
+    def _run(self, replay: Replay, data: list[torch.Tensor], wants_outputs: bool) -> Run:
         net, params = self.net, [self.params[position] for position in replay.program.note.trained]
         fused = net.optimizer_.fused(params) if isinstance(net.optimizer_, KerasOptimizer) else None
 
@@ -107,7 +118,7 @@ class Engine:
                     return fused(gradients)
             for param, gradient in zip(params, gradients, strict=True):
                 param.grad = gradient
-            with keras.device(str(self.runtime.device)):  # A stack calls from another thread.
+            with keras.device(str(self.runtime.device)):  # A stack calls from outside the fit.
                 net._step_optimizer(None)
             net._zero_grad_optimizer()
 

@@ -12,7 +12,7 @@ from .recorder import Recording, record
 from .sharing import Shelf
 from .watch import Watch, generator_states
 
-#: Batches of further shapes run eagerly: each shape costs two recordings.
+#: Batches of further shapes run eagerly: each shape costs a recording.
 MOST_SHAPES = 32
 #: Recordings in a row that may be thrown away before their first use.
 MOST_WASTED = 4
@@ -22,6 +22,8 @@ RECORDINGS = 2
 
 #: Returns tensors, and plain data on what they are that holds for every replay.
 Step = Callable[[], tuple[Sequence[torch.Tensor], Any]]
+#: The kind of a step, then the layout of each input.
+Key = tuple[Hashable, ...]
 
 
 class Tracer:
@@ -41,7 +43,7 @@ class Tracer:
         self.compile_options = compile_options
         #: Why the tracer has given up, if it has.
         self.obstacle: str | None = None
-        self.replays: dict[Hashable, Replay] = {}
+        self.replays: dict[Key, Replay] = {}
         self.drafts: dict[Hashable, Recording] = {}
         self.uses: Counter[Hashable] = Counter()
         self.watch: Watch | None = None
@@ -104,7 +106,7 @@ class Tracer:
             else:
                 self.shelf = Shelf([*self.roots, self.context()])
 
-    def _record(self, key: Hashable, label: Hashable, step: Step, inputs: Sequence[Any]) -> Any:
+    def _record(self, key: Key, label: Hashable, step: Step, inputs: Sequence[Any]) -> Any:
         assert self.watch is not None and self.shelf is not None
         generators = generator_states()
         outputs, note, recording = record(step, inputs)
@@ -118,15 +120,19 @@ class Tracer:
             self.give_up(recording.obstacle)
         elif generator_states() != generators:
             self.give_up("it draws random numbers from NumPy or Python")
-        elif (draft := self.drafts.pop(key, None)) is None:
+        elif (draft := self.drafts.pop(key, None)) is None and not self._is_proven(key[0]):
             self.drafts[key] = recording
-        elif same_computation(draft, recording):
+        elif draft is None or same_computation(draft, recording):
             self.replays[key] = assemble(recording, note, self.compile_options)
             self.shelf.put(label, self.replays[key])
             self.unsettled.discard(key)
         else:
             self.give_up("two steps on batches of one shape ran different computations")
         return outputs, note
+
+    def _is_proven(self, kind: Hashable) -> bool:
+        """Tell whether this code has repeated itself, on batches of any shape."""
+        return any(key[0] == kind for key in self.replays)
 
     def _forget(self) -> None:
         self.replays.clear()
@@ -135,5 +141,5 @@ class Tracer:
         self.watch = self.shelf = None
 
 
-def _key(kind: Hashable, inputs: Sequence[torch.Tensor]) -> Hashable:
+def _key(kind: Hashable, inputs: Sequence[torch.Tensor]) -> Key:
     return kind, *[(each.shape, each.stride(), each.dtype) for each in inputs]

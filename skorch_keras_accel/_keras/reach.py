@@ -36,13 +36,20 @@ LIBRARIES = sys.stdlib_module_names | {
 }
 
 
+_PLAIN = {type(None), bool, int, float, str}
+
+
+def is_atom(obj: Any) -> bool:
+    return type(obj) in _PLAIN or issubclass(type(obj), ATOMS)
+
+
 def home(obj: Any) -> str:
     """Return the name of the module that defines a function, a class or an object's class."""
     if isinstance(obj, FunctionType):
         return obj.__globals__.get("__name__", "")
     if isinstance(obj, ModuleType):
         return obj.__name__
-    if isinstance(obj, type) or inspect.isroutine(obj):
+    if isinstance(obj, type) or (callable(obj) and inspect.isroutine(obj)):
         return str(getattr(obj, "__module__", None) or "builtins")
     return str(type(obj).__module__)
 
@@ -124,7 +131,7 @@ def walk(
     queue = deque((type(root).__name__, root) for root in roots)
     while queue:
         label, obj = queue.popleft()
-        if id(obj) in seen or isinstance(obj, ATOMS):
+        if id(obj) in seen or is_atom(obj):
             continue
         seen[id(obj)] = obj
         is_code = isinstance(obj, FunctionType | type | ModuleType)
@@ -138,7 +145,7 @@ def walk(
             label = obj.__name__
         yield label, obj, view, items
         for key, value in items.items():
-            if not isinstance(value, ATOMS) and not (is_code and key in skipped_methods):
+            if not is_atom(value) and not (is_code and key in skipped_methods):
                 queue.append((f"{label}.{key}", value))
         classes = obj.__bases__ if isinstance(obj, type) else (type(obj),)
         queue.extend((label, cls) for cls in classes if not is_library(cls))

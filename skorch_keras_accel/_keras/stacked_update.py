@@ -1,11 +1,9 @@
-"""The fused updates of many nets, with one kernel call for all that have the same settings.
-
-The kernels get each net's variables as separate tensors. One flat tensor would round differently,
-and training at a high learning rate soon turns that into another result.
-"""
+"""The fused updates of many nets, with one kernel call for all that have the same settings."""
 
 import copy
 from collections.abc import Hashable, Iterable, Sequence
+from itertools import groupby
+from typing import Any
 
 import torch
 
@@ -14,6 +12,8 @@ from .._compat import torch as torch_compat
 from .fused import FusedUpdate, Tensors
 
 SETTINGS = ("beta_1", "beta_2", "epsilon", "rho", "momentum", "nesterov", "weight_decay")
+#: How many values a CPU kernel takes at a time, at most.
+VECTOR = 32
 
 
 def is_joinable(fused: FusedUpdate | None) -> bool:
@@ -26,52 +26,67 @@ def is_joinable(fused: FusedUpdate | None) -> bool:
     return not (clips or constrains or callable(keras_compat.learning_rate_source(optimizer)))
 
 
+def settings(fused: Any) -> Hashable:
+    """Return what nets must agree on to share a kernel call."""
+    numbers = (getattr(fused.optimizer, name, None) for name in SETTINGS)
+    return fused.rate(), fused.count(), fused.kernel, *fused.slots, *fused.decays, *numbers
+
+
 class StackedUpdate:
     """Updates stacked copies of the nets' weights, and copies of their optimizers' state."""
 
     def __init__(self, members: Sequence[FusedUpdate], weights: Tensors) -> None:
         self.members, self.steps = members, 0
         self.gradients = [torch.empty_like(each) for each in weights]
-        self.slots = [
-            {name: [each.clone() for each in slot] for name, slot in member.slots.items()}
-            for member in members
-        ]
-        groups: dict[Hashable, list[int]] = {}
-        for index, member in enumerate(members):
-            settings = [getattr(member.optimizer, name, None) for name in SETTINGS]
-            key = member.rate(), member.count(), member.kernel, *member.slots, *settings
-            groups.setdefault(key, []).append(index)
-        params, gradients = _by_net(weights), _by_net(self.gradients)
-        self.groups = []
-        for indices in groups.values():
-            first, joint = members[indices[0]], copy.copy(members[indices[0]])
-            joint.variables = []
-            joint.params = _joined(params[i] for i in indices)
-            joint.decays = [flag for i in indices for flag in members[i].decays]
-            joint.slots = {
-                name: _joined(self.slots[i][name] for i in indices) for name in first.slots
-            }
-            shared = _joined(gradients[i] for i in indices)
-            self.groups.append((joint, shared, first.rate(), first.count()))
+        self.calls: list[tuple[FusedUpdate, Tensors, float, int]] = []
+        #: For each net, the copies of its state by name.
+        self.states: list[dict[str, Tensors]] = []
+        for _, neighbours in groupby(members, settings):
+            group = list(neighbours)
+            first, rows = group[0], slice(len(self.states), len(self.states) + len(group))
+            slots = {name: stacked([each.slots[name] for each in group]) for name in first.slots}
+            joint = copy.copy(first)
+            joint.variables, joint.params = [], _operands(each[rows] for each in weights)
+            joint.slots = {name: _operands(slot) for name, slot in slots.items()}
+            pairs = zip(first.decays, weights, strict=True)
+            joint.decays = [decays for decays, each in pairs for _ in _operands([each[rows]])]
+            gradients = _operands(each[rows] for each in self.gradients)
+            self.calls.append((joint, gradients, first.rate(), first.count()))
+            by_net = {name: unstacked(slot) for name, slot in slots.items()}
+            self.states += [{name: by_net[name][i] for name in slots} for i in range(len(group))]
 
     def __call__(self, gradients: Tensors) -> None:
         torch_compat.foreach_copy_(self.gradients, gradients)
         self.steps += 1
-        for joint, shared, rate, count in self.groups:
-            joint.apply(shared, rate, count + self.steps)
+        for joint, operands, rate, count in self.calls:
+            joint.apply(operands, rate, count + self.steps)
 
     def write_back(self, chosen: Sequence[int]) -> None:
         """Give some of the nets their optimizers' new state."""
         for index in chosen:
             member = self.members[index]
-            for name, slot in self.slots[index].items():
+            for name, slot in self.states[index].items():
                 torch_compat.foreach_copy_(member.slots[name], slot)
             member.advance(self.steps)
 
 
-def _by_net(stacks: Tensors) -> list[Sequence[torch.Tensor]]:
-    return list(zip(*(each.unbind() for each in stacks), strict=True))
+def stacked(lists: Sequence[Tensors], axis: int = 0) -> Tensors:
+    """Turn a list of tensors for each net into one list of stacks."""
+    return [torch.stack(tensors, axis) for tensors in zip(*lists, strict=True)]
 
 
-def _joined(lists: Iterable[Sequence[torch.Tensor]]) -> Tensors:
-    return [tensor for tensors in lists for tensor in tensors]
+def unstacked(stacks: Tensors) -> list[Tensors]:
+    return [list(tensors) for tensors in zip(*(each.unbind() for each in stacks), strict=True)]
+
+
+def _operands(stacks: Iterable[torch.Tensor]) -> Tensors:
+    """Cut up the stacks that a kernel would round differently as a whole.
+
+    It treats the values after a tensor's last full vector apart, and training at a high learning
+    rate soon turns one such bit into another result.
+    """
+    return [
+        part
+        for stack in stacks
+        for part in (stack.unbind() if stack.shape[1:].numel() % VECTOR else [stack])
+    ]

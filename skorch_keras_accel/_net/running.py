@@ -39,54 +39,54 @@ class Running(Stepping):
             return ordinary(iterator)
         collectors = [each for _, each in self.callbacks_ if collects_outputs(each)]
         for block in iterator.blocks():
-            start, end = 0, n_rows(block)
-            while start < end and not engine.runtime.stopping:
-                size = min(iterator.batch_size, end - start)
-                rows = block.rows(start, end - (end - start) % size)
-                if (run := engine.run(rows, size, bool(collectors))) is None:
-                    losses += ordinary([rows.rows(0, size)])
-                    start += size
-                    continue
-                # A last, short batch has other sizes in other folds. It is not worth a wait.
-                may_stack = size == iterator.batch_size or not losses
-                self._train_run(run, prefix, len(iterator), may_stack)
-                if collectors:
-                    self._show_outputs(run, rows.split(size), collectors)
-                losses += run.losses
-                start += n_rows(rows)
+            while n_rows(block) and not engine.runtime.stopping:
+                runs = engine.runs(block, iterator.batch_size, bool(collectors))
+                if runs:
+                    losses += self._train_runs(runs, prefix, len(iterator))
+                    if collectors:
+                        self._show_outputs(runs, block.split(iterator.batch_size), collectors)
+                else:
+                    losses += ordinary([block.rows(0, iterator.batch_size)])
+                done = sum(len(run.losses) for run in runs) or 1
+                block = block.rows(done * iterator.batch_size, None)
         return losses
 
-    def _train_run(self, run: Run, prefix: str, n_batches: int, may_stack: bool) -> None:
+    def _train_runs(self, runs: list[Run], prefix: str, n_batches: int) -> list[float]:
         try:
-            if may_stack and (fit := Fit.current()) is not None:
-                self._offer(run, fit, n_batches)
-            run.finish()
+            if (fit := Fit.current()) is not None:
+                self._offer(runs, fit, n_batches)
+            for run in runs:
+                run.finish()
+                if not math.isfinite(run.losses[-1]):
+                    raise self._divergence(f"The training loss became {run.losses[-1]}")
         finally:
-            size = run.data[0].shape[1]
-            rows = [{prefix + "_loss": loss, prefix + "_batch_size": size} for loss in run.losses]
-            self._batch_rows().extend(rows)
-            self._current_runtime().n_updates += sum(map(math.isfinite, run.losses))
-        if not math.isfinite(run.losses[-1]):
-            raise self._divergence(f"The training loss became {run.losses[-1]}")
+            loss_key, size_key = prefix + "_loss", prefix + "_batch_size"
+            for run in runs:
+                size = run.data[0].shape[1]
+                self._batch_rows().extend({loss_key: loss, size_key: size} for loss in run.losses)
+                self._current_runtime().n_updates += sum(map(math.isfinite, run.losses))
+        return [loss for run in runs for loss in run.losses]
 
-    def _offer(self, run: Run, fit: Fit, n_batches: int) -> None:
+    def _offer(self, runs: list[Run], fit: Fit, n_batches: int) -> None:
         """Wait for the other fits of a search, and train with those that are like this one."""
         engine = self._current_engine()
-        member = Member(run, engine.runtime.device)
+        member = Member(runs, engine.runtime.device)
         if reason := member.obstacle():
             engine.unstacked_because = reason
             return
-        data = n_batches * sum(each[0].nbytes for each in run.data)
-        fit.offer(member, data + sum(each.nbytes for each in run.replay.variables))
+        data = n_batches * sum(each[0].nbytes for each in runs[0].data)
+        fit.offer(member, data + sum(each.nbytes for each in runs[0].replay.variables))
         set_torch_state(member.random_state, member.device)
-        engine.stacked |= member.n_stacked > 0
+        engine.stacked |= member.stacked
         engine.unstacked_because = member.reason
         if member.error is not None:
             raise member.error
 
-    def _show_outputs(self, run: Run, batches: Iterable[Batch], collectors: list[Any]) -> None:
-        for batch, outputs in zip(batches, run.outputs or (), strict=True):
-            y_pred = run.replay.program.note.pack(outputs)
+    def _show_outputs(
+        self, runs: list[Run], batches: Iterable[Batch], collectors: list[Any]
+    ) -> None:
+        outputs = [run.replay.program.note.pack(each) for run in runs for each in run.outputs or ()]
+        for y_pred, batch in zip(outputs, batches, strict=False):
             for callback in collectors:
                 callback.on_batch_end(self, batch=batch, training=True, y_pred=y_pred)
 

@@ -54,7 +54,7 @@ class Schedule:
     def __init__(self, report: Report) -> None:
         self.report, self.stacker = report, Stacker()
         self.new: deque[Fit] = deque()
-        #: The fits that have a thread, and those among them that can go on.
+        #: The fits that have started, and those among them that can go on.
         self.live: list[Fit] = []
         self.ready: deque[Fit] = deque()
         #: What the progress bar has yet to hear of. A call without nets never tells it.
@@ -67,7 +67,7 @@ class Schedule:
 
     def finish(self, wanted: Fit) -> Any:
         """Return the result of a fit. Raise at once what any fit raises."""
-        while not wanted.done:
+        while not wanted.dead:
             if self.ready:
                 self._resume(self.ready.popleft())
             elif self.new and self._has_room():
@@ -99,10 +99,8 @@ class Schedule:
 
     def _resume(self, fit: Fit) -> None:
         fit.resume()
-        if fit.done:
+        if fit.dead:
             self.live.remove(fit)
-            if fit.error is not None:
-                raise fit.error
             self.report.other_tasks += not fit.has_net
             self.advance(fit, 1)
             fit.on_done()

@@ -1,5 +1,7 @@
 """Private API of torch."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -31,6 +33,17 @@ def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
         if argument.alias_info is not None and argument.alias_info.is_write
     ]
     return [leaf for leaf in tree_leaves(written) if isinstance(leaf, torch.Tensor)]
+
+
+@contextmanager
+def quiet_vmap_fallback() -> Iterator[None]:
+    """Let `vmap` loop over an operator that has no batched form, without writing to stderr."""
+    switch = torch._C._functorch._set_vmap_fallback_warning_enabled  # type: ignore[attr-defined]
+    switch(False)
+    try:
+        yield
+    finally:
+        switch(True)
 
 
 def has_gradient_hooks(tensor: torch.Tensor) -> bool:

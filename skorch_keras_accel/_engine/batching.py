@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import fx
 
-from .graph import Function, Program, as_function, assemble, prune
+from .graph import RESHAPES, Function, Program, as_function, assemble, prune
 from .recorder import aten, record
 
 #: Draws that depend on the shape of a tensor alone. Each net makes them from its own generator.
@@ -45,6 +45,8 @@ class Batched:
     #: The size of all its tensors, and the work of an average operator, for one net.
     n_bytes: int
     work: float
+    #: Whether it addresses memory by strides, which differ in a stack.
+    is_strided: bool
 
 
 _known: WeakKeyDictionary[Program, Batched] = WeakKeyDictionary()
@@ -62,6 +64,7 @@ def _batch(program: Program, device: torch.device) -> Batched:
     graph.output(graph.graph_copy(program.graph, {}))
     given = graph.find_nodes(op="placeholder")
     variables = given[program.n_inputs : len(given) - len(program.constants)]
+    _forget_layouts(graph)
     _spell_out_dropout(graph)
     numbers, draws = _lift_numbers(graph, device), _lift_draws(graph, device)
     prune(graph, ())
@@ -84,6 +87,7 @@ def _batch(program: Program, device: torch.device) -> Batched:
         written=[node.meta["memory"].written for node in variables],
         n_bytes=sum(each.shape.numel() * each.dtype.itemsize for each in layouts),
         work=sum(map(_work, operators)) / len(operators),
+        is_strided=any("as_strided" in str(node.target) for node in operators),
     )
 
 
@@ -125,6 +129,15 @@ def _new_argument(graph: fx.Graph, name: str, like: fx.Node | None = None) -> fx
         node = graph.placeholder(name)
     node.target, node.meta = node.name, {} if like is None else like.meta
     return node
+
+
+def _forget_layouts(graph: fx.Graph) -> None:
+    """Take nothing for granted about the order of values in memory, which `vmap` changes."""
+    for node in graph.nodes:
+        if node.kwargs.get("memory_format") in (torch.channels_last, torch.channels_last_3d):
+            node.update_kwarg("memory_format", torch.contiguous_format)
+        if node.target in RESHAPES and not node.meta["memory"].written:
+            node.target = aten.reshape.default
 
 
 def _spell_out_dropout(graph: fx.Graph) -> None:

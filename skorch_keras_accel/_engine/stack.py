@@ -1,19 +1,18 @@
 """Trains the runs of several nets as one."""
 
 import math
-import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 
 import torch
 
-from .._compat.torch import foreach_copy_
+from .._compat.torch import foreach_copy_, quiet_vmap_fallback
 from .._keras.stacked_update import StackedUpdate, is_joinable, settings, stacked
 from .._random import set_torch_state, torch_state
 from .batching import batched
 from .run import Run, Tensors
 
 #: On a CPU, operators with more work than this are no slower one net at a time.
-MOST_WORK = 16_000
+MOST_WORK = 32_000
 #: The size of a stack's tensors in one step.
 MOST_BYTES = 2**28
 
@@ -51,6 +50,8 @@ class Member:
         """Say why this net is better off alone."""
         if self.run.replay.program.compile_options is not None:
             return "the net has compile=True"
+        if self.step.is_strided:
+            return "its step uses as_strided"
         too_much = self.device.type == "cpu" and self.step.work > MOST_WORK
         if too_much or 2 * self.step.n_bytes > MOST_BYTES:
             return "its operators are so large that a stack would be no faster"
@@ -83,13 +84,13 @@ class Stacker:
         """Train until the first run ends. Return the members that can go on."""
         with torch.no_grad():
             try:
-                with warnings.catch_warnings():
-                    warnings.filterwarnings("error", "There is a performance drop")
+                with quiet_vmap_fallback():
                     stack = _Stack(members)
                     stack.train()
-            except (RuntimeError, IndexError, ValueError, UserWarning) as error:
+            except Exception as error:
                 # The nets are untouched. One whose data are to blame will raise for itself.
-                self.failed[key] = f"its step failed in a stack ({str(error).splitlines()[0]})"
+                summary = str(error).partition("\n")[0]
+                self.failed[key] = f"its step failed in a stack ({summary})"
                 return []
             return [member for member in stack.write_back() if member.goes_on()]
 
@@ -119,6 +120,8 @@ class _Stack:
         count = 1 if self.update is None else min(run.left for run in self.runs)
         pieces = [[each[len(run.losses) :][:count] for each in run.data] for run in self.runs]
         wants_outputs = any(run.outputs is not None for run in self.runs)
+        device = self.members[0].device
+        generator = torch_state(device)
         for inputs in zip(*stacked(pieces, axis=1), strict=True):
             loss, *rest = self.step.function(
                 *inputs, *self.variables, *self.constants, *self._noise()
@@ -129,6 +132,9 @@ class _Stack:
                 self.outputs.append(rest[self.n_params :])
             if self.update is not None:
                 self.update(self.gradients)
+        if not torch.equal(generator, torch_state(device)):
+            set_torch_state(generator, device)
+            raise RuntimeError("it draws random numbers that cannot be drawn net by net")
 
     def _noise(self) -> Tensors:
         if not self.step.draws:

@@ -1,8 +1,9 @@
 """Scoped seeding of the global random generators."""
 
 import random
+import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from enum import IntEnum
 from typing import Any
@@ -10,7 +11,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from ._compat.python import own_python_random
+
 CPU = torch.device("cpu")
+_TURN = threading.RLock()
 
 
 class Stream(IntEnum):
@@ -43,6 +47,14 @@ def seed_all(*key: int, device: torch.device = CPU) -> None:
     torch.default_generator.manual_seed(pytorch)
     if device.type != "cpu":
         set_torch_state(torch.Generator(device).manual_seed(pytorch).get_state(), device)
+
+
+def own_turn() -> AbstractContextManager[Any]:
+    """Keep the fits of a pool's threads apart, since they all seed the same generators.
+
+    The main thread takes no turn, so that a callback in its fit can wait for such a pool.
+    """
+    return nullcontext() if threading.current_thread() is threading.main_thread() else _TURN
 
 
 def torch_state(device: torch.device) -> torch.Tensor:
@@ -87,8 +99,9 @@ def seeded(*key: int, device: torch.device = CPU) -> Iterator[None]:
     outside, saved = _scopes.get(), _Saved(device)
     try:
         _scopes.set((*outside, saved))
-        seed_all(*key, device=device)
-        yield
+        with own_python_random():
+            seed_all(*key, device=device)
+            yield
     finally:
         _scopes.set(outside)
         saved.restore()

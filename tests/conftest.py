@@ -1,4 +1,4 @@
-import skorch_keras_accel  # noqa: F401
+from skorch_keras_accel._engine import sharing, tracer
 
 import keras
 import pytest
@@ -22,6 +22,15 @@ keras.utils.set_random_seed(0)  # For models that a test module builds as it is 
 @pytest.fixture(autouse=True)
 def _seeded():
     keras.utils.set_random_seed(0)
+
+
+@pytest.fixture
+def recordings(monkeypatch):
+    """Count the steps that are recorded, with none left over from other tests."""
+    sharing._programs.cache_clear()
+    counted, record = [], tracer.record
+    monkeypatch.setattr(tracer, "record", lambda *args: counted.append(1) or record(*args))
+    return counted
 
 
 @pytest.fixture(autouse=True)

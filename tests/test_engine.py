@@ -6,7 +6,6 @@ import time
 from types import SimpleNamespace
 
 from skorch_keras_accel import KerasClassifier
-from skorch_keras_accel._engine import tracer
 
 import keras
 import numpy as np
@@ -19,14 +18,6 @@ from keras import layers, ops
 from skorch.callbacks import Freezer, LRScheduler, Unfreezer
 
 X, y = classification(44)
-
-
-@pytest.fixture
-def recordings(monkeypatch):
-    """Count the steps that are recorded."""
-    counted, record = [], tracer.record
-    monkeypatch.setattr(tracer, "record", lambda *args: counted.append(1) or record(*args))
-    return counted
 
 
 def around(make_layer):
@@ -54,8 +45,8 @@ def test_replays_run_no_python_of_the_model(recordings):
     net = classifier(max_epochs=10, module__norm=True, module__dropout=0.2, train_split=0.25)
     net.set_params(metrics=["accuracy"]).fit(X, y)
     assert (net.engine_, net.engine_reason_) == ("traced", None)
-    # Two for each of four batch shapes, and one in which Keras builds the loss and the metric.
-    assert len(recordings) == 9
+    # Two of a full batch and one of the short batch, in training and in validation.
+    assert len(recordings) == 6
 
 
 FLAT = {
@@ -223,7 +214,7 @@ def test_skorchs_freezer_and_scheduler_are_noticed(recordings):
     callbacks = [Freezer("hidden/*"), Unfreezer("hidden/kernel", at=3), schedule]
     net = both_engines(data=(X[:40], y[:40]), callbacks=callbacks)
     assert not net.module_.get_layer("hidden").bias.numpy().any()
-    assert len(recordings) == 5  # A new learning rate needs no new recording.
+    assert len(recordings) == 4  # A new learning rate needs no new recording.
 
 
 def test_a_change_on_every_batch_ends_tracing():

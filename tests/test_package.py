@@ -46,7 +46,9 @@ def test_another_backend_is_refused_with_the_fix():
     assert "import skorch_keras_accel before keras" in message
 
 
-@pytest.mark.parametrize("name", ["mixin", "net", "classifier", "regressor", "transformer"])
+@pytest.mark.parametrize(
+    "name", ["mixin", "net", "classifier", "regressor", "transformer", "_parallel.backend"]
+)
 def test_docstring_examples(name):
     result = doctest.testmod(importlib.import_module(f"skorch_keras_accel.{name}"))
     assert result.attempted

@@ -1,11 +1,14 @@
 """Searches, in parallel processes and from a notebook kernel."""
 
 import pickle
+import random
 import signal
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
+import joblib
 import keras
 import nbclient
 import nbformat
@@ -44,6 +47,28 @@ def test_one_and_two_jobs_give_the_same_scores(make, with_accelerator):
     assert len(set(serial)) == (12 if with_accelerator else 8)
     restored = pickle.loads(pickle.dumps(searches[1]))
     np.testing.assert_array_equal(restored.predict_proba(X), searches[0].predict_proba(X))
+
+
+@pytest.mark.parametrize("make", [classifier, torch_net])
+def test_threads_give_the_serial_scores(make):
+    net = make(module__dropout=0.2, max_epochs=10)
+    serial = cross_val_score(net, X, y, scoring="neg_log_loss")
+    with joblib.parallel_config("threading"):
+        threaded = cross_val_score(net, X, y, scoring="neg_log_loss", n_jobs=3)
+    np.testing.assert_array_equal(threaded, serial)
+
+
+def test_another_thread_that_draws_changes_no_weight():
+    def build(input_shape, n_outputs):
+        thread = threading.Thread(
+            target=lambda: (random.sample(range(99), 9), random.uniform(0, 1))
+        )
+        thread.start()
+        thread.join()
+        return mlp(input_shape, n_outputs)
+
+    assert_same_weights(classifier(build).fit(X, y), classifier().fit(X, y))
+    assert vars(random.randint.__self__) == vars(random.Random())
 
 
 def test_a_notebook_can_search_with_two_jobs():

@@ -26,7 +26,7 @@ class Member:
         self.random_state = torch_state(device)
         #: Whether it has been in a stack, or else why not.
         self.stacked = False
-        self.reason = "no other net with the same architecture and batch size was training"
+        self.reason = "too few nets with its architecture and batch size were training"
         #: What its own optimizer raised.
         self.error: Exception | None = None
         self._turn_to(runs[0])
@@ -75,7 +75,7 @@ class Stacker:
     def _advance_all(self, key: Hashable, group: list[Member]) -> Iterator[Member]:
         count = math.ceil(len(group) * group[0].step.n_bytes / MOST_BYTES)
         for stack in (group[start::count] for start in range(count)):
-            if len(stack) > 1 and key not in self.failed:
+            if _pays(stack) and key not in self.failed:
                 yield from self._advance(key, stack)
         for member in group if key in self.failed else ():
             member.reason = self.failed[key]
@@ -173,6 +173,13 @@ class _Stack:
                 except Exception as error:
                     member.error = error
         return [self.members[index] for index in chosen]
+
+
+def _pays(members: list[Member]) -> bool:
+    """Tell whether a stack saves more than it takes to gather its tensors."""
+    if not members[0].joinable:
+        return len(members) >= 3
+    return len(members) >= 2 and len(members) * min(each.run.left for each in members) >= 5
 
 
 def _by_update() -> Callable[[Member], int]:

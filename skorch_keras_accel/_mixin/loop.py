@@ -12,7 +12,7 @@ from skorch.callbacks import LRScheduler, PrintLog
 from skorch.history import History
 
 from .._accumulation import n_rows, windows
-from .._random import Stream, seed_all, seeded
+from .._random import Stream, own_turn, seed_all, seeded
 from .._runtime import Runtime
 from .updates import Step, Updates
 
@@ -205,7 +205,8 @@ class Loop(Updates):
         callbacks = [(each, dict(vars(each))) for _, each in getattr(self, "callbacks_", ())]
         self._has_trained = False
         try:
-            yield
+            with own_turn():
+                yield
         except BaseException as error:
             earlier = before.get("module_", self.__dict__.get("module_"))
             replaced = earlier is not self.__dict__.get("module_")

@@ -1,0 +1,93 @@
+"""Benchmark "digits-search": a grid search of 41 fits against the same by Keras's `fit`."""
+
+import argparse
+import time
+from contextlib import nullcontext
+
+from skorch_keras_accel import KerasClassifier, vectorized
+
+import keras
+import numpy as np
+from joblib.externals.loky import get_reusable_executor
+from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.datasets import load_digits
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import Pipeline
+from sklearn.preprocessing import StandardScaler
+
+BATCH_SIZE, EPOCHS, FOLDS = 32, 20, 5
+WIDTHS, RATES = [32, 64], [3e-4, 1e-3, 3e-3, 1e-2]
+
+
+def build(input_shape, n_outputs, hidden):
+    return keras.Sequential(
+        [
+            keras.Input(input_shape),
+            keras.layers.Dense(hidden, activation="relu"),
+            keras.layers.Dense(hidden, activation="relu"),
+            keras.layers.Dense(n_outputs, activation="softmax"),
+        ]
+    )
+
+
+class PlainKeras(ClassifierMixin, BaseEstimator):
+    """The least that lets GridSearchCV call Keras's own `fit`."""
+
+    def __init__(self, hidden=None, lr=None):
+        self.hidden, self.lr = hidden, lr
+
+    def fit(self, X, y):
+        keras.utils.set_random_seed(0)
+        self.classes_ = np.unique(y)
+        self.model_ = build(X.shape[1:], len(self.classes_), self.hidden)
+        self.model_.compile(keras.optimizers.Adam(self.lr), "sparse_categorical_crossentropy")
+        self.model_.fit(X, y, batch_size=BATCH_SIZE, epochs=EPOCHS, verbose=0)
+        return self
+
+    def predict(self, X):
+        return self.model_.predict(X, batch_size=BATCH_SIZE, verbose=0).argmax(1)
+
+
+def search(ours, stacked=False, n_jobs=None):
+    """Return the seconds that the whole search takes, and its best cross-validated accuracy."""
+    net = KerasClassifier(
+        build, batch_size=BATCH_SIZE, max_epochs=EPOCHS, random_state=0, verbose=0
+    )
+    pipe = Pipeline([("scale", StandardScaler()), ("net", net if ours else PlainKeras())])
+    grid = {"net__module__hidden" if ours else "net__hidden": WIDTHS, "net__lr": RATES}
+    X, y = load_digits(return_X_y=True)
+    start = time.perf_counter()
+    with vectorized(progress=False) if stacked else nullcontext():
+        fitted = GridSearchCV(pipe, grid, cv=FOLDS, n_jobs=n_jobs, error_score="raise").fit(X, y)
+    return time.perf_counter() - start, fitted.best_score_
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=1)
+    rounds = parser.parse_args().rounds
+
+    # The first pays for all tracing. The last two each pay for starting their workers.
+    contenders = {
+        "vectorized()": {"ours": True, "stacked": True},
+        "Keras fit": {"ours": False},
+        "KerasClassifier": {"ours": True},
+        "KerasClassifier, n_jobs=2": {"ours": True, "n_jobs": 2},
+        "Keras fit, n_jobs=2": {"ours": False, "n_jobs": 2},
+    }
+    results = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, options in contenders.items():
+            results[name].append(search(**options))
+            if "n_jobs" in options:
+                get_reusable_executor(reuse=True).shutdown()
+
+    reference = np.median(results["Keras fit"], axis=0)[0]
+    print(f"{'':28}{'median s':>10}{'speed-up':>10}{'accuracy':>10}")
+    for name, rows in results.items():
+        seconds, accuracy = np.median(rows, axis=0)
+        print(f"{name:28}{seconds:10.1f}{reference / seconds:10.1f}{accuracy:10.4f}")
+
+
+if __name__ == "__main__":
+    main()

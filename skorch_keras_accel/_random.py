@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import DataLoader
 
 from ._compat.python import own_python_random
 
@@ -55,6 +56,17 @@ def own_turn() -> AbstractContextManager[Any]:
     The main thread takes no turn, so that a callback in its fit can wait for such a pool.
     """
     return nullcontext() if threading.current_thread() is threading.main_thread() else _TURN
+
+
+def without_draw(loader: Any) -> Any:
+    """Keep a loader that predicts in a pool's thread from disturbing the fit in another.
+
+    A `DataLoader` draws a seed for its workers even if it has none.
+    """
+    plain = type(loader) is DataLoader and loader.generator is None and not loader.num_workers
+    if plain and not _scopes.get() and threading.current_thread() is not threading.main_thread():
+        loader.generator = torch.Generator()
+    return loader
 
 
 def torch_state(device: torch.device) -> torch.Tensor:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from ._mixin.saving import Saving
-from ._random import draw_seed
+from ._random import draw_seed, without_draw
 from .callbacks import EMA, ResumeCheckpoint
 
 
@@ -106,6 +106,10 @@ class AccelerateMixin(Saving):
         if runtime.interrupt is not None:
             raise runtime.interrupt
         return self
+
+    def get_iterator(self, dataset: Any, training: bool = False) -> Any:
+        """Return the batches of a dataset."""
+        return without_draw(super().get_iterator(dataset, training=training))
 
     def get_params_for(self, prefix: str) -> dict[str, Any]:
         """Return the parameters routed to `prefix`, without the placeholder sink."""

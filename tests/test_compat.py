@@ -132,6 +132,32 @@ def test_optimizer_settings():
     assert keras_compat.slots(optimizer, "_velocities", [bias])[0] is optimizer.variables[-1].value
 
 
+def test_keras_thread_state_is_put_back():
+    with keras.device("cpu"), keras.name_scope("outer"):
+        with keras_compat.own_thread_state():
+            keras.config.set_dtype_policy("mixed_float16")
+            keras.name_scope("left open").__enter__()
+            assert "mixed_float16" in keras_compat.global_settings()
+        assert keras.config.dtype_policy().name == "float32"
+        assert keras.Variable(0.0, name="v").path == "outer/v"
+        assert keras_compat.scoped_device() == "cpu"
+
+
+def test_wiring_has_each_call_with_its_arguments():
+    x, layer = keras.Input((2,)), layers.Dropout(0.5)
+    output = layer(x, training=True)
+    calls = keras_compat.wiring(keras.Model(x, output))
+    ((_, args, kwargs, outputs),) = (call for call in calls if call[0] is layer)
+    assert args[0] is x and outputs[0] is output and kwargs["training"] is True
+
+
+def test_vmap_loops_over_an_unbatched_operator_in_silence(capfd):
+    with torch_compat.quiet_vmap_fallback():
+        counts = torch.vmap(lambda row: torch.histc(row, 2, 0, 1))(torch.eye(3))
+    assert counts.tolist() == [[2, 1]] * 3
+    assert capfd.readouterr().err == ""
+
+
 def test_masks_and_default_hooks():
     embedded = layers.Embedding(2, 1, mask_zero=True)(np.array([[0, 1]]))
     assert keras_compat.get_keras_mask(embedded).tolist() == [[False, True]]

@@ -45,8 +45,8 @@ def test_replays_run_no_python_of_the_model(recordings):
     net = classifier(max_epochs=10, module__norm=True, module__dropout=0.2, train_split=0.25)
     net.set_params(metrics=["accuracy"]).fit(X, y)
     assert (net.engine_, net.engine_reason_) == ("traced", None)
-    # Two of a full batch and one of the short batch, in training and in validation.
-    assert len(recordings) == 6
+    # Two for each of four batch shapes, less one where the same code has repeated itself already.
+    assert len(recordings) == 7
 
 
 FLAT = {

@@ -2,13 +2,14 @@
 
 import pickle
 
-import skorch_keras_accel  # noqa: F401
+from skorch_keras_accel import vectorized
 
 import numpy as np
 import pytest
 import torch
 from accelerate import Accelerator
 from helpers import assert_same_weights, classification, classifier, mlp, run_python, torch_net
+from sklearn.model_selection import cross_val_score
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 X, y = classification()
@@ -19,6 +20,14 @@ def test_the_gpu_gives_the_result_of_the_cpu(make):
     net = make(max_epochs=4).fit(X, y)
     assert all(param.is_cuda for _, param in net.get_all_learnable_params())
     assert_same_weights(net, make(max_epochs=4, device="cpu").fit(X, y), 1e-4)
+
+
+def test_stacked_nets_get_the_scores_of_single_ones():
+    net = classifier(max_epochs=4, module__norm=True, module__dropout=0.2, optimizer="sgd")
+    with vectorized(progress=False) as report:
+        scores = cross_val_score(net, X, y, scoring="neg_log_loss")
+    assert report.stacked == 5
+    np.testing.assert_allclose(scores, cross_val_score(net, X, y, scoring="neg_log_loss"), 1e-3)
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])

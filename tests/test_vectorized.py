@@ -4,7 +4,7 @@ import pickle
 
 from skorch_keras_accel import KerasClassifier, KerasNet, KerasTransformer, vectorized
 from skorch_keras_accel._engine import stack
-from skorch_keras_accel.callbacks import EMA
+from skorch_keras_accel.callbacks import EMA, ResumeCheckpoint
 
 import keras
 import numpy as np
@@ -41,7 +41,7 @@ from sklearn.model_selection import (
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.parallel import Parallel, delayed
-from skorch.callbacks import EarlyStopping, EpochScoring, Freezer, LRScheduler
+from skorch.callbacks import Checkpoint, EarlyStopping, EpochScoring, Freezer, LRScheduler
 from test_engine import FLAT, SEQUENCE, around, as_layer
 from test_engine import stack as architecture
 
@@ -292,6 +292,23 @@ def test_what_cannot_stack_runs_as_usual_and_says_why(reason):
     for each in fit_both_ways([ALONE[reason]] * 3, atol=0.0):
         assert each.engine_ != "stacked"
         assert reason in each.engine_reason_
+
+
+def test_fits_that_share_a_checkpoint_file_load_their_own_weights(tmp_path):
+    checkpoint = Checkpoint(dirname=tmp_path, load_best=True)
+    for each in fit_both_ways(seeds(callbacks=[checkpoint]), atol=0.0):
+        assert "Checkpoint would share its files" in each.engine_reason_
+
+
+def test_a_vectorized_search_resumes(tmp_path):
+    def scores(epochs, *callbacks):
+        with vectorized(progress=False) as report:
+            found = cross_val_score(net(max_epochs=epochs, callbacks=[*callbacks]), X, y, **LOSS)
+        assert report.stacked == 3
+        return found
+
+    scores(3, ResumeCheckpoint(tmp_path))
+    np.testing.assert_allclose(scores(6, ResumeCheckpoint(tmp_path)), scores(6), atol=1e-5)
 
 
 def test_the_report_counts_each_kind_of_fit():

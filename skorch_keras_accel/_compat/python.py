@@ -16,7 +16,7 @@ _spare, _owners = random.Random(), list[int]()
 
 @contextmanager
 def own_python_random() -> Iterator[None]:
-    """Have other threads draw elsewhere, when they call `randint`, `sample`, `uniform` and the like.
+    """Have other threads draw elsewhere when they call `randint`, `sample` or the like.
 
     Keras seeds weights from `random`, and a Dask worker's event loop draws from it all the time.
     """

@@ -14,6 +14,7 @@ from .._data import arrays, datasets, split
 from .._data.arrays import map_arrays
 from .._data.datasets import Batched, Block, Rows
 from .._keras import probe
+from .._random import without_draw
 from .._targets import Labels, Targets, Values
 from .parameters import Parameters
 
@@ -156,7 +157,7 @@ class Reading(Parameters):
         options = self._options(dataset, training)
         iterator = options.pop("iterator")
         if not isinstance(dataset, Batched):
-            loader = iterator(dataset, **options)
+            loader = without_draw(iterator(dataset, **options))
             return lambda: datasets.unpack(loader, dataset)
         if unused := options.keys() - {"batch_size", "shuffle"}:
             raise ValueError(

@@ -10,7 +10,7 @@ from .._engine.run import Run
 from .._engine.stack import Member
 from .._parallel.schedule import Fit
 from .._random import set_torch_state
-from ..callbacks._bridge import collects_outputs
+from ..callbacks._bridge import collects_outputs, keeps_files
 from . import choice
 from .stepping import Stepping
 
@@ -71,7 +71,9 @@ class Running(Stepping):
         """Wait for the other fits of a search, and train with those that are like this one."""
         engine = self._current_engine()
         member = Member(runs, engine.runtime.device)
-        if reason := member.obstacle():
+        writers = (name for name, each in self.callbacks_ if keeps_files(each))
+        clashes = (f"the callback {name} would share its files with other fits" for name in writers)
+        if reason := next(clashes, None) or member.obstacle():
             engine.unstacked_because = reason
             return
         data = n_batches * sum(each[0].nbytes for each in runs[0].data)

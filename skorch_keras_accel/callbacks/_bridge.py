@@ -59,6 +59,12 @@ def acts_per_batch(callback: Any) -> bool:
     return any(implements(callback, each) for each in BATCH_HOOKS)
 
 
+def keeps_files(callback: Any) -> bool:
+    """Tell whether a callback uses a file all through a fit, which its clones would use too."""
+    kinds = skorch_callbacks.Checkpoint, keras.callbacks.ModelCheckpoint, keras.callbacks.CSVLogger
+    return isinstance(getattr(callback, "callback", callback), kinds)
+
+
 def collects_outputs(callback: Any) -> bool:
     return type(callback) is skorch_callbacks.EpochScoring and bool(callback.on_train)
 

@@ -8,7 +8,7 @@ demo: .venv/.run
 	$(BIN)/python examples/digits_search.py
 
 test: .venv/.dev
-	$(BIN)/python -m pytest --numprocesses 2
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -67,8 +67,8 @@ def is_summed(losses: Iterable[Any]) -> bool:
     kinds = {getattr(loss, "reduction", None) == "sum" for loss in losses}
     if len(kinds) > 1:
         raise ValueError(
-            "gradient_accumulation_steps cannot be exact when some losses have reduction='sum' "
-            "and others average. Give them all the same reduction."
+            "Several processes or gradient_accumulation_steps cannot be exact when some losses "
+            "have reduction='sum' and others average. Give them all the same reduction."
         )
     return kinds == {True}
 

@@ -24,6 +24,7 @@ class Stream(IntEnum):
     WEIGHTS = 0
     SPLIT = 1
     EPOCH = 2
+    RANK = 3
 
 
 def draw_seed(random_state: Any) -> int:
@@ -117,6 +118,24 @@ def seeded(*key: int, device: torch.device = CPU) -> Iterator[None]:
     finally:
         _scopes.set(outside)
         saved.restore()
+
+
+class OwnStream:
+    """Random numbers for one process alone, beside those that all processes must draw alike."""
+
+    def __init__(self, *key: int, device: torch.device) -> None:
+        with seeded(*key, device=device):
+            self.saved = _Saved(device)
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        shared = _Saved(self.saved.device)
+        self.saved.restore()
+        try:
+            yield
+        finally:
+            self.saved.save()
+            shared.restore()
 
 
 def forget_scopes() -> None:

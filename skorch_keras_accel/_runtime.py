@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from accelerate import DistributedType
-from accelerate.utils import get_int_from_env
 from torch.amp import GradScaler
 
 from ._accumulation import Window
+from ._parallel.group import Group
+from ._parallel.shards import Buffers
+from ._random import OwnStream
 
 HALF_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -33,19 +34,15 @@ def accelerator_defaults(accelerator: Any) -> dict[str, Any]:
     }
 
 
-def check_launch(accelerator: Any) -> None:
-    """Refuse the launchers and accelerator settings that a net cannot honour."""
-    if (count := get_int_from_env(["WORLD_SIZE"], 1)) > 1:
-        raise NotImplementedError(
-            f"This script runs as {count} processes, but nets train on one process only. Start "
-            "it with plain `python`."
-        )
+def check_accelerator(accelerator: Any) -> None:
+    """Refuse the accelerator settings that a net cannot honour."""
     if accelerator is None:
         return
-    if accelerator.distributed_type != DistributedType.NO:
+    mode = accelerator.distributed_type.value
+    if mode != "NO" and not mode.startswith("MULTI_"):
         raise NotImplementedError(
-            f"The accelerator runs in {accelerator.distributed_type.value} mode, but nets train "
-            "on one process only. Start the script with plain `python`, without that mode."
+            f"The accelerator runs in {mode} mode, but nets train data-parallel only. Create it, "
+            "or launch the script, without that mode."
         )
     if not accelerator.gradient_state.sync_with_dataloader:
         raise ValueError(
@@ -87,6 +84,14 @@ class Runtime:
     resumed_epochs: int = 0
     #: From a seed to the training and the validation dataset, where the net makes those itself.
     split: Callable[[int], tuple[Any, Any]] | None = None
+
+    #: With several processes: who they are, and what this one keeps for its share of each batch.
+    group: Group | None = None
+    own_stream: OwnStream | None = None
+    buffers: Buffers | None = None
+    joins_outputs: bool = True
+    #: The sums of all processes' metrics, as of the last batch.
+    totals: list[torch.Tensor] | None = None
 
     window: Window | None = None
     #: Whether the last training batch ended in an update: not in mid-window, not on overflow.

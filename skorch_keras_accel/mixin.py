@@ -7,12 +7,12 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from ._mixin.saving import Saving
+from ._mixin.workers import Workers
 from ._random import draw_seed, without_draw
 from .callbacks import EMA, ResumeCheckpoint
 
 
-class AccelerateMixin(Saving):
+class AccelerateMixin(Workers):
     """Train a skorch net through Hugging Face accelerate.
 
     Put the mixin before the net class. It adds the parameters below to those of the net.
@@ -28,6 +28,9 @@ class AccelerateMixin(Saving):
         None takes the accelerator's. "fp16" scales the loss with a `GradScaler`.
     gradient_accumulation_steps : int or None, default=None
         Batches per update. None takes the accelerator's.
+    num_processes : int or None, default=None
+        `fit` starts that many workers, which share each batch, and returns an ordinary fitted net.
+        None takes the processes of `accelerate launch` or `torchrun`; 1 trains alone even there.
     random_state : int, numpy.random.RandomState or None, default=None
         Seeds weights, order, split and dropout, and leaves the global generators as they were.
     unwrap_after_train : bool, default=True
@@ -58,6 +61,7 @@ class AccelerateMixin(Saving):
         device: str | torch.device | None = None,
         mixed_precision: str | None = None,
         gradient_accumulation_steps: int | None = None,
+        num_processes: int | None = None,
         random_state: int | np.random.RandomState | None = None,
         unwrap_after_train: bool = True,
         callbacks__print_log__sink: Callable[[str], Any] | str = "auto",
@@ -69,6 +73,7 @@ class AccelerateMixin(Saving):
         self.accelerator = accelerator
         self.mixed_precision = mixed_precision
         self.gradient_accumulation_steps = gradient_accumulation_steps
+        self.num_processes = num_processes
         self.random_state = random_state
         self.unwrap_after_train = unwrap_after_train
 
@@ -95,6 +100,8 @@ class AccelerateMixin(Saving):
         with self._undone_if_refused():
             if not self.initialized_:
                 self.initialize()
+            if self._starts_workers():
+                return self._in_workers("_train_on", X, y, classes, fit_params)
             return self._train_on(X, y, classes, fit_params)
 
     def _train_on(self, X: Any, y: Any, classes: Any, fit_params: dict[str, Any]) -> Self:
@@ -102,6 +109,7 @@ class AccelerateMixin(Saving):
             given = {k: v for k, v in fit_params.items() if k not in ("epochs", "_routing_method")}
             runtime.data = (runtime.data or (X, y)), classes, given
             runtime.epochs = fit_params.get("epochs") or self.max_epochs
+            self._check_same_fit(runtime)
             super().partial_fit(X, y, classes=classes, **fit_params)
         if runtime.interrupt is not None:
             raise runtime.interrupt
@@ -160,6 +168,8 @@ class AccelerateMixin(Saving):
                 self._forget_schedules()
                 if self._placed_on is not None:
                     self._move_to(self._placed_on)
+            if self.initialized_ and "device" in params:
+                self._resolve_runtime(training=False)
         return self
 
     def _rebuilds(self, key: str) -> bool:
@@ -167,11 +177,3 @@ class AccelerateMixin(Saving):
 
     def _get_param_names(self) -> list[str]:
         return [name for name in super()._get_param_names() if not name.startswith("_")]
-
-    def _validate_params(self) -> None:
-        super()._validate_params()
-        if self.device is not None and getattr(self.accelerator, "device_placement", False):
-            raise ValueError(
-                "When device placement is performed by the accelerator, set device=None, or "
-                f"create the Accelerator with device_placement=False (got device={self.device!r})."
-            )

@@ -18,7 +18,7 @@ from ._data.arrays import leaves, map_arrays
 from ._data.datasets import as_dataset
 from ._data.loading import Batch
 from ._keras import probe
-from ._net.running import Running
+from ._net.spreading import Spreading
 from ._random import Stream, seeded
 from ._targets import Reconstruction
 
@@ -30,7 +30,7 @@ KERAS_FIT_ARGUMENTS = {
 }
 
 
-class KerasNet(Running):
+class KerasNet(Spreading):
     """A Keras model as a scikit-learn estimator: `AccelerateMixin` on a skorch `NeuralNet`.
 
     It hands X and y to the model and its loss as they are, and predicts the model's output. For
@@ -61,8 +61,8 @@ class KerasNet(Running):
         raises if that could change the result. "auto" traces where that is safe and pays.
     compile : bool, default=False
         Apply `torch.compile` to the traced step.
-    accelerator, device, mixed_precision, gradient_accumulation_steps, random_state, \
-unwrap_after_train
+    accelerator, device, mixed_precision, gradient_accumulation_steps, num_processes, \
+random_state, unwrap_after_train
         See `AccelerateMixin`.
     iterator_train, iterator_valid, dataset, predict_nonlinearity, warm_start, verbose, \
 use_caching, torch_load_kwargs
@@ -110,6 +110,7 @@ use_caching, torch_load_kwargs
         device: str | torch.device | None = None,
         mixed_precision: str | None = None,
         gradient_accumulation_steps: int | None = None,
+        num_processes: int | None = None,
         random_state: int | np.random.RandomState | None = None,
         unwrap_after_train: bool = True,
         iterator_train: Any = DataLoader,
@@ -137,6 +138,7 @@ use_caching, torch_load_kwargs
             device=device,
             mixed_precision=mixed_precision,
             gradient_accumulation_steps=gradient_accumulation_steps,
+            num_processes=num_processes,
             random_state=random_state,
             unwrap_after_train=unwrap_after_train,
             iterator_train=iterator_train,
@@ -288,6 +290,8 @@ use_caching, torch_load_kwargs
                     return self._training_and_validation(dataset, y, valid, groups)
 
             split(self._seed())
+            if self._starts_workers():
+                return self._in_workers("_train", train, valid, classes, False, fit_params | groups)
             with self._training() as runtime:
                 runtime.data, runtime.split = (dataset, y, valid, groups), split
                 return self._train_on(X, y, None, fit_params)

@@ -22,6 +22,19 @@ def test_the_gpu_gives_the_result_of_the_cpu(make):
     assert_same_weights(net, make(max_epochs=4, device="cpu").fit(X, y), 1e-4)
 
 
+@pytest.mark.parametrize("make", [classifier, torch_net])
+def test_a_fitted_net_moves_and_trains_on(make):
+    net = make().fit(X, y).set_params(device="cpu")
+    assert all(param.is_cpu for _, param in net.get_all_learnable_params())
+    assert_same_weights(net.partial_fit(X, y), make(max_epochs=4).fit(X, y), 1e-4)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
+@pytest.mark.parametrize("make", [classifier, torch_net])
+def test_two_gpus_give_the_result_of_one(make):
+    assert_same_weights(make(num_processes=2).fit(X, y), make().fit(X, y), 1e-4)
+
+
 def test_stacked_nets_get_the_scores_of_single_ones():
     net = classifier(max_epochs=4, module__norm=True, module__dropout=0.2, optimizer="sgd")
     with vectorized(progress=False) as report:

@@ -311,9 +311,9 @@ def test_50_fits_with_one_accelerator_leave_no_model_alive(make):
 
 
 @both_nets
-def test_a_launcher_with_several_processes_is_refused(make, monkeypatch):
+def test_a_launch_that_accelerate_does_not_see_is_refused(make, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
-    with pytest.raises(NotImplementedError, match="2 processes"):
+    with pytest.raises(RuntimeError, match=r"2 processes.*sees 1.*ACCELERATE_USE_CPU=true"):
         make().fit(X, y)
 
 

@@ -1,22 +1,48 @@
 """Private API of accelerate."""
 
 import threading
+from typing import Any
 
 import torch
+import torch.distributed as dist
 from accelerate import PartialState
+from accelerate.utils import get_int_from_env, parse_flag_from_env
 
 _lock = threading.Lock()
 
 
-def default_device() -> torch.device:
-    """Return the device that accelerate would choose.
+def launched_processes() -> int:
+    """Return how many processes a launcher has started this script as."""
+    if _has_group():
+        return dist.get_world_size()
+    return get_int_from_env(["WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE"], 1)
+
+
+def process_state() -> Any:
+    """Return accelerate's view of this process. Under a launcher, that joins the others.
 
     A `PartialState` that we create and leave behind would make a later `Accelerator(cpu=True)`
     fail, so it is removed again. One that others created is never touched.
     """
     with _lock:
         ours = not PartialState._shared_state
-        device = PartialState().device
-        if ours and not torch.distributed.is_initialized():
+        state = PartialState(cpu=parse_flag_from_env("ACCELERATE_USE_CPU"))
+        state.__dict__ = dict(vars(state))
+        if ours and not _has_group():
             PartialState._reset_state()
-    return device
+    return state
+
+
+def default_device() -> torch.device:
+    """Return the device that accelerate would choose, without waiting for any other process."""
+    if PartialState._shared_state or launched_processes() == 1:
+        return process_state().device
+    found = torch.accelerator.current_accelerator(check_available=True)
+    if found is None or parse_flag_from_env("ACCELERATE_USE_CPU"):
+        return torch.device("cpu")
+    index = get_int_from_env(["LOCAL_RANK"], 0) % torch.accelerator.device_count()
+    return torch.device(found.type, index)
+
+
+def _has_group() -> bool:
+    return dist.is_available() and dist.is_initialized()

@@ -3,12 +3,14 @@
 import collections
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import keras
 import torch
 from keras.src.backend.common import get_keras_mask, global_state
 from keras.src.saving.serialization_lib import ObjectSharingScope
+from keras.src.trainers.trainer import BaseTrainer
 from keras.src.utils.python_utils import is_default
 
 __all__ = ["ObjectSharingScope", "get_keras_mask", "is_default"]
@@ -27,6 +29,7 @@ LAYER_BOOKKEEPING = BOOKKEEPING | {"build", "get_config", "training"}
 MODEL_BOOKKEEPING = LAYER_BOOKKEEPING | {
     *("optimizer", "history", "stop_training", "stop_evaluating", "stop_predicting"),
     *("train_function", "test_function", "predict_function"),
+    *("ddp_model", "get_metrics_result"),
 }
 
 #: Private attributes of Keras's base classes, which their constructors set up.
@@ -82,6 +85,42 @@ def global_settings() -> list[Any]:
         *(config.floatx(), config.epsilon(), config.image_data_format()),
         *(config.is_flash_attention_enabled(), config.x64_mode(), config.dtype_policy().name),
     ]
+
+
+def adopt_global_settings(settings: list[Any]) -> None:
+    config = keras.config
+    floatx, epsilon, image_format, flash_attention, x64_mode, policy = settings
+    if x64_mode != config.x64_mode():
+        config.set_x64_mode(x64_mode)
+    config.set_floatx(floatx)
+    config.set_epsilon(epsilon)
+    config.set_image_data_format(image_format)
+    config.set_dtype_policy(policy)
+    if flash_attention is False:
+        config.disable_flash_attention()
+
+
+@contextmanager
+def without_collectives(model: Any) -> Iterator[None]:
+    """Keep a model's metrics, `predict` and `evaluate` to this process, in a group too."""
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        yield
+        return
+    attributes, before = vars(model), model.ddp_model
+    attributes["ddp_model"] = False  # Neither None, which Keras would replace, nor a wrapper.
+    if type(model).get_metrics_result is keras.Model.get_metrics_result:
+        attributes["get_metrics_result"] = partial(BaseTrainer.get_metrics_result, model)
+    try:
+        yield
+    finally:
+        attributes["ddp_model"] = before
+        attributes.pop("get_metrics_result", None)
+
+
+def seed_states(model: Any) -> list[torch.Tensor]:
+    """Return the seed and the counter of each of the model's seed generators."""
+    found = {id(each): each for layer in all_layers(model) for each in layer._seed_generators}
+    return [generator.state.value for generator in found.values()]
 
 
 @contextmanager

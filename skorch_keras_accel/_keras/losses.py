@@ -80,8 +80,9 @@ def divisor(
         return n_rows
     if len(losses) > 1 or len(keras.tree.flatten(target)) > 1:
         raise ValueError(
-            "gradient_accumulation_steps cannot be exact for several losses that each average "
-            "over their own count (masks, ignore_class or 'mean_with_sample_weight')."
+            "Several processes or gradient_accumulation_steps cannot be exact for several losses "
+            "that each average over their own count (masks, ignore_class or "
+            "'mean_with_sample_weight')."
         )
     counted = torch.ones((), device=factors[0].device)
     for factor in factors:

@@ -51,6 +51,13 @@ def assign(targets: Sequence[torch.Tensor], values: Sequence[torch.Tensor], what
             target.copy_(value)
 
 
+def refresh_copies(model: Any) -> None:
+    """Tell the layers that compute with copies of their variables that those have changed."""
+    for layer in keras_compat.all_layers(model):
+        if isinstance(layer, keras.layers.Normalization) and layer.built:
+            layer.finalize_state()
+
+
 def check_shapes(shapes: Sequence[Any], values: Sequence[torch.Tensor], what: str) -> None:
     problem = None
     if len(shapes) != len(values):
@@ -89,6 +96,4 @@ class PositionalState:
                 f"'0', '1', ..., got {next(iter(set(state) - set(keys)))!r}."
             )
         assign(tensors(self.model), [state[key] for key in keys], "model")
-        for layer in keras_compat.all_layers(self.model):
-            if isinstance(layer, keras.layers.Normalization) and layer.built:
-                layer.finalize_state()  # It computes with copies of its variables.
+        refresh_copies(self.model)

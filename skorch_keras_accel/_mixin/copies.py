@@ -9,12 +9,12 @@ from skorch.callbacks import EpochScoring
 from skorch.utils import get_map_location
 
 from .._random import CPU
-from .._runtime import accelerator_defaults, make_scaler
+from .._runtime import make_scaler
 from .._state import FORMAT_VERSION, check_version
 from .settings import Settings
 
 #: Attributes that describe this process or a running fit.
-TRANSIENT = ("_runtime", "_engine", "_own_logs", "_placed_on", "forward_iter")
+TRANSIENT = ("_runtime", "_engine", "_own_logs", "_placed_on", "_defaults", "forward_iter")
 
 
 class Copies(Settings):
@@ -23,7 +23,7 @@ class Copies(Settings):
     def __getstate__(self) -> dict[str, Any]:
         state = {key: value for key, value in self.__dict__.items() if key not in TRANSIENT}
         if self.accelerator is not None:
-            state["_inherited"] = accelerator_defaults(self.accelerator)
+            state["_inherited"] = self._defaults()
         if state.get("scaler_") is not None:
             state["scaler_"] = state["scaler_"].state_dict()
         state["accelerator"] = None
@@ -34,7 +34,7 @@ class Copies(Settings):
         return copy.deepcopy(self._pack(state), memo)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        state = dict(state)
+        state = {"num_processes": None, **state}
         check_version(state.pop("_format_version"))
         if state.get("scaler_") is not None:
             state["scaler_"] = make_scaler(CPU, state["scaler_"])

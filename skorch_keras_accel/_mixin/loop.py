@@ -136,11 +136,14 @@ class Loop(Updates):
 
     def _check_step(self, runtime: Runtime, loss: float) -> None:
         assert runtime.window is not None
-        if not runtime.window.losses and (runtime.scaler is not None or runtime.accumulation > 1):
+        if not runtime.window.losses and (
+            runtime.scaler or runtime.accumulation > 1 or runtime.group
+        ):
             raise ValueError(
                 f"{type(self).__name__}.train_step steps the optimizers itself, so it cannot be "
-                "combined with gradient_accumulation_steps or a GradScaler (mixed_precision="
-                "'fp16'). Override train_step_single instead, or call super().train_step."
+                "combined with gradient_accumulation_steps, a GradScaler (mixed_precision='fp16') "
+                "or several processes. Override train_step_single instead, or call "
+                "super().train_step."
             )
         # A batch with nothing to count, such as only ignored labels, has a mean of 0 / 0.
         if not math.isfinite(loss) and runtime.scaler is None and runtime.window.share:
@@ -174,7 +177,11 @@ class Loop(Updates):
         self._zero_grad_optimizer()
         self._runtime = runtime
         try:
-            with seeded(self._seed(), Stream.SPLIT, device=runtime.device), torch.enable_grad():
+            with (
+                self._together(runtime),
+                seeded(self._seed(), Stream.SPLIT, device=runtime.device),
+                torch.enable_grad(),
+            ):
                 yield runtime
             finite = (p.isfinite().all() for _, p in self.get_all_learnable_params())
             if not runtime.stopping and runtime.interrupt is None and not all(finite):
@@ -183,6 +190,10 @@ class Loop(Updates):
             self._zero_grad_optimizer()
             del self._runtime
             self._has_trained = runtime.n_updates > 0
+
+    def _together(self, runtime: Runtime) -> AbstractContextManager[Any]:
+        """Span the part of a fit that its processes go through together."""
+        return nullcontext()
 
     @contextmanager
     def _noting_ctrl_c(self) -> Iterator[None]:

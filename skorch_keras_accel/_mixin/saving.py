@@ -15,7 +15,7 @@ from .._state import FORMAT_VERSION, callbacks, check_version
 from .._state.files import PathLike, read_state, replacing, write_state
 from .._state.plain import from_plain, plain_items, to_plain
 from ..callbacks.ema import EMA
-from .loop import Loop
+from .ranks import Ranks
 
 #: Attributes that end in `_` without being something that the net has learnt.
 MACHINERY = {
@@ -24,7 +24,7 @@ MACHINERY = {
 }
 
 
-class Saving(Loop):
+class Saving(Ranks):
     """Saves and loads everything that the next epoch depends on."""
 
     #: The state that callbacks get back after `on_train_begin`, which resets them.
@@ -82,10 +82,6 @@ class Saving(Loop):
     def _prepare_for(self, state: dict[str, Any]) -> None:
         if not self.initialized_:
             self.initialize()
-
-    def _hashable(self, value: Any) -> Any:
-        """Return what stands for a value in the hash of the net's settings."""
-        return value
 
     def _part_names(self) -> list[str]:
         return [*self._modules, *self._criteria, *self._optimizers]

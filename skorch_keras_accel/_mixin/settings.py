@@ -12,11 +12,12 @@ from torch.amp import GradScaler
 
 from .._checks import check_count
 from .._compat.accelerate import default_device
+from .._parallel.group import find_group
 from .._random import CPU, Stream, draw_seed, seed_all, seeded
 from .._runtime import (
     Runtime,
     accelerator_defaults,
-    check_launch,
+    check_accelerator,
     check_precision,
     make_scaler,
 )
@@ -38,6 +39,7 @@ class Settings(NetBase):
 
     accelerator: Any
     device: Any
+    num_processes: int | None
     scaler_: GradScaler | None = None
     #: The runtime of the fit in progress.
     _runtime: Runtime | None = None
@@ -78,20 +80,31 @@ class Settings(NetBase):
             precision = defaults.get("mixed_precision", "no")
         if steps is None:
             steps = defaults.get("gradient_accumulation_steps", 1)
+        group = None
         if training:
-            check_launch(self.accelerator)
+            self._check_placement()
+            group = find_group(self.accelerator, self.num_processes)
         runtime = Runtime(
             self._resolve_device(),
             check_precision(precision),
             check_count("gradient_accumulation_steps", steps, 1),
             self.accelerator,
             defaults.get("autocast", {}),
+            group=group,
         )
         by_hand = self.accelerator is not None and not self.accelerator.device_placement
         if runtime.device != self._placed_on and not (by_hand and self.device is None):
             self._move_to(runtime.device)
             self._placed_on = runtime.device
         return runtime
+
+    def _check_placement(self) -> None:
+        check_accelerator(self.accelerator)
+        if self.device is not None and getattr(self.accelerator, "device_placement", False):
+            raise ValueError(
+                "When device placement is performed by the accelerator, set device=None, or "
+                f"create the Accelerator with device_placement=False (got device={self.device!r})."
+            )
 
     def _resolve_device(self) -> torch.device:
         if self.device is not None:

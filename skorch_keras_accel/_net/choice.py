@@ -10,6 +10,7 @@ from skorch.callbacks import LRScheduler
 from skorch.callbacks.scoring import ScoringBase
 from skorch.history import History
 
+from .._accumulation import is_summed
 from .._data.loading import Loader
 from .._engine.tracer import Tracer
 from .._keras import compiling, probe, storage
@@ -60,6 +61,8 @@ def _obstacle(net: Any, overridden: list[str]) -> str | None:
         return f"{type(net).__name__} overrides {overridden[0]}"
     if accelerator is not None and type(accelerator).backward is not Accelerator.backward:
         return "the accelerator overrides backward"
+    if net._runtime.group is not None and is_summed(compiling.flat_losses(net.criterion_)):
+        return "several processes need the penalties of a summed loss apart"
     if torch.is_autocast_enabled(net._runtime.device.type):
         return "fit was called inside torch.autocast"
     return None
@@ -79,6 +82,8 @@ def between_batches(net: Any, batches: Any) -> str | None:
         return "its batches come from a dataset or a custom iterator"
     if runtime.accumulation > 1 or runtime.scaler is not None:
         return "it uses gradient accumulation or a GradScaler"
+    if runtime.group is not None:
+        return "it trains on several processes"
     if others or not is_library(optimizer) or needs_closure(optimizer):
         return "its optimizer may need a closure"
     if type(net.history) is not History:

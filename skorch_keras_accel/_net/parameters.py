@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar, Self, TypeVar
 
 import keras
+import torch
 from sklearn.base import BaseEstimator, clone
 from skorch import NeuralNet
 
@@ -78,6 +79,9 @@ class Parameters(AccelerateMixin, NeuralNet):
             if name not in self._get_param_names() and "__" not in name:
                 raise self._invalid(name)
         outdated = set(self._outdated)
+        if self.initialized_ and params.get("device") is not None:
+            self._move_to(torch.device(params["device"]))
+            self._placed_on = None
         for name, value in params.items():
             component = COMPONENT_OF.get(name.partition("__")[0])
             before = self.__dict__.get(name, self)

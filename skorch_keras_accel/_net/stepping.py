@@ -168,9 +168,12 @@ class Stepping(Storing):
         self._own_logs: list[tuple[int, dict[str, Any]]] = []
         batches = iterator if type(iterator) is Loader else map(self._as_batch, iterator)
         super().run_single_epoch(batches, training, prefix, step_fn, **fit_params)
-        own = self.__dict__.pop("_own_logs")
-        for name, value in (summarize(own) if own else self._metric_results()).items():
+        for name, value in self._epoch_results().items():
             self.history.record(f"{prefix}_{name}", value)
+
+    def _epoch_results(self) -> dict[str, Any]:
+        own = self.__dict__.pop("_own_logs")
+        return summarize(own) if own else self._metric_results()
 
     def _metric_results(self) -> dict[str, Any]:
         if not self._current_engine().has_metrics:

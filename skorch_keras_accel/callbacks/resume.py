@@ -8,10 +8,14 @@ from typing import Any
 import torch
 from skorch.callbacks import Callback
 
+from .._state.files import read_state
 from .._state.fingerprint import fingerprint
 
 #: Parameters that do not change what a fit computes, or that the key holds in another form.
-NOT_IN_KEY = {"max_epochs", "verbose", "warm_start", "device", "accelerator", "random_state"}
+NOT_IN_KEY = {
+    *("max_epochs", "verbose", "warm_start", "random_state"),
+    *("device", "accelerator", "num_processes"),
+}
 
 
 class ResumeCheckpoint(Callback):
@@ -37,33 +41,52 @@ class ResumeCheckpoint(Callback):
         self.dirname = dirname
 
     def on_train_begin(self, net: Any, **kwargs: Any) -> None:
-        directory, runtime = Path(self.dirname), net._runtime
+        runtime, group = net._runtime, net._runtime.group
+        # The first process speaks for all, so other machines need not see its files.
+        is_first = group is None or group.rank == 0
+        keys: Any = (_settings_key(net), _start_key(net)) if is_first else None
+        settings, start = keys if group is None else group.first("a checkpoint's name", keys)
+        self.path_ = Path(self.dirname) / f"{settings}-{start}-{runtime.epochs}.safetensors"
+        if _writes(net):
+            self._prepare_directory()
+        state = self._earlier_state(net, settings, start) if is_first else None
+        state = state if group is None else group.first("a checkpoint", state)
+        if state is not None:
+            before = len(net.history)
+            net.load_state_dict(state)
+            runtime.resumed_epochs = len(net.history) - before
+
+    def _prepare_directory(self) -> None:
+        directory = self.path_.parent
         directory.mkdir(parents=True, exist_ok=True)
-        settings, start = _settings_key(net), _start_key(net)
-        self.path_ = directory / f"{settings}-{start}-{runtime.epochs}.safetensors"
         for leftover in directory.glob(f"{self.path_.name}.*.tmp"):
             leftover.unlink(missing_ok=True)
 
+    def _earlier_state(self, net: Any, settings: str, start: str) -> dict[str, Any] | None:
+        directory, runtime = self.path_.parent, net._runtime
         runs = {
             int(p.stem.rpartition("-")[2]): p
             for p in directory.glob(f"{settings}-{start}-*.safetensors")
         }
         if usable := [epochs for epochs in runs if epochs <= runtime.epochs]:
-            before = len(net.history)
-            net.load_state(runs[max(usable)])
-            runtime.resumed_epochs = len(net.history) - before
-        elif not runs and not net.history and any(directory.glob(f"{settings}-*.safetensors")):
+            return read_state(runs[max(usable)])
+        if not runs and not net.history and any(directory.glob(f"{settings}-*.safetensors")):
             warnings.warn(
                 f"{directory} has a checkpoint for these settings and data, but from other "
                 "initial weights, so this fit starts anew. To resume, seed the weights of the "
                 "module instance, or pass a class or build function as `module`.",
                 stacklevel=2,
             )
+        return None
 
     def on_epoch_end(self, net: Any, **kwargs: Any) -> None:
         # An epoch that ends the fit is run again on resuming, and so ends it again.
-        if not getattr(net.module_, "stop_training", False):
+        if _writes(net) and not getattr(net.module_, "stop_training", False):
             net.save_state(self.path_)
+
+
+def _writes(net: Any) -> bool:
+    return net._runtime.group is None or net._runtime.group.writes
 
 
 def _settings_key(net: Any) -> str:

@@ -1,0 +1,186 @@
+"""Starts the workers of `num_processes`, relays what they say, and makes sure that they end."""
+
+import mmap
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+import warnings
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from multiprocessing.connection import Connection, Pipe, wait
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import torch
+
+from .group import PeerError
+
+#: Seconds to wait for the cause of an error, once a worker has reported its effect.
+GRACE = 3.0
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+
+
+class WorkerTraceback(Exception):
+    """Shows where in a worker an error was raised."""
+
+
+def launch(
+    job: list[Any], count: int, device: torch.device, timeout: float, sink: Callable[[str], Any]
+) -> Any:
+    """Call each function of `job` in `count` processes. Return the first process's last result."""
+    if os.name != "posix":
+        raise NotImplementedError("num_processes needs Linux or macOS. Use accelerate launch.")
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="skorch-workers-")))
+        try:
+            for index, function in enumerate(job):
+                dump(function, folder / f"job-{index}")
+        except (pickle.PicklingError, TypeError, AttributeError) as error:
+            raise TypeError(
+                f"num_processes={count} sends the net, its callbacks and the data to other "
+                f"processes, but they cannot be pickled: {error}. Remove what holds an open "
+                "resource, or start the script with accelerate launch."
+            ) from error
+        workers = []
+        for rank in range(count):
+            workers.append(_Worker(folder, timeout, _environment(rank, count, device), rank))
+            stack.callback(workers[-1].end)
+        _supervise(workers, timeout, sink)
+        return load(folder / "result")
+
+
+def _environment(rank: int, count: int, device: torch.device) -> dict[str, str]:
+    threads = max(1, torch.get_num_threads() // count)
+    settings = {
+        **{"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count},
+        **{"GLOO_SOCKET_IFNAME": LOOPBACK, "NCCL_SOCKET_IFNAME": LOOPBACK},
+        **{"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads},
+        "ACCELERATE_USE_CPU": device.type == "cpu",
+        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+    }
+    return {**os.environ, **{name: str(value) for name, value in settings.items()}}
+
+
+class _Worker:
+    def __init__(
+        self, folder: Path, timeout: float, environment: dict[str, str], rank: int
+    ) -> None:
+        self.rank, self.is_done = rank, False
+        self.error: BaseException | None = None
+        self.connection, theirs = Pipe()
+        with theirs:
+            arguments = map(str, (folder, theirs.fileno(), timeout))
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-m", f"{__package__}.worker", *arguments],
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # Ctrl-C is for the parent, which then ends the workers.
+            )
+
+    @property
+    def is_busy(self) -> bool:
+        return not self.is_done and self.error is None
+
+    def listen(self, sink: Callable[[str], Any]) -> None:
+        """Act on all that the worker has said, and notice if it has died."""
+        code = self.process.poll()
+        while self.is_busy and self.connection.poll():
+            try:
+                kind, *details = self.connection.recv()
+            except (EOFError, OSError):
+                code = self.process.wait()
+                break
+            self._handle(kind, details, sink)
+        if code is not None and self.is_busy:
+            how = (
+                f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
+            )
+            hint = " It may have run out of memory." if code == -signal.SIGKILL else ""
+            self.error = RuntimeError(f"Worker {self.rank} {how} in the middle of the fit.{hint}")
+
+    def _handle(self, kind: str, details: list[Any], sink: Callable[[str], Any]) -> None:
+        if kind in ("stdout", "stderr"):
+            print(*details, end="", file=getattr(sys, kind), flush=True)
+        elif kind == "log":
+            sink(*details)
+        elif kind == "warning":
+            warnings.warn(_revived(UserWarning, *details), stacklevel=2)
+        elif kind == "error":
+            *stored, traceback = details
+            self.error = _revived(RuntimeError, *stored)
+            self.error.__cause__ = WorkerTraceback(f"In worker {self.rank}:\n\n{traceback}")
+        else:
+            self.is_done = True
+
+    def end(self) -> None:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.process.pid, signal.SIGKILL)  # With the processes of its data loaders.
+        self.process.wait()
+        self.connection.close()
+
+
+def _revived(fallback: type, pickled: bytes, text: str) -> Any:
+    try:
+        return pickle.loads(pickled)
+    except Exception:
+        return fallback(text)
+
+
+def _supervise(workers: list[_Worker], timeout: float, sink: Callable[[str], Any]) -> None:
+    deadline = float("inf")
+    while (busy := [each for each in workers if each.is_busy]) and time.monotonic() < deadline:
+        connections: list[Connection] = [each.connection for each in busy]
+        wait(connections, 0.2)
+        for worker in busy:
+            worker.listen(sink)
+            if worker.error is not None and not isinstance(worker.error, PeerError):
+                raise worker.error
+            if not worker.is_busy:
+                deadline = min(deadline, time.monotonic() + (GRACE if worker.error else timeout))
+    error = next((each.error for each in workers if each.error is not None), None)
+    if busy:
+        raise TimeoutError(
+            f"Worker {busy[0].rank} has kept the others waiting for {timeout:g} seconds. If it is "
+            "slow and not stuck, give the net an Accelerator with "
+            "InitProcessGroupKwargs(timeout=...)."
+        ) from error
+    if error is not None:
+        raise error
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, np.memmap):  # Which would be read into memory whole.
+            return np.asarray, (obj.view(np.ndarray),)
+        return super().reducer_override(obj)
+
+
+def dump(value: Any, path: Path) -> None:
+    """Pickle a value with its large arrays in files of their own, for the workers to share."""
+    count = 0
+
+    def store(buffer: pickle.PickleBuffer) -> bool:
+        nonlocal count
+        if buffer.raw().nbytes < 2**20:
+            return True
+        path.with_suffix(f".{count}").write_bytes(buffer.raw())
+        count += 1
+        return False
+
+    with path.open("wb") as file:
+        _Pickler(file, protocol=5, buffer_callback=store).dump(value)
+
+
+def load(path: Path) -> Any:
+    buffers: list[mmap.mmap] = []
+    while (part := path.with_suffix(f".{len(buffers)}")).exists():
+        with part.open("rb") as file:
+            buffers.append(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
+    return pickle.loads(path.read_bytes(), buffers=buffers)

@@ -1,0 +1,362 @@
+"""Fits that a launcher runs in several processes, and the tests again in one.
+
+Run as a script with a directory, into which each process pickles what came of every case.
+"""
+
+import contextlib
+import io
+import os
+import pickle
+import sys
+import traceback
+from pathlib import Path
+from unittest import mock
+
+from skorch_keras_accel import KerasNet
+from skorch_keras_accel.callbacks import EMA, ResumeCheckpoint
+
+import cloudpickle
+import keras
+import numpy as np
+import torch
+from accelerate import Accelerator, PartialState
+from accelerate.utils import ProjectConfiguration
+from helpers import On, TorchNet, TwoOfEach, classification, classifier, mlp, torch_net, weights
+from keras import layers
+from sklearn.metrics import accuracy_score
+from sklearn.model_selection import KFold, cross_val_score
+from skorch import callbacks
+from skorch.dataset import ValidSplit
+
+RANK = int(os.environ.get("RANK", 0))
+# Batches of 16 leave one row over. The 21 validation rows go evenly into neither 2 nor 3.
+X, y = classification(81)
+X_val, y_val = classification(21, seed=1)
+WEIGHT = np.random.default_rng(0).uniform(0, 3, 81) * (np.arange(81) % 7 > 0)
+VALID = {"X_val": X_val, "y_val": y_val}
+COMMON = {"batch_size": 16, "max_epochs": 4}
+
+
+def net(module=mlp, **params):
+    return classifier(module, **{**COMMON, "optimizer": "sgd", "lr": 0.1, **params})
+
+
+def plain(**params):
+    return torch_net(**{**COMMON, "iterator_train__shuffle": True, **params})
+
+
+def penalized(input_shape, n_outputs):
+    hidden = layers.Dense(8, "tanh", kernel_regularizer="l2", activity_regularizer="l2")
+    return keras.Sequential([keras.Input(input_shape), hidden, layers.Dense(n_outputs, "softmax")])
+
+
+def masked():
+    def build():
+        steps = [keras.Input((4,), dtype="int32"), layers.Embedding(5, 4, mask_zero=True)]
+        return keras.Sequential([*steps, layers.Dense(5, "softmax")])
+
+    tokens = np.random.default_rng(0).integers(0, 5, (81, 4)) * (np.arange(81) % 16 > 3)[:, None]
+    tokens[:, 0] = 1
+    params = {**COMMON, "metrics": ["acc"], "random_state": 0, "verbose": 0, "optimizer": "sgd"}
+    return KerasNet(build, "sparse_categorical_crossentropy", **params).fit(tokens, tokens)
+
+
+def two_heads():
+    def build():
+        x = keras.Input((6,))
+        return keras.Model(x, {name: layers.Dense(1, name=name)(x) for name in "uv"})
+
+    made = KerasNet(build, "mse", **COMMON, optimizer="sgd", random_state=0, verbose=0)
+    return made.fit(X, {"u": X[:, :1], "v": X[:, 1:2]})
+
+
+class Sparse(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.unused = torch.nn.Embedding(3, 3, sparse=True), torch.nn.Linear(1, 1)
+
+    def forward(self, x):
+        return self.table((x[:, 0] > 0).long() + (x[:, 1] > 0))
+
+
+class OwnBackward(TorchNet):
+    def train_step_single(self, batch):
+        self.module_.train()
+        y_pred = self.infer(batch[0])
+        loss = self.get_loss(y_pred, batch[1])
+        loss.backward()
+        return {"loss": loss, "y_pred": y_pred}
+
+
+def freezing():
+    names = ["hidden/*", "first.*"]
+    return [callbacks.Freezer(names), callbacks.Unfreezer(names, at=3)]
+
+
+def scoring():
+    train = callbacks.EpochScoring("neg_log_loss", on_train=True, name="score")
+    return [train, callbacks.BatchScoring("accuracy", name="batch_acc")]
+
+
+#: Each gives a fitted net, which must not depend on the number of processes.
+EQUAL = {
+    "weights": lambda: net(penalized, class_weight="balanced").fit(X, y, WEIGHT, **VALID),
+    "adam": lambda: net(optimizer="adam", lr=0.01, optimizer__global_clipnorm=0.5).fit(X, y),
+    "eager": lambda: net(penalized, engine="eager", metrics=["acc"]).fit(X, y, WEIGHT),
+    "metrics": lambda: net(metrics=["acc", keras.metrics.F1Score("macro", name="f1")]).fit(
+        X, y, **VALID
+    ),
+    "tiny batches": lambda: net(batch_size=3, max_epochs=1, metrics=["acc"]).fit(X, y),
+    "accumulation": lambda: net(penalized, gradient_accumulation_steps=4).fit(X, y, WEIGHT),
+    "summed": lambda: net(
+        penalized, criterion=keras.losses.SparseCategoricalCrossentropy(reduction="sum"), lr=0.01
+    ).fit(X, y),
+    "masks": masked,
+    "two heads": two_heads,
+    "scoring": lambda: net(callbacks=scoring()).fit(X, y, **VALID),
+    "freezing": lambda: net(callbacks=freezing()).fit(X, y),
+    "partial_fit": lambda: net(callbacks=[EMA(0.5)]).fit(X, y).partial_fit(X_val, y_val),
+    "stopping": lambda: net(
+        callbacks=[callbacks.EarlyStopping(patience=2, threshold=0.2, load_best=True)],
+        max_epochs=30,
+    ).fit(X, y),
+    "keras stopping": lambda: net(
+        callbacks=[keras.callbacks.EarlyStopping(min_delta=0.1)], max_epochs=30
+    ).fit(X, y),
+    "schedule": lambda: net(
+        callbacks=[callbacks.LRScheduler("ExponentialLR", gamma=0.9, step_every="batch")]
+    ).fit(X, y),
+    "torch": lambda: plain(train_split=ValidSplit(0.26), callbacks=scoring()).fit(X, y),
+    "torch accelerator": lambda: plain(accelerator=Accelerator(gradient_accumulation_steps=2)).fit(
+        X, y
+    ),
+    "torch class weights": lambda: plain(criterion__weight=torch.tensor([1.0, 5, 0.1])).fit(X, y),
+    "torch freezing": lambda: plain(callbacks=freezing()).fit(X, y).partial_fit(X, y),
+    "torch sparse": lambda: plain(module=Sparse).fit(X, y),
+    "torch two of each": lambda: plain(cls=TwoOfEach).fit(X, y),
+    "torch own backward": lambda: plain(cls=OwnBackward).fit(X, y),
+    "torch closure": lambda: plain(
+        optimizer=torch.optim.LBFGS, optimizer__max_iter=2, max_epochs=1
+    ).fit(X[:80], y[:80]),
+}
+HALF = {
+    "bf16": lambda: net(mixed_precision="bf16").fit(X, y),
+    "fp16": lambda: plain(mixed_precision="fp16").fit(X, y),
+}
+
+
+def unseeded(make):
+    keras.utils.set_random_seed(RANK)
+    return make(random_state=None).fit(X, y)
+
+
+def torch_norm():
+    return torch.nn.Sequential(torch.nn.BatchNorm1d(6), torch.nn.Dropout(), torch.nn.Linear(6, 3))
+
+
+def noisy(input_shape, n_outputs):
+    middle = [layers.GaussianNoise(0.1), layers.BatchNormalization(momentum=0.5)]
+    return keras.Sequential([keras.Input(input_shape), *middle, layers.Dense(n_outputs)])
+
+
+def stop_here(net, **_):
+    if RANK == 1 and len(net.history) == 2:
+        raise KeyboardInterrupt
+
+
+#: Each gives a fitted net, which must be the same in all processes.
+AGREED = {
+    "unseeded": lambda: unseeded(
+        lambda **p: net(module__norm=True, module__dropout=0.3, train_split=0.2, **p)
+    ),
+    "unseeded torch": lambda: unseeded(
+        lambda **p: plain(module=torch_norm(), train_split=ValidSplit(0.2), **p)
+    ),
+    "noise": lambda: net(noisy).fit(X, y, **VALID),
+    "one stops": lambda: net(callbacks=[On("on_epoch_end", stop_here)]).fit(X, y),
+}
+
+
+def summary(fitted):
+    history = [dict(row) for row in fitted.history]
+    return {
+        "weights": weights(fitted),
+        "history": history,
+        "engine": getattr(fitted, "engine_", None),
+    }
+
+
+# Cases with results of their own
+
+
+def masks(folder):
+    found = []
+    for layer in (lambda: layers.Dropout(0.5), lambda: layers.Dropout(0.5, seed=1)):
+        seen = []
+
+        class Spy(layers.Layer):
+            def call(self, x, training=False, seen=seen):
+                if training:
+                    seen.append((x[:2] == 0).tolist())
+                return x
+
+        def build(n_outputs, layer=layer):
+            return keras.Sequential([keras.Input((6,)), layer(), Spy(), layers.Dense(n_outputs)])
+
+        net(build, max_epochs=1).fit(X[:80], y[:80])
+        found.append(seen)
+    return found
+
+
+def predictions(folder):
+    seen = []
+
+    class Predicts(keras.callbacks.Callback):
+        def on_epoch_end(self, epoch, logs):
+            seen.append(accuracy_score(y_val, self.model.predict(X_val, verbose=0).argmax(1)))
+
+    def through_net(net, **_):
+        if RANK == 0:
+            seen.append(net.score(X_val, y_val))
+
+    hooks = [Predicts(), On("on_epoch_end", through_net)]
+    fitted = net(callbacks=hooks, lr=0.02, metrics=["acc"], module__norm=True).fit(X, y, **VALID)
+    result = {"seen": seen, "logged": fitted.history[:, "valid_acc"], "engine": fitted.engine_}
+    if RANK == 1:
+        rows = classification(101)[0]
+        copy = pickle.loads(cloudpickle.dumps(fitted))
+        by_hand = fitted.module_(rows).detach().numpy()
+        result.update(
+            alone=fitted.predict_proba(rows), copy=copy.predict_proba(rows), by_hand=by_hand
+        )
+    return result
+
+
+def output(folder):
+    lines, own = [], folder / f"files-{RANK}"
+    own.mkdir()
+    writers = [
+        callbacks.Checkpoint(None, dirname=own, f_pickle="net.pkl"),
+        callbacks.TrainEndCheckpoint(dirname=own),
+        keras.callbacks.CSVLogger(own / "log.csv"),
+        keras.callbacks.ModelCheckpoint(own / "model.keras"),
+        ResumeCheckpoint(own / "resume"),
+    ]
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        net(verbose=1, callbacks=writers, max_epochs=2).fit(X, y)
+    net(callbacks__print_log__sink=lines.append, max_epochs=2).fit(X, y)
+    best = callbacks.Checkpoint(dirname=folder / "best", load_best=True)
+    loaded = weights(net(callbacks=[best], lr=3.0).fit(X, y, **VALID))
+    files = sorted(path.name for path in own.iterdir())
+    return {"printed": printed.getvalue(), "lines": lines, "files": files, "loaded": loaded}
+
+
+def each_node(folder):
+    configuration = ProjectConfiguration(save_on_each_node=True)
+    accelerator, own = Accelerator(project_config=configuration), folder / f"node-{RANK}"
+    hooks = [callbacks.Checkpoint(None, dirname=own), ResumeCheckpoint(own)]
+    # As if each process were the first of its machine.
+    with mock.patch.dict(PartialState._shared_state, local_process_index=0):
+        plain(accelerator=accelerator, callbacks=hooks).fit(X, y)
+    return sorted(path.suffix for path in own.iterdir())
+
+
+def resumable(folder, *hooks):
+    schedule = callbacks.LRScheduler("ExponentialLR", gamma=0.9)
+    params = {"module__norm": True, "module__dropout": 0.3, "optimizer": "adam", "lr": 0.01}
+    return net(
+        callbacks=[schedule, EMA(0.9), *hooks, ResumeCheckpoint(folder)], max_epochs=6, **params
+    )
+
+
+def resuming(folder):
+    crashes, epochs = [], []
+
+    def crash(net, **_):
+        epochs.append(len(net.history))
+        if crashes and RANK == 1 and len(net.history) == 4:
+            raise OSError("power cut")
+
+    whole = resumable(folder / "whole", On("on_batch_end", crash)).fit(X, y)
+    crashes.append(1)
+    error = outcome(lambda: resumable(folder / "broken", On("on_batch_end", crash)).fit(X, y))
+    crashes.clear(), epochs.clear()
+    resumed = resumable(folder / "broken", On("on_batch_end", crash)).fit(X, y)
+    return {
+        "whole": summary(whole),
+        "resumed": summary(resumed),
+        "error": error,
+        "from": min(epochs),
+    }
+
+
+def syncs(folder):
+    calls, all_reduce = [], torch.distributed.all_reduce
+    torch.distributed.all_reduce = lambda *a, **k: calls.append(1) or all_reduce(*a, **k)
+    try:
+        net(gradient_accumulation_steps=4, metrics=["acc"]).fit(X, y, **VALID)
+    finally:
+        torch.distributed.all_reduce = all_reduce
+    return len(calls)
+
+
+class OwnStep(keras.Sequential):
+    def train_step(self, data):
+        return super().train_step(data)
+
+
+class OwnUpdate(TorchNet):
+    def train_step(self, batch):
+        return self.validation_step(batch)
+
+
+class Rotated(torch.utils.data.Dataset):
+    def __len__(self):
+        return len(X)
+
+    def __getitem__(self, index):
+        index -= torch.distributed.get_rank()
+        return X[index], y[index]
+
+
+def shuffled_folds():
+    cv = KFold(2, shuffle=True, random_state=RANK)
+    return cross_val_score(net(), X, y, cv=cv, error_score="raise")
+
+
+#: What each of these must raise in every process.
+REFUSED = {
+    "different data": shuffled_folds,
+    "different parameters (lr)": lambda: net(lr=0.1 + RANK).fit(X, y),
+    "out of step": lambda: plain().fit(Rotated(), None),
+    "its own train_step": lambda: net(lambda: OwnStep([layers.Dense(3)])).fit(X, y),
+    "steps the optimizers itself": lambda: plain(cls=OwnUpdate).fit(X, y),
+    "lazy module": lambda: plain(module=torch.nn.LazyLinear(3)).fit(X, y),
+    "already runs as": lambda: net(num_processes=7).fit(X, y),
+    "loss became": lambda: net(lr=1e30, module__head=None, optimizer__weight_decay=1.0).fit(X, y),
+}
+
+
+def outcome(function):
+    try:
+        return function()
+    except Exception:
+        return traceback.format_exc(chain=False)
+
+
+def main(folder):
+    results = {
+        name: outcome(lambda f=f: summary(f())) for name, f in {**EQUAL, **HALF, **AGREED}.items()
+    }
+    results.update({name: str(outcome(function)) for name, function in REFUSED.items()})
+    for function in (masks, predictions, output, each_node, resuming, syncs):
+        results[function.__name__ + "()"] = outcome(lambda f=function: f(folder))
+    results["search"] = outcome(lambda: cross_val_score(net(), X, y, cv=2, scoring="neg_log_loss"))
+    results["alone"] = RANK == 0 and summary(net(num_processes=1, metrics=["acc"]).fit(X, y))
+    (folder / f"{RANK}.pkl").write_bytes(pickle.dumps(results))
+    torch.distributed.barrier()
+    torch.distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

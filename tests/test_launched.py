@@ -1,0 +1,180 @@
+"""One script under torchrun with two processes and under `accelerate launch` with three."""
+
+import functools
+import pickle
+import socket
+import subprocess
+import sys
+
+import launched
+import numpy as np
+import pytest
+from helpers import assert_same_weights, distance, environment, weights
+from sklearn.model_selection import cross_val_score
+
+pytestmark = pytest.mark.xdist_group("launched")
+
+LAUNCHERS = {
+    2: "torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port",
+    3: "accelerate.commands.launch --multi_gpu --num_processes 3 --main_process_ip 127.0.0.1 "
+    "--main_process_port",
+}
+#: A launcher's store listens on all interfaces, so where possible it gets no other than loopback.
+ISOLATED = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+
+
+def isolation():
+    try:
+        subprocess.run([*ISOLATED, "true"], check=True, capture_output=True, timeout=30)
+    except (OSError, subprocess.SubprocessError):
+        return []
+    return ISOLATED
+
+
+@pytest.fixture(scope="module", params=LAUNCHERS)
+def run(request, tmp_path_factory):
+    """Return the directory of a launch, and the results of each of its processes."""
+    folder, count = tmp_path_factory.mktemp("launch"), request.param
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    launcher = [sys.executable, "-m", *LAUNCHERS[count].split(), str(port)]
+    variables = {"ACCELERATE_USE_CPU": "true", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    with subprocess.Popen(
+        [*isolation(), *launcher, launched.__file__, folder],
+        env=environment(**variables),
+        stderr=subprocess.PIPE,
+        text=True,
+    ) as process:
+        try:
+            errors = process.communicate(timeout=500)[1]
+        finally:
+            process.terminate()  # The launcher then ends its workers.
+    assert process.returncode == 0, errors
+    return folder, [pickle.loads((folder / f"{rank}.pkl").read_bytes()) for rank in range(count)]
+
+
+def results(run, name):
+    found = [each[name] for each in run[1]]
+    for each in found:
+        assert not isinstance(each, str), each
+    return found
+
+
+def agreed(run, name):
+    first, *others = results(run, name)
+    for other in others:
+        assert_same_weights(other["weights"], first["weights"])
+        assert other["history"] == first["history"]
+    return first
+
+
+@functools.cache
+def one_process(name):
+    return launched.summary({**launched.EQUAL, **launched.HALF}[name]())
+
+
+def assert_same_history(ours, theirs, tolerance):
+    for row, expected in zip(ours, theirs, strict=True):
+        assert row.keys() == expected.keys()
+        for key in row.keys() - {"dur", "batches"}:
+            assert row[key] == pytest.approx(expected[key], abs=tolerance, rel=tolerance), key
+        for batch, other in zip(row["batches"], expected["batches"], strict=True):
+            assert batch == pytest.approx(other, abs=tolerance, rel=tolerance)
+
+
+@pytest.mark.parametrize("name", launched.EQUAL)
+def test_several_processes_give_the_result_of_one(run, name):
+    ours, expected = agreed(run, name), one_process(name)
+    assert_same_weights(ours["weights"], expected["weights"], 1e-5)
+    assert_same_history(ours["history"], expected["history"], 1e-5)
+    assert ours["engine"] == ("eager" if name == "summed" else expected["engine"])
+    if "stopping" in name:
+        assert 1 < len(ours["history"]) < 30
+
+
+@pytest.mark.parametrize("name", launched.HALF)
+def test_half_precision(run, name):
+    ours = agreed(run, name)["weights"]
+    full = launched.net() if name == "bf16" else launched.plain()
+    assert_same_weights(ours, one_process(name)["weights"], 0.01)
+    assert distance(ours, weights(full.fit(launched.X, launched.y))) > 1e-5
+
+
+@pytest.mark.parametrize("name", launched.AGREED)
+def test_all_processes_end_with_the_same_net(run, name):
+    assert len(agreed(run, name)["history"]) == (2 if name == "one stops" else 4)
+
+
+def test_batch_norm_sees_the_rows_of_all_processes(run):
+    moving_mean = agreed(run, "noise")["weights"][2]
+    expected = weights(launched.AGREED["noise"]())[2]
+    np.testing.assert_allclose(moving_mean, expected, atol=0.2)
+
+
+@pytest.mark.parametrize("message", launched.REFUSED)
+def test_what_cannot_be_shared_raises_everywhere(run, message):
+    for each in run[1]:
+        assert message in each[message].splitlines()[-1]
+
+
+def test_each_process_has_its_own_masks(run):
+    for layer in zip(*results(run, "masks()"), strict=True):
+        masks = [str(mask) for seen in layer for mask in seen]
+        assert len(set(masks)) == len(masks) == 5 * len(layer)
+
+
+def test_callbacks_predict_all_rows_and_one_process_predicts_alone(run):
+    first, second, *_ = results(run, "predictions()")
+    assert len(set(first["logged"])) > 1
+    assert first["seen"] == pytest.approx(np.repeat(first["logged"], 2))
+    assert second["seen"] == pytest.approx(first["logged"])
+    assert first["engine"] == "traced"
+    assert second["by_hand"].shape == (101, 3)
+    np.testing.assert_allclose(second["alone"], second["by_hand"], atol=1e-6)
+    np.testing.assert_array_equal(second["copy"], second["alone"])
+
+
+def test_one_process_prints_and_writes(run):
+    first, *others = results(run, "output()")
+    assert len(first["printed"].splitlines()) == len(first["lines"]) == 4
+    assert {
+        "params.pt",
+        "net.pkl",
+        "train_end_params.pt",
+        "log.csv",
+        "model.keras",
+        "resume",
+    } < set(first["files"])
+    assert len(pickle.loads((run[0] / "files-0" / "net.pkl").read_bytes()).history) == 2
+    for other in others:
+        assert (other["printed"], other["lines"], other["files"]) == ("", [], [])
+        assert_same_weights(other["loaded"], first["loaded"])
+
+
+def test_each_machine_writes_if_the_accelerator_says_so(run):
+    for suffixes in results(run, "each_node()"):
+        assert suffixes == [".json", ".pt", ".pt", ".pt", ".safetensors"]
+
+
+def test_a_failed_run_resumes_exactly_and_its_file_loads_in_one_process(run):
+    for rank, each in enumerate(results(run, "resuming()")):
+        assert "OSError: power cut" in each["error"]
+        assert ("Process 1 of this fit has failed" in each["error"]) == (rank != 1)
+        assert each["from"] == 4
+        assert_same_weights(each["resumed"]["weights"], each["whole"]["weights"])
+        assert_same_history(each["resumed"]["history"], each["whole"]["history"], 0)
+    (path,) = (run[0] / "broken").iterdir()
+    loaded = launched.resumable(run[0] / "alone").load_state(path)
+    assert_same_weights(loaded, each["whole"]["weights"])
+
+
+def test_gradients_are_sent_once_per_update(run):
+    assert set(results(run, "syncs()")) == {4 * 2}
+
+
+def test_a_search_runs_and_one_process_can_train_alone(run):
+    X, y = launched.X, launched.y
+    expected = cross_val_score(launched.net(), X, y, cv=2, scoring="neg_log_loss")
+    for scores in results(run, "search"):
+        np.testing.assert_allclose(scores, expected, atol=1e-5)
+    assert_same_weights(run[1][0]["alone"]["weights"], launched.net().fit(X, y))

@@ -18,6 +18,7 @@ lint: .venv/.dev
 bench: .venv/.run
 	$(BIN)/python benchmarks/digits_mlp.py
 	$(BIN)/python benchmarks/digits_search.py
+	$(BIN)/python benchmarks/two_processes.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

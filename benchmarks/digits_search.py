@@ -1,10 +1,10 @@
 """Benchmark "digits-search": a grid search of 41 fits against the same by Keras's `fit`."""
 
-import argparse
 import time
 from contextlib import nullcontext
 
 from skorch_keras_accel import KerasClassifier, vectorized
+from skorch_keras_accel._engine import sharing
 
 import keras
 import numpy as np
@@ -63,11 +63,6 @@ def search(ours, stacked=False, n_jobs=None):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=1)
-    rounds = parser.parse_args().rounds
-
-    # The first pays for all tracing. The last two each pay for starting their workers.
     contenders = {
         "vectorized()": {"ours": True, "stacked": True},
         "Keras fit": {"ours": False},
@@ -76,17 +71,20 @@ def main():
         "Keras fit, n_jobs=2": {"ours": False, "n_jobs": 2},
     }
     results = {name: [] for name in contenders}
-    for _ in range(rounds):
-        for name, options in contenders.items():
-            results[name].append(search(**options))
-            if "n_jobs" in options:
-                get_reusable_executor(reuse=True).shutdown()
+    # The shortest is the most exposed to a busy machine, so it runs before each of the others.
+    for other in list(contenders)[1:]:
+        for name in ("vectorized()", other):
+            sharing._programs.cache_clear()  # Each search pays for its own tracing.
+            results[name].append(search(**contenders[name]))
+        if "n_jobs" in contenders[other]:  # And for starting its workers.
+            get_reusable_executor(reuse=True).shutdown()
 
     reference = np.median(results["Keras fit"], axis=0)[0]
-    print(f"{'':28}{'median s':>10}{'speed-up':>10}{'accuracy':>10}")
+    print(f"{'':28}{'median s':>10}{'speed-up':>10}{'accuracy':>10}  each run")
     for name, rows in results.items():
         seconds, accuracy = np.median(rows, axis=0)
-        print(f"{name:28}{seconds:10.1f}{reference / seconds:10.1f}{accuracy:10.4f}")
+        runs = " ".join(f"{row[0]:.1f}" for row in rows)
+        print(f"{name:28}{seconds:10.1f}{reference / seconds:10.1f}{accuracy:10.4f}  {runs}")
 
 
 if __name__ == "__main__":

@@ -92,7 +92,10 @@ class _Saved:
         self.save()
 
     def save(self) -> None:
-        self.python, self.numpy = random.getstate(), np.random.get_state()
+        self.python = random.getstate()
+        self.numpy: Any = np.random.get_state(legacy=False)
+        if self.numpy["bit_generator"] == "MT19937":  # Which takes a list back 15 times as fast.
+            self.numpy["state"]["key"] = self.numpy["state"]["key"].tolist()
         self.torch = {each: torch_state(each) for each in {CPU, self.device}}
 
     def restore(self) -> None:

@@ -4,7 +4,7 @@ import copy
 import functools
 import inspect
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import keras
@@ -16,8 +16,8 @@ from torch.utils.data import DataLoader
 
 from ._data.arrays import leaves, map_arrays
 from ._data.datasets import as_dataset
-from ._data.loading import Batch
-from ._keras import probe
+from ._data.loading import Batch, Loader
+from ._keras import probe, rowwise
 from ._net.spreading import Spreading
 from ._random import Stream, seeded
 from ._targets import Reconstruction
@@ -352,14 +352,29 @@ use_caching, torch_load_kwargs
 
     def forward_iter(self, X: Any, training: bool = False, device: Any = "cpu") -> Iterator[Any]:
         """Yield the model's output for each batch of X, in order."""
-        for batch in self._prediction_batches(X):
-            yield to_device(self.evaluation_step(batch, training=training), device)
+        batches = self._prediction_batches(X)
+        size = batches.batch_size
+        if size is not None and not training:
+            batches.batch_size = size * max(1, self._most_rows() // size)
+        for batch in batches:
+            output = to_device(self.evaluation_step(batch, training=training), device)
+            if size is None or batches.batch_size == size:
+                yield output
+            else:
+                yield from (part[0] for part in Batch(output, None).split(size))
 
-    def _prediction_batches(self, X: Any) -> Iterable[Batch]:
+    def _prediction_batches(self, X: Any) -> Loader:
         self.check_is_fitted()
         self._current_runtime()  # Puts the model on its device.
         dataset = self.get_dataset(X)
         return self._loader(dataset, None, lambda x, *_: Batch(self._inputs(x), None))
+
+    def _most_rows(self) -> int:
+        """Return how many rows one call of the model may take, whatever the batch size."""
+        is_chosen = "batch_size" in self.get_params_for("iterator_valid")
+        if is_chosen or self._overridden(["infer", "evaluation_step"]):
+            return 0
+        return rowwise.most_rows(self.module_)
 
     def forward(self, X: Any, training: bool = False, device: Any = "cpu") -> Any:
         """Return the model's output as a tensor, or as a list or dict of them."""

@@ -6,6 +6,7 @@ import time
 from types import SimpleNamespace
 
 from skorch_keras_accel import KerasClassifier
+from skorch_keras_accel._keras import rowwise
 
 import keras
 import numpy as np
@@ -15,6 +16,7 @@ from helpers import On, assert_same_weights, classification, classifier, distanc
 from hypothesis import given
 from hypothesis import strategies as st
 from keras import layers, ops
+from sklearn.base import clone
 from skorch.callbacks import Freezer, LRScheduler, Unfreezer
 
 X, y = classification(44)
@@ -385,3 +387,40 @@ def test_a_short_fit_is_not_traced(recordings):
     net = classifier(max_epochs=1).fit(X, y)
     assert (net.engine_, len(recordings)) == ("eager", 0)
     assert "fewer than" in net.engine_reason_
+
+
+def sizes_of_calls(net, rows):
+    sizes = []
+    net.module_.layers[0].register_forward_pre_hook(lambda _, args: sizes.append(len(args[0])))
+    batches = list(net.forward_iter(rows))
+    assert [len(each) for each in batches] == [8] * 5 + [4]
+    by_hand = [net.module_(rows[start : start + 8]) for start in range(0, 44, 8)]
+    np.testing.assert_allclose(torch.cat(batches), torch.cat(by_hand).detach().cpu(), atol=1e-6)
+    return sizes[:-6]
+
+
+def test_prediction_takes_many_batches_at_a_time_within_a_bound(monkeypatch):
+    net = classifier(module__norm=True, module__dropout=0.5).fit(X, y)
+    assert sizes_of_calls(net, X) == [44]
+    monkeypatch.setattr(rowwise, "MOST_VALUES", 20 * (6 + 8 + 8 + 8 + 3))
+    assert sizes_of_calls(clone(net).fit(X, y), X) == [16, 16, 12]
+
+
+def always_training():
+    x = keras.Input((6,))
+    model = keras.Model(x, layers.BatchNormalization()(layers.Dense(3)(x), training=True))
+    return keras.Sequential([keras.Input((6,)), layers.Dense(6), model])
+
+
+@pytest.mark.parametrize(
+    "params",
+    [
+        {"iterator_valid__batch_size": 8},
+        {"module": around(as_layer(lambda x: x - x.mean(0)))},
+        {"module": around(lambda: layers.Activation(lambda x: x - x.mean(0)))},
+        {"module": around(lambda: layers.Softmax(axis=0))},
+        {"module": always_training},
+    ],
+)
+def test_prediction_keeps_its_batches_where_they_could_matter(params):
+    assert sizes_of_calls(classifier(**params).fit(X, y), X) == [8] * 5 + [4]

@@ -9,6 +9,7 @@ from typing import Any
 import keras
 import torch
 from keras.src.backend.common import get_keras_mask, global_state
+from keras.src.models.functional import Functional
 from keras.src.saving.serialization_lib import ObjectSharingScope
 from keras.src.trainers.trainer import BaseTrainer
 from keras.src.utils.python_utils import is_default
@@ -144,6 +145,13 @@ def wiring(function: Any) -> list[Any]:
         for nodes in function._nodes_by_depth.values()
         for node in nodes
     ]
+
+
+def plain_wiring(model: Any) -> list[Any]:
+    """Return the calls of a Sequential or functional model; none for a subclass."""
+    if type(model) is keras.Sequential and "call" not in vars(model):
+        model = model._functional
+    return wiring(model) if type(model) is Functional and "call" not in vars(model) else []
 
 
 def all_layers(model: Any) -> list[Any]:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from .._compat import keras as keras_compat
-from .._keras.reach import home, is_atom, is_library, walk
+from .._keras.reach import PLAIN_CONTAINERS, home, is_atom, is_library, walk
 from .graph import Program, Replay
 from .watch import SET_UP_METHODS
 
@@ -92,6 +92,8 @@ def _describe(roots: Iterable[Any], tensors: list[torch.Tensor]) -> Hashable | N
 
 def _kind(obj: Any, name: Callable[[Any], Hashable]) -> Hashable | None:
     """Return what tells objects with equal contents apart; None if that cannot be known."""
+    if type(obj) in PLAIN_CONTAINERS:
+        return ()
     if isinstance(obj, torch.Tensor):
         return obj.shape, obj.stride(), obj.dtype, obj.device, obj.requires_grad
     if isinstance(obj, keras.KerasTensor):

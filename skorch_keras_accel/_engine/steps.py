@@ -51,6 +51,9 @@ class Engine:
 
     def survey(self) -> None:
         """Find out what there is to train and to measure."""
+        watch = None if self.tracer is None else self.tracer.watch
+        if watch is not None and watch.change() is None:
+            return
         self.variables = list(variables.learnable(self.model).values())
         self.learnable = [param for _, param in self.net.get_all_learnable_params()]
         self.has_metrics = keras_compat.has_metrics(self.model)
@@ -98,7 +101,7 @@ class Engine:
             return []
         inputs, runs = leaves([block[0], block.target, block.weight]), []
         count = len(inputs[0]) // size
-        full = [each[: count * size].unflatten(0, (count, size)) for each in inputs]
+        full = [each[: count * size].view(count, size, *each.shape[1:]) for each in inputs]
         short = [each[None, count * size :] for each in inputs]
         for data in (full, short):
             if data[0].shape[:2].numel():

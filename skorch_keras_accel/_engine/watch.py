@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from .._compat.torch import has_gradient_hooks
-from .._keras.reach import ATOMS, contents, home, is_library, walk
+from .._keras.reach import ATOMS, PLAIN_CONTAINERS, contents, home, is_library, walk
 
 #: More objects than this cost too much to check.
 MOST_VALUES = 500_000
@@ -106,6 +106,8 @@ def _unchanged(before: Any, now: Any) -> bool:
 
 
 def _is_impure(obj: Any) -> bool:
+    if type(obj) in PLAIN_CONTAINERS:
+        return False
     if any(obj is builtin for builtin in IMPURE_BUILTINS):
         return True
     if not is_library(obj):

@@ -28,6 +28,8 @@ ATOMS = (
 #: Objects that the walk reports but does not enter.
 LEAVES = (np.ndarray, torch.Tensor, keras.KerasTensor)
 CONTAINERS = (list, tuple, set, frozenset, deque)
+#: Most of what a model holds, and quick to tell by their exact type.
+PLAIN_CONTAINERS = {dict, OrderedDict, list, tuple, set}
 
 #: Packages whose code is known to keep no state between calls that bears on a result.
 LIBRARIES = sys.stdlib_module_names | {
@@ -134,6 +136,9 @@ def walk(
         if id(obj) in seen or is_atom(obj):
             continue
         seen[id(obj)] = obj
+        if type(obj) in PLAIN_CONTAINERS and not obj:  # Torch gives each layer a dozen.
+            yield label, obj, obj, {}
+            continue
         is_code = isinstance(obj, FunctionType | type | ModuleType)
         view = () if isinstance(obj, LEAVES) or (is_code and not code) else parts(obj)
         items = contents(obj, view)

@@ -1,5 +1,6 @@
 """Where and how a net computes: device, precision, loss scaling and seed."""
 
+import functools
 import inspect
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
@@ -30,7 +31,12 @@ else:
 
 
 def needs_closure(optimizer: Any) -> bool:
-    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    return _requires_closure(type(optimizer).step)
+
+
+@functools.lru_cache(64)
+def _requires_closure(step: Any) -> bool:
+    closure = inspect.signature(step).parameters.get("closure")
     return closure is not None and closure.default is closure.empty
 
 

@@ -1,0 +1,40 @@
+"""Tells whether a model may predict more rows at a time than its batch size."""
+
+import math
+from typing import Any
+
+import keras
+
+from .._compat import keras as keras_compat
+from .reach import home
+
+#: Activations that one call may hold.
+MOST_VALUES = 2**21
+#: In inference these treat each row by itself, and need little memory beyond their output.
+LAYERS = {
+    getattr(keras.layers, name)
+    for name in (
+        *("InputLayer", "Dense", "Embedding", "Flatten", "Reshape", "Add", "Concatenate"),
+        *("Activation", "ReLU", "LeakyReLU", "PReLU", "ELU", "Softmax", "Dropout", "GaussianNoise"),
+        *("BatchNormalization", "LayerNormalization"),
+    )
+}
+
+
+def most_rows(model: Any) -> int:
+    """Return how many rows fit into one call; 0 unless no row can affect another."""
+    calls, values = keras_compat.plain_wiring(model), 0
+    for layer, _, kwargs, outputs in calls:
+        if type(layer) not in LAYERS or kwargs.get("training") or "call" in vars(layer):
+            return 0
+        axes = keras.tree.flatten(getattr(layer, "axis", -1))
+        activation = getattr(layer, "activation", keras.activations.linear)
+        if any(axis < 1 and axis != -1 for axis in axes) or not home(activation).startswith(
+            "keras."
+        ):
+            return 0
+        for shape in (each.shape for each in outputs):
+            if len(shape) < 2 or shape[0] is not None or None in shape[1:]:
+                return 0
+            values += math.prod(shape[1:])
+    return MOST_VALUES // values if values else 0

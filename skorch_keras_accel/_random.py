@@ -59,13 +59,14 @@ def own_turn() -> AbstractContextManager[Any]:
     return nullcontext() if threading.current_thread() is threading.main_thread() else _TURN
 
 
-def without_draw(loader: Any) -> Any:
-    """Keep a loader that predicts in a pool's thread from disturbing the fit in another.
+def without_draw(loader: Any, in_group: bool) -> Any:
+    """Keep a loader that predicts from disturbing a fit in other threads or processes.
 
     A `DataLoader` draws a seed for its workers even if it has none.
     """
     plain = type(loader) is DataLoader and loader.generator is None and not loader.num_workers
-    if plain and not _scopes.get() and threading.current_thread() is not threading.main_thread():
+    in_pool = not _scopes.get() and threading.current_thread() is not threading.main_thread()
+    if plain and (in_pool or in_group):
         loader.generator = torch.Generator()
     return loader
 

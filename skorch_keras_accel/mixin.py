@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from ._mixin.workers import Workers
-from ._random import draw_seed, without_draw
+from ._random import draw_seed
 from .callbacks import EMA, ResumeCheckpoint
 
 
@@ -117,7 +117,7 @@ class AccelerateMixin(Workers):
 
     def get_iterator(self, dataset: Any, training: bool = False) -> Any:
         """Return the batches of a dataset."""
-        return without_draw(super().get_iterator(dataset, training=training))
+        return self._quiet_loader(super().get_iterator(dataset, training=training), training)
 
     def get_params_for(self, prefix: str) -> dict[str, Any]:
         """Return the parameters routed to `prefix`, without the placeholder sink."""

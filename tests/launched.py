@@ -159,6 +159,11 @@ def noisy(input_shape, n_outputs):
     return keras.Sequential([keras.Input(input_shape), *middle, layers.Dense(n_outputs)])
 
 
+def predict_here(net, **_):
+    if RANK == 1:
+        net.predict(X_val)
+
+
 def stop_here(net, **_):
     if RANK == 1 and len(net.history) == 2:
         raise KeyboardInterrupt
@@ -173,6 +178,7 @@ AGREED = {
         lambda **p: plain(module=torch_norm(), train_split=ValidSplit(0.2), **p)
     ),
     "noise": lambda: net(noisy).fit(X, y, **VALID),
+    "one predicts": lambda: plain(callbacks=[On("on_epoch_begin", predict_here)]).fit(X, y),
     "one stops": lambda: net(callbacks=[On("on_epoch_end", stop_here)]).fit(X, y),
 }
 

@@ -29,6 +29,8 @@ from .updates import Step
 
 #: Parameters that may differ between processes.
 PER_PROCESS = {"verbose", "device", "callbacks__print_log__sink"}
+#: Callbacks that act after each batch without looking at its predictions.
+BLIND = (EMA, LRScheduler, ProgressBar)
 
 
 @dataclass
@@ -140,11 +142,7 @@ class Ranks(Loop):
         if type(callback) is EpochScoring:
             return callback.on_train
         hook = getattr(callback.on_batch_end, "__func__", None)
-        return hook is not Callback.on_batch_end and type(callback) not in (
-            EMA,
-            LRScheduler,
-            ProgressBar,
-        )
+        return hook is not Callback.on_batch_end and type(callback) not in BLIND
 
     # Steps
 
@@ -273,7 +271,9 @@ def _agree(group: Group, what: str, value: Any) -> None:
 def _topic(batch: Any) -> str:
     """Name a batch so that another one is likely to get another name."""
     y = batch[1] if isinstance(batch, tuple | list) and len(batch) > 1 else None
-    labels = fingerprint(y, lambda each: each)[:8] if getattr(y, "ndim", 0) == 1 else "unknown"
+    # Larger targets, such as masks, may be augmented by a generator of the dataset's own.
+    is_small = getattr(y, "ndim", 0) in (1, 2)
+    labels = fingerprint(y, lambda each: each)[:8] if is_small else "unknown"
     return f"a batch of {n_rows(batch)} rows with the targets {labels}"
 
 

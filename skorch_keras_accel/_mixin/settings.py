@@ -14,7 +14,7 @@ from torch.amp import GradScaler
 from .._checks import check_count
 from .._compat.accelerate import default_device
 from .._parallel.group import find_group
-from .._random import CPU, Stream, draw_seed, seed_all, seeded
+from .._random import CPU, Stream, draw_seed, seed_all, seeded, without_draw
 from .._runtime import (
     Runtime,
     accelerator_defaults,
@@ -156,6 +156,10 @@ class Settings(NetBase):
         if isinstance(self.random_state, int | np.integer) or self._drawn_seed is None:
             return draw_seed(self.random_state)
         return self._drawn_seed
+
+    def _quiet_loader(self, loader: Any, training: bool | None) -> Any:
+        in_group = self._runtime is not None and self._runtime.group is not None
+        return loader if training else without_draw(loader, in_group)
 
     def _seeded_weights(self) -> AbstractContextManager[Any]:
         return nullcontext() if self.random_state is None else seeded(self._seed(), Stream.WEIGHTS)

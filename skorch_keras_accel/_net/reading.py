@@ -14,7 +14,6 @@ from .._data import arrays, datasets, split
 from .._data.arrays import map_arrays
 from .._data.datasets import Batched, Block, Rows
 from .._keras import probe
-from .._random import without_draw
 from .._targets import Labels, Targets, Values
 from .parameters import Parameters
 
@@ -157,7 +156,7 @@ class Reading(Parameters):
         options = self._options(dataset, training)
         iterator = options.pop("iterator")
         if not isinstance(dataset, Batched):
-            loader = without_draw(iterator(dataset, **options))
+            loader = self._quiet_loader(iterator(dataset, **options), training)
             return lambda: datasets.unpack(loader, dataset)
         if unused := options.keys() - {"batch_size", "shuffle"}:
             raise ValueError(

@@ -1,7 +1,6 @@
 """Benchmark "two-processes": a compute-bound fit on two one-thread processes against one."""
 
 import argparse
-import statistics
 import time
 
 from skorch_keras_accel import KerasClassifier
@@ -9,6 +8,7 @@ from skorch_keras_accel import KerasClassifier
 import keras
 import numpy as np
 import torch
+from joblib import Parallel, delayed
 
 ROWS, BATCH_SIZE, EPOCHS = 32_768, 4096, 5
 
@@ -19,9 +19,10 @@ def build(input_shape, n_outputs):
     return keras.Sequential([keras.Input(input_shape), *hidden, head])
 
 
-def fit(X, y, count):
+def fit(X, y, count, batch_size=BATCH_SIZE):
     """Return the seconds in epochs, the seconds around them, and the last loss."""
-    params = {"batch_size": BATCH_SIZE, "max_epochs": EPOCHS, "random_state": 0, "verbose": 0}
+    params = {"batch_size": batch_size, "max_epochs": EPOCHS, "random_state": 0, "verbose": 0}
+    torch.set_num_threads(1)
     start = time.perf_counter()
     net = KerasClassifier(build, num_processes=count, **params).fit(X, y)
     whole, training = time.perf_counter() - start, sum(net.history[:, "dur"])
@@ -29,23 +30,25 @@ def fit(X, y, count):
     return training, whole - training, net.history[-1, "train_loss"]
 
 
+def apart(X, y):
+    """What the machine allows: each half of the work in a process of its own, sharing nothing."""
+    halves = (delayed(fit)(X[i::2], y[i::2], 1, BATCH_SIZE // 2) for i in range(2))
+    return max(each[0] for each in Parallel(2)(halves)), np.nan, np.nan
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     rounds = parser.parse_args().rounds
 
-    torch.set_num_threads(1)
     X = np.random.default_rng(0).standard_normal((ROWS, 784), dtype="float32")
     y = X[:, :10].argmax(1)
-    runs = [[fit(X, y, count) for count in (1, 2)] for _ in range(rounds)]
-    medians = [
-        list(map(statistics.median, zip(*each, strict=True))) for each in zip(*runs, strict=True)
-    ]
-    print(f"{'processes':10}{'training s':>12}{'speed-up':>10}{'start-up s':>12}{'last loss':>12}")
-    for count, (training, rest, loss) in enumerate(medians, 1):
-        print(
-            f"{count:<10}{training:12.1f}{medians[0][0] / training:10.2f}{rest:12.1f}{loss:12.5f}"
-        )
+    runs = np.array([[fit(X, y, 1), fit(X, y, 2), apart(X, y)] for _ in range(rounds)])
+    medians = np.median(runs, axis=0)
+    print(f"{'':16}{'training s':>12}{'speed-up':>10}{'start-up s':>12}{'last loss':>12}")
+    names = "one process", "two processes", "two halves apart"
+    for name, (training, rest, loss) in zip(names, medians, strict=True):
+        print(f"{name:16}{training:12.1f}{medians[0, 0] / training:10.2f}{rest:12.1f}{loss:12.5f}")
 
 
 if __name__ == "__main__":

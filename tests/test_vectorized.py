@@ -323,6 +323,11 @@ def test_the_report_counts_each_kind_of_fit():
         "1 alone, because too few nets with its architecture and batch size were training",
         "6 without a Keras net",
     ]
+    assert {name for name in dir(report) if name[0] != "_"} == {
+        "stacked",
+        "unstacked",
+        "other_tasks",
+    }
 
 
 def fail_in_epoch_two(net, **_):

@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import fx
 
-from .graph import RESHAPES, Function, Program, as_function, assemble, prune
+from .graph import RESHAPES, Function, Program, as_function, assemble, copy_of, prune
 from .recorder import aten, record
 
 #: Draws that depend on the shape of a tensor alone. Each net makes them from its own generator.
@@ -60,8 +60,7 @@ def batched(program: Program, device: torch.device) -> Batched:
 
 
 def _batch(program: Program, device: torch.device) -> Batched:
-    graph = fx.Graph()
-    graph.output(graph.graph_copy(program.graph, {}))
+    graph = copy_of(program.graph)
     given = graph.find_nodes(op="placeholder")
     variables = given[program.n_inputs : len(given) - len(program.constants)]
     _forget_layouts(graph)

@@ -100,10 +100,16 @@ def prune(graph: fx.Graph, optional: Container[fx.Node]) -> None:
             graph.erase_node(node)
 
 
-def as_function(graph: fx.Graph, compile_options: dict[str, Any] | None = None) -> Function:
-    """Generate the code of a graph, which stays as it is."""
+def copy_of(graph: fx.Graph) -> fx.Graph:
+    """Return a graph of new nodes, whose `meta` names the same memories and layouts."""
     copied = fx.Graph()
     copied.output(copied.graph_copy(graph, {}))
+    return copied
+
+
+def as_function(graph: fx.Graph, compile_options: dict[str, Any] | None = None) -> Function:
+    """Generate the code of a graph, which stays as it is."""
+    copied = copy_of(graph)
     if compile_options is None:
         _call_directly(copied)
         return fx.GraphModule(torch.nn.Module(), copied).forward

@@ -4,12 +4,8 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-import torch
-
-from .._keras.fused import FusedUpdate
+from .._keras.fused import FusedUpdate, Tensors
 from .graph import Replay
-
-Tensors = list[torch.Tensor]
 
 
 @dataclass(eq=False)

@@ -8,7 +8,7 @@ from typing import Any
 from joblib import ParallelBackendBase, parallel_config
 
 from .._compat.joblib import FallbackToBackend
-from .report import Report
+from .report import Progress, Report
 from .schedule import MOST_FITS, Fit, Schedule
 
 #: joblib hands over twice as many tasks at once, which tells the progress bar its total.
@@ -53,22 +53,22 @@ def vectorized(progress: bool = True) -> Iterator[Report]:
             f"progress must be True or False, got {progress!r}. Write `with vectorized():` and "
             "call fit inside the block."
         )
-    backend = _Entrance(Report(progress))
+    backend = _Entrance(Progress(progress))
     try:
         with parallel_config(backend):
             yield backend.report
     finally:
         for call in list(backend.calls):
             call.terminate()
-        backend.report.close()
+        backend.progress.close()
 
 
 class _Entrance(ParallelBackendBase):
     """Gives each `Parallel` a backend of its own, as one may be used inside another's `with`."""
 
-    def __init__(self, report: Report) -> None:
+    def __init__(self, progress: Progress) -> None:
         super().__init__(nesting_level=0)
-        self.report = report
+        self.report, self.progress = Report(), progress
         self.calls: set[_Call] = set()
         self.was_asked = False
 
@@ -89,7 +89,7 @@ class _Call(ParallelBackendBase):
 
     def __init__(self, entrance: _Entrance) -> None:
         super().__init__(nesting_level=0)
-        self.entrance, self.schedule = entrance, Schedule(entrance.report)
+        self.entrance, self.schedule = entrance, Schedule(entrance.report, entrance.progress)
 
     def effective_n_jobs(self, n_jobs: int | None) -> int:
         return LOOKAHEAD

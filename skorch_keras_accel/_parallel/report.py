@@ -23,34 +23,9 @@ class Report:
         How many of joblib's tasks trained no Keras net.
     """
 
-    def __init__(self, progress: bool) -> None:
+    def __init__(self) -> None:
         self.stacked = self.other_tasks = 0
         self.unstacked: Counter[str] = Counter()
-        self._progress = progress
-        self._bar: Any = None
-
-    def count(self, reason: str | None) -> None:
-        if reason is None:
-            self.stacked += 1
-        else:
-            self.unstacked[reason] += 1
-
-    def advance(self, new_fits: int, progress: float) -> None:
-        if not self._progress:
-            return
-        if self._bar is None:
-            layout = "{l_bar}{bar}| {n:.0f}/{total} fits [{elapsed}<{remaining}]"
-            self._bar = _Bar(total=new_fits, bar_format=layout, miniters=0)
-        else:
-            self._bar.total += new_fits
-        self._bar.n = min(round(self._bar.n + progress, 9), self._bar.total)
-        self._bar.update(0)
-
-    def close(self) -> None:
-        if self._bar is not None:
-            self._bar.n = round(self._bar.n)
-            self._bar.close()
-            self._bar = None
 
     def __repr__(self) -> str:
         lines = [f"{self.stacked} stacked"]
@@ -58,3 +33,28 @@ class Report:
         if self.other_tasks:
             lines.append(f"{self.other_tasks} without a Keras net")
         return "\n".join(lines)
+
+
+class Progress:
+    """One bar for all fits, which appears with the first."""
+
+    def __init__(self, is_shown: bool) -> None:
+        self.is_shown = is_shown
+        self.bar: Any = None
+
+    def advance(self, new_fits: int, progress: float) -> None:
+        if not self.is_shown:
+            return
+        if self.bar is None:
+            layout = "{l_bar}{bar}| {n:.0f}/{total} fits [{elapsed}<{remaining}]"
+            self.bar = _Bar(total=new_fits, bar_format=layout, miniters=0)
+        else:
+            self.bar.total += new_fits
+        self.bar.n = min(round(self.bar.n + progress, 9), self.bar.total)
+        self.bar.update(0)
+
+    def close(self) -> None:
+        if self.bar is not None:
+            self.bar.n = round(self.bar.n)
+            self.bar.close()
+            self.bar = None

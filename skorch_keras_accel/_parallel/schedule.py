@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .._engine.stack import Member, Stacker
-from .report import Report
+from .report import Progress, Report
 from .turns import Task
 
 #: Further fits start only when others have ended.
@@ -42,7 +42,10 @@ class Fit(Task):
     def count(self, reason: str | None) -> None:
         """Note that a net has trained: in a stack, or else alone for a reason."""
         self.has_net = True
-        self.schedule.report.count(reason)
+        if reason is None:
+            self.schedule.report.stacked += 1
+        else:
+            self.schedule.report.unstacked[reason] += 1
 
     def get(self) -> Any:
         return self.schedule.finish(self)
@@ -51,8 +54,8 @@ class Fit(Task):
 class Schedule:
     """Runs each fit until it offers a run; when all wait, trains the runs and starts over."""
 
-    def __init__(self, report: Report) -> None:
-        self.report, self.stacker = report, Stacker()
+    def __init__(self, report: Report, progress: Progress) -> None:
+        self.report, self.progress, self.stacker = report, progress, Stacker()
         self.new: deque[Fit] = deque()
         #: The fits that have started, and those among them that can go on.
         self.live: list[Fit] = []
@@ -91,7 +94,7 @@ class Schedule:
         self.unshown_progress += fraction
         self.has_nets |= fit.has_net
         if self.has_nets:
-            self.report.advance(self.unshown_fits, self.unshown_progress)
+            self.progress.advance(self.unshown_fits, self.unshown_progress)
             self.unshown_fits, self.unshown_progress = 0, 0.0
 
     def _has_room(self) -> bool:

@@ -1,7 +1,7 @@
 """Tasks that can wait in mid-call while others run.
 
-They are greenlets, not threads. Each thread would get a team of OpenMP threads, and once those
-outnumber the cores, every small operator waits for one to wake.
+They are greenlets, not threads, so Ctrl-C reaches whichever one runs, and all share one team of
+OpenMP threads.
 """
 
 import contextvars

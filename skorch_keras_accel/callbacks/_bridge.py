@@ -41,11 +41,7 @@ def implements(callback: Any, hook: str) -> bool:
 
 def may_change_model(callback: Any) -> bool:
     """Tell whether a callback might change the model between two batches."""
-    if isinstance(callback, KerasCallback):
-        return callback.per_batch
-    return type(callback) not in HARMLESS and any(
-        implements(callback, each) for each in BATCH_HOOKS
-    )
+    return type(callback) not in HARMLESS and acts_per_batch(callback)
 
 
 def acts_per_batch(callback: Any) -> bool:

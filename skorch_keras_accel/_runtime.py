@@ -1,11 +1,13 @@
 """Device, precision and loss scaling of one fit."""
 
+import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from accelerate.utils import FullyShardedDataParallelPlugin, parse_flag_from_env
 from torch.amp import GradScaler
 
 from ._accumulation import Window
@@ -34,21 +36,53 @@ def accelerator_defaults(accelerator: Any) -> dict[str, Any]:
     }
 
 
-def check_accelerator(accelerator: Any) -> None:
+def check_accelerator(accelerator: Any, device: torch.device) -> None:
     """Refuse the accelerator settings that a net cannot honour."""
-    if accelerator is None:
-        return
-    mode = accelerator.distributed_type.value
-    if mode != "NO" and not mode.startswith("MULTI_"):
+    # Without an accelerator, the launcher's variables are all that tells.
+    modes = [m for m in ("DEEPSPEED", "MEGATRON_LM") if parse_flag_from_env(f"ACCELERATE_USE_{m}")]
+    modes += [] if accelerator is None else [accelerator.distributed_type.value]
+    modes += ["XLA"] if device.type == "xla" else []
+    for mode in modes:
+        if mode not in ("NO", "FSDP") and not mode.startswith("MULTI_"):
+            raise NotImplementedError(
+                f"accelerate is set to its {mode} mode, which nets do not support. Create the "
+                "accelerator, or launch the script, without it. To shard a Keras model, use "
+                "distribution='fsdp'."
+            )
+    config = getattr(accelerator, "parallelism_config", None)
+    if config is not None and config.total_size > max(
+        config.dp_replicate_size, config.dp_shard_size
+    ):
         raise NotImplementedError(
-            f"The accelerator runs in {mode} mode, but nets train data-parallel only. Create it, "
-            "or launch the script, without that mode."
+            "The accelerator's parallelism_config is not supported beyond one data-parallel axis. "
+            "Give a Keras net a keras.distribution.ModelParallel as its distribution."
         )
-    if not accelerator.gradient_state.sync_with_dataloader:
+    if accelerator is not None and not accelerator.gradient_state.sync_with_dataloader:
         raise ValueError(
             "sync_with_dataloader=False is not supported: an accumulation window always ends "
             "with its epoch. Remove it from the accelerator's GradientAccumulationPlugin."
         )
+
+
+def fsdp_plugin(accelerator: Any) -> Any:
+    """Return the FSDP settings of an accelerator or a launcher; None if they ask for no FSDP."""
+    if accelerator is not None and accelerator.distributed_type.value == "FSDP":
+        plugin = accelerator.state.fsdp_plugin
+    elif parse_flag_from_env("ACCELERATE_USE_FSDP"):  # All that accelerate keeps of it on a CPU.
+        plugin = FullyShardedDataParallelPlugin(int(os.environ.get("FSDP_VERSION", 2)))
+    else:
+        return None
+    unsupported = {
+        "fsdp_version=1": plugin.fsdp_version != 2,
+        "cpu_offload": hasattr(plugin.cpu_offload, "pin_memory"),
+        "activation_checkpointing": plugin.activation_checkpointing,
+        "ignored_modules": plugin.ignored_modules,
+    }
+    for name in (name for name, applies in unsupported.items() if applies):
+        raise NotImplementedError(
+            f"An FSDP plugin with {name} is not supported. Use fsdp_version=2, without that."
+        )
+    return plugin
 
 
 def check_precision(precision: Any) -> str:
@@ -90,6 +124,8 @@ class Runtime:
     own_stream: OwnStream | None = None
     buffers: Buffers | None = None
     joins_outputs: bool = True
+    #: Whether the weights are sharded, so that every process must take part in every step.
+    sharded: bool = False
     #: The sums of all processes' metrics, as of the last batch.
     totals: list[torch.Tensor] | None = None
 

@@ -14,11 +14,12 @@ from skorch.dataset import Dataset
 from skorch.utils import to_device, to_numpy
 from torch.utils.data import DataLoader
 
+from ._compat import keras as keras_compat
 from ._data.arrays import leaves, map_arrays
 from ._data.datasets import as_dataset
 from ._data.loading import Batch, Loader
-from ._keras import probe, rowwise
-from ._net.spreading import Spreading
+from ._keras import offload, probe, rowwise
+from ._net.sharding import Sharding
 from ._random import Stream, seeded
 from ._targets import Reconstruction
 
@@ -30,7 +31,7 @@ KERAS_FIT_ARGUMENTS = {
 }
 
 
-class KerasNet(Spreading):
+class KerasNet(Sharding):
     """A Keras model as a scikit-learn estimator: `AccelerateMixin` on a skorch `NeuralNet`.
 
     It hands X and y to the model and its loss as they are, and predicts the model's output. For
@@ -61,6 +62,10 @@ class KerasNet(Spreading):
         raises if that could change the result. "auto" traces where that is safe and pays.
     compile : bool, default=False
         Apply `torch.compile` to the traced step.
+    distribution : "fsdp", keras.distribution object, callable or None, default=None
+        Shards the weights among the processes of a fit: layer by layer with FSDP, or by the
+        layouts of a `ModelParallel`. A function is called in each process, and returns one of
+        those. None takes that of `keras.distribution.set_distribution` or the accelerator.
     accelerator, device, mixed_precision, gradient_accumulation_steps, num_processes, \
 random_state, unwrap_after_train
         See `AccelerateMixin`.
@@ -106,6 +111,7 @@ use_caching, torch_load_kwargs
         callbacks: Any = None,
         engine: str = "auto",
         compile: bool = False,
+        distribution: Any = None,
         accelerator: Any = None,
         device: str | torch.device | None = None,
         mixed_precision: str | None = None,
@@ -154,6 +160,7 @@ use_caching, torch_load_kwargs
         )
         self.metrics = metrics
         self.engine = engine
+        self.distribution = distribution
         self._params_to_validate.discard("callbacks__print_log__sink")
         for name in ("history_", "initialized_", "virtual_params_"):
             if not self.__dict__[name]:
@@ -219,7 +226,15 @@ use_caching, torch_load_kwargs
             return super().initialize()
 
     @classmethod
-    def from_keras(cls, model_or_path: Any, *, classes: Any = None, **params: Any) -> Self:
+    def from_keras(
+        cls,
+        model_or_path: Any,
+        *,
+        classes: Any = None,
+        max_memory: int | str | dict[int | str, int | str] | None = None,
+        offload_folder: str | os.PathLike[str] | None = None,
+        **params: Any,
+    ) -> Self:
         """Wrap a trained model or a `.keras` file, to predict at once or to go on training it.
 
         `partial_fit` fine-tunes the model, with the state of its optimizer unless `optimizer` is
@@ -232,12 +247,20 @@ use_caching, torch_load_kwargs
         classes : array-like or None, default=None
             For a classifier, the label of each output unit, in the model's order; for a single
             unit, the labels of 0 and 1. None numbers them.
+        max_memory : int, str, dict or None, default=None
+            How much RAM the weights of a file may take, as bytes or as in "2GB"; or how much of
+            each device, as in `{0: "10GB", "cpu": "30GB"}`. The rest stay on disk.
+        offload_folder : str, path-like or None, default=None
+            Where on disk. None takes the system's temporary directory. With this or `max_memory`
+            the net can only predict.
         **params
             Parameters of the net.
         """
         model = model_or_path
-        if isinstance(model, str | os.PathLike):
-            with seeded(0), keras.device("cpu"):
+        with seeded(0), keras.device("cpu"), keras_compat.without_distribution():
+            if max_memory is not None or offload_folder is not None:
+                model = offload.load(model, max_memory, offload_folder)
+            elif isinstance(model, str | os.PathLike):
                 model = keras.saving.load_model(model)
         if not isinstance(model, keras.Model) or not model.built:
             raise TypeError(f"from_keras needs a built keras.Model or its file, got {model!r}.")
@@ -260,6 +283,7 @@ use_caching, torch_load_kwargs
         self, train: Any, valid: Any, classes: Any, restart: bool, fit_params: dict[str, Any]
     ) -> Self:
         """Check everything, build what is missing, then hand over to skorch's loop."""
+        offload.refuse(self.module, "trained")
         with self._undone_if_refused():
             self.check_training_readiness()
             self._validate_params()

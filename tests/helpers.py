@@ -16,6 +16,8 @@ from keras import layers
 from skorch import NeuralNetClassifier
 from skorch.callbacks import Callback
 
+OLD_KERAS = keras.__version__.startswith("3.15.")
+
 
 def classification(n=64, features=6, classes=3, seed=0):
     rng = np.random.default_rng(seed)

@@ -394,7 +394,7 @@ def sizes_of_calls(net, rows):
     net.module_.layers[0].register_forward_pre_hook(lambda _, args: sizes.append(len(args[0])))
     batches = list(net.forward_iter(rows))
     assert [len(each) for each in batches] == [8] * 5 + [4]
-    by_hand = [net.module_(rows[start : start + 8]) for start in range(0, 44, 8)]
+    by_hand = [net.module_(rows[start : start + 8], training=False) for start in range(0, 44, 8)]
     np.testing.assert_allclose(torch.cat(batches), torch.cat(by_hand).detach().cpu(), atol=1e-6)
     return sizes[:-6]
 

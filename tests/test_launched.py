@@ -2,84 +2,25 @@
 
 import functools
 import pickle
-import socket
-import subprocess
-import sys
 
 import launched
 import numpy as np
 import pytest
-from helpers import assert_same_weights, distance, environment, weights
+from helpers import assert_same_weights, distance, weights
+from launching import agreed, assert_same_history, launch, results
 from sklearn.model_selection import cross_val_score
 
 pytestmark = pytest.mark.xdist_group("launched")
 
-LAUNCHERS = {
-    2: "torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port",
-    3: "accelerate.commands.launch --multi_gpu --num_processes 3 --main_process_ip 127.0.0.1 "
-    "--main_process_port",
-}
-#: A launcher's store listens on all interfaces, so where possible it gets no other than loopback.
-ISOLATED = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 
-
-def isolation():
-    try:
-        subprocess.run([*ISOLATED, "true"], check=True, capture_output=True, timeout=30)
-    except (OSError, subprocess.SubprocessError):
-        return []
-    return ISOLATED
-
-
-@pytest.fixture(scope="module", params=LAUNCHERS)
+@pytest.fixture(scope="module", params=[2, 3])
 def run(request, tmp_path_factory):
-    """Return the directory of a launch, and the results of each of its processes."""
-    folder, count = tmp_path_factory.mktemp("launch"), request.param
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    launcher = [sys.executable, "-m", *LAUNCHERS[count].split(), str(port)]
-    variables = {"ACCELERATE_USE_CPU": "true", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    with subprocess.Popen(
-        [*isolation(), *launcher, launched.__file__, folder],
-        env=environment(**variables),
-        stderr=subprocess.PIPE,
-        text=True,
-    ) as process:
-        try:
-            errors = process.communicate(timeout=500)[1]
-        finally:
-            process.terminate()  # The launcher then ends its workers.
-    assert process.returncode == 0, errors
-    return folder, [pickle.loads((folder / f"{rank}.pkl").read_bytes()) for rank in range(count)]
-
-
-def results(run, name):
-    found = [each[name] for each in run[1]]
-    for each in found:
-        assert not isinstance(each, str), each
-    return found
-
-
-def agreed(run, name):
-    first, *others = results(run, name)
-    for other in others:
-        assert_same_weights(other["weights"], first["weights"])
-        assert other["history"] == first["history"]
-    return first
+    return launch(launched, request.param, tmp_path_factory.mktemp("launch"))
 
 
 @functools.cache
 def one_process(name):
     return launched.summary({**launched.EQUAL, **launched.HALF}[name]())
-
-
-def assert_same_history(ours, theirs, tolerance):
-    for row, expected in zip(ours, theirs, strict=True):
-        assert row.keys() == expected.keys()
-        for key in row.keys() - {"dur", "batches"}:
-            assert row[key] == pytest.approx(expected[key], abs=tolerance, rel=tolerance), key
-        for batch, other in zip(row["batches"], expected["batches"], strict=True):
-            assert batch == pytest.approx(other, abs=tolerance, rel=tolerance)
 
 
 @pytest.mark.parametrize("name", launched.EQUAL)

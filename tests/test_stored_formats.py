@@ -6,6 +6,7 @@ import pickle
 import format_v1_nets as v1
 import numpy as np
 import pytest
+from helpers import OLD_KERAS
 
 EXPECTED = json.loads((v1.DIRECTORY / "expected.json").read_text())
 
@@ -13,6 +14,8 @@ EXPECTED = json.loads((v1.DIRECTORY / "expected.json").read_text())
 @pytest.mark.parametrize("name", EXPECTED)
 @pytest.mark.parametrize("kind", ["pickle", "safetensors"])
 def test_format_1_predicts_and_trains_on(name, kind):
+    if OLD_KERAS and kind == "pickle":
+        pytest.skip("The pickles hold configs of a later Keras.")
     net, y, method = v1.nets()[name]
     path = v1.DIRECTORY / f"{name}.{kind}"
     net = pickle.loads(path.read_bytes()) if kind == "pickle" else net.load_state(path)

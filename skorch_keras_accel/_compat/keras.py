@@ -8,13 +8,18 @@ from typing import Any
 
 import keras
 import torch
-from keras.src.backend.common import get_keras_mask, global_state
+from keras.src.backend.common import global_state
+from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 from keras.src.models.functional import Functional
 from keras.src.saving.serialization_lib import ObjectSharingScope
-from keras.src.trainers.trainer import BaseTrainer
+from keras.src.trainers import trainer
 from keras.src.utils.python_utils import is_default
 
-__all__ = ["ObjectSharingScope", "get_keras_mask", "is_default"]
+__all__ = ["ObjectSharingScope", "get_keras_mask", "is_default", "set_keras_mask"]
+
+#: Keras 3.16 has brought distributed training on torch, and a mode for 64-bit types.
+HAS_DISTRIBUTION = hasattr(trainer, "BaseTrainer")
+HAS_X64_MODE = hasattr(keras.config, "x64_mode")
 
 #: Attributes in which Keras keeps its books. They have no say in what a model computes.
 BOOKKEEPING = frozenset(
@@ -26,7 +31,7 @@ BOOKKEEPING = frozenset(
     }
 )
 #: The same for public names, which count only on a layer.
-LAYER_BOOKKEEPING = BOOKKEEPING | {"build", "get_config", "training"}
+LAYER_BOOKKEEPING = BOOKKEEPING | {"build", "quantize", "get_config", "training"}
 MODEL_BOOKKEEPING = LAYER_BOOKKEEPING | {
     *("optimizer", "history", "stop_training", "stop_evaluating", "stop_predicting"),
     *("train_function", "test_function", "predict_function"),
@@ -82,16 +87,17 @@ def scoped_device() -> str | None:
 def global_settings() -> list[Any]:
     """Return the settings that Keras's operations consult."""
     config = keras.config
+    x64_mode = config.x64_mode() if HAS_X64_MODE else None
     return [
         *(config.floatx(), config.epsilon(), config.image_data_format()),
-        *(config.is_flash_attention_enabled(), config.x64_mode(), config.dtype_policy().name),
+        *(config.is_flash_attention_enabled(), x64_mode, config.dtype_policy().name),
     ]
 
 
 def adopt_global_settings(settings: list[Any]) -> None:
     config = keras.config
     floatx, epsilon, image_format, flash_attention, x64_mode, policy = settings
-    if x64_mode != config.x64_mode():
+    if HAS_X64_MODE and x64_mode != config.x64_mode():
         config.set_x64_mode(x64_mode)
     config.set_floatx(floatx)
     config.set_epsilon(epsilon)
@@ -104,13 +110,15 @@ def adopt_global_settings(settings: list[Any]) -> None:
 @contextmanager
 def without_collectives(model: Any) -> Iterator[None]:
     """Keep a model's metrics, `predict` and `evaluate` to this process, in a group too."""
-    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+    if not (
+        HAS_DISTRIBUTION and torch.distributed.is_available() and torch.distributed.is_initialized()
+    ):
         yield
         return
     attributes, before = vars(model), model.ddp_model
     attributes["ddp_model"] = False  # Neither None, which Keras would replace, nor a wrapper.
     if type(model).get_metrics_result is keras.Model.get_metrics_result:
-        attributes["get_metrics_result"] = partial(BaseTrainer.get_metrics_result, model)
+        attributes["get_metrics_result"] = partial(trainer.BaseTrainer.get_metrics_result, model)
     try:
         yield
     finally:
@@ -154,6 +162,11 @@ def plain_wiring(model: Any) -> list[Any]:
     return wiring(model) if type(model) is Functional and "call" not in vars(model) else []
 
 
+def added_losses(layer: Any) -> list[torch.Tensor]:
+    """Return what a layer and those inside it have given to `add_loss` in this call."""
+    return [loss for each in all_layers(layer) for loss in each._losses]
+
+
 def all_layers(model: Any) -> list[Any]:
     """Return the model and its layers at every depth, each once."""
     return model._flatten_layers()
@@ -189,7 +202,15 @@ def takes_training(model: Any) -> bool:
 
 def compute_loss(model: Any, x: Any, y: Any, y_pred: Any, weight: Any, training: bool) -> Any:
     """Call `model.compute_loss`, with `training` only if an override accepts it."""
-    return model._compute_loss(x, y, y_pred, weight, training=training)
+    return model._compute_loss(x, y, y_pred, maskable(weight, y_pred), training=training)
+
+
+def maskable(weight: Any, y_pred: Any) -> Any:
+    """Return sample weights that Keras 3.15 may multiply by the output's mask in place."""
+    if HAS_DISTRIBUTION or weight is None or not isinstance(y_pred, torch.Tensor):
+        return weight
+    mask = get_keras_mask(y_pred)
+    return weight * torch.ones_like(mask) if getattr(mask, "ndim", 0) == weight.ndim else weight
 
 
 def compile_arguments(model: Any) -> dict[str, Any]:
@@ -224,6 +245,54 @@ def untracked_setattr(obj: Any, name: str, value: Any) -> None:
 
 def has_metrics(model: Any) -> bool:
     return any(metric is not model._loss_tracker for metric in model.metrics)
+
+
+# Variables that live elsewhere
+
+
+class _Redirected(keras.Variable):
+    """Every way to read or assign a variable ends at these two."""
+
+    @property
+    def _value(self) -> torch.Tensor:
+        return self._source.read()
+
+    def _direct_assign(self, value: torch.Tensor) -> None:
+        self._source.write(value)
+
+
+def redirect(variable: Any, source: Any) -> None:
+    """Have a variable call `source.read()` and `source.write(value)`. None ends that."""
+    if source is None:
+        variable.__class__ = vars(variable).pop("_class")
+        del variable._source
+    else:
+        variable._source, variable._class = source, type(variable)
+        variable.__class__ = _Redirected
+
+
+def source_of(variable: Any) -> Any:
+    return vars(variable).get("_source")
+
+
+@contextmanager
+def without_distribution() -> Iterator[None]:
+    """Keep Keras from sharding new variables, which each process needs whole at first."""
+    with (
+        _thread_state("suspended_distribution", distribution()),
+        _thread_state("distribution", None),
+    ):
+        yield
+
+
+def distribution() -> Any:
+    """Return what `set_distribution` was given, also inside `without_distribution`."""
+    suspended = global_state.get_global_attribute("suspended_distribution")
+    return keras.distribution.distribution() or suspended
+
+
+def layout_map(model_parallel: Any) -> Any:
+    return model_parallel._layout_map
 
 
 # Optimizers
@@ -282,6 +351,16 @@ def slots(optimizer: Any, name: str, variables: list[Any]) -> list[torch.Tensor]
     """Return one kind of state, such as "_momentums", for each of the variables."""
     kept = getattr(optimizer, name)
     return [kept[optimizer._get_variable_index(variable)].value for variable in variables]
+
+
+def slot_owners(optimizer: Any) -> list[tuple[Any, Any]]:
+    """Return each variable that an optimizer keeps for a weight, with that weight."""
+    weights = built_on(optimizer)
+    found: list[tuple[Any, Any]] = []
+    for name, kept in vars(optimizer).items():
+        if name not in BASE_ATTRIBUTES and isinstance(kept, list) and len(kept) == len(weights):
+            found += zip(kept, weights, strict=True)
+    return [(slot, weight) for slot, weight in found if isinstance(slot, keras.Variable)]
 
 
 def decays(optimizer: Any, variable: Any) -> bool:

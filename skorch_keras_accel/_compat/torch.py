@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -44,6 +45,12 @@ def quiet_vmap_fallback() -> Iterator[None]:
         yield
     finally:
         switch(True)
+
+
+def group_timeout() -> timedelta:
+    """Return how long the default process group waits. A new one would not inherit it."""
+    world: Any = torch.distributed.group.WORLD
+    return world._get_backend(world._device_types[0]).options._timeout
 
 
 def has_gradient_hooks(tensor: torch.Tensor) -> bool:

@@ -132,7 +132,8 @@ class Engine:
         if self.has_metrics and not batch.measured:
             with torch.no_grad():
                 target, y_pred = self.net._targets.for_metrics(batch.target, y_pred)
-                self.model.compute_metrics(batch[0], target, y_pred, batch.weight)
+                weight = keras_compat.maskable(batch.weight, y_pred)
+                self.model.compute_metrics(batch[0], target, y_pred, weight)
             batch.measured = True
 
     def _forward(self, batch: Batch, training: bool, options: dict[str, Any]) -> tuple[Any, Any]:

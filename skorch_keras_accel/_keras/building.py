@@ -10,6 +10,7 @@ import torch
 
 from .._compat import keras as keras_compat
 from .blueprint import Recipe
+from .offload import is_offloaded
 from .reach import walk
 from .storage import duplicate
 
@@ -37,7 +38,7 @@ def build_model(
                 f"module__{next(iter(given))} cannot be applied, because module is a model that "
                 "is already built. Pass a build function or a Model subclass instead."
             )
-        return duplicate(module), None
+        return module if is_offloaded(module) else duplicate(module), None
     is_module = isinstance(module, type) and issubclass(module, torch.nn.Module)
     is_other_class = is_module and not issubclass(module, keras.Model)
     if is_other_class or isinstance(module, torch.nn.Module) or not callable(module):

@@ -34,7 +34,7 @@ def optimizer_state(optimizer: Any, model: Any) -> dict[str, Any]:
     positions = {id(variable): position for position, variable in enumerate(model.variables)}
     return {
         "built_on": [positions[id(v)] for v in keras_compat.built_on(unwrapped(optimizer))],
-        "values": [variable.value.detach().cpu() for variable in optimizer.variables],
+        "values": [variables_.whole(each.value.detach()).cpu() for each in optimizer.variables],
     }
 
 

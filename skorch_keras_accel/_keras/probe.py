@@ -78,7 +78,8 @@ def masks(y_pred: Any) -> list[Any]:
 
 def trial(model: Any, x: Any, **kwargs: Any) -> Any:
     """Return the output, with a gradient to follow, and discard all that the call assigns."""
-    floats = [variable for variable in model.variables if variable.value.is_floating_point()]
+    at_home = (each for each in model.variables if keras_compat.source_of(each) is None)
+    floats = [variable for variable in at_home if variable.value.is_floating_point()]
     mapping = [(variable, variable.value.detach().requires_grad_()) for variable in floats]
     with torch.enable_grad(), keras.StatelessScope(mapping):
         return call(model, x, training=False, **kwargs)

@@ -48,6 +48,8 @@ def freeze(value: Any, model: Any = None) -> Any:
         return _freeze_optimizer(value, model)
     if isinstance(value, keras.losses.Loss | keras.metrics.Metric):
         return _freeze_component(value)
+    if isinstance(value, keras.distribution.DataParallel | keras.distribution.ModelParallel):
+        return _freeze_distribution(value)
     if isinstance(value, torch.Tensor) and model is not None:
         return value.detach().cpu()
     if isinstance(value, FunctionType | type):
@@ -66,6 +68,8 @@ def thaw(value: Any, model: Any = None) -> Any:
         return keras.Variable(value["value"].clone(), **described)
     if kind == "optimizer":
         return _thaw_optimizer(value, model)
+    if kind == "distribution":
+        return _thaw_distribution(value)
     if kind == "component":
         return _patch(_new_component(value), value["patches"], model)
     return (
@@ -147,6 +151,7 @@ def _building() -> Iterator[None]:
         seeded(0),
         keras_compat.fresh_names(),
         keras_compat.own_seed_generator(),
+        keras_compat.without_distribution(),
         keras.device("cpu"),
         warnings.catch_warnings(action="ignore"),
     ):
@@ -310,3 +315,27 @@ def _new_component(stored: dict[str, Any]) -> Any:
     base = keras.losses.Loss if isinstance(obj, keras.losses.Loss) else keras.metrics.Metric
     base.__init__(obj)
     return obj
+
+
+# Distributions, which come to hold process groups
+
+
+def _freeze_distribution(distribution: Any) -> dict[str, Any]:
+    mesh, layouts = distribution.device_mesh, None
+    if isinstance(distribution, keras.distribution.ModelParallel):
+        layouts = {key: each.axes for key, each in keras_compat.layout_map(distribution).items()}
+    return {
+        TAG: "distribution",
+        "mesh": (tuple(mesh.shape), list(mesh.axis_names), mesh.devices.tolist()),
+        "batch_axis": distribution.batch_dim_name,
+        "layouts": layouts,
+    }
+
+
+def _thaw_distribution(stored: dict[str, Any]) -> Any:
+    mesh = keras.distribution.DeviceMesh(*stored["mesh"])
+    if stored["layouts"] is None:
+        return keras.distribution.DataParallel(mesh)
+    layouts = keras.distribution.LayoutMap(mesh)
+    layouts.update(stored["layouts"])
+    return keras.distribution.ModelParallel(layout_map=layouts, batch_dim_name=stored["batch_axis"])

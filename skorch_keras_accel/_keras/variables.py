@@ -10,6 +10,7 @@ from typing import Any
 
 import keras
 import torch
+from torch.distributed.tensor import DTensor
 
 from .._compat import keras as keras_compat
 
@@ -35,6 +36,11 @@ def learnable(model: Any) -> dict[str, Any]:
             found[f"{name}_{repeats[name]}" if repeats[name] else name] = variable
             repeats[name] += 1
     return found
+
+
+def whole(tensor: torch.Tensor) -> torch.Tensor:
+    """Put a sharded tensor together on the CPU, which all processes must do at once."""
+    return tensor.full_tensor().detach().cpu() if isinstance(tensor, DTensor) else tensor
 
 
 def apply_constraints(variables: Iterable[Any]) -> None:
@@ -86,7 +92,7 @@ class PositionalState:
         self.model = model
 
     def state_dict(self) -> dict[str, torch.Tensor]:
-        return {str(i): each.detach().cpu() for i, each in enumerate(tensors(self.model))}
+        return {str(i): whole(each.detach()).cpu() for i, each in enumerate(tensors(self.model))}
 
     def load_state_dict(self, state: Mapping[str, torch.Tensor]) -> None:
         keys = [str(position) for position in range(len(state))]

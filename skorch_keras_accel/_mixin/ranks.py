@@ -21,7 +21,7 @@ from .._accumulation import Window, n_rows
 from .._parallel import shards
 from .._parallel.group import Group
 from .._random import OwnStream, Stream
-from .._runtime import Runtime
+from .._runtime import Runtime, fsdp_plugin
 from .._state.fingerprint import fingerprint
 from ..callbacks.ema import EMA
 from .loop import Loop
@@ -52,6 +52,8 @@ class Part:
 class Ranks(Loop):
     """Callbacks see whole batches and their whole loss, so all processes decide alike."""
 
+    _can_shard = False
+
     # Beginning and end
 
     @contextmanager
@@ -66,6 +68,11 @@ class Ranks(Loop):
             yield
 
     def _check_shareable(self) -> None:
+        if fsdp_plugin(self.accelerator) is not None and not self._can_shard:
+            raise NotImplementedError(
+                "accelerate is set to its FSDP mode, but only Keras nets can be sharded. Create "
+                "the accelerator, or launch the script, without it."
+            )
         if any(map(torch.nn.parameter.is_lazy, self._state_tensors())):
             raise ValueError(
                 "A lazy module cannot train on several processes, as each would draw its own "
@@ -150,7 +157,7 @@ class Ranks(Loop):
         super()._seed_epoch(epoch, device)
         runtime = self._current_runtime()
         if runtime.group is not None:
-            key = self._seed(), Stream.RANK, epoch, runtime.group.rank
+            key = self._seed(), Stream.RANK, epoch, runtime.group.place
             runtime.own_stream = OwnStream(*key, device=device)
 
     def _run_batches(
@@ -194,9 +201,10 @@ class Ranks(Loop):
         buffers.remember()
         part, step = self._own_part(partial(step_fn, **fit_params), batch, group)
         part.buffers, part.totals = buffers.changes(), shards.on_cpu(self._totals())
-        params = [param for _, param in self.get_all_learnable_params()] if _updates else []
+        sums = _updates and not runtime.sharded  # Shards get their sums in the backward pass.
+        params = [param for _, param in self.get_all_learnable_params()] if sums else []
         part.gradients = {i: p.grad.is_sparse for i, p in enumerate(params) if p.grad is not None}
-        parts = group.exchange(_topic(batch), part)
+        parts = group.exchange(_topic(batch), Part() if group.echoes else part)
 
         active = [each for each in parts if each.n_rows]
         counts = [each.n_rows for each in active]
@@ -215,13 +223,17 @@ class Ranks(Loop):
         self, step_fn: Callable[[Any], Step], batch: Any, group: Group
     ) -> tuple[Part, Step]:
         runtime, count = self._current_runtime(), n_rows(batch)
-        rows = shards.shard(count, group.rank, group.size)
+        rows = shards.shard(count, group.place, group.places)
         own, outer = self._rows_of(batch, rows, count), runtime.window
         part, window = Part(rows.stop - rows.start), outer or Window([batch])
-        if not part.n_rows:
+        if not part.n_rows and not runtime.sharded:
             return part, {}
+        if not part.n_rows:  # The others need its shards, so it goes through the motions.
+            own = self._rows_of(batch, slice(0, count), count)
+            own.measured = True
         whole, row_share = self._loss_divisor(batch), part.n_rows / count
         share = 1.0 if whole is None else (self._loss_divisor(own) or 0) / (whole or 1)
+        share = share if part.n_rows else 0.0
         row_shares = [window.row_shares[window.position] * row_share]
         runtime.window = Window([own], [window.share * share], row_shares)
         try:

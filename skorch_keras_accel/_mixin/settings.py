@@ -80,16 +80,16 @@ class Settings(NetBase):
 
     def _resolve_runtime(self, training: bool = True) -> Runtime:
         """Settle the net's settings against the accelerator's, and move it to its device."""
+        group = None
+        if training:
+            self._check_placement()
+            group = find_group(self.accelerator, self.num_processes)
         defaults = self._defaults()
         precision, steps = self.mixed_precision, self.gradient_accumulation_steps
         if precision is None:
             precision = defaults.get("mixed_precision", "no")
         if steps is None:
             steps = defaults.get("gradient_accumulation_steps", 1)
-        group = None
-        if training:
-            self._check_placement()
-            group = find_group(self.accelerator, self.num_processes)
         runtime = Runtime(
             self._resolve_device(),
             check_precision(precision),
@@ -105,7 +105,7 @@ class Settings(NetBase):
         return runtime
 
     def _check_placement(self) -> None:
-        check_accelerator(self.accelerator)
+        check_accelerator(self.accelerator, self._resolve_device())
         if self.device is not None and getattr(self.accelerator, "device_placement", False):
             raise ValueError(
                 "When device placement is performed by the accelerator, set device=None, or "

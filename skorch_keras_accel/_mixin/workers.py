@@ -26,9 +26,9 @@ class Workers(Saving):
 
     def _in_workers(self, method: str, *args: Any) -> Self:
         """Call a training method of the initialized net in each worker."""
-        check_accelerator(self.accelerator)
-        self._check_shareable()
         count, device = self.num_processes, self._resolve_device()
+        check_accelerator(self.accelerator, device)
+        self._check_shareable()
         assert count is not None
         _check_device(self.device, device, count)
         limit = getattr(getattr(self.accelerator, "init_handler", None), "timeout", None)

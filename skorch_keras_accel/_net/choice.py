@@ -61,6 +61,8 @@ def _obstacle(net: Any, overridden: list[str]) -> str | None:
         return f"{type(net).__name__} overrides {overridden[0]}"
     if accelerator is not None and type(accelerator).backward is not Accelerator.backward:
         return "the accelerator overrides backward"
+    if net._runtime.sharded:
+        return "its weights are sharded"
     if net._runtime.group is not None and is_summed(compiling.flat_losses(net.criterion_)):
         return "several processes need the penalties of a summed loss apart"
     if torch.is_autocast_enabled(net._runtime.device.type):

@@ -13,7 +13,7 @@ from skorch.history import History
 
 from .._compat import keras as keras_compat
 from .._data.arrays import map_arrays
-from .._keras import compiling, probe, settings, storage, variables
+from .._keras import compiling, offload, probe, settings, storage, variables
 from .._keras.blueprint import Recipe
 from .._keras.building import build_model
 from .._keras.optimizer import KerasOptimizer, unwrapped
@@ -251,6 +251,8 @@ class Components(Feeding):
 
     def _move_to(self, device: torch.device) -> None:
         model = self.module_
+        if offload.is_offloaded(model):  # Keras's operations fetch each weight as they need it.
+            return
         owned = [
             *model.metrics_variables,
             *(v for o in storage.optimizers_of(model) for v in o.variables),

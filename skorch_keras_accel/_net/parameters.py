@@ -13,6 +13,7 @@ from skorch import NeuralNet
 from .._checks import check_count
 from .._data.split import check_train_split
 from .._keras.building import named_parameters
+from .._sharding import plan
 from ..mixin import AccelerateMixin
 
 ENGINES = ("auto", "eager", "traced")
@@ -133,6 +134,7 @@ class Parameters(AccelerateMixin, NeuralNet):
             check_count("batch_size", self.batch_size, 1)
         check_train_split(self.train_split)
         _check_callbacks(self.callbacks)
+        plan.check_distribution(self.distribution)
         if not isinstance(self.engine, str) or self.engine not in ENGINES:
             raise ValueError(f"engine must be one of {ENGINES}, got {self.engine!r}.")
         super()._validate_params()
@@ -171,7 +173,8 @@ def _check_callbacks(callbacks: Any) -> None:
 def _cloned(value: Any) -> Any:
     """Clone a parameter, but share Keras objects: a net only ever changes its copies of them."""
     if isinstance(
-        value, keras.Layer | keras.Variable | keras.Optimizer | keras.Metric | keras.Loss
+        value,
+        keras.Layer | keras.Variable | keras.Optimizer | keras.Metric | keras.Loss | plan.KINDS,
     ):
         return value
     if type(value) is dict:

@@ -7,7 +7,7 @@ import keras
 from skorch.callbacks import LRScheduler
 
 from .. import _targets
-from .._keras import settings, storage, variables
+from .._keras import offload, settings, storage, variables
 from .._keras.optimizer import KerasOptimizer, load_optimizer_state, optimizer_state
 from .._keras.reach import map_container, walk
 from .._random import seeded
@@ -27,6 +27,7 @@ class Storing(Components):
 
     def state_dict(self) -> dict[str, Any]:
         """Return a copy of the training state, as numbers, strings, containers and CPU tensors."""
+        offload.refuse(self.module, "saved or loaded")
         state, model = super().state_dict(), self.module_
         ours = {
             "like": self._like,
@@ -102,6 +103,7 @@ class Storing(Components):
             yield self.module_, None  # As a Keras callback holds it during a fit.
 
     def _pack(self, state: dict[str, Any]) -> dict[str, Any]:
+        offload.refuse(self.module, "pickled or copied")
         built = {}
         if self.initialized_:
             if self.optimizer_ is not None:  # Unless trimmed for prediction.
@@ -126,7 +128,7 @@ class Storing(Components):
 
     def _unpack(self, state: dict[str, Any]) -> None:
         built = state.pop("_built")
-        super()._unpack(storage.thaw(state))
+        super()._unpack({"distribution": None, **storage.thaw(state)})
         if not built:
             return
         model = storage.thaw(built["module_"])

@@ -1,6 +1,7 @@
 """The processes of one fit, and what they tell each other."""
 
 import multiprocessing
+import threading
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -8,13 +9,20 @@ from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 
 from .._compat.accelerate import launched_processes, process_state
+from .._compat.torch import group_timeout
 
 #: Why a process has left a fit. Any other topic means that it is still in it.
 DONE, FAILED = "done", "failed"
 
+#: Seconds that a process which has failed alone waits for the others to leave a sharded step.
+PATIENCE = 30.0
+
+#: Process groups are kept for all fits, since nothing frees them.
 _channels: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+_meshes: WeakKeyDictionary[Any, dict[Any, DeviceMesh]] = WeakKeyDictionary()
 
 
 class PeerError(RuntimeError):
@@ -53,11 +61,14 @@ class Group:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         #: Whether this process writes the checkpoints.
         self.writes = writes
-        self.is_over = False
+        #: Which of how many parts of a batch it takes, and whether an earlier one takes the same.
+        self.place, self.places, self.echoes = self.rank, self.size, False
+        #: Whether the processes have left the fit, and whether they have lost touch in doing so.
+        self.is_over = self.is_lost = False
         # NCCL would take Python objects through the GPU.
         world = dist.group.WORLD
         if "gloo" not in dist.get_backend() and world not in _channels:
-            _channels[world] = dist.new_group(backend="gloo")
+            _channels[world] = dist.new_group(backend="gloo", timeout=group_timeout())
         self.channel = _channels.get(world)
 
     def exchange(self, topic: Hashable, value: Any = None) -> list[Any]:
@@ -91,6 +102,42 @@ class Group:
             raise
         if not self.is_over:
             self._raise_failure(*self._gather(DONE, None))
+
+    def regroup(self, error: BaseException | None) -> None:
+        """Meet the others after the last step, or after an error that may have left them in one."""
+        if error is None:
+            self.exchange("the end of the epochs")
+        elif not self.is_over:
+            topic = DONE if isinstance(error, KeyboardInterrupt) else FAILED
+
+            def tell() -> None:
+                with suppress(RuntimeError, KeyboardInterrupt):
+                    self.exchange(topic, f"{type(error).__name__}: {error}")
+
+            (thread := threading.Thread(target=tell, daemon=True)).start()
+            thread.join(PATIENCE)
+            if thread.is_alive():
+                self.is_over = self.is_lost = True
+
+    def mesh(self, sizes: dict[str, int], device_type: str) -> DeviceMesh:
+        """Arrange the processes along named axes, on channels that `exchange` does not use."""
+        known, key = _meshes.setdefault(dist.group.WORLD, {}), (*sizes.items(), device_type)
+        if key not in known:
+            ranks = torch.arange(self.size).reshape(*sizes.values())
+            lines = (ranks.movedim(i, -1).reshape(-1, n) for i, n in enumerate(sizes.values()))
+            groups = [
+                dist.new_subgroups_by_enumeration(each.tolist(), group_timeout())[0]
+                for each in lines
+            ]
+            known[key] = DeviceMesh.from_group(
+                groups, device_type, ranks, mesh_dim_names=tuple(sizes)
+            )
+        return known[key]
+
+    def share_rows_along(self, mesh: DeviceMesh, axis: str) -> None:
+        """Have the processes that differ only on other axes take the same rows."""
+        self.place, self.places = mesh.get_local_rank(axis), mesh[axis].size()
+        self.echoes = sum(mesh.get_coordinate() or ()) > self.place
 
     def broadcast(self, tensors: Iterable[torch.Tensor]) -> None:
         """Give tensors the values that they have in the first process."""
@@ -130,7 +177,7 @@ class Group:
         try:
             yield
         except RuntimeError as error:
-            self.is_over = True
+            self.is_over = self.is_lost = True
             raise PeerError(
                 f"Process {self.rank} cannot reach the others: one has ended or is stuck. If they "
                 "are only slow, give the Accelerator an InitProcessGroupKwargs(timeout=...)."

@@ -63,6 +63,7 @@ def _environment(rank: int, count: int, device: torch.device) -> dict[str, str]:
         **{"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads},
         "ACCELERATE_USE_CPU": device.type == "cpu",
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+        "FSDP_VERSION": os.environ.get("FSDP_VERSION", 2),  # For a plugin that was given in code.
     }
     return {**os.environ, **{name: str(value) for name, value in settings.items()}}
 

@@ -24,6 +24,15 @@ HARMLESS = (
     skorch_callbacks.LRScheduler,
     skorch_callbacks.ProgressBar,
 )
+#: They work on a model whose weights are sharded.
+WEIGHTLESS = (
+    *HARMLESS,
+    *(skorch_callbacks.EpochTimer, skorch_callbacks.PassthroughScoring, skorch_callbacks.PrintLog),
+)
+KERAS_WEIGHTLESS = (
+    *(keras.callbacks.CSVLogger, keras.callbacks.LearningRateScheduler),
+    *(keras.callbacks.ReduceLROnPlateau, keras.callbacks.TerminateOnNaN),
+)
 KERAS_BATCH_HOOKS = [
     f"on_{phase}batch_{edge}" for phase in ("", "train_", "test_") for edge in ("begin", "end")
 ]
@@ -53,6 +62,20 @@ def acts_per_batch(callback: Any) -> bool:
     if type(callback) is skorch_callbacks.EpochScoring:  # It only collects.
         return False
     return any(implements(callback, each) for each in BATCH_HOOKS)
+
+
+def may_need_weights(callback: Any, hook: str) -> bool:
+    """Tell whether a callback might read, save or replace weights in a hook of the epoch."""
+    if isinstance(callback, KerasCallback):
+        inner = callback.callback
+        if type(inner) is keras.callbacks.EarlyStopping:
+            return inner.restore_best_weights
+        return not (isinstance(inner, KERAS_WEIGHTLESS) and is_library(inner))
+    if type(callback) is skorch_callbacks.EarlyStopping:
+        return callback.load_best
+    if type(callback) in (skorch_callbacks.EpochScoring, skorch_callbacks.BatchScoring):
+        return not callback.use_caching
+    return type(callback) not in WEIGHTLESS and implements(callback, hook)
 
 
 def keeps_files(callback: Any) -> bool:

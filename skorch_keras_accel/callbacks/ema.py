@@ -1,5 +1,6 @@
 """`EMA`: an exponential moving average of the weights."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -85,6 +86,13 @@ class EMA(Callback):
 
     def on_train_end(self, net: Any, **kwargs: Any) -> None:
         self._use_average(net)
+
+    def _follow(self, params: list[torch.Tensor], converters: list[Callable[[Any], Any]]) -> None:
+        """Keep the copies in the form of the weights, when those are sharded or gathered."""
+        self._params_ = params
+        for copies in (self.average_, self.raw_):
+            for index, convert in enumerate(converters if copies else ()):
+                copies[index] = convert(copies[index])  # type: ignore[index]
 
     @torch.no_grad()
     def _use_average(self, net: Any) -> None:

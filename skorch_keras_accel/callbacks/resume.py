@@ -14,7 +14,7 @@ from .._state.fingerprint import fingerprint
 #: Parameters that do not change what a fit computes, or that the key holds in another form.
 NOT_IN_KEY = {
     *("max_epochs", "verbose", "warm_start", "random_state"),
-    *("device", "accelerator", "num_processes"),
+    *("device", "accelerator", "num_processes", "distribution"),
 }
 
 

@@ -233,6 +233,23 @@ def one_layer_at_a_time(how, folder):
     return counts
 
 
+def own_columns(how, folder):
+    """Note how many of a layer's eight units this process computes."""
+    widths = set()
+
+    def activation(x):
+        if hasattr(x, "to_local"):
+            widths.add(x.to_local().shape[1])
+        return ops.tanh(x)
+
+    def build():
+        hidden = layers.Dense(8, activation, name="hidden")
+        return keras.Sequential([keras.Input((6,)), hidden, layers.Dense(3, name="head")])
+
+    fit(how, build, max_epochs=1)
+    return widths
+
+
 def noise(how, folder):
     return summary(fit(how, module__dropout=0.3, module__norm=True, random_state=None))
 
@@ -345,7 +362,7 @@ def main(folder):
             found[f"{how}: {name}"] = outcome(lambda case=case, how=how: summary(case(how)))
         functions = [share, torch_share, noise]
         functions += [ordinary, moving_state, one_stops] if SIZE == 2 else []
-        for function in functions + [one_layer_at_a_time] * (how == "fsdp"):
+        for function in [*functions, one_layer_at_a_time if how == "fsdp" else own_columns]:
             found[f"{how}: {function.__name__}()"] = outcome(partial(function, how, folder))
     if SIZE == 2:
         found.update({name: outcome(function) for name, function in OTHERS.items()})

@@ -1,5 +1,7 @@
 """Contracts of the private APIs in `_compat`. A failure here means that a library has changed."""
 
+from types import SimpleNamespace
+
 from skorch_keras_accel._compat import keras as keras_compat
 from skorch_keras_accel._compat import torch as torch_compat
 from skorch_keras_accel._compat.accelerate import default_device
@@ -163,3 +165,30 @@ def test_masks_and_default_hooks():
     assert keras_compat.get_keras_mask(embedded).tolist() == [[False, True]]
     assert keras_compat.is_default(keras.callbacks.Callback().on_batch_end)
     assert not keras_compat.is_default(keras.callbacks.TerminateOnNaN().on_batch_end)
+
+
+def test_a_redirected_variable_reads_and_writes_elsewhere():
+    variable, written = keras.Variable(np.zeros(2, "float32")), []
+    source = SimpleNamespace(read=lambda: torch.ones(2), write=written.append)
+    keras_compat.redirect(variable, source)
+    variable.assign_add([1.0, 2.0])
+    assert (keras.ops.sum(variable), written[0].tolist()) == (2, [2, 3])
+    assert keras_compat.source_of(variable) is source
+    keras_compat.redirect(variable, None)
+    assert (type(variable), variable.value.tolist()) == (keras.Variable, [0, 0])
+
+
+@pytest.mark.parametrize("name", ["adam", "adafactor", "ftrl", "muon", "nadam", "rmsprop"])
+def test_every_slot_of_an_optimizer_has_an_owner(name):
+    model, optimizer = mlp((6,), 3), keras.optimizers.get(name)
+    optimizer.build(model.trainable_weights)
+    owners = {id(slot): weight for slot, weight in keras_compat.slot_owners(optimizer)}
+    for slot in (each for each in optimizer.variables if each.ndim):
+        assert owners[id(slot)].path.replace("/", "_") in slot.name.replace("/", "_")
+
+
+def test_added_losses_are_those_of_the_last_call():
+    model = keras.Sequential([layers.ActivityRegularization(l1=1.0)])
+    for _ in range(2):
+        model(np.ones((1, 3), "float32"))
+    assert keras_compat.added_losses(model) == [3]

@@ -411,3 +411,13 @@ def test_a_pickle_trains_on_in_a_new_process(tmp_path):
     """
     loss = float(run_python(code, tmp_path / "net"))
     assert loss == pytest.approx(net.partial_fit(X, X).history[-1, "train_loss"], rel=1e-6)
+
+
+def test_an_instance_that_shares_its_input_with_a_nested_model():
+    x = keras.Input((6,))
+    base = keras.Model(x, layers.Dense(4)(x))
+    model = keras.Model(x, layers.Dense(3, name="head")(base(x)))
+    model.get_layer("head").kernel.trainable = False
+    net = via_pickle(classifier(model, max_epochs=0).fit(X, y))
+    np.testing.assert_array_equal(net.forward(X), model(X).detach())
+    assert [each.trainable for each in net.module_.weights] == [True, True, False, True]

@@ -1,11 +1,13 @@
 """Checks that need a CUDA device."""
 
 import pickle
+from functools import partial
 
 from skorch_keras_accel import vectorized
 
 import numpy as np
 import pytest
+import sharded
 import torch
 from accelerate import Accelerator
 from helpers import assert_same_weights, classification, classifier, mlp, run_python, torch_net
@@ -33,6 +35,20 @@ def test_a_fitted_net_moves_and_trains_on(make):
 @pytest.mark.parametrize("make", [classifier, torch_net])
 def test_two_gpus_give_the_result_of_one(make):
     assert_same_weights(make(num_processes=2).fit(X, y), make().fit(X, y), 1e-4)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
+@pytest.mark.parametrize("how", ["fsdp", partial(sharded.model_parallel, sharded.MLP, (1, 2))])
+def test_two_gpus_shard_a_model(how):
+    assert_same_weights(sharded.fit(how, num_processes=2), sharded.fit(None), 1e-4)
+
+
+def test_weights_are_spread_over_gpu_ram_and_disk(tmp_path):
+    net = classifier(module__hidden=256).fit(X, y)
+    net.module_.save(tmp_path / "model.keras")
+    spread = type(net).from_keras(tmp_path / "model.keras", max_memory={0: 13_000, "cpu": 2_000})
+    assert {each.value.device.type for each in spread.module_.weights} == {"cuda", "cpu"}
+    np.testing.assert_allclose(spread.predict_proba(X), net.predict_proba(X), atol=1e-5)
 
 
 def test_stacked_nets_get_the_scores_of_single_ones():

@@ -71,6 +71,11 @@ def test_fsdp_gathers_a_layer_and_at_most_the_next_even_with_regularizers(run):
         assert set(counts) <= {1, 2}
 
 
+@pytest.mark.parametrize(("how", "size"), [MESH, SQUARE])
+def test_a_dense_layer_computes_on_its_shard(run, how, size):
+    assert results(run(size), "mesh: own_columns()") == [{4}] * size
+
+
 @all_ways
 def test_dropout_and_batch_norm_leave_all_processes_with_one_net(run, how, size):
     assert len(agreed(run(size), f"{how}: noise()")["history"]) == 2

@@ -163,6 +163,31 @@ def test_a_stuck_worker_gives_an_error():
         net.fit(X, y)
 
 
+SPAWNING = """
+import multiprocessing
+
+def build():
+    return "built"
+
+def send(path):
+    from skorch_keras_accel._parallel.launch import dump
+    dump(build, path)
+
+if __name__ == "__main__":
+    import pathlib, sys
+    path = pathlib.Path(sys.argv[1])
+    child = multiprocessing.get_context("spawn").Process(target=send, args=[path])
+    child.start()
+    child.join()
+"""
+
+
+def test_a_spawned_process_sends_the_functions_of_its_script(tmp_path):
+    (tmp_path / "script.py").write_text(SPAWNING)
+    subprocess.run([sys.executable, tmp_path / "script.py", tmp_path / "job"], timeout=120)
+    assert pickle.loads((tmp_path / "job").read_bytes())() == "built"
+
+
 SCRIPT = """
 import os, time, numpy as np, torch
 from skorch import NeuralNetClassifier

@@ -23,7 +23,8 @@ SET_UP_METHODS = {
 }
 #: Library code whose results depend on their arguments alone. Torch's randomness is recorded.
 PURE_PACKAGES = {
-    *("keras", "torch", "numpy", "scipy", "optree", "ml_dtypes", __name__.partition(".")[0]),
+    __name__.partition(".")[0],
+    *("keras", "keras_hub", "torch", "numpy", "scipy", "optree", "ml_dtypes"),
     *("builtins", "math", "cmath", "operator", "itertools", "functools", "collections", "abc"),
     *("typing", "types", "dataclasses", "enum", "contextlib", "copy", "numbers", "re", "string"),
     *("warnings", "inspect", "fractions", "statistics", "bisect", "heapq", "argparse"),

@@ -14,6 +14,7 @@ import cloudpickle
 import keras
 
 from .._compat import keras as keras_compat
+from .._state.fingerprint import is_installed
 from . import probe, settings
 from .anatomy import Assembler, dissected
 from .reach import home, is_library, walk
@@ -128,7 +129,11 @@ def _from_config(
     named = set(_strings(config))
     objects = {name: obj for name, obj in objects.items() if name in named}
     own = set(map(id, model.variables))
-    if any(id(obj) in own for _, obj, _, _ in walk(objects.values())):
+    # An installed class reaches anything in the end, as through `sys.modules`.
+    written = [
+        each for each in objects.values() if not (isinstance(each, type) and is_installed(each))
+    ]
+    if any(id(obj) in own for _, obj, _, _ in walk(written)):
         raise ValueError("one of its functions refers to the model's own variables")
     stored = {name: ByValue.if_needed(obj) for name, obj in objects.items()}
     if not by_value and any(isinstance(obj, ByValue) for obj in stored.values()):

@@ -21,6 +21,7 @@ from accelerate.utils import convert_file_size_to_int
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from .._compat.libc import trim_heap
 from .._state.files import PathLike
 from . import compiling, settings, variables
 
@@ -121,6 +122,8 @@ class _Disk(TorchFunctionMode):
             return func(*args, **kwargs or {})
         finally:
             self.release()
+            if func is torch.Tensor.copy_ or func is torch.Tensor.to:  # Once for each value.
+                trim_heap()
 
     def store(self, tensor: torch.Tensor) -> torch.Tensor:
         start = self.file and self.file.seek(

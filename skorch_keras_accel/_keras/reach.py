@@ -33,7 +33,7 @@ PLAIN_CONTAINERS = {dict, OrderedDict, list, tuple, set}
 
 #: Packages whose code is known to keep no state between calls that bears on a result.
 LIBRARIES = sys.stdlib_module_names | {
-    *("keras", "torch", "numpy", "scipy", "optree", "ml_dtypes"),
+    *("keras", "keras_hub", "torch", "numpy", "scipy", "optree", "ml_dtypes"),
     __name__.partition(".")[0],
 }
 

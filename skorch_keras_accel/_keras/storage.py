@@ -164,19 +164,25 @@ def _holders(model: Any) -> list[Any]:
 
 def _model_patches(model: Any, twin: Any) -> dict[int, dict[str, Any]]:
     originals, copies = _holders(model), _holders(twin)
+    positions = {id(each): position for position, each in enumerate(copies)}
+    if len(originals) != len(copies):  # A config forgets that a nested model shares an `Input`.
+        originals, copies = (
+            [each for each in holders if not isinstance(each, keras.layers.InputLayer)]
+            for holders in (originals, copies)
+        )
     if list(map(_kind, originals)) != list(map(_kind, copies)):
         raise ValueError("the rebuilt model has other layers or variables")
     own = set(map(id, originals))
     if own & set(map(id, copies)):
         raise ValueError("the rebuilt model shares layers with the original")
     patches = {}
-    for position, (original, other) in enumerate(zip(originals, copies, strict=True)):
+    for original, other in zip(originals, copies, strict=True):
         differences = _differences(original, other)
         plain = [each for each in differences.values() if not isinstance(each, keras.Optimizer)]
         if any(id(obj) in own for _, obj, _, _ in walk(plain)):
             raise ValueError(f"{original.name!r} refers to other layers in {sorted(differences)}")
         if differences:
-            patches[position] = freeze(differences, model)
+            patches[positions[id(other)]] = freeze(differences, model)
     return patches
 
 

@@ -175,7 +175,11 @@ def dump(value: Any, path: Path) -> None:
         count += 1
         return False
 
-    with path.open("wb") as file:
+    main = sys.modules["__main__"]
+    with path.open("wb") as file, ExitStack() as stack:
+        if main.__name__ == "__mp_main__":  # The script, as `multiprocessing` names it in a child.
+            cloudpickle.register_pickle_by_value(main)
+            stack.callback(cloudpickle.unregister_pickle_by_value, main)
         _Pickler(file, protocol=5, buffer_callback=store).dump(value)
 
 

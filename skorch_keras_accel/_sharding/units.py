@@ -95,7 +95,11 @@ class FullySharded(Unit):
                 self.layer
             )
 
-        return self.holder(inside, inputs)[0]
+        output = self.holder(inside, inputs)[0]
+        self.owner.tidy()
+        if isinstance(output, torch.Tensor) and output.requires_grad:
+            output.register_hook(self.owner.tidy)
+        return output
 
     def penalty(self, regularize: Callable[[], Any]) -> Any:
         # And it learns from the inputs that the pass is over. With none, it would keep the weights.

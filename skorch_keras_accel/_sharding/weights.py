@@ -11,12 +11,13 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.experimental import implicit_replication
 
 from .._compat import keras as keras_compat
+from .._compat.libc import trim_heap
 from .._keras.variables import whole
 from .._parallel.group import Group
 from . import units
 from .plan import Plan
 
-#: Bytes of weights whose shards are worth a garbage collection.
+#: Bytes of weights from which freeing memory is worth its time.
 LARGE = 2**25
 
 Convert = Callable[[torch.Tensor], torch.Tensor]
@@ -39,11 +40,13 @@ class Weight:
         self.shard = shard
         self.home.data = self.home.new_empty(0)
         keras_compat.redirect(self.variable, self)
+        self.owner.tidy()
 
     def move_back(self) -> None:
         self.home.data, self.home.requires_grad = whole(self.shard), self.shard.requires_grad
         self.shard = None
         keras_compat.redirect(self.variable, None)
+        self.owner.tidy()
 
     def cut(self, tensor: torch.Tensor) -> torch.Tensor:
         """Return this process's part of a tensor that all have, cut like the weight if it can."""
@@ -97,6 +100,7 @@ class Shards:
         #: What the step in progress has already fetched from the others; None between steps.
         self.known: dict[tuple[Any, bool], Any] | None = None
         self.is_lost = False
+        self.is_large = sum(weight.home.nbytes for weight in self.weights) > LARGE
         self._undo = ExitStack()
 
     def spread(self, slots: list[tuple[Any, Any]]) -> None:
@@ -126,7 +130,7 @@ class Shards:
             return
         for weight in self.weights:
             weight.move_back()
-        if sum(weight.home.nbytes for weight in self.weights) > LARGE:
+        if self.is_large:
             gc.collect()  # FSDP's state, which holds the shards, refers to itself.
         for slot in self.slots:
             slot.move_back()
@@ -139,6 +143,10 @@ class Shards:
         finally:
             if outer is None:
                 self.known = None
+
+    def tidy(self, *_: Any) -> None:
+        if self.is_large and self.mesh.device_type == "cpu":
+            trim_heap()
 
     def announce(self, name: str) -> None:
         """Make sure that all are about to send the same thing: torch would mix up any two."""

@@ -98,7 +98,7 @@ class _Hasher:
             return [code.__name__]
         if isinstance(code, CodeType):
             return [code.co_code, code.co_names, code.co_consts]
-        if _is_installed(code):
+        if is_installed(code):
             return [_package(code), code.__qualname__]
         if isinstance(code, type):
             members = {name: getattr(each, "__func__", each) for name, each in vars(code).items()}
@@ -115,7 +115,7 @@ def _package(code: Any) -> str:
     return str(code.__module__).partition(".")[0]
 
 
-def _is_installed(code: Any) -> bool:
+def is_installed(code: Any) -> bool:
     package = _package(code)
     if package in sys.stdlib_module_names or package == __name__.partition(".")[0]:
         return True

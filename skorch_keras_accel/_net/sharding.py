@@ -177,6 +177,7 @@ class Sharding(Spreading):
         runtime, optimizer, slots = self._current_runtime(), self.optimizer_, []
         assert runtime.group is not None
         shards = Shards(self.module_, plan, runtime.group, runtime.device)
+        shards.tidy()
         if isinstance(optimizer, KerasOptimizer):
             with keras.device("cpu"):
                 ensure_built(optimizer.optimizer, self.module_, self.module_.trainable_weights)

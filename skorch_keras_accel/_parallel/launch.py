@@ -188,4 +188,5 @@ def load(path: Path) -> Any:
     while (part := path.with_suffix(f".{len(buffers)}")).exists():
         with part.open("rb") as file:
             buffers.append(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
-    return pickle.loads(path.read_bytes(), buffers=buffers)
+    with path.open("rb") as file:
+        return pickle.load(file, buffers=buffers)

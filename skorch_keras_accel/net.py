@@ -378,7 +378,7 @@ use_caching, torch_load_kwargs
         """Yield the model's output for each batch of X, in order."""
         batches = self._prediction_batches(X)
         size = batches.batch_size
-        if size is not None and not training:
+        if size is not None and not training and len(batches) > 1:
             batches.batch_size = size * max(1, self._most_rows() // size)
         for batch in batches:
             output = to_device(self.evaluation_step(batch, training=training), device)

@@ -184,7 +184,8 @@ def test_every_slot_of_an_optimizer_has_an_owner(name):
     optimizer.build(model.trainable_weights)
     owners = {id(slot): weight for slot, weight in keras_compat.slot_owners(optimizer)}
     for slot in (each for each in optimizer.variables if each.ndim):
-        assert owners[id(slot)].path.replace("/", "_") in slot.name.replace("/", "_")
+        assert owners[id(slot)].name in slot.name
+        assert set(slot.shape) <= set(owners[id(slot)].shape)
 
 
 def test_added_losses_are_those_of_the_last_call():
@@ -192,3 +193,9 @@ def test_added_losses_are_those_of_the_last_call():
     for _ in range(2):
         model(np.ones((1, 3), "float32"))
     assert keras_compat.added_losses(model) == [3]
+
+
+def test_softmax_axis():
+    x = torch.ones(2, 3, 4, requires_grad=True)
+    assert [torch_compat.softmax_axis(x.softmax(axis)) for axis in (0, 1, -1)] == [0, 1, 2]
+    assert torch_compat.softmax_axis(x.softmax(1) * 2) is torch_compat.softmax_axis(x) is None

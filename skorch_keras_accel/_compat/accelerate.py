@@ -1,5 +1,7 @@
 """Private API of accelerate."""
 
+import os
+import sys
 import threading
 from typing import Any
 
@@ -35,6 +37,13 @@ def process_state() -> Any:
 
 def default_device() -> torch.device:
     """Return the device that accelerate would choose, without waiting for any other process."""
+    has_only_cpu = not torch.accelerator.is_available() and "torch_xla" not in sys.modules
+    if (
+        has_only_cpu
+        and not PartialState._shared_state
+        and "ACCELERATE_TORCH_DEVICE" not in os.environ
+    ):
+        return torch.device("cpu")  # Asking would take as long as predicting a row.
     if PartialState._shared_state or launched_processes() == 1:
         return process_state().device
     found = torch.accelerator.current_accelerator(check_available=True)

@@ -205,6 +205,12 @@ def compute_loss(model: Any, x: Any, y: Any, y_pred: Any, weight: Any, training:
     return model._compute_loss(x, y, y_pred, maskable(weight, y_pred), training=training)
 
 
+def build_loss(model: Any, y: Any, y_pred: Any) -> None:
+    """Do what the first `compute_loss` does to a model."""
+    if not model._compile_loss.built:
+        model._compile_loss.build(y, y_pred)
+
+
 def maskable(weight: Any, y_pred: Any) -> Any:
     """Return sample weights that Keras 3.15 may multiply by the output's mask in place."""
     if HAS_DISTRIBUTION or weight is None or not isinstance(y_pred, torch.Tensor):

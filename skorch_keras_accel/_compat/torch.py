@@ -53,5 +53,14 @@ def group_timeout() -> timedelta:
     return world._get_backend(world._device_types[0]).options._timeout
 
 
+def softmax_axis(tensor: torch.Tensor) -> int | None:
+    """Return the axis of the softmax that has just made a tensor, if autograd has seen one."""
+    node: Any = tensor.grad_fn
+    if node is None or node.name() != "SoftmaxBackward0":
+        return None
+    axis = node._saved_dim  # Unsigned, so that -1 comes as 2**64 - 1.
+    return (axis - 2**64 if axis >= 2**63 else axis) % tensor.ndim
+
+
 def has_gradient_hooks(tensor: torch.Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)

@@ -46,6 +46,10 @@ def from_torch(data: Any) -> Any:
 
 def check_numeric(data: Any, name: str, ensure_2d: bool = True) -> Any:
     """Return finite numbers as an ndarray or a CSR matrix, in the dtype that they have."""
+    is_plain = type(data) is np.ndarray and data.dtype == np.float32 and data.ndim > 1
+    # For a few rows, `check_array` would take longer than the model.
+    if is_plain and 0 < data.size < 2**12 and np.isfinite(data).all():
+        return data
     frame = nw.from_native(data, eager_only=True, pass_through=True)
     if isinstance(frame, nw.DataFrame):
         data = _frame_values(frame, name)

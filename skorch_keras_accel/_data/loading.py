@@ -40,6 +40,8 @@ class Batch(tuple[Any, Any]):
 
     def split(self, size: int) -> Iterator["Batch"]:
         n_rows = len(leaves(self[0])[0])
+        if n_rows <= size:
+            return iter([self])
         columns = (_split(part, size, n_rows) for part in (*self, self.target, self.weight))
         return map(Batch, *columns)
 

@@ -36,7 +36,7 @@ class Shelf:
 
     def take(self, key: Hashable) -> Replay | None:
         """Return a program that another net has left, bound to this net's tensors."""
-        if (found := self.programs.get((key, _settings()))) is None:
+        if (found := self.programs.get((key, library_settings()))) is None:
             return None
         program, positions = found
         return Replay(program, [self.tensors[position] for position in positions])
@@ -46,7 +46,7 @@ class Shelf:
         positions = [known.get(id(tensor), -1) for tensor in replay.variables]
         size = sum(constant.nbytes for constant in replay.program.constants)
         if -1 not in positions and size <= MOST_CONSTANT_BYTES:
-            self.programs[key, _settings()] = replay.program, positions
+            self.programs[key, library_settings()] = replay.program, positions
 
 
 @functools.lru_cache(MOST_SHELVES)
@@ -54,7 +54,7 @@ def _programs(description: Hashable) -> dict[Hashable, tuple[Program, list[int]]
     return {}
 
 
-def _settings() -> Hashable:
+def library_settings() -> Hashable:
     """Return the global settings that decide which operators a step runs."""
     cuda = torch.backends.cuda
     return (

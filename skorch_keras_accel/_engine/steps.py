@@ -28,6 +28,11 @@ class Outputs(NamedTuple):
     trained: list[int]
     structure: Any
 
+    @classmethod
+    def of(cls, trained: list[int], y_pred: Any) -> "Outputs":
+        nested = keras.tree.is_nested(y_pred)
+        return cls(trained, keras.tree.map_structure(lambda _: 0, y_pred) if nested else None)
+
     def pack(self, tensors: list[torch.Tensor]) -> Any:
         if self.structure is None:
             return tensors[0]
@@ -191,11 +196,8 @@ class Engine:
                 found = torch.autograd.grad([start], ends, [seed], allow_unused=True)
             gradients = {position: each for position, each in enumerate(found) if each is not None}
         y_pred = _for_callbacks(y_pred)
-        structure = (
-            keras.tree.map_structure(lambda _: 0, y_pred) if keras.tree.is_nested(y_pred) else None
-        )
         outputs = [loss, *gradients.values(), *keras.tree.flatten(y_pred)]
-        return outputs, Outputs(list(gradients), structure)
+        return outputs, Outputs.of(list(gradients), y_pred)
 
 
 def _for_callbacks(y_pred: Any) -> Any:

@@ -8,6 +8,8 @@ import keras
 import torch
 
 from .._accumulation import is_summed, torch_divisor
+from .._compat import keras as keras_compat
+from .._compat.torch import softmax_axis
 from . import probe
 from .compiling import flat_losses, is_torch_criterion
 
@@ -15,6 +17,36 @@ from .compiling import flat_losses, is_torch_criterion
 def penalty(model: Any) -> Any:
     """Return the sum of the regularizers and of what the last call gave to `add_loss`."""
     return sum(keras.ops.sum(loss) for loss in model.losses)
+
+
+def short_crossentropy(model: Any, y_pred: Any, indices: Any, weight: Any) -> torch.Tensor | None:
+    """Return Keras's sparse cross-entropy of a softmax in few operators; None for other losses.
+
+    Keras divides by the sum of each row, which is 1 here, and clips and takes the logarithm of
+    all classes before it picks one.
+    """
+    is_plain = (
+        isinstance(y_pred, torch.Tensor)
+        and (y_pred.ndim, y_pred.dtype, indices.dtype) == (2, torch.float32, torch.int64)
+        and softmax_axis(y_pred) == 1
+        and not (probe.masks(y_pred) or probe.overrides(model, "compute_loss"))
+        and keras_compat.compile_arguments(model)["loss_weights"] is None
+        and _is_default_crossentropy(model.loss)
+    )
+    if not is_plain:
+        return None
+    keras_compat.build_loss(model, indices, y_pred)  # Later, it would outdate the recordings.
+    least = keras.config.epsilon()
+    logs = torch.nn.functional.hardtanh(y_pred.gather(1, indices[:, None]), least, 1 - least).log()
+    loss = -(logs if weight is None else logs * weight[:, None]).mean()
+    return loss + penalty(model) if model.losses else loss
+
+
+def _is_default_crossentropy(loss: Any) -> bool:
+    if type(loss) is not keras.losses.SparseCategoricalCrossentropy:
+        return loss == "sparse_categorical_crossentropy" and keras.config.floatx() == "float32"
+    ours, default = loss.get_config(), type(loss)(name=loss.name).get_config()
+    return loss.dtype == "float32" and {**ours, "dtype": None} == {**default, "dtype": None}
 
 
 def torch_loss(criterion: Any, y_pred: Any, target: Any, weight: torch.Tensor | None) -> Any:

@@ -14,7 +14,16 @@ from .._state import FORMAT_VERSION, check_version
 from .settings import Settings
 
 #: Attributes that describe this process or a running fit.
-TRANSIENT = ("_runtime", "_engine", "_own_logs", "_placed_on", "_defaults", "forward_iter", "_plan")
+TRANSIENT = (
+    "_runtime",
+    "_engine",
+    "_own_logs",
+    "_placed_on",
+    "_defaults",
+    "forward_iter",
+    "_plan",
+    "_predictor",
+)
 
 
 class Copies(Settings):

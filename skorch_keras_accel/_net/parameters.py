@@ -100,6 +100,11 @@ class Parameters(AccelerateMixin, NeuralNet):
             self._outdated = frozenset(outdated)
         return self
 
+    def check_is_fitted(self, attributes: Any = None, *args: Any, **kwargs: Any) -> None:
+        """Raise a `NotInitializedError` unless the net has a model, or the given attributes."""
+        if attributes is not None or "module_" not in self.__dict__:
+            super().check_is_fitted(attributes, *args, **kwargs)
+
     def _set_live(self, name: str, value: Any) -> bool:
         """Apply a parameter to the built component as it stands, if that is possible."""
         raise NotImplementedError

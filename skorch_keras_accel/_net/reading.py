@@ -86,9 +86,13 @@ class Reading(Parameters):
                     f"{list(self._like)}."
                 )
         # In a fit, scoring callbacks hand back rows of a table as the bare array made of it.
-        elif not is_table and (reset or not (self._takes_any_length() or self._runtime)):
+        elif not is_table and (reset or not (self._has_width_of(features) or self._runtime)):
             validate_data(self, features, reset=reset, skip_check_array=True)
         return features
+
+    def _has_width_of(self, features: Any) -> bool:
+        is_known = getattr(self, "n_features_in_", None) == features.shape[1]
+        return (is_known and not hasattr(self, "feature_names_in_")) or self._takes_any_length()
 
     def _takes_any_length(self) -> bool:
         declared = probe.declared_inputs(self.module_)

@@ -7,7 +7,6 @@ from typing import Any, Self
 
 import keras
 import torch
-from skorch import NeuralNet
 
 from .._compat import keras as keras_compat
 from .._data.loading import Batch
@@ -143,9 +142,7 @@ class Sharding(Spreading):
     def notify(self, method_name: str, **cb_kwargs: Any) -> None:
         """Call a hook on the net and on each callback."""
         if self._shards is not None and method_name in ("on_epoch_begin", "on_epoch_end"):
-            own = getattr(type(self), method_name)
-            is_ours = own in (getattr(Sharding, method_name), getattr(NeuralNet, method_name))
-            needs = not is_ours or bool(self._outdated)
+            needs = bool(self._overridden([method_name]) or self._outdated)
             needs = needs or any(may_need_weights(cb, method_name) for _, cb in self.callbacks_)
             if any(self._shards.group.exchange(f"the hook {method_name}", needs)):
                 self._gather()

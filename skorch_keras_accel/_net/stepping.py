@@ -18,12 +18,14 @@ from .._data import datasets
 from .._data.arrays import leaves
 from .._data.loading import Batch, Loader
 from .._engine.own_step import run_own_step, scalars, summarize
+from .._engine.predictor import Predictor
 from .._engine.steps import Engine
 from .._keras import compiling, losses, probe
 from .._keras.optimizer import KerasOptimizer, unwrapped
 from .._keras.variables import apply_constraints
 from .._mixin.updates import Step
 from .._runtime import Runtime
+from .._targets import Labels
 from ..callbacks._bridge import BATCH_HOOKS, KerasCallback, adapted, may_change_model
 from . import choice
 from .storing import Storing
@@ -36,6 +38,7 @@ class Stepping(Storing):
     """skorch's step methods for a Keras model."""
 
     _engine: Engine | None = None
+    _predictor: Predictor | None = None
     _training_mode = False
 
     # One batch
@@ -65,6 +68,10 @@ class Stepping(Storing):
                 y_pred = (y_pred + torch.finfo(y_pred.dtype).eps).log()  # As skorch does.
             loss = losses.torch_loss(self.criterion_, y_pred, y_true, weight)
             return loss + losses.penalty(model)
+        if self.engine != "eager" and isinstance(self._targets, Labels):
+            short = losses.short_crossentropy(model, y_pred, y_true, weight)
+            if short is not None:
+                return short
         # CUDA's autocast forbids the kernel behind Keras's binary cross-entropy.
         with runtime.no_autocast() if runtime and runtime.device.type == "cuda" else nullcontext():
             return keras_compat.compute_loss(model, X, y_true, y_pred, weight, training)
@@ -95,9 +102,30 @@ class Stepping(Storing):
         """Return the model's output for one batch."""
         model = self.module_
         x = batch[0] if isinstance(batch, Batch) else self._as_batch(batch[:1])[0]
-        with self._evaluating(training):
-            own = probe.overrides(model, "predict_step") and not training
-            return convert_to_fp32(model.predict_step(x) if own else self.infer(x))
+        own = probe.overrides(model, "predict_step") and not training
+
+        def forward() -> Any:
+            with self._evaluating(training):
+                return convert_to_fp32(model.predict_step(x) if own else self.infer(x))
+
+        is_plain = not (training or own or model.training or self._overridden(["infer"]))
+        is_wanted = self.engine != "eager" and not model.run_eagerly and self.unwrap_after_train
+        predictor, device = self._predictor, self._placed_on
+        if is_plain and is_wanted and predictor and predictor.model is model and device:
+            return predictor(forward, x, device)
+        return forward()
+
+    # A net has its predictor between fits, since scikit-learn lets `predict` set no attribute.
+
+    def _initialize_module(self, reason: str | None = None) -> Self:
+        super()._initialize_module(reason)
+        self._predictor = Predictor(self.module_)
+        return self
+
+    def _unpack(self, state: dict[str, Any]) -> None:
+        super()._unpack(state)
+        if self.initialized_:
+            self._predictor = Predictor(self.module_)
 
     @contextmanager
     def _evaluating(self, training: bool) -> Iterator[None]:
@@ -212,10 +240,12 @@ class Stepping(Storing):
     def _new_training(self) -> Iterator[Runtime]:
         with super()._new_training() as runtime, keras.device(str(runtime.device)):
             self.module_.stop_training = False
+            self._predictor = None
             try:
                 with keras_compat.own_seed_generator(), keras_compat.own_call_context():
                     yield runtime
             finally:
+                self._predictor = Predictor(self.module_)
                 for _, callback in self.callbacks_:
                     if isinstance(callback, KerasCallback):
                         callback.release()
@@ -233,12 +263,13 @@ class Stepping(Storing):
         return train, valid
 
     def _overridden(self, methods: Iterable[str]) -> list[str]:
-        def is_ours(name: str) -> bool:
-            return name not in self.__dict__ and getattr(type(self), name) is getattr(
-                Stepping, name
-            )
-
-        return [name for name in methods if not is_ours(name)]
+        cls = type(self)
+        ours = next(each for each in cls.__mro__ if each.__module__.startswith(f"{__package__}."))
+        return [
+            name
+            for name in methods
+            if name in self.__dict__ or getattr(cls, name) is not getattr(ours, name)
+        ]
 
     def _start_engine(
         self, runtime: Runtime, n_steps: int, options: dict[str, Any], batches: Any

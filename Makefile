@@ -22,7 +22,8 @@ lint: .venv/.dev
 	$(BIN)/mypy
 
 bench: .venv/.run
-	$(BIN)/python benchmarks/digits_mlp.py
+	$(INSTALL) ".[peers]"
+	$(BIN)/python benchmarks/run.py
 	$(BIN)/python benchmarks/digits_search.py
 	$(BIN)/python benchmarks/two_processes.py
 	$(BIN)/python benchmarks/memory.py

@@ -6,11 +6,15 @@ import tracemalloc
 from skorch_keras_accel import KerasClassifier
 
 import numpy as np
-from digits_mlp import build
 from scipy import sparse
 from sklearn.datasets import load_digits
+from workloads import keras_model
 
 N_FEATURES = 64
+
+
+def build(input_shape):
+    return keras_model("mlp", input_shape)
 
 
 def data(n_rows, kind):

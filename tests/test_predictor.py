@@ -100,6 +100,17 @@ def test_a_pickle_replays_too_and_the_eager_engine_never():
     assert not is_replayed(net.set_params(engine="eager"))
 
 
+def test_a_stateless_scope_supplies_the_weights():
+    net = warmed(classifier().fit(X, y))
+    with keras.StatelessScope([(each, 0 * each.value) for each in net.module_.variables]):
+        np.testing.assert_allclose(net.forward(X[:3]), 1 / 3)
+
+
+def test_an_offloaded_model_keeps_the_hooks_that_free_its_memory(tmp_path):
+    mlp((6,), 3).save(tmp_path / "model.keras")
+    assert not is_replayed(warmed(KerasNet.from_keras(tmp_path / "model.keras", max_memory=0)))
+
+
 def test_dropout_that_stays_on_draws_anew():
     class Doubting(layers.Dropout):
         def call(self, x):

@@ -10,12 +10,19 @@ import keras
 import torch
 from keras.src.backend.common import global_state
 from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
+from keras.src.backend.common.stateless_scope import in_stateless_scope
 from keras.src.models.functional import Functional
 from keras.src.saving.serialization_lib import ObjectSharingScope
 from keras.src.trainers import trainer
 from keras.src.utils.python_utils import is_default
 
-__all__ = ["ObjectSharingScope", "get_keras_mask", "is_default", "set_keras_mask"]
+__all__ = [
+    "ObjectSharingScope",
+    "get_keras_mask",
+    "in_stateless_scope",
+    "is_default",
+    "set_keras_mask",
+]
 
 #: Keras 3.16 has brought distributed training on torch, and a mode for 64-bit types.
 HAS_DISTRIBUTION = hasattr(trainer, "BaseTrainer")

@@ -29,8 +29,7 @@ class Predictor:
         """Return what `forward` does, which calls the model on `x`."""
         self.calls += 1
         tracer = self.tracer
-        is_plain = not (torch.is_autocast_enabled(device.type) or torch.is_inference_mode_enabled())
-        worthwhile = self.calls > FEWEST_CALLS and tracer.obstacle is None and is_plain
+        worthwhile = self.calls > FEWEST_CALLS and tracer.obstacle is None and not _in_scope(device)
         if not worthwhile or not self.lock.acquire(blocking=False):  # Other threads need not wait.
             return forward()
         try:
@@ -46,6 +45,15 @@ class Predictor:
         if replay is not None:
             found = replay(*leaves(x)), replay.program.note
         return forward() if found is None else found[1].pack(found[0])
+
+
+def _in_scope(device: torch.device) -> bool:
+    """Tell whether the caller has changed what a call does, in a way that a replay would miss."""
+    return (
+        torch.is_autocast_enabled(device.type)
+        or torch.is_inference_mode_enabled()
+        or keras_compat.in_stateless_scope()
+    )
 
 
 def _flattened(output: Any) -> tuple[list[torch.Tensor], Outputs]:

@@ -39,7 +39,7 @@ def short_crossentropy(model: Any, y_pred: Any, indices: Any, weight: Any) -> to
     least = keras.config.epsilon()
     logs = torch.nn.functional.hardtanh(y_pred.gather(1, indices[:, None]), least, 1 - least).log()
     loss = -(logs if weight is None else logs * weight[:, None]).mean()
-    return loss + penalty(model) if model.losses else loss
+    return loss + added if torch.is_tensor(added := penalty(model)) else loss
 
 
 def _is_default_crossentropy(loss: Any) -> bool:

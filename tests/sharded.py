@@ -60,7 +60,7 @@ def attention(n_outputs):
 
 def recurrent(n_outputs):
     inner = layers.LSTM(4)
-    embedding = layers.Embedding(10, 6, mask_zero=True)
+    embedding = layers.Embedding(10, 6)
     return keras.Sequential(
         [keras.Input((5,), dtype="int32"), embedding, inner, layers.Dense(n_outputs)]
     )

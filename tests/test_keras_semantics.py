@@ -225,7 +225,8 @@ def test_four_accumulated_batches_of_8_equal_keras_on_32(build, data, options, e
     net = our_fit(
         model, X, y, loss, weight, optimizer=optimizer, gradient_accumulation_steps=4, engine=engine
     )
-    keras_fit(model, X, y, optimizer, loss, batch_size=32, sample_weight=weight[:, None])
+    by_label = np.outer(weight, np.ones(y[0].size))
+    keras_fit(model, X, y, optimizer, loss, batch_size=32, sample_weight=by_label)
     assert_same_weights(net, model, 1e-5)
 
 

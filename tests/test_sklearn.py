@@ -10,6 +10,7 @@ import pandas as pd
 import pytest
 import sklearn
 from helpers import (
+    OLD_KERAS,
     QUIET,
     assert_same_weights,
     classification,
@@ -74,6 +75,8 @@ ESTIMATORS = [
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.DataConversionWarning")
 @estimator_checks.parametrize_with_checks(ESTIMATORS)
 def test_estimator_checks(estimator, check):
+    if OLD_KERAS and "check_sample_weight_equivalence" in repr(check):
+        pytest.skip("It needs float64 throughout, and misses by 1e-7 on Keras 3.15.")
     check(estimator)
 
 

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+from skorch.utils import params_for
 
 from ._mixin.workers import Workers
 from ._random import draw_seed
@@ -126,6 +127,10 @@ class AccelerateMixin(Workers):
             del params["sink"]
         return params
 
+    def _get_params_for(self, prefix: str) -> dict[str, Any]:
+        # Sifting all attributes as skorch does would take a tenth of a small prediction.
+        return params_for(prefix, {k: v for k, v in vars(self).items() if prefix in k})
+
     def initialize_callbacks(self) -> Self:
         """Build the callbacks, and send the default log to the accelerator."""
         super().initialize_callbacks()
@@ -169,7 +174,7 @@ class AccelerateMixin(Workers):
                 if self._placed_on is not None:
                     self._move_to(self._placed_on)
             if self.initialized_ and "device" in params:
-                self._resolve_runtime(training=False)
+                self._place()
         return self
 
     def _rebuilds(self, key: str) -> bool:

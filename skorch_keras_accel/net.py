@@ -389,7 +389,8 @@ use_caching, torch_load_kwargs
 
     def _prediction_batches(self, X: Any) -> Loader:
         self.check_is_fitted()
-        self._current_runtime()  # Puts the model on its device.
+        if self._runtime is None:
+            self._place()
         dataset = self.get_dataset(X)
         return self._loader(dataset, None, lambda x, *_: Batch(self._inputs(x), None))
 

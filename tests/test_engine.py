@@ -3,6 +3,7 @@
 import itertools
 import random
 import time
+from functools import partial
 from types import SimpleNamespace
 
 from skorch_keras_accel import KerasClassifier
@@ -12,7 +13,7 @@ import keras
 import numpy as np
 import pytest
 import torch
-from helpers import On, assert_same_weights, classification, classifier, distance, mlp
+from helpers import On, assert_same_weights, classification, classifier, distance, mlp, run_python
 from hypothesis import given
 from hypothesis import strategies as st
 from keras import layers, ops
@@ -85,12 +86,18 @@ SEQUENCE = {
     "attention": SelfAttention,
     "group norm": lambda: layers.GroupNormalization(1),
 }
+#: Traced, but not stacked.
+SEEDED = {
+    "seeded dropout": lambda: layers.Dropout(0.3, seed=1),
+    "noise": lambda: layers.GaussianNoise(0.3),
+    "spatial dropout": lambda: layers.SpatialDropout1D(0.3),
+}
 
 
 def stack(sequence, flat):
     def build(input_shape, n_outputs):
         front = [keras.Input(input_shape), layers.Reshape((3, 2))]
-        middle = [*(SEQUENCE[name]() for name in sequence), layers.Flatten()]
+        middle = [*((SEQUENCE | SEEDED)[name]() for name in sequence), layers.Flatten()]
         return keras.Sequential(
             [*front, *middle, *(FLAT[k]() for k in flat), layers.Dense(n_outputs)]
         )
@@ -98,7 +105,7 @@ def stack(sequence, flat):
     return build
 
 
-@pytest.mark.parametrize("name", SEQUENCE)
+@pytest.mark.parametrize("name", SEQUENCE | SEEDED)
 def test_keras_layers_are_traced(name):
     assert (
         both_engines(stack([name], []), engine="traced", max_epochs=3, lr=0.01).engine_ == "traced"
@@ -106,7 +113,9 @@ def test_keras_layers_are_traced(name):
 
 
 @given(
-    sequence=st.lists(st.sampled_from(["conv", "separable", "pool", "group norm"]), max_size=2),
+    sequence=st.lists(
+        st.sampled_from(["conv", "separable", "pool", "group norm", *SEEDED]), max_size=2
+    ),
     flat=st.lists(st.sampled_from(sorted(FLAT)), max_size=4),
     batch_size=st.sampled_from([8, 12, 44]),
     steps=st.integers(1, 3),
@@ -137,6 +146,64 @@ def test_compile_gives_the_same_weights():
     assert_same_weights(net, classifier(module__norm=True, engine="traced").fit(X[:40], y[:40]))
     with pytest.raises(ValueError, match="compile=True"):
         classifier(compile=True, engine="eager").fit(X, y)
+
+
+def test_inductor_gives_the_same_weights():
+    params = {"module": around(layers.BatchNormalization), "optimizer": "sgd", "lr": 0.1}
+    compiled, eager = classifier(**params, compile=True), classifier(**params, engine="eager")
+    assert_same_weights(compiled.fit(X[:40], y[:40]), eager.fit(X[:40], y[:40]), 2e-5)
+
+
+def test_without_a_compiler_the_step_is_traced_with_a_warning():
+    code = """
+        import pytest
+        from helpers import assert_same_weights, classification, classifier
+
+        with pytest.warns(UserWarning, match="compile=True needs a C.. compiler"):
+            net = classifier(compile=True, device="cpu").fit(*classification())
+        assert_same_weights(net, classifier(device="cpu").fit(*classification()))
+        print(net.engine_)
+    """
+    assert run_python(code, CXX="no-such-compiler") == "traced\n"
+
+
+class Drawing(layers.Layer):
+    def __init__(self, draw, seed=None):
+        super().__init__()
+        self.draw, self.seeds = draw, keras.random.SeedGenerator(seed)
+
+    def call(self, x):
+        return self.draw(x, self.seeds)
+
+
+DRAWS = {
+    "uniform": lambda x, seed: x + keras.random.uniform(x.shape, seed=seed),
+    "twice": lambda x, s: (
+        keras.random.normal((8,), seed=s) * keras.random.dropout(x, 0.5, (1, 8), s)
+    ),
+    "randint": lambda x, seed: x + keras.random.randint(x.shape, 0, 2, seed=seed),
+    "shuffle": lambda x, seed: keras.random.shuffle(x, 1, seed),
+}
+
+
+@pytest.mark.parametrize("name", DRAWS)
+def test_draws_from_a_seed_generator_are_traced(name):
+    net = both_engines(around(lambda: Drawing(DRAWS[name], 2**31 - 10)), engine="traced")
+    assert distance(net, both_engines(around(lambda: Drawing(DRAWS[name], 7)))) > 1e-3
+
+
+def test_a_seeded_net_does_not_borrow_the_step_of_an_unseeded_one():
+    def drop(x, seed):
+        return keras.random.dropout(x, 0.5, seed=seed)
+
+    for seed in (None, 1, 2):
+        both_engines(around(partial(Drawing, drop, seed)), engine="traced")
+
+
+def test_a_compiled_step_keeps_its_seeded_draws():
+    build = around(lambda: layers.GaussianNoise(0.3))
+    net = classifier(build, compile=True, compile__backend="aot_eager").fit(X, y)
+    assert_same_weights(net, classifier(build, engine="eager").fit(X, y), 1e-5)
 
 
 # Changes in the middle of a fit
@@ -304,8 +371,8 @@ UNTRACEABLE = {
     "closure counter": (lambda: as_layer(with_closure_counter())(), "calls"),
     "global list": (as_layer(lambda x: STEPS.append(1) or x * (1 + (len(STEPS) > 9))), "STEPS"),
     "iterator": (as_layer(lambda x: x * (1 + (next(COUNTER) > 9))), "COUNTER"),
-    "seeded dropout": (lambda: layers.Dropout(0.3, seed=1), "seeded"),
-    "noise": (lambda: layers.GaussianNoise(0.3), "seeded"),
+    "global seed": (as_layer(lambda x: x + keras.random.normal(x.shape)), "without a seed"),
+    "fixed seed": (as_layer(lambda x: x + keras.random.normal(x.shape, seed=1)), "generator"),
 }
 
 

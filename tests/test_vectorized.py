@@ -283,6 +283,7 @@ ALONE = {
     "compile=True": net(compile=True, compile__backend="eager"),
     "so large": net(module__hidden=8192, batch_size=64, max_epochs=8),
     "random": net(around(as_layer(lambda x: x * torch.bernoulli(x.detach().sigmoid())))),
+    "seeded random layer": net(around(lambda: keras.layers.GaussianNoise(0.3))),
     "as_strided": net(around(as_layer(lambda x: x.as_strided(x.shape, (8, 0))))),
 }
 

@@ -1,6 +1,8 @@
 """Private API of Keras."""
 
 import collections
+import inspect
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -11,6 +13,7 @@ import torch
 from keras.src.backend.common import global_state
 from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 from keras.src.backend.common.stateless_scope import in_stateless_scope
+from keras.src.backend.torch.random import torch_seed_generator
 from keras.src.models.functional import Functional
 from keras.src.saving.serialization_lib import ObjectSharingScope
 from keras.src.trainers import trainer
@@ -84,6 +87,24 @@ def own_call_context() -> Any:
 def reset_seed_generator() -> None:
     """Have that generator seeded anew, from Python's `random`, on its next use."""
     global_state.set_global_attribute("global_seed_generator", None)
+
+
+def generator_being_seeded() -> torch.Generator | None:
+    """Return the torch generator that a caller is seeding from a layer's own `SeedGenerator`."""
+    code = inspect.unwrap(torch_seed_generator).__code__
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code is code:
+            seed, shared = frame.f_locals["seed"], "global_seed_generator"
+            is_own = seed is not global_state.get_global_attribute(shared)
+            if type(seed) is keras.random.SeedGenerator and is_own:
+                return frame.f_locals["generator"]
+    return None
+
+
+@torch.compiler.disable
+def seeded_generator(seed: torch.Tensor, device: torch.device) -> torch.Generator:
+    """Return the generator that Keras makes of the sum of a seed and its counter."""
+    return torch.Generator(device).manual_seed(int(seed) & 0xFFFFFFFF)
 
 
 def scoped_device() -> str | None:

@@ -62,5 +62,24 @@ def softmax_axis(tensor: torch.Tensor) -> int | None:
     return (axis - 2**64 if axis >= 2**63 else axis) % tensor.ndim
 
 
+def missing_compiler(device: torch.device) -> str | None:
+    """Name what inductor lacks to compile for a device, if anything."""
+    from torch._inductor import cpp_builder, exc  # Slow to import.
+    from torch.utils._triton import has_triton
+
+    if device.type == "cuda":
+        return None if has_triton() else "Triton"
+    try:
+        cpp_builder.get_cpp_compiler()
+    except (exc.InvalidCxxCompiler, RuntimeError):
+        return "a C++ compiler"
+    return None
+
+
+def is_same_generator(first: Any, second: Any) -> bool:
+    """An operator is handed a new Python object for the generator that it was called with."""
+    return first._cdata == second._cdata
+
+
 def has_gradient_hooks(tensor: torch.Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)

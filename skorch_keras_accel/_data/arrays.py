@@ -9,9 +9,15 @@ import torch
 from scipy import sparse
 from sklearn.utils import check_array
 
+LARGEST = float(np.finfo(np.float32).max)
+#: The usual leaves. `isinstance` would take longer to rule out a mapping than most functions take.
+_ARRAYS = {np.ndarray, torch.Tensor}
+
 
 def map_arrays(function: Callable[..., Any], data: Any, *others: Any) -> Any:
     """Apply a function to an array, or to each array in a dict or list of them."""
+    if type(data) in _ARRAYS:
+        return function(data, *others)
     if data is None:
         return None
     if isinstance(data, Mapping):
@@ -23,6 +29,8 @@ def map_arrays(function: Callable[..., Any], data: Any, *others: Any) -> Any:
 
 def leaves(data: Any) -> list[Any]:
     """Return the arrays in some data, those of a dict in the order of their keys."""
+    if type(data) in _ARRAYS:
+        return [data]
     if isinstance(data, dict):
         data = [data[key] for key in sorted(data)]
     if isinstance(data, list | tuple):
@@ -32,8 +40,8 @@ def leaves(data: Any) -> list[Any]:
 
 def named_arrays(data: Any) -> dict[Any, Any] | None:
     """Return the arrays of a mapping or the fields of a structured array; None for other data."""
-    if isinstance(data, np.ndarray) and data.dtype.names:
-        return {name: data[name] for name in data.dtype.names}
+    if isinstance(data, np.ndarray):
+        return {name: data[name] for name in data.dtype.names or ()} or None
     return dict(data.items()) if isinstance(data, Mapping) and not sparse.issparse(data) else None
 
 
@@ -46,9 +54,9 @@ def from_torch(data: Any) -> Any:
 
 def check_numeric(data: Any, name: str, ensure_2d: bool = True) -> Any:
     """Return finite numbers as an ndarray or a CSR matrix, in the dtype that they have."""
-    is_plain = type(data) is np.ndarray and data.dtype == np.float32 and data.ndim > 1
-    # For a few rows, `check_array` would take longer than the model.
-    if is_plain and 0 < data.size < 2**12 and np.isfinite(data).all():
+    is_plain = type(data) is np.ndarray and data.dtype.char in "fd" and data.ndim > 1
+    # For a few rows, `check_array` would take longer than the model. A NaN is below nothing.
+    if is_plain and 0 < data.size < 2**12 and abs(data).max() <= LARGEST:
         return data
     frame = nw.from_native(data, eager_only=True, pass_through=True)
     if isinstance(frame, nw.DataFrame):
@@ -63,7 +71,7 @@ def check_numeric(data: Any, name: str, ensure_2d: bool = True) -> Any:
     values = array.data if sparse.issparse(array) else array
     if values.dtype.kind == "f" and values.dtype.itemsize > 4 and values.size:
         largest = max(values.max(), -values.min())
-        if largest > float(np.finfo(np.float32).max):
+        if largest > LARGEST:
             raise ValueError(f"{name} has a value too large for float32, {largest:g}. Scale it.")
     return array
 
@@ -120,11 +128,9 @@ def check_weights(weights: Any, n_rows: int, name: str = "sample_weight") -> np.
 
 def count_rows(**named: Any) -> int:
     """Return the number of rows that all the named data have."""
-    counts = {
-        name: sorted({each.shape[0] for each in leaves(data)}) for name, data in named.items()
-    }
-    distinct = {count for each in counts.values() for count in each}
+    distinct = {each.shape[0] for data in named.values() for each in leaves(data)}
     if len(distinct) > 1:
+        counts = {k: sorted({each.shape[0] for each in leaves(v)}) for k, v in named.items()}
         found = ", ".join(
             f"{name} has {' and '.join(map(str, n))}" for name, n in counts.items() if n
         )

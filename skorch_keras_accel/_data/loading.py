@@ -99,4 +99,5 @@ def to_tensor(array: np.ndarray, float_dtype: Any, device: Any, as_float: bool =
         dtype = np.dtype(float_dtype)
     elif dtype.kind == "u" and dtype.itemsize > 1:  # torch computes little with these.
         dtype = np.dtype(np.int64)
-    return torch.from_numpy(np.require(array, dtype, ["C", "W", "E"])).to(device)
+    array = np.asarray(array, dtype, "C")
+    return torch.from_numpy(array if array.flags.writeable else array.copy()).to(device)

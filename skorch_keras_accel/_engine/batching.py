@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import fx
 
+from .._compat.keras import seeded_generator
 from .graph import RESHAPES, Function, Program, as_function, assemble, copy_of, prune
 from .recorder import aten, record
 
@@ -45,8 +46,8 @@ class Batched:
     #: The size of all its tensors, and the work of an average operator, for one net.
     n_bytes: int
     work: float
-    #: Whether it addresses memory by strides, which differ in a stack.
-    is_strided: bool
+    #: Why it cannot run in a stack, if that is known.
+    obstacle: str | None
 
 
 _known: WeakKeyDictionary[Program, Batched] = WeakKeyDictionary()
@@ -86,8 +87,15 @@ def _batch(program: Program, device: torch.device) -> Batched:
         written=[node.meta["memory"].written for node in variables],
         n_bytes=sum(each.shape.numel() * each.dtype.itemsize for each in layouts),
         work=sum(map(_work, operators)) / len(operators),
-        is_strided=any("as_strided" in str(node.target) for node in operators),
+        obstacle=next(filter(None, map(_obstacle, operators)), None),
     )
+
+
+def _obstacle(node: fx.Node) -> str | None:
+    if node.target is seeded_generator:
+        return "it has a seeded random layer"
+    # Strides differ in a stack.
+    return "its step uses as_strided" if "as_strided" in str(node.target) else None
 
 
 class _Vectorized:
@@ -188,6 +196,8 @@ def _lift_draws(graph: fx.Graph, device: torch.device) -> list[Callable[[], torc
     draws: list[Callable[[], torch.Tensor]] = []
     for node in list(graph.nodes):
         fresh = node.target in FILLS and len(node.args[0].users) == 1
+        if node.kwargs.get("generator") is not None:
+            continue
         if node.target in FACTORIES:
             draws.append(partial(node.target, *node.args, **node.kwargs))
         elif (fresh and node.args[0].target is aten.empty_like.default) or (

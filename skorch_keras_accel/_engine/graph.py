@@ -23,7 +23,13 @@ FUNCTIONS = {
         *("eq", "ne", "ge", "gt", "le", "lt", "where", "sum", "mean", "relu", "sigmoid", "tanh"),
         *("_softmax", "_log_softmax", "_softmax_backward_data", "_log_softmax_backward_data"),
         *("mm", "bmm", "addmm", "t", "transpose", "permute", "unsqueeze", "select", "cat", "stack"),
+        *("gather", "scatter_add", "squeeze", "var", "clone", "empty_like"),
     )
+}
+#: The same for methods of a tensor.
+METHODS = {
+    getattr(aten, name): name
+    for name in ("add_", "sub_", "mul_", "div_", "rsqrt_", "copy_", "bernoulli_", "expand")
 }
 
 
@@ -77,6 +83,7 @@ def assemble(recording: Recording, note: Any, compile_options: dict[str, Any] | 
     _fold_constants(recording, captured)
     _remove_aliases(graph)
     prune(graph, captured)
+    _shape_sums(graph)
 
     arguments = graph.find_nodes(op="placeholder")
     inputs = [node for node in arguments if node not in captured]
@@ -113,8 +120,8 @@ def as_function(graph: fx.Graph, compile_options: dict[str, Any] | None = None) 
     if compile_options is None:
         _call_directly(copied)
         return fx.GraphModule(torch.nn.Module(), copied).forward
-    module = fx.GraphModule(torch.nn.Module(), copied)
-    return torch.compile(module, **{"dynamic": False, **compile_options})
+    function = fx.GraphModule(torch.nn.Module(), copied).forward
+    return torch.compile(function, **{"dynamic": False, **compile_options})
 
 
 def _fold_constants(recording: Recording, captured: dict[fx.Node, torch.Tensor]) -> None:
@@ -133,11 +140,27 @@ def _call_directly(graph: fx.Graph) -> None:
         # With a number in first place, as in `1 / x`, the function would find no overload.
         if packet in FUNCTIONS and isinstance(node.args[0], fx.Node | list):
             node.target = FUNCTIONS[packet]
+        elif packet in METHODS:
+            node.op, node.target = "call_method", METHODS[packet]
         elif packet is aten._to_copy and node.kwargs.keys() <= {"dtype", "device", "layout"}:
             place = {key: value for key, value in node.kwargs.items() if key != "layout"}
             node.op, node.target, node.kwargs = "call_method", "to", {**place, "copy": True}
         elif node.target in RESHAPES:
             node.op, node.target = "call_method", "view"
+
+
+def _shape_sums(graph: fx.Graph) -> None:
+    """Let a sum drop its axes itself, where a view would: as for the gradient of each bias."""
+    for node in graph.find_nodes(op="call_function", target=aten.sum.dim_IntList):
+        view, shape = next(iter(node.users)), node.meta["layout"].shape
+        if len(node.users) == 1 and view.target in RESHAPES and node.args[2:] == (True,):
+            axes = list(node.args[1] or ())
+            leading = axes and axes == list(range(len(axes)))
+            if leading and view.meta["layout"].shape == shape[len(axes) :]:
+                node.update_arg(2, False)
+                node.meta = view.meta
+                view.replace_all_uses_with(node)
+                graph.erase_node(view)
 
 
 def _remove_aliases(graph: fx.Graph) -> None:

@@ -16,7 +16,8 @@ from torch import fx
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .._compat.torch import TorchDispatchMode, tree_leaves, written_arguments
+from .._compat.keras import generator_being_seeded, seeded_generator
+from .._compat.torch import TorchDispatchMode, is_same_generator, tree_leaves, written_arguments
 
 aten = torch.ops.aten
 
@@ -97,6 +98,8 @@ class _Recorder(TorchDispatchMode):
         self.memories: Any = WeakIdKeyDictionary()
         #: For each operator of the torch function in progress, the memories that it read.
         self.reads: list[list[Memory]] = []
+        #: The generator that Keras has just made for a seeded layer's draw, and its node.
+        self.seeded: tuple[torch.Generator, fx.Node] | None = None
         for tensor in inputs:
             self.memory_of(tensor)
             self.bind(tensor, self.recording.graph.placeholder("x"), live=True)
@@ -146,7 +149,9 @@ class _Recorder(TorchDispatchMode):
         if isinstance(value, list | tuple):
             return [self.argument(item) for item in value]
         if isinstance(value, torch.Generator):
-            self.refuse("it draws from a seeded random generator")
+            if self.seeded is not None and is_same_generator(self.seeded[0], value):
+                return self.seeded[1]
+            self.refuse("it draws from a seeded generator that no layer's SeedGenerator drives")
         elif not isinstance(value, LITERALS):
             self.refuse(f"it passes a {type(value).__name__} to a torch operator")
         return value
@@ -162,6 +167,11 @@ class _Recorder(TorchDispatchMode):
             self.recording.captured[source] = self.recording.constants[source] = args[0].clone()
             self.bind(args[0], graph.call_function(aten.clone.default, (source,)), live=False)
             return args[0]
+        if op is aten._local_scalar_dense.default and (generator := generator_being_seeded()):
+            node = graph.call_function(seeded_generator, (self.node_of(args[0]), generator.device))
+            node.meta["memory"], self.seeded = Memory(live=True), (generator, node)
+            self.reads.append([self.memory_of(args[0])])
+            return op(*args)
 
         arguments = tuple(map(self.argument, args))
         options = {name: self.argument(value) for name, value in kwargs.items()}
@@ -182,7 +192,7 @@ class _Recorder(TorchDispatchMode):
         if live and _depends_on_values(op, args, result):
             self.refuse(
                 "its Python depends on the values in a tensor, as a data-dependent branch or shape "
-                f"or a seeded random layer does (through {op.overloadpacket.__name__})"
+                f"or keras.random without a seed does (through {op.overloadpacket.__name__})"
             )
         self.bind_result(result, node, live)
         return result

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 from .._keras.fused import FusedUpdate, Tensors
@@ -18,7 +19,7 @@ class Run:
     #: The weights that the step returns gradients for, and what applies those.
     params: Tensors
     update: Callable[[Tensors], None]
-    #: The update again, if it is one of the fused ones.
+    #: The update again, if it is a fused one and bare.
     fused: FusedUpdate | None
     #: The model's outputs on each batch that is done; None if nobody wants them.
     outputs: list[Tensors] | None
@@ -30,6 +31,11 @@ class Run:
 
     def finish(self) -> None:
         """Train on the batches that are left, up to the first whose loss is not finite."""
+        if self.left:
+            with nullcontext(self.update) if self.fused is None else self.fused.series() as update:
+                self._train(update)
+
+    def _train(self, update: Callable[[Tensors], None]) -> None:
         replay, count, done = self.replay, len(self.params), len(self.losses)
         for inputs in zip(*(each[done:] for each in self.data), strict=True):
             loss, *rest = replay(*inputs)
@@ -38,4 +44,4 @@ class Run:
                 self.outputs.append(rest[count:])
             if not math.isfinite(self.losses[-1]):
                 return
-            self.update(rest[:count])
+            update(rest[:count])

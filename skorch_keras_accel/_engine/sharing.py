@@ -22,7 +22,7 @@ MOST_SHELVES = 32
 MOST_CONSTANT_BYTES = 2**22
 #: Attributes of a model that its code may read, but that the walk does not enter.
 UNSEEN = {"optimizer", "history"}
-#: Drawn anew for each model. A step that draws from one of them cannot be recorded anyway.
+#: Drawn anew for each model. A recorded step draws from a generator's state, never from these.
 SEEDS = {"seed", "_init_seed", "_initial_seed"}
 
 
@@ -85,7 +85,7 @@ def _describe(roots: Iterable[Any], tensors: list[torch.Tensor]) -> Hashable | N
         if isinstance(obj, torch.Tensor):
             tensors.append(obj)
         seeded = isinstance(obj, keras.Initializer | keras.random.SeedGenerator) and is_library(obj)
-        held = [(key, name(value)) for key, value in items.items() if not (seeded and key in SEEDS)]
+        held = [(k, v is None if seeded and k in SEEDS else name(v)) for k, v in items.items()]
         description.append((name(obj), name(type(obj)), kind, *held))
     return tuple(description)
 

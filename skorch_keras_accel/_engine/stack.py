@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 import torch
 
 from .._compat.torch import foreach_copy_, quiet_vmap_fallback
-from .._keras.stacked_update import StackedUpdate, is_joinable, settings, stacked
+from .._keras.stacked_update import StackedUpdate, settings, stacked
 from .._random import set_torch_state, torch_state
 from .batching import batched
 from .run import Run, Tensors
@@ -43,15 +43,15 @@ class Member:
         self.step = batched(run.replay.program, self.device)
         places = {id(variable): place for place, variable in enumerate(run.replay.variables)}
         self.places = tuple(places.get(id(param), -1) for param in run.params)
-        self.joinable = is_joinable(run.fused) and -1 not in self.places
+        self.joinable = run.fused is not None and -1 not in self.places
         self.key: Hashable = self.step.key, self.places, self.joinable
 
     def obstacle(self) -> str | None:
         """Say why this net is better off alone."""
         if self.run.replay.program.compile_options is not None:
             return "the net has compile=True"
-        if self.step.is_strided:
-            return "its step uses as_strided"
+        if self.step.obstacle is not None:
+            return self.step.obstacle
         too_much = self.device.type == "cpu" and self.step.work > MOST_WORK
         if too_much or 2 * self.step.n_bytes > MOST_BYTES:
             return "its operators are so large that a stack would be no faster"

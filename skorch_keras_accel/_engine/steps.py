@@ -130,7 +130,8 @@ class Engine:
                 net._step_optimizer(None)
             net._zero_grad_optimizer()
 
-        return Run(replay, data, params, update, fused, [] if wants_outputs else None)
+        bare = fused if fused is not None and fused.is_bare() else None
+        return Run(replay, data, params, update, bare, [] if wants_outputs else None)
 
     def measure(self, batch: Batch, y_pred: Any) -> None:
         """Update the model's metrics, once per batch."""

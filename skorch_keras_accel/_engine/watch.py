@@ -69,8 +69,8 @@ class Watch:
 
     def change(self) -> str | None:
         """Name something that has changed since the snapshot."""
-        values = chain.from_iterable(self._views)
-        same_sizes = list(map(len, self._views)) == self._sizes
+        values = chain.from_iterable(self._filled)
+        same_sizes = not any(self._empty) and list(map(len, self._filled)) == self._sizes
         if not (same_sizes and all(map(operator.is_, values, self._values))):
             for label, obj, view, before in self._holders:
                 now = contents(obj, view)
@@ -87,8 +87,10 @@ class Watch:
         return None
 
     def _remember(self) -> None:
-        self._sizes = list(map(len, self._views))
-        self._values = list(chain.from_iterable(self._views))
+        self._empty = [view for view in self._views if not view]  # Most are: torch's hooks.
+        self._filled = [view for view in self._views if view]
+        self._sizes = list(map(len, self._filled))
+        self._values = list(chain.from_iterable(self._filled))
 
 
 def generator_states() -> Any:

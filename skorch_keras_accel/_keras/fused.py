@@ -1,8 +1,9 @@
 """The updates of Keras's commonest optimizers, in a few kernel calls on Keras's own state."""
 
+import itertools
 import math
-from collections.abc import Callable
-from itertools import compress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import keras
@@ -46,10 +47,28 @@ class FusedUpdate:
             and all(param.is_contiguous() for param in self.params)
         )
 
+    def is_bare(self) -> bool:
+        """Tell whether an update is nothing but its kernel, at a learning rate that stays."""
+        optimizer = self.optimizer
+        clips = optimizer.clipnorm or optimizer.clipvalue or optimizer.global_clipnorm
+        constrains = any(variable.constraint is not None for variable in self.variables)
+        return not (clips or constrains or callable(keras_compat.learning_rate_source(optimizer)))
+
+    @contextmanager
+    def series(self) -> Iterator[Callable[[Tensors], None]]:
+        """Yield a quicker form of a bare update, for as long as nothing else runs."""
+        rate, start = self.rate(), self.count()
+        counts = itertools.count(start + 1)
+        with torch.no_grad():
+            try:
+                yield lambda gradients: self.apply(_dense(gradients), rate, next(counts))
+            finally:
+                self.advance(next(counts) - start - 1)
+
     def __call__(self, gradients: Tensors) -> None:
         clipped, rate = keras_compat.clip_gradients(self.optimizer, gradients), self.rate()
         self.advance(1)
-        self.apply([each.contiguous() for each in clipped], rate, self.count())
+        self.apply(_dense(clipped), rate, self.count())
         apply_constraints(self.variables)
 
     def rate(self) -> float:
@@ -66,7 +85,9 @@ class FusedUpdate:
         """Make the update that has the number `count`, from 1."""
         assert self.kernel is not None
         if (decay := self.optimizer.weight_decay) and any(self.decays):
-            torch_compat.foreach_mul_(list(compress(self.params, self.decays)), 1 - decay * rate)
+            torch_compat.foreach_mul_(
+                list(itertools.compress(self.params, self.decays)), 1 - decay * rate
+            )
         self.kernel(self, gradients, rate, count)
 
     def slot(self, name: str) -> Tensors:
@@ -116,6 +137,10 @@ class FusedUpdate:
             torch_compat.foreach_add_(self.params, speeds, alpha=-1)
         else:
             torch_compat.foreach_addcdiv_(self.params, gradients, roots, -rate)
+
+
+def _dense(gradients: Tensors) -> Tensors:
+    return [each.contiguous() for each in gradients]
 
 
 def _exact_type(cls: Any) -> type:

@@ -7,23 +7,12 @@ from typing import Any
 
 import torch
 
-from .._compat import keras as keras_compat
 from .._compat import torch as torch_compat
 from .fused import FusedUpdate, Tensors
 
 SETTINGS = ("beta_1", "beta_2", "epsilon", "rho", "momentum", "nesterov", "weight_decay")
 #: How many values a CPU kernel takes at a time, at most.
 VECTOR = 32
-
-
-def is_joinable(fused: FusedUpdate | None) -> bool:
-    """Tell whether an update is nothing but its kernel, at a learning rate that stays."""
-    if fused is None:
-        return False
-    optimizer = fused.optimizer
-    clips = optimizer.clipnorm or optimizer.clipvalue or optimizer.global_clipnorm
-    constrains = any(variable.constraint is not None for variable in fused.variables)
-    return not (clips or constrains or callable(keras_compat.learning_rate_source(optimizer)))
 
 
 def settings(fused: Any) -> Hashable:

@@ -90,19 +90,23 @@ class Settings(NetBase):
             precision = defaults.get("mixed_precision", "no")
         if steps is None:
             steps = defaults.get("gradient_accumulation_steps", 1)
-        runtime = Runtime(
-            self._resolve_device(),
-            check_precision(precision),
-            check_count("gradient_accumulation_steps", steps, 1),
-            self.accelerator,
-            defaults.get("autocast", {}),
+        return Runtime(
+            precision=check_precision(precision),
+            accumulation=check_count("gradient_accumulation_steps", steps, 1),
+            device=self._place(),
+            accelerator=self.accelerator,
+            autocast_options=defaults.get("autocast", {}),
             group=group,
         )
+
+    def _place(self) -> torch.device:
+        """Move the net to its device, unless it is there, and return that."""
+        device = self._resolve_device()
         by_hand = self.accelerator is not None and not self.accelerator.device_placement
-        if runtime.device != self._placed_on and not (by_hand and self.device is None):
-            self._move_to(runtime.device)
-            self._placed_on = runtime.device
-        return runtime
+        if device != self._placed_on and not (by_hand and self.device is None):
+            self._move_to(device)
+            self._placed_on = device
+        return device
 
     def _check_placement(self) -> None:
         check_accelerator(self.accelerator, self._resolve_device())

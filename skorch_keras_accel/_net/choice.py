@@ -1,5 +1,6 @@
 """Which way a fit can take: traced, eager, or through the model's own `train_step`."""
 
+import warnings
 from functools import partial
 from typing import Any
 
@@ -11,6 +12,7 @@ from skorch.callbacks.scoring import ScoringBase
 from skorch.history import History
 
 from .._accumulation import is_summed
+from .._compat.torch import missing_compiler
 from .._data.loading import Loader
 from .._engine.tracer import Tracer
 from .._keras import compiling, probe, storage
@@ -31,7 +33,7 @@ def make_tracer(net: Any, overridden: list[str], n_steps: int, options: dict[str
     demand = "engine='traced'" if net.engine == "traced" else None
     compile_options = None
     if net.compile:
-        demand, compile_options = "compile=True", net.get_params_for("compile")
+        demand, compile_options = "compile=True", _compile_options(net)
     roots = [net.module_, net.criterion_, options]
     tracer = Tracer(roots, partial(_context, net), demand, compile_options)
     if obstacle := _obstacle(net, overridden):
@@ -39,6 +41,19 @@ def make_tracer(net: Any, overridden: list[str], n_steps: int, options: dict[str
     elif n_steps < FEWEST_STEPS and demand is None:
         tracer.give_up(f"a fit of fewer than {FEWEST_STEPS} steps is over before tracing pays")
     return tracer
+
+
+def _compile_options(net: Any) -> dict[str, Any] | None:
+    options = net.get_params_for("compile")
+    is_default = options.get("backend", "inductor") == "inductor"
+    if is_default and (missing := missing_compiler(net._runtime.device)):
+        warnings.warn(
+            f"compile=True needs {missing}, but torch finds none, so the traced step runs without "
+            "being compiled. Install one, or set compile=False.",
+            stacklevel=2,
+        )
+        return None
+    return options
 
 
 def _context(net: Any) -> list[Any]:

@@ -199,7 +199,8 @@ class Labels(Targets):
         return by_unit if self.units is None else by_unit[:, self.units]
 
     def _unit_probabilities(self, y_pred: torch.Tensor) -> torch.Tensor:
-        y_pred = y_pred.reshape(len(y_pred), -1)
+        if y_pred.ndim != 2:
+            y_pred = y_pred.reshape(len(y_pred), -1)
         raw = self.head in ("logits", "log_softmax")
         if self._one_unit():
             columns = [(-y_pred).sigmoid(), y_pred.sigmoid()] if raw else [1 - y_pred, y_pred]

@@ -1,5 +1,6 @@
 """Benchmark "digits-search": a grid search of 41 fits against the same by Keras's `fit`."""
 
+import argparse
 import time
 from contextlib import nullcontext
 
@@ -33,27 +34,31 @@ def build(input_shape, n_outputs, hidden):
 class PlainKeras(ClassifierMixin, BaseEstimator):
     """The least that lets GridSearchCV call Keras's own `fit`."""
 
-    def __init__(self, hidden=None, lr=None):
-        self.hidden, self.lr = hidden, lr
+    def __init__(self, hidden=None, lr=None, device="cpu"):
+        self.hidden, self.lr, self.device = hidden, lr, device
 
     def fit(self, X, y):
         keras.utils.set_random_seed(0)
         self.classes_ = np.unique(y)
-        self.model_ = build(X.shape[1:], len(self.classes_), self.hidden)
-        self.model_.compile(keras.optimizers.Adam(self.lr), "sparse_categorical_crossentropy")
-        self.model_.fit(X, y, batch_size=BATCH_SIZE, epochs=EPOCHS, verbose=0)
+        with keras.device(self.device):
+            self.model_ = build(X.shape[1:], len(self.classes_), self.hidden)
+            self.model_.compile(keras.optimizers.Adam(self.lr), "sparse_categorical_crossentropy")
+            self.model_.fit(X, y, batch_size=BATCH_SIZE, epochs=EPOCHS, verbose=0)
         return self
 
     def predict(self, X):
-        return self.model_.predict(X, batch_size=BATCH_SIZE, verbose=0).argmax(1)
+        with keras.device(self.device):
+            return self.model_.predict(X, batch_size=BATCH_SIZE, verbose=0).argmax(1)
 
 
-def search(ours, stacked=False, n_jobs=None):
+def search(device, ours, stacked=False, n_jobs=None):
     """Return the seconds that the whole search takes, and its best cross-validated accuracy."""
     net = KerasClassifier(
-        build, batch_size=BATCH_SIZE, max_epochs=EPOCHS, random_state=0, verbose=0
+        build, batch_size=BATCH_SIZE, max_epochs=EPOCHS, device=device, random_state=0, verbose=0
     )
-    pipe = Pipeline([("scale", StandardScaler()), ("net", net if ours else PlainKeras())])
+    pipe = Pipeline(
+        [("scale", StandardScaler()), ("net", net if ours else PlainKeras(device=device))]
+    )
     grid = {"net__module__hidden" if ours else "net__hidden": WIDTHS, "net__lr": RATES}
     X, y = load_digits(return_X_y=True)
     start = time.perf_counter()
@@ -63,6 +68,9 @@ def search(ours, stacked=False, n_jobs=None):
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cpu", help="as torch names it, such as cuda")
+    device = parser.parse_args().device
     contenders = {
         "vectorized()": {"ours": True, "stacked": True},
         "Keras fit": {"ours": False},
@@ -75,7 +83,7 @@ def main():
     for other in list(contenders)[1:]:
         for name in ("vectorized()", other):
             sharing._programs.cache_clear()  # Each search pays for its own tracing.
-            results[name].append(search(**contenders[name]))
+            results[name].append(search(device, **contenders[name]))
         if "n_jobs" in contenders[other]:  # And for starting its workers.
             get_reusable_executor(reuse=True).shutdown()
 

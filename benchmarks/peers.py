@@ -2,6 +2,9 @@
 
 import functools
 import importlib.util
+import itertools
+import logging
+import math
 import os
 import time
 import warnings
@@ -115,6 +118,24 @@ def sklearn_mlp(work, X, y, device, seed):
     return net.fit(X, y).predict_proba
 
 
+def products(work, X, y, device, seed):
+    """Not a way to train: only the matrix products of an MLP's forward and backward passes."""
+    import torch
+
+    if work.kind not in ("mlp", "wide") or work.validates or work.predicts:
+        return None
+    widths = [X.shape[1], *[1024 if work.kind == "wide" else 64] * 2, 10]
+    kernels = [torch.rand(shape, device=device) for shape in itertools.pairwise(widths)]
+    values = [torch.rand(work.batch_size, width, device=device) for width in widths]
+    pairs = [(values[i], kernel) for i, kernel in enumerate(kernels)]
+    pairs += [(values[i].T, values[i + 1]) for i in range(len(kernels))]
+    pairs += [(values[i + 1], kernel.T) for i, kernel in enumerate(kernels) if i]
+    for _ in range(work.epochs * math.ceil(len(X) / work.batch_size)):
+        results = [torch.mm(*pair) for pair in pairs]
+    results[-1].cpu()  # Waits for the device.
+    return lambda X: None
+
+
 @dataclass(frozen=True)
 class Peer:
     fit: Callable
@@ -140,6 +161,7 @@ PEERS = {
     "skorch": Peer(skorch_mixin, ("skorch.hf", "accelerate")),
     "torch-loop": Peer(torch_loop, ("torch",)),
     "sklearn": Peer(sklearn_mlp, ("sklearn.neural_network",)),
+    "products": Peer(products, ("torch",)),
 }
 
 
@@ -148,6 +170,7 @@ def set_up(name, device):
     os.environ.update(KERAS_BACKEND=PEERS[name].backend, KERAS_TORCH_DEVICE=device)
     os.environ["JAX_PLATFORMS"] = device.partition(":")[0]
     warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
     for module in PEERS[name].modules:
         importlib.import_module(module)
 
@@ -172,4 +195,5 @@ def measure(name, workload, device, seed):
         for _ in range(calls):
             predict(rows)
         seconds = time.perf_counter() - start
-    return seconds, float((predict(X).argmax(1) == y).mean())
+    found = predict(X)
+    return seconds, math.nan if found is None else float((found.argmax(1) == y).mean())

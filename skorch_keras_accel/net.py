@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 from ._compat import keras as keras_compat
 from ._data.arrays import leaves, map_arrays
 from ._data.datasets import as_dataset
-from ._data.loading import Batch, Loader
+from ._data.loading import Batch
 from ._keras import offload, probe, rowwise
 from ._net.sharding import Sharding
 from ._random import Stream, seeded
@@ -376,7 +376,16 @@ use_caching, torch_load_kwargs
 
     def forward_iter(self, X: Any, training: bool = False, device: Any = "cpu") -> Iterator[Any]:
         """Yield the model's output for each batch of X, in order."""
-        batches = self._prediction_batches(X)
+        self.check_is_fitted()
+        if self._runtime is None:
+            self._place()
+        if self._is_one_batch(X) and not self._overridden(["get_dataset"]):
+            batch = Batch(self._inputs(self._check_X(X, reset=False).copy()), None)
+            yield to_device(self.evaluation_step(batch, training=training), device)
+            return
+        batches = self._loader(
+            self.get_dataset(X), None, lambda x, *_: Batch(self._inputs(x), None)
+        )
         size = batches.batch_size
         if size is not None and not training and len(batches) > 1:
             batches.batch_size = size * max(1, self._most_rows() // size)
@@ -387,12 +396,18 @@ use_caching, torch_load_kwargs
             else:
                 yield from (part[0] for part in Batch(output, None).split(size))
 
-    def _prediction_batches(self, X: Any) -> Loader:
-        self.check_is_fitted()
-        if self._runtime is None:
-            self._place()
-        dataset = self.get_dataset(X)
-        return self._loader(dataset, None, lambda x, *_: Batch(self._inputs(x), None))
+    def _is_one_batch(self, X: Any) -> bool:
+        """Tell whether a loader, which costs as much as a small model, would just pass X on."""
+        return (
+            type(X) is np.ndarray
+            and X.dtype.kind in "fiu"
+            and X.ndim > 1
+            and type(self.batch_size) is int
+            and len(X) <= self.batch_size
+            and self.dataset is Dataset
+            and self.iterator_valid is DataLoader
+            and not any(name in " ".join(vars(self)) for name in ("dataset__", "iterator_valid__"))
+        )
 
     def _most_rows(self) -> int:
         """Return how many rows one call of the model may take, whatever the batch size."""

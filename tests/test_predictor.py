@@ -138,6 +138,17 @@ def test_several_inputs_and_outputs_keep_their_names():
     np.testing.assert_array_equal(found["same"], X[6:9])
 
 
+def test_a_single_batch_obeys_the_loader_and_leaves_the_rows_alone():
+    class Doubling(keras.Model):
+        def call(self, x):
+            return x.mul_(2) - x.mean(0)
+
+    net, rows = KerasNet(Doubling).initialize(X), X[:4].copy()
+    np.testing.assert_allclose(net.predict(rows), 2 * (rows - rows.mean(0)), atol=1e-6)
+    np.testing.assert_array_equal(rows, X[:4])
+    np.testing.assert_array_equal(net.set_params(iterator_valid__batch_size=1).predict(rows), 0)
+
+
 def test_threads_share_a_net():
     net = classifier().fit(X, y)
     rows = [X[index % 40 :][: 1 + index % 3] for index in range(200)]

@@ -18,7 +18,13 @@ Block = tuple[Any, Any, Any]
 
 def take(data: Any, rows: np.ndarray) -> Any:
     """Copy rows out of arrays, making sparse ones dense."""
-    return map_arrays(lambda a: a[rows].toarray() if sparse.issparse(a) else a[rows], data)
+    return map_arrays(lambda array: _take(array, rows), data)
+
+
+def _take(array: Any, rows: np.ndarray) -> Any:
+    if type(array) is np.ndarray and array.flags.c_contiguous:  # `take` would copy any other.
+        return array.take(rows, axis=0)
+    return array[rows].toarray() if sparse.issparse(array) else array[rows]
 
 
 class Rows(Dataset):

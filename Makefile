@@ -2,19 +2,42 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-# What `test-hub` runs. `make test-hub HUB_TESTS=tests` runs everything on Keras 3.15.
+# What `test-hub` runs.
 HUB_TESTS ?= $(addprefix tests/test_,keras_hub.py compat.py copies.py keras_semantics.py offload.py)
 
-.PHONY: demo test test-hub lint bench
+PYTEST := -m pytest --numprocesses 2 --dist loadgroup
+NEWEST_PYTHON ?= python3.13
+DEVICE ?= cpu
+
+.PHONY: demo test test-hub test-install test-oldest test-newest lint docs bench
 
 demo: .venv/.run
 	$(BIN)/python examples/digits_search.py
 
 test: .venv/.dev
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
+	$(BIN)/python $(PYTEST)
 
 test-hub: .venv-hub/.dev
-	.venv-hub/bin/python -m pytest --numprocesses 2 --dist loadgroup $(HUB_TESTS)
+	.venv-hub/bin/python $(PYTEST) $(HUB_TESTS)
+
+test-install: .venv/.dev
+	$(BIN)/python tests/installed.py
+
+test-oldest:
+	$(PYTHON) -m venv --clear .venv-oldest
+	sed -n 's/^    "\(.*\)>=\(.*\)",$$/\1==\2/p' pyproject.toml > .venv-oldest/constraints.txt
+	.venv-oldest/bin/python -m pip install --quiet --constraint .venv-oldest/constraints.txt \
+		--editable ".[dev]"
+	.venv-oldest/bin/python $(PYTEST)
+
+test-newest:
+	$(NEWEST_PYTHON) -m venv --clear .venv-newest
+	.venv-newest/bin/python -m pip install --quiet --editable ".[dev]"
+	.venv-newest/bin/python $(PYTEST)
+
+docs: .venv/.run
+	$(INSTALL) ".[docs]"
+	$(BIN)/sphinx-build --fail-on-warning --fresh-env --quiet docs build/docs
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -23,8 +46,9 @@ lint: .venv/.dev
 
 bench: .venv/.run
 	$(INSTALL) ".[peers]"
-	$(BIN)/python benchmarks/run.py
-	$(BIN)/python benchmarks/digits_search.py
+	$(BIN)/python benchmarks/run.py --device $(DEVICE) --json build/speed.json
+	$(BIN)/python benchmarks/chart.py build/speed.json build/speed.png
+	$(BIN)/python benchmarks/digits_search.py --device $(DEVICE)
 	$(BIN)/python benchmarks/two_processes.py
 	$(BIN)/python benchmarks/memory.py
 

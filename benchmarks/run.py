@@ -31,6 +31,7 @@ class Process:
     def close(self):
         if self.pool is not None:
             self.pool.terminate()
+            self.pool.join()
             self.pool = None
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 from ._backend import select_torch_backend as _select_torch_backend
 
 if _TYPE_CHECKING:
-    from ._parallel.backend import vectorized
+    from ._vectorized.backend import vectorized
     from .classifier import KerasClassifier
     from .mixin import AccelerateMixin
     from .net import KerasNet
@@ -31,7 +31,7 @@ _HOMES = {
     "KerasNet": "net",
     "KerasRegressor": "regressor",
     "KerasTransformer": "transformer",
-    "vectorized": "_parallel.backend",
+    "vectorized": "_vectorized.backend",
 }
 
 _select_torch_backend()

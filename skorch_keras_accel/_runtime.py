@@ -16,6 +16,8 @@ from ._parallel.shards import Buffers
 from ._random import OwnStream
 
 HALF_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+#: What a step method returns: "loss", "y_pred", and whatever else callbacks are to get.
+Step = dict[str, Any]
 
 
 def accelerator_defaults(accelerator: Any) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from skorch.utils import params_for
 
 from ._mixin.workers import Workers
 from ._random import draw_seed
-from .callbacks import EMA, ResumeCheckpoint
+from .callbacks import EMA, LivePlot, ResumeCheckpoint
 
 
 class AccelerateMixin(Workers):
@@ -21,8 +21,8 @@ class AccelerateMixin(Workers):
     Parameters
     ----------
     accelerator : accelerate.Accelerator or None, default=None
-        Supplies device, precision, loss scaler, accumulation and `print`. The net never changes
-        it, so any number of nets can share one.
+        Supplies device, precision, loss scaler, accumulation, trackers and `print`. The net never
+        changes it, so any number of nets can share one.
     device : str, torch.device or None, default=None
         None leaves placement to accelerate.
     mixed_precision : {"no", "bf16", "fp16"} or None, default=None
@@ -141,10 +141,9 @@ class AccelerateMixin(Workers):
                     f"Trying to set a parameter for callback {key.partition('__')[0]} which does "
                     f"not exist. The callbacks are named {sorted(names)}."
                 )
-        # The others must see the averaged weights, and a checkpoint must see what the others did.
-        self.callbacks_.sort(
-            key=lambda item: isinstance(item[1], ResumeCheckpoint) - isinstance(item[1], EMA)
-        )
+        # The others must see the averaged weights; plots and checkpoints, what the others did.
+        last = LivePlot | ResumeCheckpoint
+        self.callbacks_.sort(key=lambda item: isinstance(item[1], last) - isinstance(item[1], EMA))
         self._forget_schedules()
         log: Any = dict(self.callbacks_).get("print_log")
         if self._is_default_log(log):

@@ -4,22 +4,21 @@ import copy
 import functools
 import inspect
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Self
 
 import keras
 import numpy as np
 import torch
 from skorch.dataset import Dataset
-from skorch.utils import to_device, to_numpy
+from skorch.utils import to_numpy
 from torch.utils.data import DataLoader
 
 from ._compat import keras as keras_compat
 from ._data.arrays import leaves, map_arrays
 from ._data.datasets import as_dataset
-from ._data.loading import Batch
-from ._keras import offload, probe, rowwise
-from ._net.sharding import Sharding
+from ._keras import offload, probe
+from ._net.predicting import Predicting
 from ._random import Stream, seeded
 from ._targets import Reconstruction
 
@@ -31,7 +30,7 @@ KERAS_FIT_ARGUMENTS = {
 }
 
 
-class KerasNet(Sharding):
+class KerasNet(Predicting):
     """A Keras model as a scikit-learn estimator: `AccelerateMixin` on a skorch `NeuralNet`.
 
     It hands X and y to the model and its loss as they are, and predicts the model's output. For
@@ -366,55 +365,12 @@ use_caching, torch_load_kwargs
                 f"{self.train_split!r}. Leave it at 'auto'."
             )
         held_out = self._read(*valid, reset=False, suffix="_val")
+        reconstructs = isinstance(self._targets, Reconstruction)
         if (y_val := self._telling_targets(held_out)) is not None:
             self._targets.check(y_val)
-        elif self._first_block(dataset)[1] is not None and not isinstance(
-            self._targets, Reconstruction
-        ):
+        elif self._first_block(dataset)[1] is not None and not reconstructs:
             raise ValueError("X_val needs y_val, since the net trains on y.")
         return dataset, held_out
-
-    def forward_iter(self, X: Any, training: bool = False, device: Any = "cpu") -> Iterator[Any]:
-        """Yield the model's output for each batch of X, in order."""
-        self.check_is_fitted()
-        if self._runtime is None:
-            self._place()
-        if self._is_one_batch(X) and not self._overridden(["get_dataset"]):
-            batch = Batch(self._inputs(self._check_X(X, reset=False).copy()), None)
-            yield to_device(self.evaluation_step(batch, training=training), device)
-            return
-        batches = self._loader(
-            self.get_dataset(X), None, lambda x, *_: Batch(self._inputs(x), None)
-        )
-        size = batches.batch_size
-        if size is not None and not training and len(batches) > 1:
-            batches.batch_size = size * max(1, self._most_rows() // size)
-        for batch in batches:
-            output = to_device(self.evaluation_step(batch, training=training), device)
-            if size is None or batches.batch_size == size:
-                yield output
-            else:
-                yield from (part[0] for part in Batch(output, None).split(size))
-
-    def _is_one_batch(self, X: Any) -> bool:
-        """Tell whether a loader, which costs as much as a small model, would just pass X on."""
-        return (
-            type(X) is np.ndarray
-            and X.dtype.kind in "fiu"
-            and X.ndim > 1
-            and type(self.batch_size) is int
-            and len(X) <= self.batch_size
-            and self.dataset is Dataset
-            and self.iterator_valid is DataLoader
-            and not any(name in " ".join(vars(self)) for name in ("dataset__", "iterator_valid__"))
-        )
-
-    def _most_rows(self) -> int:
-        """Return how many rows one call of the model may take, whatever the batch size."""
-        is_chosen = "batch_size" in self.get_params_for("iterator_valid")
-        if is_chosen or self._overridden(["infer", "evaluation_step"]):
-            return 0
-        return rowwise.most_rows(self.module_)
 
     def forward(self, X: Any, training: bool = False, device: Any = "cpu") -> Any:
         """Return the model's output as a tensor, or as a list or dict of them."""
@@ -438,6 +394,16 @@ use_caching, torch_load_kwargs
 
     def _auto_nonlinearity(self, y_pred: Any) -> Any:
         return y_pred
+
+    def _facts(self) -> dict[str, str]:
+        facts, policy = super()._facts(), self.module_.dtype_policy
+        if policy.compute_dtype != policy.variable_dtype:
+            facts["Precision"] += f", {policy.name}"
+        engine, reason = getattr(self, "engine_", "none yet"), getattr(self, "engine_reason_", None)
+        return {**facts, "Engine": engine if reason is None else f"{engine}, because {reason}"}
+
+    def _weights(self) -> list[torch.Tensor]:
+        return [variable.value for variable in self.module_.weights]
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

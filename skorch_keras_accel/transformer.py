@@ -57,6 +57,7 @@ class KerasTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KerasN
 
     def transform(self, X: Any) -> np.ndarray:
         """Return the output of the model or of `layer`, flattened to a row per sample."""
+        self._get_ready()
         batches = [self._features(batch).cpu() for batch in self._prediction_batches(X)]
         return torch.cat(batches).numpy()
 

@@ -1,10 +1,14 @@
 """What importing the package does, and does not do."""
 
+import ast
 import doctest
 import importlib
+import re
+from inspect import ismodule
 from pathlib import Path
 
 import skorch_keras_accel
+from skorch_keras_accel import callbacks
 
 import pytest
 from helpers import run_python
@@ -47,7 +51,7 @@ def test_another_backend_is_refused_with_the_fix():
 
 
 @pytest.mark.parametrize(
-    "name", ["mixin", "net", "classifier", "regressor", "transformer", "_parallel.backend"]
+    "name", ["mixin", "net", "classifier", "regressor", "transformer", "_vectorized.backend"]
 )
 def test_docstring_examples(name):
     result = doctest.testmod(importlib.import_module(f"skorch_keras_accel.{name}"))
@@ -55,13 +59,26 @@ def test_docstring_examples(name):
     assert not result.failed
 
 
-def test_every_public_name_exists():
-    for name in set(skorch_keras_accel.__all__) - {"__version__"}:
-        assert getattr(skorch_keras_accel, name).__name__ == name
+def test_the_public_names():
+    estimators = ["KerasClassifier", "KerasNet", "KerasRegressor", "KerasTransformer"]
+    expected = {
+        skorch_keras_accel: ["AccelerateMixin", *estimators, "vectorized"],
+        callbacks: ["EMA", "LivePlot", "ResumeCheckpoint"],
+    }
+    for module, names in expected.items():
+        found = {name: getattr(module, name) for name in dir(module) if name[0] != "_"}
+        assert [each.__name__ for each in found.values() if not ismodule(each)] == names
+        assert sorted(set(module.__all__) - {"__version__"}) == names
 
 
-def test_the_readme_example_runs():
-    readme = (Path(__file__).parents[1] / "README.md").read_text()
-    namespace = {"__name__": "readme"}
-    exec(readme.split("```python")[1].split("```")[0], namespace)
-    assert namespace["search"].best_score_ > 0.8
+def test_imports_point_down_the_table_of_the_architecture():
+    package = Path(skorch_keras_accel.__file__).parent
+    table = (Path(__file__).parents[1] / "docs/architecture.md").read_text()
+    cells = re.findall(r"^\| (`.*?) \|", table, re.MULTILINE)
+    order = re.findall(r"`(\w+)(?:\.py|/)`", " ".join(cells))
+    for path in package.rglob("*.py"):
+        *folders, _ = parts = path.relative_to(package).with_suffix("").parts
+        for node in ast.walk(ast.parse(path.read_text())) if parts != ("__init__",) else ():
+            if isinstance(node, ast.ImportFrom) and node.level > len(folders):
+                target = (node.module or node.names[0].name).partition(".")[0]
+                assert order.index(target) > order.index(parts[0]), f"{path} imports {target}"

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from skorch_keras_accel import vectorized
 from skorch_keras_accel._engine import stack
-from skorch_keras_accel._parallel import schedule
+from skorch_keras_accel._vectorized import schedule
 
 import joblib
 import keras

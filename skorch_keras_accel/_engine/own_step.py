@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from .._data.loading import Batch
-from .._mixin.updates import Step
+from .._runtime import Step
 
 
 def run_own_step(model: Any, batch: Batch, training: bool) -> Step:

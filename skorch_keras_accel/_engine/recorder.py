@@ -108,10 +108,8 @@ class _Recorder(TorchDispatchMode):
         self.recording.obstacle = self.recording.obstacle or reason
 
     def memory_of(self, tensor: torch.Tensor, new: Memory | None = None) -> Memory:
-        if tensor.layout is not torch.strided or type(tensor) not in (
-            torch.Tensor,
-            torch.nn.Parameter,
-        ):
+        is_subclass = type(tensor) not in (torch.Tensor, torch.nn.Parameter)
+        if is_subclass or tensor.layout is not torch.strided:
             self.refuse("it uses a sparse tensor or a tensor subclass")
             return Memory(live=True)
         return self.memories.setdefault(

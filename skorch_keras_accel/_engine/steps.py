@@ -14,8 +14,7 @@ from .._data.arrays import leaves
 from .._data.loading import Batch
 from .._keras import losses, variables
 from .._keras.optimizer import KerasOptimizer
-from .._mixin.updates import Step
-from .._runtime import Runtime
+from .._runtime import Runtime, Step
 from .graph import Replay
 from .run import Run
 from .tracer import Tracer

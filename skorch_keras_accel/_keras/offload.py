@@ -27,6 +27,8 @@ from . import compiling, settings, variables
 
 #: Each mapping holds a file descriptor, so many weights share one.
 MAPPING_BYTES = 2**30
+#: As of torch's own tensors.
+ALIGNMENT = 64
 
 _offloaded: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -126,9 +128,7 @@ class _Disk(TorchFunctionMode):
                 trim_heap()
 
     def store(self, tensor: torch.Tensor) -> torch.Tensor:
-        start = self.file and self.file.seek(
-            -self.file.tell() % 64, os.SEEK_CUR
-        )  # As torch aligns.
+        start = self.file and self.file.seek(-self.file.tell() % ALIGNMENT, os.SEEK_CUR)
         if start is None or start + tensor.nbytes > len(self.mappings[-1]):
             self.file = tempfile.NamedTemporaryFile(dir=self.folder, prefix="weights-")  # noqa: SIM115
             weakref.finalize(self, self.file.close)

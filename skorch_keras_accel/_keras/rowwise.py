@@ -29,9 +29,8 @@ def most_rows(model: Any) -> int:
             return 0
         axes = keras.tree.flatten(getattr(layer, "axis", -1))
         activation = getattr(layer, "activation", keras.activations.linear)
-        if any(axis < 1 and axis != -1 for axis in axes) or not home(activation).startswith(
-            "keras."
-        ):
+        may_span_rows = any(axis < 1 and axis != -1 for axis in axes)
+        if may_span_rows or not home(activation).startswith("keras."):
             return 0
         for shape in (each.shape for each in outputs):
             if len(shape) < 2 or shape[0] is not None or None in shape[1:]:

@@ -72,11 +72,9 @@ def thaw(value: Any, model: Any = None) -> Any:
         return _thaw_distribution(value)
     if kind == "component":
         return _patch(_new_component(value), value["patches"], model)
-    return (
-        value.obj
-        if isinstance(value, ByValue)
-        else map_container(lambda item: thaw(item, model), value)
-    )
+    if isinstance(value, ByValue):
+        return value.obj
+    return map_container(lambda item: thaw(item, model), value)
 
 
 def duplicate(value: Any, model: Any = None) -> Any:

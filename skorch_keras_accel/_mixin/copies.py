@@ -23,6 +23,7 @@ TRANSIENT = (
     "forward_iter",
     "_plan",
     "_predictor",
+    "_relay",
 )
 
 

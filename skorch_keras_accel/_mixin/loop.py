@@ -13,8 +13,8 @@ from skorch.history import History
 
 from .._accumulation import n_rows, windows
 from .._random import Stream, own_turn, seed_all, seeded
-from .._runtime import Runtime
-from .updates import Step, Updates
+from .._runtime import Runtime, Step
+from .updates import Updates
 
 
 class DivergenceError(ValueError):
@@ -63,9 +63,8 @@ class Loop(Updates):
         runtime = self._current_runtime()
         own_step = getattr(step_fn, "__func__", None) is Updates.train_step
         losses = []
-        for window in windows(
-            iterator, runtime.accumulation if training else 1, self._loss_divisor
-        ):
+        size = runtime.accumulation if training else 1
+        for window in windows(iterator, size, self._loss_divisor):
             runtime.window = window
             for position, batch in enumerate(window.batches):
                 window.position = position
@@ -136,9 +135,8 @@ class Loop(Updates):
 
     def _check_step(self, runtime: Runtime, loss: float) -> None:
         assert runtime.window is not None
-        if not runtime.window.losses and (
-            runtime.scaler or runtime.accumulation > 1 or runtime.group
-        ):
+        needs_our_step = runtime.scaler or runtime.accumulation > 1 or runtime.group
+        if needs_our_step and not runtime.window.losses:
             raise ValueError(
                 f"{type(self).__name__}.train_step steps the optimizers itself, so it cannot be "
                 "combined with gradient_accumulation_steps, a GradScaler (mixed_precision='fp16') "

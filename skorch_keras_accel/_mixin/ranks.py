@@ -21,11 +21,11 @@ from .._accumulation import Window, n_rows
 from .._parallel import shards
 from .._parallel.group import Group
 from .._random import OwnStream, Stream
-from .._runtime import Runtime, fsdp_plugin
+from .._runtime import Runtime, Step, fsdp_plugin
 from .._state.fingerprint import fingerprint
 from ..callbacks.ema import EMA
+from ..callbacks.plot import LivePlot
 from .loop import Loop
-from .updates import Step
 
 #: Parameters that may differ between processes.
 PER_PROCESS = {"verbose", "device", "callbacks__print_log__sink"}
@@ -300,7 +300,8 @@ def _sum_gradients(group: Group, is_sparse: dict[torch.Tensor, bool]) -> None:
 
 def _logs(callback: Any) -> bool:
     homes = {cls.__module__ for cls in type(callback).__mro__}
-    return EpochTimer.__module__ in homes and not isinstance(callback, EpochTimer)
+    is_skorchs = EpochTimer.__module__ in homes and not isinstance(callback, EpochTimer)
+    return is_skorchs or isinstance(callback, LivePlot)
 
 
 def _is_ours(method: Any) -> bool:

@@ -14,11 +14,9 @@ from skorch.utils import TeeGenerator
 from torch.overrides import TorchFunctionMode
 
 from .._accumulation import Window, is_summed, n_rows, torch_divisor
-from .._runtime import Runtime
+from .._runtime import Runtime, Step
 from .copies import Copies
 from .settings import needs_closure
-
-Step = dict[str, Any]
 
 
 class _NotFinite(Exception):

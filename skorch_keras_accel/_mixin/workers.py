@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from types import SimpleNamespace
 from typing import Any, Self
 
 import torch
@@ -9,15 +10,17 @@ from accelerate import Accelerator
 
 from .._checks import check_count
 from .._compat.accelerate import launched_processes
+from .._history import Figures, figures
 from .._parallel.launch import launch
 from .._runtime import check_accelerator
-from .saving import Saving
+from ..callbacks.plot import LivePlot
+from .reporting import Reporting
 
 #: Seconds that a worker waits for another, unless the accelerator says otherwise.
 TIMEOUT = 600.0
 
 
-class Workers(Saving):
+class Workers(Reporting):
     """Sends the net out to train, and takes on what comes back."""
 
     def _starts_workers(self) -> bool:
@@ -41,7 +44,9 @@ class Workers(Saving):
             partial(_train, self, method, args, device.type, *options),
         ]
         timeout = TIMEOUT if limit is None else limit.total_seconds()
-        self._take_over(launch(job, count, device, timeout, sink or print), log)
+        audience = _Audience(self, sink or print)
+        self._take_over(launch(job, count, device, timeout, audience), log)
+        audience.notify("on_train_end", self.history)
         return self
 
     def _process_settings(self) -> Callable[[], Any]:
@@ -61,6 +66,42 @@ class Workers(Saving):
         self._inherited, self._has_trained = inherited, True
         if hasattr(log, "sink"):
             dict(self.callbacks_)["print_log"].sink = log.sink
+
+
+class _Audience:
+    """In the calling process: hands what the first worker says to the log, trackers and plots."""
+
+    def __init__(self, net: Workers, sink: Callable[[str], Any]) -> None:
+        self.net, self.sink = net, sink
+        self.plots = [each for _, each in net.callbacks_ if isinstance(each, LivePlot)]
+        self.epochs: list[Figures] = []
+        net._check_trackers()
+        self.notify("on_train_begin", [])
+
+    def __call__(self, message: str | list[Figures]) -> None:
+        if isinstance(message, str):
+            self.sink(message)
+            return
+        self.epochs += message
+        self.net._track(message[-1])
+        self.notify("on_epoch_end", self.epochs)
+
+    def notify(self, hook: str, history: Any) -> None:
+        for plot in self.plots:
+            getattr(plot, hook)(SimpleNamespace(history=history))
+
+
+def _relay_to(send: Callable[[Any], Any]) -> Callable[[list[dict[str, Any]]], None]:
+    """Return a function that sends the epochs of a history that it has not sent before."""
+    sent = 0
+
+    def relay(history: list[dict[str, Any]]) -> None:
+        nonlocal sent
+        if not torch.distributed.get_rank():
+            send([figures(epoch) for epoch in list(history)[min(sent, len(history) - 1) :]])
+        sent = len(history)
+
+    return relay
 
 
 def _check_device(given: Any, device: torch.device, count: int) -> None:
@@ -91,7 +132,7 @@ def _train(
     device_type: str,
     relays_log: bool,
     accelerates: bool,
-    sink: Callable[[str], Any],
+    sink: Callable[[Any], Any],
 ) -> Any:
     """Train in a worker, and return the net."""
     net.device, inherited = None, net._inherited
@@ -100,5 +141,6 @@ def _train(
         net._defaults = lambda: inherited
     if relays_log:
         dict(net.callbacks_)["print_log"].sink = sink
+    net._relay = _relay_to(sink)
     getattr(net, method)(*args)
     return net

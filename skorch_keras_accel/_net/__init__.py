@@ -2,5 +2,5 @@
 
 parameters, reading (datasets), feeding (batches), components (model, loss, optimizer), storing
 (pickles and state files), stepping (the loop), running (many batches at once), spreading (several
-processes), sharding (weights cut up among them).
+processes), sharding (weights cut up among them), predicting.
 """

@@ -210,9 +210,8 @@ class Components(Feeding):
                 self.initialize_optimizer()
             self._forget_schedules()
         schedulers = [getattr(each, "lr_scheduler_", None) for _, each in self.callbacks_]
-        if self._runtime and any(
-            each and each.optimizer is not self.optimizer_ for each in schedulers
-        ):
+        driven = [each.optimizer for each in schedulers if each]
+        if self._runtime and any(each is not self.optimizer_ for each in driven):
             raise ValueError(
                 "The optimizer was replaced in the middle of a fit, but LRScheduler drives the old "
                 "one. Replace it between calls to partial_fit."

@@ -8,8 +8,8 @@ from .._accumulation import n_rows
 from .._data.loading import Batch
 from .._engine.run import Run
 from .._engine.stack import Member
-from .._parallel.schedule import Fit
 from .._random import set_torch_state
+from .._vectorized.schedule import Fit
 from ..callbacks._bridge import collects_outputs, keeps_files
 from . import choice
 from .stepping import Stepping

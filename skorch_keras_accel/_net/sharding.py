@@ -13,10 +13,9 @@ from .._data.loading import Batch
 from .._keras import storage, variables
 from .._keras.optimizer import KerasOptimizer, ensure_built
 from .._mixin.settings import needs_closure
-from .._mixin.updates import Step
 from .._parallel.group import find_group
 from .._random import CPU
-from .._runtime import Runtime, fsdp_plugin
+from .._runtime import Runtime, Step, fsdp_plugin
 from .._sharding.plan import Plan, make_plan
 from .._sharding.weights import Convert, Shards, rebind
 from ..callbacks._bridge import may_need_weights

@@ -11,8 +11,7 @@ import torch
 from .._compat import keras as keras_compat
 from .._data.loading import Batch
 from .._keras import losses, probe, variables
-from .._mixin.updates import Step
-from .._runtime import Runtime
+from .._runtime import Runtime, Step
 from ..callbacks._bridge import KerasCallback, keeps_files
 from .running import Running
 

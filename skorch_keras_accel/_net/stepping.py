@@ -9,7 +9,6 @@ from typing import Any, Self
 import keras
 import numpy as np
 import torch
-from accelerate.utils import convert_to_fp32
 
 from .._accumulation import n_rows
 from .._checks import check_count
@@ -18,13 +17,11 @@ from .._data import datasets
 from .._data.arrays import leaves
 from .._data.loading import Batch, Loader
 from .._engine.own_step import run_own_step, scalars, summarize
-from .._engine.predictor import Predictor
 from .._engine.steps import Engine
 from .._keras import compiling, losses, probe
 from .._keras.optimizer import KerasOptimizer, unwrapped
 from .._keras.variables import apply_constraints
-from .._mixin.updates import Step
-from .._runtime import Runtime
+from .._runtime import Runtime, Step
 from .._targets import Labels
 from ..callbacks._bridge import BATCH_HOOKS, KerasCallback, adapted, may_change_model
 from . import choice
@@ -38,7 +35,6 @@ class Stepping(Storing):
     """skorch's step methods for a Keras model."""
 
     _engine: Engine | None = None
-    _predictor: Predictor | None = None
     _training_mode = False
 
     # One batch
@@ -97,46 +93,6 @@ class Stepping(Storing):
         if not training and probe.overrides(self.module_, "call"):
             step["y_pred"] = self.evaluation_step(batch)  # For the scoring callbacks.
         return step
-
-    def evaluation_step(self, batch: Any, training: bool = False) -> Any:
-        """Return the model's output for one batch."""
-        model = self.module_
-        x = batch[0] if isinstance(batch, Batch) else self._as_batch(batch[:1])[0]
-        own = probe.overrides(model, "predict_step") and not training
-
-        def forward() -> Any:
-            with self._evaluating(training):
-                return convert_to_fp32(model.predict_step(x) if own else self.infer(x))
-
-        is_plain = not (training or own or model.training or self._overridden(["infer"]))
-        is_wanted = self.engine != "eager" and not model.run_eagerly and self.unwrap_after_train
-        predictor, device = self._predictor, self._placed_on
-        if is_plain and is_wanted and predictor and predictor.model is model and device:
-            return predictor(forward, x, device)
-        return forward()
-
-    # A net has its predictor between fits, since scikit-learn lets `predict` set no attribute.
-
-    def _initialize_module(self, reason: str | None = None) -> Self:
-        super()._initialize_module(reason)
-        self._predictor = Predictor(self.module_)
-        return self
-
-    def _unpack(self, state: dict[str, Any]) -> None:
-        super()._unpack(state)
-        if self.initialized_:
-            self._predictor = Predictor(self.module_)
-
-    @contextmanager
-    def _evaluating(self, training: bool) -> Iterator[None]:
-        runtime = self._current_runtime()
-        self._set_training(training)
-        with (
-            keras.device(str(runtime.device)),
-            torch.set_grad_enabled(training),
-            runtime.autocast(),
-        ):
-            yield
 
     def _current_engine(self) -> Engine:
         return self._engine or Engine(self, self._current_runtime())
@@ -240,12 +196,10 @@ class Stepping(Storing):
     def _new_training(self) -> Iterator[Runtime]:
         with super()._new_training() as runtime, keras.device(str(runtime.device)):
             self.module_.stop_training = False
-            self._predictor = None
             try:
                 with keras_compat.own_seed_generator(), keras_compat.own_call_context():
                     yield runtime
             finally:
-                self._predictor = Predictor(self.module_)
                 for _, callback in self.callbacks_:
                     if isinstance(callback, KerasCallback):
                         callback.release()

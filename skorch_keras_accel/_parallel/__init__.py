@@ -1,1 +1,1 @@
-"""Many fits at once."""
+"""The processes of one fit, and starting them."""

@@ -23,11 +23,8 @@ class Parent:
     """The line to the process that started this one."""
 
     def __init__(self, descriptor: int) -> None:
-        self.connection, self.lock, self.pid = (
-            Connection(descriptor),
-            threading.RLock(),
-            os.getpid(),
-        )
+        self.connection = Connection(descriptor)
+        self.lock, self.pid = threading.RLock(), os.getpid()
 
     def tell(self, *message: Any) -> None:
         if os.getpid() == self.pid:  # Not a fork, such as a data loader's.
@@ -66,13 +63,13 @@ class _Relay(io.TextIOBase):
 
 
 class _Sink:
-    """Sends the lines of the log to the user's sink. In a pickle it becomes `print`."""
+    """Sends lines of the log, and epochs, to the parent. In a pickle it becomes `print`."""
 
     def __init__(self, parent: Parent) -> None:
         self.parent = parent
 
-    def __call__(self, line: str) -> None:
-        self.parent.tell("log", line)
+    def __call__(self, message: Any) -> None:
+        self.parent.tell("log", message)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return operator.getitem, ((print,), 0)

@@ -89,9 +89,8 @@ def make_plan(given: Any, n_processes: int, reshards: bool = True) -> Plan | Non
             f"ModelParallel needs Keras 3.16 or later, not {keras.__version__}. Upgrade it, or "
             "use distribution='fsdp'."
         )
-    if [str(name).rpartition(":")[2] for name in mesh.devices.flat] != list(
-        map(str, range(n_processes))
-    ):
+    numbers = [str(name).rpartition(":")[2] for name in mesh.devices.flat]
+    if numbers != list(map(str, range(n_processes))):
         raise ValueError(
             f"The mesh must list its devices in order, from 0, got {mesh.devices.tolist()}. To "
             "change which are neighbours, reorder its axes."

@@ -91,9 +91,8 @@ class FullySharded(Unit):
             with self.lending(list(self.holder.parameters())):
                 output = function(inputs)
             # FSDP learns from the outputs that the backward pass has come, so losses are such too.
-            return tree_map_only(torch.Tensor, _unaliased, output), keras_compat.added_losses(
-                self.layer
-            )
+            losses = keras_compat.added_losses(self.layer)
+            return tree_map_only(torch.Tensor, _unaliased, output), losses
 
         output = self.holder(inside, inputs)[0]
         self.owner.tidy()

@@ -109,10 +109,8 @@ class Regression(Values):
         return None if self.output is None else keras.losses.MeanSquaredError(dtype=dtype)
 
     def check(self, y: Any) -> None:
-        if (
-            self.output is not None
-            and _aligned(y, self.output).shape[1:][-1:] != self.output.shape[1:][-1:]
-        ):
+        output = self.output
+        if output is not None and _aligned(y, output).shape[1:][-1:] != output.shape[1:][-1:]:
             raise ValueError(
                 f"y has shape {_shown(y)}, but the net was built for {_shown(self.like)}. Call "
                 "fit to start anew."

@@ -10,10 +10,12 @@ from skorch import callbacks as skorch_callbacks
 from skorch.callbacks import Callback
 
 from .._compat import keras as keras_compat
+from .._history import is_bookkeeping
 from .._keras.reach import is_library
 from .._keras.variables import PositionalState
 from .._state.plain import plain_items
 from .ema import EMA
+from .plot import LivePlot
 
 BATCH_HOOKS = ("on_batch_begin", "on_batch_end", "on_grad_computed")
 #: They act on every batch, but not on anything that a recorded step assumes.
@@ -27,6 +29,7 @@ HARMLESS = (
 #: They work on a model whose weights are sharded.
 WEIGHTLESS = (
     *HARMLESS,
+    LivePlot,
     *(skorch_callbacks.EpochTimer, skorch_callbacks.PassthroughScoring, skorch_callbacks.PrintLog),
 )
 KERAS_WEIGHTLESS = (
@@ -113,9 +116,7 @@ def keras_logs(row: dict[str, Any]) -> dict[str, Any]:
     return {
         key.removeprefix("train_").replace("valid_", "val_", key.startswith("valid_")): value
         for key, value in row.items()
-        if key not in ("batches", "epoch", "dur")
-        and not key.startswith("event_")
-        and not key.endswith(("_best", "_batch_count", "_batch_size"))
+        if key not in ("epoch", "dur") and not is_bookkeeping(key)
     }
 
 

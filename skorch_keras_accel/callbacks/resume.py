@@ -10,6 +10,7 @@ from skorch.callbacks import Callback
 
 from .._state.files import read_state
 from .._state.fingerprint import fingerprint
+from .plot import LivePlot
 
 #: Parameters that do not change what a fit computes, or that the key holds in another form.
 NOT_IN_KEY = {
@@ -120,7 +121,7 @@ def _start_key(net: Any) -> str:
 
 def _only_watches(callback: Any) -> bool:
     is_logger = type(callback).__module__ == "skorch.callbacks.logging"
-    return is_logger or isinstance(callback, ResumeCheckpoint)
+    return is_logger or isinstance(callback, LivePlot | ResumeCheckpoint)
 
 
 def _simplifier(net: Any) -> Any:

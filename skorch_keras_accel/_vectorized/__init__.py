@@ -1,0 +1,1 @@
+"""`vectorized`: the joblib backend, and the turns that its fits take."""

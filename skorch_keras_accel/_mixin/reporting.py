@@ -72,7 +72,7 @@ class Reporting(Saving):
         for name in MACHINERY:
             rows.pop(name, None)
         for name, value in self._facts().items() if self.initialized_ else ():
-            rows[name] = {"type_name": "", "value": value}
+            rows[name] = {"type_name": "", "value": _Text(value)}
         return rows
 
     def _facts(self) -> dict[str, str]:
@@ -90,6 +90,12 @@ class Reporting(Saving):
     def _weights(self) -> list[Any]:
         found = (param for _, param in self.get_all_learnable_params())
         return [each for each in found if not torch.nn.parameter.is_lazy(each)]
+
+
+class _Text(str):
+    """scikit-learn would cut a plain string down to nine characters."""
+
+    __repr__ = str.__str__
 
 
 def _readable(n_bytes: int) -> str:

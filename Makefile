@@ -9,13 +9,16 @@ PYTEST := -m pytest --numprocesses 2 --dist loadgroup
 NEWEST_PYTHON ?= python3.13
 DEVICE ?= cpu
 
-.PHONY: demo test test-hub test-install test-oldest test-newest lint docs bench
+.PHONY: demo test test-cluster test-hub test-install test-oldest test-newest lint docs bench
 
 demo: .venv/.run
 	$(BIN)/python examples/digits_search.py
 
 test: .venv/.dev
-	$(BIN)/python $(PYTEST)
+	$(BIN)/python $(PYTEST) -m "not cluster"
+
+test-cluster: .venv/.dev
+	$(BIN)/python $(PYTEST) -m cluster
 
 test-hub: .venv-hub/.dev
 	.venv-hub/bin/python $(PYTEST) $(HUB_TESTS)

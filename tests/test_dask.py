@@ -2,7 +2,10 @@
 
 import json
 
+import pytest
 from helpers import run_python
+
+pytestmark = pytest.mark.cluster
 
 SEARCH = """
 import json, os, signal, sys, time

@@ -44,6 +44,7 @@ def without_times(history):
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork and SIGKILL")
 @pytest.mark.parametrize("kind", ["keras", "torch"])
+@pytest.mark.cluster
 def test_a_run_killed_20_times_ends_as_an_unbroken_one(kind, tmp_path):
     command = [sys.executable, Path(__file__).with_name("kill_driver.py"), kind, tmp_path]
     variables = environment(CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1")

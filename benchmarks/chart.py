@@ -31,7 +31,9 @@ def draw(table):
         ]
         if points:
             size, layer = (90, 3) if name == "ours" else (45, 2)
-            axes.scatter(*zip(*points, strict=True), size, color, marker=marker, label=label, zorder=layer)
+            axes.scatter(
+                *zip(*points, strict=True), size, color, marker=marker, label=label, zorder=layer
+            )
     axes.axvline(1, color="black", linewidth=1)
     axes.set_yticks(range(len(table)), table)
     axes.invert_yaxis()

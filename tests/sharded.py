@@ -169,8 +169,10 @@ FURTHER = {
     ),
     "partial_fit": lambda how: fit(how, max_epochs=1, **TORCH_ADAM).partial_fit(X, y),
     **{
-        name: partial(fit, optimizer=name, data=(X[:26], y[:26]), max_epochs=1)
-        for name in ("adafactor", "adagrad", "lamb", "muon", "nadam", "rmsprop")
+        name.lower(): partial(
+            fit, optimizer=getattr(keras.optimizers, name), data=(X[:26], y[:26]), max_epochs=1
+        )
+        for name in ("Adafactor", "Adagrad", "Lamb", "Muon", "Nadam", "RMSprop")
     },
 }
 EQUAL = {**BASIC, **FURTHER}

@@ -106,7 +106,7 @@ def test_a_memmap_is_never_copied_whole(tmp_path):
     np.lib.format.open_memmap(tmp_path / "x.npy", "w+", "float64", shape).flush()
     X, y = np.load(tmp_path / "x.npy", mmap_mode="r"), np.arange(shape[0]) % 2
     net = classifier(batch_size=512, max_epochs=1, train_split=0.2)
-    net.fit(X[:600], y[:600])  # The first fit of a process imports more of torch.
+    net.fit(X[:12_000], y[:12_000])  # The first traced fit of a process imports more of torch.
     assert peak_memory(lambda: net.fit(X, y).predict(X)) < X.nbytes / 8
 
 

@@ -11,5 +11,6 @@ default_role = "code"
 autodoc_typehints = "none"
 autodoc_member_order = "bysource"
 autodoc_preserve_defaults = True
+strip_signature_backslash = True  # Else `module_` would lose its underscore.
 napoleon_use_ivar = True
 napoleon_use_rtype = False

@@ -68,9 +68,11 @@ class KerasNet(Predicting):
     accelerator, device, mixed_precision, gradient_accumulation_steps, num_processes, \
 random_state, unwrap_after_train
         See `AccelerateMixin`.
-    iterator_train, iterator_valid, dataset, predict_nonlinearity, warm_start, verbose, \
-use_caching, torch_load_kwargs
+    iterator_train
         As in `skorch.NeuralNet`, except that training rows are shuffled by default.
+    iterator_valid, dataset, predict_nonlinearity, warm_start, verbose, use_caching, \
+torch_load_kwargs
+        As in `skorch.NeuralNet`.
     **kwargs
         Routed parameters, such as `module__hidden` or `optimizer__weight_decay`.
 
@@ -83,8 +85,9 @@ use_caching, torch_load_kwargs
         The engine that the last training ended on; "stacked" only inside `vectorized`.
     engine_reason_ : str or None
         Why it was eager or, inside `vectorized`, not stacked.
-    n_features_in_, feature_names_in_
-        As in scikit-learn.
+    n_features_in_ : int
+    feature_names_in_ : ndarray of str
+        The columns of X, if it was a table.
 
     Examples
     --------

@@ -107,7 +107,9 @@ def test_a_memmap_is_never_copied_whole(tmp_path):
     X, y = np.load(tmp_path / "x.npy", mmap_mode="r"), np.arange(shape[0]) % 2
     net = classifier(batch_size=512, max_epochs=1, train_split=0.2)
     net.fit(X[:12_000], y[:12_000])  # The first traced fit of a process imports more of torch.
-    assert peak_memory(lambda: net.fit(X, y).predict(X)) < X.nbytes / 8
+    # A cycle in torch 2.11's `tree_flatten` leaves some batches to the garbage collector.
+    share = 1 / 4 if torch.__version__ < "2.12" else 1 / 8
+    assert peak_memory(lambda: net.fit(X, y).predict(X)) < share * X.nbytes
 
 
 def test_tfidf_is_made_dense_a_little_at_a_time():

@@ -1,5 +1,6 @@
 """`LivePlot`: the curves of a fit, as they grow."""
 
+import base64
 import importlib.util
 import io
 import math
@@ -65,8 +66,9 @@ class LivePlot(Callback):
         pass
 
     def on_train_begin(self, net: Any, **kwargs: Any) -> None:
-        self._display_id_: str | None = None
-        self._due_ = -math.inf
+        self._display_id_, self._due_ = uuid.uuid4().hex, -math.inf
+        if _in_notebook():  # Takes its place now, so as not to come between the lines of the log.
+            _show({"text/plain": ""}, self._display_id_, update=False)
         if (path := self._file()) is not None:
             path.parent.mkdir(parents=True, exist_ok=True)
 
@@ -89,12 +91,9 @@ class LivePlot(Callback):
             with replacing(path) as temporary:
                 figure.savefig(temporary, format=path.suffix[1:])
         if _in_notebook():
-            from IPython.display import Image, display
-
             figure.savefig(png := io.BytesIO(), format="png")
-            is_shown = self._display_id_ is not None
-            self._display_id_ = self._display_id_ or uuid.uuid4().hex
-            display(Image(png.getvalue()), display_id=self._display_id_, update=is_shown)
+            picture = {"image/png": base64.b64encode(png.getvalue()).decode()}
+            _show(picture, self._display_id_, update=True)
 
 
 #: For each key, its value by epoch.
@@ -130,6 +129,12 @@ def _figure(curves: Curves) -> Any:
         axes.grid(alpha=0.3)
         axes.legend()
     return figure
+
+
+def _show(data: dict[str, str], display_id: str, update: bool) -> None:
+    from IPython.display import display
+
+    display(data, raw=True, display_id=display_id, update=update)
 
 
 def _in_notebook() -> bool:

@@ -2,20 +2,24 @@
 
 import json
 import pickle
+import shutil
+import sys
 
+import format_v1_more_nets as more
 import format_v1_nets as v1
 import numpy as np
 import pytest
 from helpers import OLD_KERAS
 
 EXPECTED = json.loads((v1.DIRECTORY / "expected.json").read_text())
+MORE = json.loads((more.DIRECTORY / "expected.json").read_text())
+needs_new_keras = pytest.mark.skipif(OLD_KERAS, reason="The files hold configs of a later Keras.")
+KINDS = [pytest.param("pickle", marks=needs_new_keras), "safetensors"]
 
 
 @pytest.mark.parametrize("name", EXPECTED)
-@pytest.mark.parametrize("kind", ["pickle", "safetensors"])
+@pytest.mark.parametrize("kind", KINDS)
 def test_format_1_predicts_and_trains_on(name, kind):
-    if OLD_KERAS and kind == "pickle":
-        pytest.skip("The pickles hold configs of a later Keras.")
     net, y, method = v1.nets()[name]
     path = v1.DIRECTORY / f"{name}.{kind}"
     net = pickle.loads(path.read_bytes()) if kind == "pickle" else net.load_state(path)
@@ -25,3 +29,33 @@ def test_format_1_predicts_and_trains_on(name, kind):
     tolerance = 5e-3 if net.mixed_precision else 1e-5
     np.testing.assert_allclose(getattr(net, method)(v1.X[:3]), trained_on, atol=tolerance)
     assert len(net.history) == 4
+
+
+@pytest.mark.parametrize("name", MORE["both"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_format_1_keeps_inputs_targets_and_optimizers_of_every_kind(name, kind):
+    net, data, _ = more.nets()[name]
+    path = more.DIRECTORY / f"{name}.{kind}"
+    net = pickle.loads(path.read_bytes()) if kind == "pickle" else net.load_state(path)
+    stored, trained_on = MORE["both"][name]
+    np.testing.assert_allclose(more.outputs(net, data[0]), stored, atol=1e-6)
+    np.testing.assert_allclose(more.outputs(net.partial_fit(*data), data[0]), trained_on, atol=1e-5)
+
+
+@needs_new_keras
+@pytest.mark.parametrize("name", MORE["pickle"])
+def test_a_format_1_pickle_keeps_what_a_state_file_has_no_place_for(name):
+    net = pickle.loads((more.DIRECTORY / f"{name}.pickle").read_bytes())
+    found = more.outputs(net.partial_fit(more.X, more.y), more.X)
+    np.testing.assert_allclose(found, MORE["pickle"][name], atol=1e-5)
+
+
+@needs_new_keras
+@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="The names are hashes of bytecode.")
+@pytest.mark.parametrize("name", MORE["resumed"])
+def test_a_format_1_checkpoint_is_found_and_resumed(name, tmp_path):
+    directory = shutil.copytree(more.DIRECTORY / "checkpoints", tmp_path / "checkpoints")
+    net = more.resumable(directory)[name]()
+    assert dict(net.callbacks_)["Crash"].epochs == 2  # The first two are in the file.
+    found = more.outputs(net, more.FRAME if name == "table" else more.X)
+    np.testing.assert_allclose(found, MORE["resumed"][name], atol=1e-5)

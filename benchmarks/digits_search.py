@@ -5,7 +5,7 @@ import time
 from contextlib import nullcontext
 
 from skorch_keras_accel import KerasClassifier, vectorized
-from skorch_keras_accel._engine import sharing
+from skorch_keras_accel._engine import cache
 
 import keras
 import numpy as np
@@ -82,7 +82,7 @@ def main():
     # The shortest is the most exposed to a busy machine, so it runs before each of the others.
     for other in list(contenders)[1:]:
         for name in ("vectorized()", other):
-            sharing._programs.cache_clear()  # Each search pays for its own tracing.
+            cache._programs.cache_clear()  # Each search pays for its own tracing.
             results[name].append(search(device, **contenders[name]))
         if "n_jobs" in contenders[other]:  # And for starting its workers.
             get_reusable_executor(reuse=True).shutdown()

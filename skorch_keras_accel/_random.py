@@ -1,10 +1,13 @@
-"""Scoped seeding of the global random generators."""
+"""Scoped seeding of the global random generators.
+
+Python, NumPy and torch each have one generator for all threads. So a thread seeds them only in
+its turn, and their state is put aside whenever the turn passes to another thread.
+"""
 
 import random
 import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from contextvars import ContextVar
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from enum import IntEnum
 from typing import Any
 
@@ -12,10 +15,10 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from ._compat.python import own_python_random
+from ._compat.python import reserve_python_random
+from ._turn_lock import TurnLock
 
 CPU = torch.device("cpu")
-_TURN = threading.RLock()
 
 
 class Stream(IntEnum):
@@ -43,6 +46,7 @@ def draw_seed(random_state: Any) -> int:
 
 def seed_all(*key: int, device: torch.device = CPU) -> None:
     """Seed Python, NumPy and torch from a key; keys that differ give unrelated streams."""
+    _turn.reclaim()
     python, numpy, pytorch = np.random.SeedSequence(key).generate_state(3).tolist()
     random.seed(python)
     np.random.seed(numpy)
@@ -51,12 +55,19 @@ def seed_all(*key: int, device: torch.device = CPU) -> None:
         set_torch_state(torch.Generator(device).manual_seed(pytorch).get_state(), device)
 
 
-def own_turn() -> AbstractContextManager[Any]:
-    """Keep the fits of a pool's threads apart, since they all seed the same generators.
+def own_turn() -> AbstractContextManager[None]:
+    """Keep other threads' nets away from the global generators, for the length of a fit."""
+    return _turn.held(is_fit=True)
 
-    The main thread takes no turn, so that a callback in its fit can wait for such a pool.
-    """
-    return nullcontext() if threading.current_thread() is threading.main_thread() else _TURN
+
+def brief_turn() -> AbstractContextManager[None]:
+    """Do the same for a job that need not wait for another thread's fit to end."""
+    return _turn.held()
+
+
+def share_turn() -> None:
+    """Let other threads have a turn. Call this often in a fit, and after any code of the user's."""
+    _turn.checkpoint()
 
 
 def without_draw(loader: Any, in_group: bool) -> Any:
@@ -65,8 +76,9 @@ def without_draw(loader: Any, in_group: bool) -> Any:
     A `DataLoader` draws a seed for its workers even if it has none.
     """
     plain = type(loader) is DataLoader and loader.generator is None and not loader.num_workers
-    in_pool = not _scopes.get() and threading.current_thread() is not threading.main_thread()
-    if plain and (in_pool or in_group):
+    is_main = threading.current_thread() is threading.main_thread()
+    beside_others = not scope_depth() and (not is_main or _turn.is_wanted_by_others())
+    if plain and (beside_others or in_group):
         loader.generator = torch.Generator()
     return loader
 
@@ -89,7 +101,7 @@ class _Saved:
     """Where the global generators stood."""
 
     def __init__(self, device: torch.device) -> None:
-        self.device = device
+        self.device, self.thread = device, threading.get_ident()
         self.save()
 
     def save(self) -> None:
@@ -106,22 +118,30 @@ class _Saved:
             set_torch_state(state, device)
 
 
-#: What each of the seeded blocks around the running code will put back.
-_scopes: ContextVar[tuple[_Saved, ...]] = ContextVar("scopes", default=())
+#: What each seeded block of the thread whose turn it is will put back, outermost first.
+_scopes: list[_Saved] = []
+
+
+def _set_scopes(scopes: list[_Saved]) -> None:
+    _scopes[:] = scopes
+    reserve_python_random(scopes[-1].thread if scopes else None)
 
 
 @contextmanager
 def seeded(*key: int, device: torch.device = CPU) -> Iterator[None]:
     """Run a block on seeded generators, then put the caller's back."""
-    outside, saved = _scopes.get(), _Saved(device)
-    try:
-        _scopes.set((*outside, saved))
-        with own_python_random():
+    with brief_turn():
+        saved = _Saved(device)
+        try:
+            _set_scopes([*_scopes, saved])
             seed_all(*key, device=device)
             yield
-    finally:
-        _scopes.set(outside)
-        saved.restore()
+        finally:
+            try:
+                _turn.reclaim()
+            finally:
+                _set_scopes([each for each in _scopes if each is not saved])
+                saved.restore()
 
 
 class OwnStream:
@@ -142,17 +162,23 @@ class OwnStream:
             shared.restore()
 
 
-def forget_scopes() -> None:
-    """In a new task: the blocks around it are not its own to step out of."""
-    _scopes.set(())
+def scope_depth() -> int:
+    """Return how many seeded blocks this thread is in."""
+    return len(_scopes) if _turn.reclaim() else 0
 
 
 @contextmanager
-def suspended() -> Iterator[None]:
-    """Step out of the seeded blocks, so that other fits draw as if those had ended."""
+def suspended(depth: int = 0) -> Iterator[None]:
+    """Step out of all but `depth` seeded blocks, so that others draw as if those had ended."""
+    inner = _scopes[depth:]
     with ExitStack() as stack:
-        for outer in reversed(_scopes.get()):
-            stack.callback(_Saved(outer.device).restore)
-            stack.callback(outer.save)
-            outer.restore()
+        for scope in reversed(inner):
+            stack.callback(_Saved(scope.device).restore)
+            stack.callback(scope.save)
+            scope.restore()
+        _set_scopes(_scopes[:depth])
+        stack.callback(lambda: _set_scopes([*_scopes, *inner]))
         yield
+
+
+_turn = TurnLock(pause=suspended)

@@ -11,6 +11,7 @@ from accelerate.utils import FullyShardedDataParallelPlugin, parse_flag_from_env
 from torch.amp import GradScaler
 
 from ._accumulation import Window
+from ._finite import StepGuard
 from ._parallel.group import Group
 from ._parallel.shards import Buffers
 from ._random import OwnStream
@@ -131,7 +132,9 @@ class Runtime:
     #: The sums of all processes' metrics, as of the last batch.
     totals: list[torch.Tensor] | None = None
 
+    #: The window of the step that is running, and the guard of this epoch's training steps.
     window: Window | None = None
+    guard: StepGuard | None = None
     #: Whether the last training batch ended in an update: not in mid-window, not on overflow.
     updated: bool = True
     n_updates: int = 0

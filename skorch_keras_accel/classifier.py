@@ -11,7 +11,7 @@ from ._data.arrays import check_weights
 from ._keras import probe
 from ._net.parameters import extends
 from ._targets import Labels
-from ._targets.labels import check_labels
+from ._targets.labels import check_labels, exact_array
 from .net import KerasNet
 
 
@@ -93,16 +93,19 @@ class KerasClassifier(ClassifierMixin, KerasNet):
     def _trained_targets(self, classes: Any) -> Labels:
         return Labels() if classes is None else Labels.in_order(classes)
 
-    def _bind_targets(self, y_pred: Any) -> None:
+    def _bind_targets(self, x: Any, y_pred: Any) -> None:
         if probe.overrides(self.module_, "predict_step"):
             raise ValueError(
                 f"{type(self.module_).__name__} overrides predict_step, but a classifier takes its "
                 "probabilities from `call`. Move that code there, or use KerasNet."
             )
-        super()._bind_targets(y_pred)
+        super()._bind_targets(x, y_pred)
 
     def _check_classes(self, classes: Any) -> None:
-        if classes is not None and not np.array_equal(np.unique(classes), self.classes_):
+        if (
+            classes is not None
+            and np.unique(exact_array(classes)).tolist() != self.classes_.tolist()
+        ):
             raise ValueError(
                 f"classes={classes!r} is not the same as the net's {self.classes_.tolist()}. Call "
                 "fit to start anew."

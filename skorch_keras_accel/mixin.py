@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from skorch.utils import params_for
 
+from ._buffers import scratch_buffers
 from ._mixin.workers import Workers
-from ._random import draw_seed
+from ._random import brief_turn, draw_seed
 from .callbacks import EMA, LivePlot, ResumeCheckpoint
 
 
@@ -85,14 +86,15 @@ class AccelerateMixin(Workers):
 
     def initialize(self) -> Self:
         """Build modules, criteria, optimizers and callbacks."""
-        seed = None if self.random_state is None else draw_seed(self.random_state)
-        self.__dict__.update(_drawn_seed=seed, _placed_on=None, scaler_=None)
-        with self._seeded_weights():
-            super().initialize()
-        self._placed_on = None
-        if seed is None:
-            # Drawn last, so that `torch.manual_seed` gives the weights of a plain skorch net.
-            self._drawn_seed = draw_seed(None)
+        with brief_turn():
+            seed = None if self.random_state is None else draw_seed(self.random_state)
+            self.__dict__.update(_drawn_seed=seed, _placed_on=None, scaler_=None)
+            with self._seeded_weights():
+                super().initialize()
+            self._placed_on = None
+            if seed is None:
+                # Drawn last, so that `torch.manual_seed` gives the weights of a plain skorch net.
+                self._drawn_seed = draw_seed(None)
         return self
 
     def partial_fit(self, X: Any, y: Any = None, classes: Any = None, **fit_params: Any) -> Self:
@@ -109,7 +111,7 @@ class AccelerateMixin(Workers):
         with self._training() as runtime:
             given = {k: v for k, v in fit_params.items() if k not in ("epochs", "_routing_method")}
             runtime.data = (runtime.data or (X, y)), classes, given
-            runtime.epochs = fit_params.get("epochs") or self.max_epochs
+            runtime.epochs = self._epochs(fit_params.get("epochs"))
             self._check_same_fit(runtime)
             super().partial_fit(X, y, classes=classes, **fit_params)
         if runtime.interrupt is not None:
@@ -119,6 +121,18 @@ class AccelerateMixin(Workers):
     def get_iterator(self, dataset: Any, training: bool = False) -> Any:
         """Return the batches of a dataset."""
         return self._quiet_loader(super().get_iterator(dataset, training=training), training)
+
+    def forward(self, X: Any, training: bool = False, device: Any = "cpu") -> Any:
+        """Return the module's output for all rows of X."""
+        with brief_turn() if training else nullcontext():  # The training loader draws numbers too.
+            return super().forward(X, training=training, device=device)
+
+    def evaluation_step(self, batch: Any, training: bool = False) -> Any:
+        """Return the module's output for one batch. Training mode changes no running statistic."""
+        if not training:
+            return super().evaluation_step(batch, training=False)
+        with brief_turn(), scratch_buffers(self._torch_modules()):
+            return super().evaluation_step(batch, training=True)
 
     def get_params_for(self, prefix: str) -> dict[str, Any]:
         """Return the parameters routed to `prefix`, without the placeholder sink."""

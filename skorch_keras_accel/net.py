@@ -165,7 +165,7 @@ torch_load_kwargs
         self.distribution = distribution
         self._params_to_validate.discard("callbacks__print_log__sink")
         for name in ("history_", "initialized_", "virtual_params_"):
-            if not self.__dict__[name]:
+            if not self.__dict__[name] and not isinstance(self.__dict__[name], list):
                 del self.__dict__[name]  # The class has these defaults.
 
     def fit(
@@ -301,7 +301,9 @@ torch_load_kwargs
                 self._check_classes(classes)
                 self._update_components()
             if y is not None:
-                self._targets.check(y)
+                self._check_targets(dataset, y)
+            if as_dataset(train[0]) is None:
+                self._warn_of_rounding(train[0], dataset)
 
             # Callbacks and splitters get checked arrays, to match the rows of the dataset.
             X, y = train[:2]
@@ -327,6 +329,10 @@ torch_load_kwargs
         self._like = probe.describe(self._first_block(dataset)[0])
         self._targets = self._learn_targets(y, classes)
 
+    def _check_targets(self, dataset: Any, y: Any) -> None:
+        """Refuse a dataset, whose targets are like `y`, if the built net cannot train on it."""
+        self._targets.check(y)
+
     def _check_classes(self, classes: Any) -> None:
         """Refuse `classes` in a later `partial_fit` if they are not the net's."""
 
@@ -335,6 +341,7 @@ torch_load_kwargs
         takes_any = self._overridden(["infer", "train_step", "train_step_single"])
         for name, value in fit_params.items():
             if name == "epochs":
+                self._epochs(value)
                 continue
             if name in ("training", "mask") or not (name in accepted or takes_any):
                 known = f"the parameter {name}" if name in self._get_param_names() else None

@@ -6,9 +6,10 @@ import numpy as np
 from sklearn.base import MultiOutputMixin, RegressorMixin
 from sklearn.utils.metaestimators import available_if
 
+from ._compat import keras as keras_compat
 from ._data.arrays import check_targets
 from ._keras import probe
-from ._targets import Regression
+from ._targets import Regression, metrics
 from .net import KerasNet
 
 
@@ -39,6 +40,16 @@ class KerasRegressor(MultiOutputMixin, RegressorMixin, KerasNet):
     def _check_y(self, y: Any) -> np.ndarray:
         self._require_y(y)
         return check_targets(y)
+
+    def _check_targets(self, dataset: Any, y: Any) -> None:
+        super()._check_targets(dataset, y)
+        compiled = keras_compat.compile_arguments(self.module_)
+        names = metrics.needing_labels([compiled["metrics"], compiled["weighted_metrics"]])
+        if names and not np.isin(self._column(dataset, 1), (-1, 0, 1)).all():
+            raise ValueError(
+                f"The metric {names[0]} counts right and wrong classes, so it has no meaning for "
+                "a regressor's y. Set metrics to others, such as ['mae'], or use KerasClassifier."
+            )
 
     def _learn_targets(self, y: Any, classes: Any) -> Regression:
         if isinstance(y, dict | list):

@@ -107,8 +107,10 @@ class KerasTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KerasN
     def _check_y(self, y: Any) -> Any:
         if y is None or named_arrays(y) is not None:
             return super()._check_y(y)
-        is_text = np.asarray(from_torch(y)).dtype.kind in "OUS" and _are_labels(y)
-        return check_labels(y) if is_text else check_targets(y)
+        values = np.asarray(from_torch(y))
+        is_text = values.dtype.kind in "OUS" and _are_labels(y)
+        is_integer = values.dtype.kind in "iu" and values.ndim == 1
+        return check_labels(y) if is_text else check_targets(values if is_integer else y)
 
     def _telling_targets(self, dataset: Any) -> Any:
         first = super()._telling_targets(dataset)
@@ -124,13 +126,13 @@ class KerasTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KerasN
     def _trained_targets(self, classes: Any) -> Targets:
         return Values() if classes is None else Labels.in_order(classes)
 
-    def _bind_targets(self, y_pred: Any) -> None:
-        self._targets = self._settled_targets(y_pred)
-        super()._bind_targets(y_pred)
+    def _bind_targets(self, x: Any, y_pred: Any) -> None:
+        self._targets = self._settled_targets(x, y_pred)
+        super()._bind_targets(x, y_pred)
         if self.layer is not None or y_pred is not None:
             self._count_features()  # Refuses a wrong `layer` before training.
 
-    def _settled_targets(self, y_pred: Any) -> Targets:
+    def _settled_targets(self, x: Any, y_pred: Any) -> Targets:
         """Decide what to train on, now that the model's output is known."""
         targets = self._targets
         if isinstance(targets, Reconstruction) or y_pred is None:
@@ -145,7 +147,7 @@ class KerasTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KerasN
         shape, like = tuple(y_pred.shape[1:]), getattr(targets, "like", np.zeros(0))
         fits_y = isinstance(like, np.ndarray) and math.prod(shape) == math.prod(like.shape[1:])
         if isinstance(targets, Labels):
-            head = heads.detect(y_pred.reshape(len(y_pred), -1))
+            head = heads.detect(self.module_, x, y_pred).head
             if self._classifies(head, fits_y, shape):
                 return targets
         if fits_y:

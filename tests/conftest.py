@@ -1,4 +1,4 @@
-from skorch_keras_accel._engine import sharing, tracer
+from skorch_keras_accel._engine import cache, tracer
 
 import keras
 import pytest
@@ -27,7 +27,7 @@ def _seeded():
 @pytest.fixture
 def recordings(monkeypatch):
     """Count the steps that are recorded, with none left over from other tests."""
-    sharing._programs.cache_clear()
+    cache._programs.cache_clear()
     counted, record = [], tracer.record
     monkeypatch.setattr(tracer, "record", lambda *args: counted.append(1) or record(*args))
     return counted

@@ -339,7 +339,9 @@ REFUSED = {
     "steps the optimizers itself": lambda: plain(cls=OwnUpdate).fit(X, y),
     "lazy module": lambda: plain(module=torch.nn.LazyLinear(3)).fit(X, y),
     "already runs as": lambda: net(num_processes=7).fit(X, y),
-    "loss became": lambda: net(lr=1e30, module__head=None, optimizer__weight_decay=1.0).fit(X, y),
+    "stopped being finite": lambda: net(
+        lr=1e30, module__head=None, optimizer__weight_decay=1.0
+    ).fit(X, y),
 }
 
 

@@ -305,6 +305,20 @@ def one_stops(how, folder):
     return weights(fit(how, callbacks=[On("on_batch_end", stop)]))
 
 
+def bad_gradient(how, folder):
+    """One weight's gradient is NaN in the third batch. Only one process may hold that shard."""
+
+    def spoil(net, named_parameters, **_):
+        if len(net.history[-1]["batches"]) == 3:
+            gradient = dict(named_parameters)["hidden/bias"].grad
+            if RANK == 0 or how is None:
+                getattr(gradient, "to_local", lambda: gradient)().detach()[0] = np.nan
+
+    net = classifier(**fit(how, max_epochs=0).get_params()).set_params(max_epochs=1)
+    error = outcome(lambda: net.set_params(callbacks=[On("on_grad_computed", spoil)]).fit(X, y))
+    return {"error": error, "weights": weights(net)}
+
+
 def sharded_weights(net):
     names = set()
 
@@ -363,7 +377,7 @@ def main(folder):
         for name, case in ({**EQUAL, **HALF} if SIZE == 2 else BASIC).items():
             found[f"{how}: {name}"] = outcome(lambda case=case, how=how: summary(case(how)))
         functions = [share, torch_share, noise]
-        functions += [ordinary, moving_state, one_stops] if SIZE == 2 else []
+        functions += [ordinary, moving_state, one_stops, bad_gradient] if SIZE == 2 else []
         for function in [*functions, one_layer_at_a_time if how == "fsdp" else own_columns]:
             found[f"{how}: {function.__name__}()"] = outcome(partial(function, how, folder))
     if SIZE == 2:

@@ -319,6 +319,7 @@ def from_a_global(needs_recipe):
 
 
 @pytest.mark.parametrize("needs_recipe", [False, True])
+@pytest.mark.filterwarnings("ignore:The model's output comes from an activation")
 def test_a_changed_environment_never_changes_a_stored_model(needs_recipe, monkeypatch):
     keras.config.set_dtype_policy("mixed_bfloat16")
     try:

@@ -2,6 +2,7 @@
 
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 from skorch_keras_accel import KerasNet
 from skorch_keras_accel._engine.predictor import FEWEST_CALLS
@@ -24,11 +25,12 @@ def warmed(net, rows=X[:3]):
 
 
 def is_replayed(net, rows=X[:3]):
-    # Unlike a hook on a layer, a global one is no part of the model.
-    calls = []
-    with torch.nn.modules.module.register_module_forward_hook(lambda *_: calls.append(1)):
+    # A hook would be noticed, and end the replays. A patch of Keras's own class is not.
+    with mock.patch.object(
+        keras.Layer, "__call__", autospec=True, side_effect=keras.Layer.__call__
+    ) as spy:
         net.forward(rows)
-    return not calls
+    return not spy.called
 
 
 def assert_as_keras(net, rows=X[:3]):

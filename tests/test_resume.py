@@ -1,10 +1,19 @@
 """ResumeCheckpoint and EMA."""
 
+import collections
 import contextlib
+import datetime
+import functools
+import io
+import operator
 import os
 import pickle
+import re
 import subprocess
 import sys
+import threading
+from decimal import Decimal
+from fractions import Fraction
 from pathlib import Path
 
 from skorch_keras_accel.callbacks import EMA, ResumeCheckpoint
@@ -12,6 +21,7 @@ from skorch_keras_accel.callbacks import EMA, ResumeCheckpoint
 import keras
 import long_run
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from helpers import (
@@ -23,10 +33,12 @@ from helpers import (
     distance,
     environment,
     mlp,
+    run_python,
     torch_net,
     weights,
     with_scaler,
 )
+from scipy import special
 from sklearn.base import clone
 from sklearn.metrics import log_loss
 from sklearn.model_selection import GridSearchCV
@@ -154,6 +166,79 @@ CHANGES = {
 def test_a_changed_setting_starts_anew(before, after, tmp_path):
     nets = [clone(resuming(classifier, tmp_path, **params)) for params in (before, after, before)]
     assert [epochs_run(lambda net=net: net.fit(X, y)) for net in nets] == [[1, 2], [1, 2], []]
+
+
+class Slots:
+    __slots__ = ("value",)
+
+    def __init__(self, value):
+        self.value = value
+
+
+class Options(dict):
+    def __init__(self, value):
+        self.value = value
+
+
+def with_property(value):
+    return type("Mine", (), {"value": property(lambda _: value)})()
+
+
+VALUES = {
+    "fraction": lambda n: Fraction(1, n),
+    "decimal": Decimal,
+    "date": lambda n: datetime.date(2020, 1, n),
+    "deque": lambda n: collections.deque([n]),
+    "bytearray": bytearray,
+    "pattern": lambda n: re.compile("a" * n),
+    "itemgetter": operator.itemgetter,
+    "bound builtin": lambda n: {0: n}.get,
+    "cached function": lambda n: functools.cache(lambda: n),
+    "slots": Slots,
+    "dict subclass": Options,
+    "property": with_property,
+    "numpy generator": np.random.default_rng,
+    "random state": np.random.RandomState,
+    "torch generator": lambda n: torch.Generator().manual_seed(n),
+    "timestamp": pd.Timestamp,
+    "ufunc": lambda n: [special.erf, special.expit][n - 1],
+}
+
+
+def with_option(option):
+    return mlp((6,), 3)
+
+
+@pytest.mark.parametrize("make_value", VALUES.values(), ids=VALUES)
+def test_a_value_counts_wherever_its_object_keeps_it(make_value, tmp_path):
+    def run(n):
+        net = resuming(classifier, tmp_path, module=with_option, module__option=make_value(n))
+        return epochs_run(lambda: net.fit(X, y))
+
+    assert [run(1), run(2), run(1)] == [[1, 2], [1, 2], []]
+
+
+@pytest.mark.parametrize("make", [threading.Lock, io.StringIO, np.random.default_rng])
+def test_what_is_no_setting_does_not_prevent_resuming(make, tmp_path):
+    nets = [resuming(classifier, tmp_path, module=with_option, module__option=make()) for _ in "ab"]
+    assert [epochs_run(lambda net=net: net.fit(X, y)) for net in nets] == [[1, 2], []]
+
+
+def test_a_value_that_cannot_be_hashed_is_refused_by_name(tmp_path):
+    net = resuming(classifier, tmp_path, module=with_option, module__option=(n for n in "ab"))
+    with pytest.raises(TypeError, match=r"in module__option, a builtins\.generator"):
+        net.fit(X, y)
+
+
+def test_a_model_instance_resumes_in_another_process(tmp_path):
+    code = """
+        import sys
+        from test_resume import X, classifier, epochs_run, keras, mlp, resuming, y
+
+        keras.utils.set_random_seed(0)
+        print(epochs_run(lambda: resuming(classifier, sys.argv[1], module=mlp((6,), 3)).fit(X, y)))
+    """
+    assert [run_python(code, tmp_path) for _ in range(2)] == ["[1, 2]\n", "[]\n"]
 
 
 def test_a_changed_global_or_changed_data_start_anew(tmp_path, monkeypatch):

@@ -116,6 +116,14 @@ def test_one_process_stops_all_between_batches(run, how, size):
     assert distance(first, classifier().initialize(X, y)) > 0.01
 
 
+@two_ways
+def test_an_update_that_spoils_one_shard_is_undone_in_all(run, how, size):
+    expected = sharded.bad_gradient(None, None)
+    for each in results(run(size), f"{how}: bad_gradient()"):
+        assert "stopped being finite in epoch 1" in each["error"]
+        assert_same_weights(each["weights"], expected["weights"], 1e-5)
+
+
 @pytest.mark.parametrize(
     ("case", "cut"),
     [

@@ -273,8 +273,6 @@ def test_metrics_get_labels_in_the_form_that_they_need(criterion):
         net = classifier(module__head=None, criterion=criterion, metrics=[metric])
         net.fit(X, y, X_val=X, y_val=y)
         assert net.history[-1, "valid_m"] == pytest.approx(score(y, net.predict(X)), abs=1e-5)
-    with pytest.raises(ValueError, match="SparseCategoricalAccuracy takes class indices and F1"):
-        classifier(metrics=["sparse_categorical_accuracy", "f1_score"]).fit(X, y)
 
 
 @pytest.mark.parametrize(

@@ -339,7 +339,7 @@ def fail_in_epoch_two(net, **_):
 @pytest.mark.parametrize(
     ("bad", "message"),
     [
-        ({"lr": [1e30]}, "loss became (nan|inf) in epoch"),
+        ({"lr": [1e30]}, "stopped being finite in epoch"),
         (
             {"callbacks": [[keras.callbacks.LearningRateScheduler(lambda e: 1e30 if e else 0.1)]]},
             "in epoch 2",

@@ -3,7 +3,7 @@
 import collections
 import inspect
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -34,7 +34,7 @@ HAS_X64_MODE = hasattr(keras.config, "x64_mode")
 #: Attributes in which Keras keeps its books. They have no say in what a model computes.
 BOOKKEEPING = frozenset(
     {
-        *("_inbound_nodes", "_outbound_nodes", "_nodes", "_nodes_by_depth"),
+        *("_inbound_nodes", "_outbound_nodes", "_nodes", "_nodes_by_depth", "_operations_by_depth"),
         *("_tracker", "_torch_params", "_auto_config", "_call_signature", "_called"),
         *("_losses", "_loss_ids", "_compile_config", "_compiled_trainable_state"),
         *("_eval_epoch_iterator", "_initial_epoch", "_parent_path"),
@@ -53,7 +53,7 @@ BASE_ATTRIBUTES = BOOKKEEPING | {
     *vars(torch.nn.Module()),
     *("_layers", "_metrics", "_variables", "_seed_generators", "_path", "_lock"),
     *("_trainable_variables", "_non_trainable_variables", "_input_spec", "_functional"),
-    *("_operations", "_operations_by_depth", "_inputs", "_outputs"),
+    *("_operations", "_inputs", "_outputs"),
     *("_inputs_struct", "_outputs_struct", "_trainable_variables_indices", "_iterations"),
     *("_compile_loss", "_compile_metrics", "_loss_tracker", "_jit_compile", "_run_eagerly"),
 }
@@ -154,10 +154,10 @@ def without_collectives(model: Any) -> Iterator[None]:
         attributes.pop("get_metrics_result", None)
 
 
-def seed_states(model: Any) -> list[torch.Tensor]:
+def seed_variables(model: Any) -> list[keras.Variable]:
     """Return the seed and the counter of each of the model's seed generators."""
     found = {id(each): each for layer in all_layers(model) for each in layer._seed_generators}
-    return [generator.state.value for generator in found.values()]
+    return [generator.state for generator in found.values()]
 
 
 @contextmanager
@@ -281,6 +281,35 @@ def has_metrics(model: Any) -> bool:
     return any(metric is not model._loss_tracker for metric in model.metrics)
 
 
+def wrapped_function(metric: keras.metrics.MeanMetricWrapper) -> tuple[Any, dict[str, Any]]:
+    return metric._fn, metric._fn_kwargs
+
+
+@contextmanager
+def metric_arguments(model: keras.Model, choose: Callable[[Any, Any, Any], Any]) -> Iterator[None]:
+    """Update each compiled metric of a model with one output on `choose(metric, y, y_pred)`."""
+    if (compiled := getattr(model, "_compile_metrics", None)) is None:
+        yield
+        return
+
+    def update_state(y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
+        if not compiled.built:
+            compiled.build(y_true, y_pred)
+        groups = (
+            (compiled._flat_metrics[0], None),
+            (compiled._flat_weighted_metrics[0], sample_weight),
+        )
+        for group, weight in groups:
+            for metric in group.metrics if group else ():
+                metric.update_state(*choose(metric, y_true, y_pred), sample_weight=weight)
+
+    vars(compiled)["update_state"] = update_state
+    try:
+        yield
+    finally:
+        del vars(compiled)["update_state"]
+
+
 # Variables that live elsewhere
 
 
@@ -332,6 +361,21 @@ def layout_map(model_parallel: Any) -> Any:
 # Optimizers
 
 
+def is_multi(optimizer: object) -> bool:
+    return isinstance(optimizer, keras.optimizers.MultiOptimizer)
+
+
+def optimizer_map(multi: Any) -> Any:
+    """Return the `OptimizerMap` or the function that a `MultiOptimizer` was given."""
+    return multi._optimizer_map
+
+
+def part_for(multi: Any, variable: keras.Variable) -> keras.Optimizer:
+    """Return the optimizer within a `MultiOptimizer` that updates a variable."""
+    index = getattr(multi, "_var_to_optimizer_idx", {}).get(multi._var_key(variable))
+    return multi._optimizer_map(variable) if index is None else multi.optimizers[index]
+
+
 def learning_rate_source(optimizer: Any) -> Any:
     """Return the variable, schedule or function behind `optimizer.learning_rate`."""
     return optimizer._learning_rate
@@ -360,6 +404,12 @@ def decay_exclusions(optimizer: Any) -> tuple[set[int], str | None]:
 
 def extend_optimizer(optimizer: Any, variables: list[Any]) -> None:
     """Build an optimizer again on other variables, and keep the state of those it had."""
+    if is_multi(optimizer):
+        for part in optimizer.optimizers:
+            if part.built:
+                extend_optimizer(part, [v for v in variables if part_for(optimizer, v) is part])
+        optimizer.built = False
+        return optimizer.build(variables)
     old, before = built_on(optimizer), dict(vars(optimizer))
     for variable in optimizer.variables:
         if variable is not optimizer._iterations and variable is not optimizer._learning_rate:
@@ -389,6 +439,8 @@ def slots(optimizer: Any, name: str, variables: list[Any]) -> list[torch.Tensor]
 
 def slot_owners(optimizer: Any) -> list[tuple[Any, Any]]:
     """Return each variable that an optimizer keeps for a weight, with that weight."""
+    if is_multi(optimizer):
+        return [pair for part in optimizer.optimizers for pair in slot_owners(part)]
     weights = built_on(optimizer)
     found: list[tuple[Any, Any]] = []
     for name, kept in vars(optimizer).items():

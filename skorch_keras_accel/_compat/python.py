@@ -2,35 +2,45 @@
 
 import random
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import partial
+from collections import namedtuple
+from functools import lru_cache, partial
 from typing import Any
+
+#: The classes of a function with `lru_cache`, and of a field in a named tuple.
+LRU_CACHE: type = type(lru_cache(len))
+TUPLE_FIELD: type = type(vars(namedtuple("Pair", "first"))["first"])
+
+#: What Python notes in a class or a module about the class or module itself.
+METADATA = frozenset(
+    {
+        *("__module__", "__qualname__", "__doc__", "__dict__", "__weakref__", "__slots__"),
+        *("__slotnames__", "__firstlineno__", "__static_attributes__", "__match_args__"),
+        *("__annotations__", "__orig_bases__", "__parameters__", "__type_params__"),
+        *("__abstractmethods__", "_abc_impl", "__dataclass_fields__", "__dataclass_params__"),
+        *("__name__", "__package__", "__loader__", "__spec__", "__file__", "__cached__"),
+        *("__builtins__", "__path__", "__all__", "__warningregistry__"),
+    }
+)
 
 #: The generator behind the functions of `random`, and its methods that the others build on.
 _SHARED: Any = random._inst
 _SOURCES = ("getrandbits", "random")
 
-_spare, _owners = random.Random(), list[int]()
+_spare = random.Random()
 
 
-@contextmanager
-def own_python_random() -> Iterator[None]:
-    """Have other threads draw elsewhere when they call `randint`, `sample` or the like.
+def reserve_python_random(thread: int | None) -> None:
+    """Have all other threads draw elsewhere when they call `randint` or the like. None ends that.
 
     Keras seeds weights from `random`, and a Dask worker's event loop draws from it all the time.
     """
-    thread = threading.get_ident()
-    try:
-        _owners.append(thread)
-        vars(_SHARED).update({name: partial(_draw, name) for name in _SOURCES})
-        yield
-    finally:
-        _owners.remove(thread)
-        for name in () if _owners else _SOURCES:
+    for name in _SOURCES:
+        if thread is None:
             vars(_SHARED).pop(name, None)
+        else:
+            vars(_SHARED)[name] = partial(_draw, thread, name)
 
 
-def _draw(name: str, *args: Any) -> Any:
-    generator = _SHARED if threading.get_ident() in _owners else _spare
+def _draw(owner: int, name: str, *args: Any) -> Any:
+    generator = _SHARED if threading.get_ident() == owner else _spare
     return getattr(random.Random, name)(generator, *args)

@@ -14,25 +14,32 @@ __all__ = ["TorchDispatchMode", "tree_flatten", "tree_leaves", "tree_map_only", 
 #: Like `no_grad`, but operators do not even pass through autograd's bookkeeping.
 below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
 
+#: Unlike `torch.set_grad_enabled`, this is a plain function, and so quick to call.
+set_grad_mode = torch._C._set_grad_enabled
+
+#: What `torch.compile` notes on the tensors that it has seen.
+TENSOR_BOOKKEEPING = frozenset({"_dynamo_static_input_type"})
+
 fused_adam = torch._fused_adam_
 foreach_add_ = torch._foreach_add_
 foreach_addcdiv_ = torch._foreach_addcdiv_
 foreach_addcmul_ = torch._foreach_addcmul_
 foreach_add = torch._foreach_add
 foreach_copy_ = torch._foreach_copy_
+foreach_norm = torch._foreach_norm
 foreach_mul_ = torch._foreach_mul_
 foreach_sqrt_ = torch._foreach_sqrt_
 
 
 def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
     """Return the tensors that an ATen operator changes in place."""
-    if not op._schema.is_mutable:
-        return []
-    written = [
-        args[position] if position < len(args) else kwargs.get(argument.name)
-        for position, argument in enumerate(op._schema.arguments)
-        if argument.alias_info is not None and argument.alias_info.is_write
-    ]
+    declared = op._schema.arguments
+    given = dict(zip((each.name for each in declared), args, strict=False)) | kwargs
+    names = [each.name for each in declared if each.alias_info and each.alias_info.is_write]
+    # The schemas of batch norm's kernels do not declare that they update the statistics.
+    if given.get("training", given.get("train", True)) and "backward" not in op.__name__:
+        names += ["running_mean", "running_var"]
+    written = [given.get(name) for name in names]
     return [leaf for leaf in tree_leaves(written) if isinstance(leaf, torch.Tensor)]
 
 
@@ -83,3 +90,10 @@ def is_same_generator(first: Any, second: Any) -> bool:
 
 def has_gradient_hooks(tensor: torch.Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def global_module_hooks() -> list[object]:
+    """Return the tables of the hooks that torch calls for every module."""
+    module = torch.nn.modules.module
+    forward = [module._global_forward_pre_hooks, module._global_forward_hooks]
+    return [*forward, module._global_backward_pre_hooks, module._global_backward_hooks]

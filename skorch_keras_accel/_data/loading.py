@@ -10,6 +10,7 @@ import torch
 
 from .arrays import leaves, map_arrays
 from .datasets import Block, Rows
+from .integers import as_integers
 
 #: Values per block: enough to make conversion cheap, and little beside data of any size.
 BLOCK_VALUES = 2**19
@@ -98,6 +99,6 @@ def to_tensor(array: np.ndarray, float_dtype: Any, device: Any, as_float: bool =
     if as_float or dtype.kind not in "iu":
         dtype = np.dtype(float_dtype)
     elif dtype.kind == "u" and dtype.itemsize > 1:  # torch computes little with these.
-        dtype = np.dtype(np.int64)
+        array = as_integers(array, dtype := np.dtype(np.int64), "An array of the data")
     array = np.asarray(array, dtype, "C")
     return torch.from_numpy(array if array.flags.writeable else array.copy()).to(device)

@@ -41,8 +41,6 @@ class Batched:
     function: Function
     constants: list[torch.Tensor]
     draws: list[Callable[[], torch.Tensor]]
-    #: Whether the step changes each of the variables, as it does batch-norm statistics.
-    written: list[bool]
     #: The size of all its tensors, and the work of an average operator, for one net.
     n_bytes: int
     work: float
@@ -62,8 +60,6 @@ def batched(program: Program, device: torch.device) -> Batched:
 
 def _batch(program: Program, device: torch.device) -> Batched:
     graph = copy_of(program.graph)
-    given = graph.find_nodes(op="placeholder")
-    variables = given[program.n_inputs : len(given) - len(program.constants)]
     _forget_layouts(graph)
     _spell_out_dropout(graph)
     numbers, draws = _lift_numbers(graph, device), _lift_draws(graph, device)
@@ -84,7 +80,6 @@ def _batch(program: Program, device: torch.device) -> Batched:
         function=_Vectorized(as_function(graph)),
         constants=[*program.constants, *numbers],
         draws=draws,
-        written=[node.meta["memory"].written for node in variables],
         n_bytes=sum(each.shape.numel() * each.dtype.itemsize for each in layouts),
         work=sum(map(_work, operators)) / len(operators),
         obstacle=next(filter(None, map(_obstacle, operators)), None),

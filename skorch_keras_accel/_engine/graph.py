@@ -1,13 +1,15 @@
 """Turns a recording into a fast function."""
 
-from collections.abc import Callable, Container, Iterator
+import hashlib
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import fx
 
-from .._compat.torch import below_autograd
+from .._compat.torch import below_autograd, set_grad_mode
 from .recorder import Recording, aten
 
 Function = Callable[..., list[torch.Tensor]]
@@ -31,6 +33,8 @@ METHODS = {
     getattr(aten, name): name
     for name in ("add_", "sub_", "mul_", "div_", "rsqrt_", "copy_", "bernoulli_", "expand")
 }
+#: Operators that are known to compute something else without grad mode, as compiled code runs.
+NEEDS_GRAD_MODE = {aten.mkldnn_rnn_layer.default}
 
 
 @dataclass(eq=False)
@@ -41,6 +45,8 @@ class Program:
     function: Function
     n_inputs: int
     constants: list[torch.Tensor]
+    #: Whether the step changes each of its variables, as it does batch-norm statistics.
+    written: list[bool]
     #: What the step said of its outputs.
     note: Any
     compile_options: dict[str, Any] | None
@@ -60,21 +66,20 @@ class Replay:
             return program.function(*inputs, *self.variables, *program.constants)
 
 
-def same_computation(first: Recording, second: Recording) -> bool:
-    """Tell whether two steps ran the same operators on the same variables and literals."""
-    if list(_listing(first)) != list(_listing(second)):
-        return False
-    pairs = zip(first.captured.items(), second.captured.values(), strict=True)
-    return all(_equal(a, b) if node in first.constants else a is b for (node, a), b in pairs)
-
-
-def _listing(recording: Recording) -> Iterator[Any]:
+def signature_of(recording: Recording, positions: Mapping[int, int]) -> bytes:
+    """Hash the operators and literals of a step, and its variables by their positions."""
+    digest = hashlib.blake2b()
     for node in recording.graph.nodes:
-        yield node.target, repr(node.args), repr(node.kwargs)
-
-
-def _equal(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return (a.shape, a.dtype) == (b.shape, b.dtype) and bool(((a == b) | (a != a) & (b != b)).all())
+        digest.update(
+            repr((node.target, node.args, node.kwargs, node.meta.get("grad_mode"))).encode()
+        )
+    for node, tensor in recording.captured.items():
+        if node in recording.constants:
+            digest.update(repr((tensor.shape, tensor.dtype)).encode())
+            digest.update(tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().tobytes())
+        else:
+            digest.update(f"variable {positions[id(tensor)]};".encode())
+    return digest.digest()
 
 
 def assemble(recording: Recording, note: Any, compile_options: dict[str, Any] | None) -> Replay:
@@ -95,7 +100,8 @@ def assemble(recording: Recording, note: Any, compile_options: dict[str, Any] | 
         start.prepend(node)
     function = as_function(graph, compile_options)
     values = [captured[node] for node in constants]
-    program = Program(graph, function, len(inputs), values, note, compile_options)
+    written = [node.meta["memory"].written for node in variables]
+    program = Program(graph, function, len(inputs), values, written, note, compile_options)
     return Replay(program, [captured[node] for node in variables])
 
 
@@ -119,9 +125,36 @@ def as_function(graph: fx.Graph, compile_options: dict[str, Any] | None = None) 
     copied = copy_of(graph)
     if compile_options is None:
         _call_directly(copied)
-        return fx.GraphModule(torch.nn.Module(), copied).forward
+        _follow_grad_mode(copied)
+        return partial(_keeping_grad_mode, fx.GraphModule(torch.nn.Module(), copied).forward)
+    for node in copied.nodes:
+        if node.target in NEEDS_GRAD_MODE and node.meta["grad_mode"]:
+            node.target, node.args = _in_grad_mode, (node.target, *node.args)
     function = fx.GraphModule(torch.nn.Module(), copied).forward
     return torch.compile(function, **{"dynamic": False, **compile_options})
+
+
+def _follow_grad_mode(graph: fx.Graph) -> None:
+    """Run each operator in the grad mode that it was recorded in, which some kernels look at."""
+    current = None
+    for node in graph.nodes:
+        if node.op != "placeholder" and (mode := node.meta.get("grad_mode", current)) != current:
+            with graph.inserting_before(node):
+                graph.call_function(set_grad_mode, (current := mode,))
+
+
+def _keeping_grad_mode(function: Function, *args: torch.Tensor) -> list[torch.Tensor]:
+    before = torch.is_grad_enabled()
+    try:
+        return function(*args)
+    finally:
+        set_grad_mode(before)
+
+
+@torch.compiler.disable
+def _in_grad_mode(op: Callable[..., Any], *args: Any) -> Any:
+    with torch.enable_grad(), below_autograd():
+        return op(*args)
 
 
 def _fold_constants(recording: Recording, captured: dict[fx.Node, torch.Tensor]) -> None:

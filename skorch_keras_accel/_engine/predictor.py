@@ -9,7 +9,6 @@ import torch
 
 from .._compat import keras as keras_compat
 from .._data.arrays import leaves
-from .sharing import library_settings
 from .steps import Outputs
 from .tracer import Tracer
 
@@ -22,7 +21,7 @@ class Predictor:
 
     def __init__(self, model: Any) -> None:
         self.model, self.calls = model, 0
-        self.tracer = Tracer([model], list, None, None)
+        self.tracer = Tracer(lambda: [model])
         self.lock = threading.Lock()
 
     def __call__(self, forward: Callable[[], Any], x: Any, device: torch.device) -> Any:
@@ -34,8 +33,8 @@ class Predictor:
             return forward()
         try:
             tracer.check()
-            names = tuple(sorted(x)) if isinstance(x, dict) else type(x)
-            kind: Any = "predict", device, names, library_settings()
+            names = tuple(sorted(x)) if isinstance(x, dict) else type(x).__name__
+            kind = "predict", device, names
             if (replay := tracer.settled(kind, leaves(x))) is None:
                 found = tracer.run(kind, lambda: _flattened(forward()), x)
                 if found is not None and keras_compat.added_losses(self.model):

@@ -67,6 +67,10 @@ class Recording:
     #: Why a replay could differ from running the Python, if it could.
     obstacle: str | None = None
 
+    def variables(self) -> list[torch.Tensor]:
+        """Return the tensors that the step found outside."""
+        return [tensor for node, tensor in self.captured.items() if node not in self.constants]
+
 
 def record(
     step: Callable[[], tuple[Sequence[torch.Tensor], Any]],
@@ -178,6 +182,7 @@ class _Recorder(TorchDispatchMode):
             return result
 
         node = graph.call_function(op, arguments, options)
+        node.meta["grad_mode"] = torch.is_grad_enabled()
         is_random = torch.Tag.nondeterministic_seeded in op.tags
         self.reads.append([each.meta["memory"] for each in node.all_input_nodes])
         reads_live = any(memory.live for memory in self.reads[-1])

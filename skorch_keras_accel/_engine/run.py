@@ -1,9 +1,11 @@
 """A run: updates on batches of one shape, with no code of the user's between them."""
 
-import math
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from itertools import compress
+
+import torch
 
 from .._keras.fused import FusedUpdate, Tensors
 from .graph import Replay
@@ -29,19 +31,23 @@ class Run:
     def left(self) -> int:
         return len(self.data[0]) - len(self.losses)
 
-    def finish(self) -> None:
-        """Train on the batches that are left, up to the first whose loss is not finite."""
-        if self.left:
-            with nullcontext(self.update) if self.fused is None else self.fused.series() as update:
-                self._train(update)
+    def written(self) -> Tensors:
+        """Return the tensors that the step itself changes, such as batch-norm statistics."""
+        return list(compress(self.replay.variables, self.replay.program.written))
 
-    def _train(self, update: Callable[[Tensors], None]) -> None:
+    def finish(self) -> None:
+        """Train on the batches that are left. No value is read back until the last is done."""
+        if not self.left:
+            return
         replay, count, done = self.replay, len(self.params), len(self.losses)
-        for inputs in zip(*(each[done:] for each in self.data), strict=True):
-            loss, *rest = replay(*inputs)
-            self.losses.append(loss.item())
-            if self.outputs is not None:
-                self.outputs.append(rest[count:])
-            if not math.isfinite(self.losses[-1]):
-                return
-            update(rest[:count])
+        losses = []
+        try:
+            with nullcontext(self.update) if self.fused is None else self.fused.series() as update:
+                for inputs in zip(*(each[done:] for each in self.data), strict=True):
+                    loss, *rest = replay(*inputs)
+                    if self.outputs is not None:
+                        self.outputs.append(rest[count:])
+                    update(rest[:count])
+                    losses.append(loss)
+        finally:
+            self.losses += torch.stack(losses).flatten().tolist() if losses else []

@@ -52,6 +52,9 @@ class Member:
             return "the net has compile=True"
         if self.step.obstacle is not None:
             return self.step.obstacle
+        variables = self.run.replay.variables
+        if len({each.untyped_storage().data_ptr() for each in variables}) < len(variables):
+            return "two of its tensors share their memory, which their copies in a stack would not"
         too_much = self.device.type == "cpu" and self.step.work > MOST_WORK
         if too_much or 2 * self.step.n_bytes > MOST_BYTES:
             return "its operators are so large that a stack would be no faster"
@@ -92,7 +95,8 @@ class Stacker:
                 summary = str(error).partition("\n")[0]
                 self.failed[key] = f"its step failed in a stack ({summary})"
                 return []
-            return [member for member in stack.write_back() if member.goes_on()]
+            stack.write_back()
+        return [member for member in members if member.goes_on()]
 
 
 class _Stack:
@@ -103,7 +107,8 @@ class _Stack:
         self.members, self.runs, first = members, [each.run for each in members], members[0]
         self.step, self.n_params = first.step, len(first.places)
         self.variables = stacked([run.replay.variables for run in self.runs])
-        self.changed = {place for place, written in enumerate(self.step.written) if written}
+        written = self.runs[0].replay.program.written
+        self.changed = {place for place, is_written in enumerate(written) if is_written}
         self.update = None
         if first.joinable:
             weights = [self.variables[place] for place in first.places]
@@ -150,21 +155,20 @@ class _Stack:
             set_torch_state(before, device)
         return stacked(drawn)
 
-    def write_back(self) -> list[Member]:
-        """Hand over the results, and return who got them. A diverged net starts over alone."""
-        losses = torch.stack(self.losses, 1).flatten(1)
-        chosen = losses.isfinite().all(1).nonzero().flatten().tolist()
-        for place in self.changed if chosen else ():
-            rows = self.variables[place].unbind()
-            targets = [self.runs[index].replay.variables[place] for index in chosen]
-            foreach_copy_(targets, [rows[index] for index in chosen])
+    def write_back(self) -> None:
+        """Hand each net its results. It checks for itself that they are finite."""
+        for place, stack in enumerate(self.variables):
+            targets = [run.replay.variables[place] for run in self.runs]
+            # A kernel may write to a buffer without declaring it, so buffers are compared.
+            is_buffer = not targets[0].requires_grad
+            if place in self.changed or (is_buffer and _differ(stack, torch.stack(targets))):
+                foreach_copy_(targets, stack.unbind())
         if self.update is not None:
-            self.update.write_back(chosen)
-        values = losses.tolist()
-        for index in chosen:
-            member, run = self.members[index], self.runs[index]
+            self.update.write_back()
+        losses = torch.stack(self.losses, 1).flatten(1).tolist()
+        for index, (member, run) in enumerate(zip(self.members, self.runs, strict=True)):
             member.random_state, member.stacked = self.random_states[index], True
-            run.losses += values[index]
+            run.losses += losses[index]
             if run.outputs is not None:
                 run.outputs += [[each[index] for each in step] for step in self.outputs]
             if self.update is None:
@@ -172,7 +176,10 @@ class _Stack:
                     run.update([each[index].contiguous() for each in self.gradients])
                 except Exception as error:
                     member.error = error
-        return [self.members[index] for index in chosen]
+
+
+def _differ(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return not torch.allclose(first, second, rtol=0, atol=0, equal_nan=True)
 
 
 def _pays(members: list[Member]) -> bool:

@@ -55,13 +55,19 @@ class Engine:
 
     def survey(self) -> None:
         """Find out what there is to train and to measure."""
-        watch = None if self.tracer is None else self.tracer.watch
-        if watch is not None and watch.change() is None:
+        guards = None if self.tracer is None else self.tracer.guards
+        if guards is not None and guards.change() is None:
             return
         self.variables = list(variables.learnable(self.model).values())
         self.learnable = [param for _, param in self.net.get_all_learnable_params()]
         self.has_metrics = keras_compat.has_metrics(self.model)
         self.refresh()
+
+    @property
+    def has_user_code(self) -> bool:
+        """Whether the traced step runs code of the user's, which may read anything."""
+        guards = None if self.tracer is None else self.tracer.guards
+        return guards is not None and guards.has_user_code
 
     def refresh(self) -> None:
         """Catch up with whatever a callback has frozen or changed."""
@@ -103,6 +109,7 @@ class Engine:
         assert self.tracer is not None
         if any(param.grad is not None for param in self.learnable):
             return []
+        self.net._set_training(True)
         inputs, runs = leaves([block[0], block.target, block.weight]), []
         count = len(inputs[0]) // size
         full = [each[: count * size].view(count, size, *each.shape[1:]) for each in inputs]
@@ -130,6 +137,10 @@ class Engine:
             net._zero_grad_optimizer()
 
         bare = fused if fused is not None and fused.is_bare() else None
+        # A bare update counts its steps afterwards, and in a stack it works on copies of its state.
+        if bare is not None and self.has_user_code:
+            state = {each.value.data_ptr() for each in net.optimizer_.optimizer.variables}
+            bare = bare if state.isdisjoint(each.data_ptr() for each in replay.variables) else None
         return Run(replay, data, params, update, bare, [] if wants_outputs else None)
 
     def measure(self, batch: Batch, y_pred: Any) -> None:
@@ -138,7 +149,8 @@ class Engine:
             with torch.no_grad():
                 target, y_pred = self.net._targets.for_metrics(batch.target, y_pred)
                 weight = keras_compat.maskable(batch.weight, y_pred)
-                self.model.compute_metrics(batch[0], target, y_pred, weight)
+                with self.net._targets.serving_metrics(self.model, converted=True):
+                    self.model.compute_metrics(batch[0], target, y_pred, weight)
             batch.measured = True
 
     def _forward(self, batch: Batch, training: bool, options: dict[str, Any]) -> tuple[Any, Any]:
@@ -168,7 +180,9 @@ class Engine:
         assert self.tracer is not None
         step = partial(self._step, batch, training, factors, options)
         data = [batch[0], batch.target, batch.weight, factors]
-        result = self.tracer.run(self._kind(batch, training, len(factors)), step, data)
+        self.net._set_training(training)
+        with self.runtime.no_autocast():  # A recording has its casts in it already.
+            result = self.tracer.run(self._kind(batch, training, len(factors)), step, data)
         if result is None:
             return None
         batch.measured = True

@@ -2,28 +2,55 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 
 from .._data.arrays import leaves, map_arrays
-from .graph import Replay, assemble, same_computation
+from .cache import ProgramCache
+from .graph import Replay, assemble, signature_of
+from .guards import Guards, Untraceable, generator_states
 from .recorder import Recording, record
-from .sharing import Shelf
-from .watch import Watch, generator_states
 
 #: Batches of further shapes run eagerly: each shape costs a recording.
 MOST_SHAPES = 32
 #: Recordings in a row that may be thrown away before their first use.
 MOST_WASTED = 4
-#: Steps that it takes to record a shape. Whatever would round differently from them waits as
-#: long in a net that borrows its program, so that no result depends on earlier fits.
+#: Steps that it takes to record a shape. A net that borrows its program waits as long before it
+#: compiles or stacks, which may round differently, so that no result depends on earlier fits.
 RECORDINGS = 2
 
 #: Returns tensors, and plain data on what they are that holds for every replay.
 Step = Callable[[], tuple[Sequence[torch.Tensor], Any]]
-#: The kind of a step, then the layout of each input.
-Key = tuple[Hashable, ...]
+
+
+class Key(NamedTuple):
+    """What two calls must have in common to share a recording."""
+
+    kind: Hashable
+    #: The `training` flag of each layer.
+    modes: tuple[bool, ...]
+    layouts: tuple[Hashable, ...]
+
+
+@dataclass
+class _Recordings:
+    """All that the tracer has learnt while the model's Python state has stayed the same."""
+
+    guards: Guards
+    cache: ProgramCache
+    replays: dict[Key, Replay] = field(default_factory=dict)
+    #: The signature of each first recording, which a second one has yet to confirm.
+    drafts: dict[Key, bytes] = field(default_factory=dict)
+    #: How many calls have finished. `RECORDINGS` of them imply a replay.
+    uses: Counter[Key] = field(default_factory=Counter)
+    #: The kinds and modes in which the step itself calls `train` or `eval`, which no replay would.
+    switching: set[Hashable] = field(default_factory=set)
+
+    def key(self, kind: Hashable, inputs: Sequence[torch.Tensor]) -> Key:
+        layouts = tuple([(each.shape, each.stride(), each.dtype) for each in inputs])
+        return Key(kind, self.guards.modes(), layouts)
 
 
 class Tracer:
@@ -31,115 +58,136 @@ class Tracer:
 
     def __init__(
         self,
-        roots: Sequence[Any],
-        context: Callable[[], Any],
-        demand: str | None,
-        compile_options: dict[str, Any] | None,
+        roots: Callable[[], Sequence[object]],
+        demand: str | None = None,
+        compile_options: dict[str, Any] | None = None,
     ) -> None:
-        #: Where the step's code starts, and what else two nets must agree on to share it.
-        self.roots, self.context = roots, context
+        #: Returns the objects from which the step's code can reach all that it depends on.
+        self.roots = roots
         #: The setting that rules out the eager engine, if any.
         self.demand = demand
         self.compile_options = compile_options
         #: Why the tracer has given up, if it has.
         self.obstacle: str | None = None
-        self.replays: dict[Key, Replay] = {}
-        self.drafts: dict[Hashable, Recording] = {}
-        self.uses: Counter[Hashable] = Counter()
-        self.watch: Watch | None = None
-        self.shelf: Shelf | None = None
-        self.unsettled: set[Hashable] = set()
-        self.wasted = 0
+        self._known: _Recordings | None = None
+        #: The steps that have changed Python state since they were last recorded.
+        self._unsettled: set[Key] = set()
+        self._wasted = 0
+        #: Whether a step has run, or failed, since the guards were last checked.
+        self._needs_check = False
         #: Keras builds losses and metrics in the first step, so recording it is only a check.
-        self.skip_next = demand is None
+        self._skip_next = demand is None
+
+    @property
+    def guards(self) -> Guards | None:
+        return None if self._known is None else self._known.guards
 
     def give_up(self, reason: str) -> None:
-        self.obstacle = reason
-        self._forget()
+        self.obstacle, self._known = reason, None
         if self.demand is not None:
             raise ValueError(
                 f"{self.demand} cannot be honoured, because the step cannot be traced: {reason}. "
                 "Leave engine and compile at their defaults to run it eagerly."
-            )
+            ) from None
 
     def check(self) -> None:
         """Forget the recordings if something that they assume has changed."""
-        if self.obstacle is None and self.watch is not None and (change := self.watch.change()):
-            self._forget()
-            self.wasted += 1
-            if self.wasted > MOST_WASTED and self.demand is None:
+        if self._known is not None and (change := self._known.guards.change()):
+            self._known = None
+            self._wasted += 1
+            if self._wasted > MOST_WASTED and self.demand is None:
                 self.give_up(f"{change} changes too often for a recording to pay")
+        self._needs_check = False
 
     def settled(self, kind: Hashable, inputs: Sequence[torch.Tensor]) -> Replay | None:
         """Return the replay for a step, once the time for recording it is over."""
-        key = _key(kind, inputs)
-        if self.uses[key] < RECORDINGS:
+        if self._needs_check:
+            self.check()
+        if (known := self._known) is None or known.uses[
+            key := known.key(kind, inputs)
+        ] < RECORDINGS:
             return None
-        self.wasted = 0
-        return self.replays[key]
+        self._wasted = 0
+        return known.replays[key]
 
     def run(self, kind: Hashable, step: Step, data: Any) -> Any:
         """Return what `step` returns on the tensors in `data`, or None without running it."""
         inputs = leaves(data)
         if (replay := self.settled(kind, inputs)) is not None:
             return replay(*inputs), replay.program.note
-        key, skip, self.skip_next = _key(kind, inputs), self.skip_next, False
-        if skip or (key not in self.uses and len(self.uses) >= MOST_SHAPES):
+        skip, self._skip_next = self._skip_next, False
+        if skip or (known := self._up_to_date()) is None:
             return None
-        if key not in self.replays:
-            self._prepare()
-        if self.shelf is None:
+        self._needs_check = True  # The model's Python may run from here on.
+        key = known.key(kind, inputs)
+        if key[:2] in known.switching or (key not in known.uses and len(known.uses) >= MOST_SHAPES):
             return None
         label = key, repr(map_arrays(lambda _: 0, data)), repr(self.compile_options)
-        self.uses[key] += 1
-        if (replay := self.replays.get(key) or self.shelf.take(label)) is None:
-            return self._record(key, label, step, inputs)
-        self.replays[key] = replay
-        return (replay(*inputs), replay.program.note) if self.compile_options is None else None
+        replay = known.replays.get(key)
+        # The user's code may read what no guard sees, so it must show that it still does the same.
+        if replay is None and not known.guards.has_user_code:
+            replay = known.cache.get(label)
+        if replay is None:
+            return self._record(known, key, label, step, inputs)
+        known.replays[key] = replay
+        known.uses[key] += 1
+        if self.compile_options is not None:
+            return None
+        self._needs_check = False
+        return replay(*inputs), replay.program.note
 
-    def _prepare(self) -> None:
+    def _up_to_date(self) -> _Recordings | None:
+        """Return the recordings for the model as it is now, or None if it cannot be traced."""
         self.check()
-        if self.obstacle is None and self.watch is None:
-            self.watch = Watch(self.roots)
-            if self.watch.obstacle is not None:
-                self.give_up(self.watch.obstacle)
+        if self._known is None and self.obstacle is None:
+            try:
+                guards = Guards(self.roots())
+            except Untraceable as reason:
+                self.give_up(str(reason))
             else:
-                self.shelf = Shelf([*self.roots, self.context()])
+                self._known = _Recordings(guards, ProgramCache(guards))
+        return self._known
 
-    def _record(self, key: Key, label: Hashable, step: Step, inputs: Sequence[Any]) -> Any:
-        assert self.watch is not None and self.shelf is not None
+    def _record(
+        self, known: _Recordings, key: Key, label: Hashable, step: Step, inputs: Sequence[Any]
+    ) -> tuple[list[torch.Tensor], Any]:
         generators = generator_states()
         outputs, note, recording = record(step, inputs)
-        if change := self.watch.change():
+        if change := known.guards.change():
+            self._known = None
             # A first call may fill a cache or build a metric. A second change is a counter.
-            if key in self.unsettled:
+            if key in self._unsettled:
                 self.give_up(f"it changes {change} on every step")
-            self.unsettled.add(key)
-            self._forget()
+            self._unsettled.add(key)
         elif recording.obstacle is not None:
             self.give_up(recording.obstacle)
         elif generator_states() != generators:
             self.give_up("it draws random numbers from NumPy or Python")
-        elif (draft := self.drafts.pop(key, None)) is None and not self._is_proven(key[0]):
-            self.drafts[key] = recording
-        elif draft is None or same_computation(draft, recording):
-            self.replays[key] = assemble(recording, note, self.compile_options)
-            self.shelf.put(label, self.replays[key])
-            self.unsettled.discard(key)
+        elif any(id(each) not in known.cache.positions for each in recording.variables()):
+            self.give_up("it reads a tensor that is no attribute, closure variable or global")
+        elif (modes := known.guards.modes()) != key.modes:
+            known.switching.add(key[:2])
+            if (key.kind, modes) in known.switching:
+                self.give_up("it switches a layer between train and eval on every step")
         else:
-            self.give_up("two steps on batches of one shape ran different computations")
+            self._keep(known, key, label, recording, note)
         return outputs, note
 
-    def _is_proven(self, kind: Hashable) -> bool:
-        """Tell whether this code has repeated itself, on batches of any shape."""
-        return any(key[0] == kind for key in self.replays)
-
-    def _forget(self) -> None:
-        self.replays.clear()
-        self.drafts.clear()
-        self.uses.clear()
-        self.watch = self.shelf = None
-
-
-def _key(kind: Hashable, inputs: Sequence[torch.Tensor]) -> Key:
-    return kind, *[(each.shape, each.stride(), each.dtype) for each in inputs]
+    def _keep(
+        self, known: _Recordings, key: Key, label: Hashable, recording: Recording, note: Any
+    ) -> None:
+        """Make a replay of a recording if something confirms it, or else keep it as a draft."""
+        signature = signature_of(recording, known.cache.positions)
+        if known.drafts.get(key, signature) != signature:
+            return self.give_up("two steps on batches of one shape ran different computations")
+        replay = known.cache.get(label, signature)
+        has_repeated = key in known.drafts or any(each[:2] == key[:2] for each in known.replays)
+        if replay is None and has_repeated:
+            replay = assemble(recording, note, self.compile_options)
+            known.cache.put(label, replay, signature)
+        if replay is None:
+            known.drafts[key] = signature
+        else:
+            known.replays[key] = replay
+            self._unsettled.discard(key)
+        known.uses[key] += 1

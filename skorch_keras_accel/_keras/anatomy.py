@@ -12,7 +12,7 @@ from typing import Any
 import keras
 
 from .._compat import keras as keras_compat
-from .reach import map_container, own_attributes
+from .object_graph import map_container, own_attributes
 
 PART = "__part__"
 

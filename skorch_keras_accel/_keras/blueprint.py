@@ -2,7 +2,6 @@
 
 import copy
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial, reduce
@@ -17,14 +16,11 @@ from .._compat import keras as keras_compat
 from .._state.fingerprint import is_installed
 from . import probe, settings
 from .anatomy import Assembler, dissected
-from .reach import home, is_library, walk
+from .object_graph import home, is_library, walk
 
 #: A build function or Model subclass, and the arguments that it was called with.
 Recipe = tuple[Callable[..., Any], dict[str, Any]]
 Blueprint = dict[str, Any]
-
-#: Held while a model's layers and lambdas are marked for serializing.
-_marking = threading.RLock()
 
 
 class ByValue:
@@ -118,10 +114,10 @@ def _from_config(
     """With `freeze`, custom layers are taken apart instead of being asked for their config."""
     layers = keras_compat.all_layers(model) if freeze else []
     opaque = [each for each in layers if not is_library(each) and not probe.declared_inputs(each)]
-    reached = (obj for _, obj, _, _ in walk([model], code=False))
+    reached = (obj for _, obj, _ in walk([model], code=False))
     custom = [each for each in reached if isinstance(each, type | FunctionType)]
     custom = [each for each in custom if not home(each).startswith("keras.")]
-    with _marking, _named_lambdas(custom), dissected(opaque, freeze or id) as parts:
+    with _named_lambdas(custom), dissected(opaque, freeze or id) as parts:
         objects = {keras.saving.get_registered_name(each): each for each in custom}
         with keras_compat.ObjectSharingScope():
             config = keras.saving.serialize_keras_object(keras_compat.uncompiled_view(model))
@@ -133,7 +129,7 @@ def _from_config(
     written = [
         each for each in objects.values() if not (isinstance(each, type) and is_installed(each))
     ]
-    if any(id(obj) in own for _, obj, _, _ in walk(written)):
+    if any(id(obj) in own for _, obj, _ in walk(written)):
         raise ValueError("one of its functions refers to the model's own variables")
     stored = {name: ByValue.if_needed(obj) for name, obj in objects.items()}
     if not by_value and any(isinstance(obj, ByValue) for obj in stored.values()):

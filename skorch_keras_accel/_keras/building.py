@@ -10,8 +10,8 @@ import torch
 
 from .._compat import keras as keras_compat
 from .blueprint import Recipe
+from .object_graph import walk
 from .offload import is_offloaded
-from .reach import walk
 from .storage import duplicate
 
 SHAPE_NAMES = ("input_shape", "n_features_in", "n_outputs", "n_classes")
@@ -83,7 +83,7 @@ def _weights_in_reach(builder: Callable[..., Any], arguments: dict[str, Any]) ->
     """Return the ids of existing layers and trainable variables that a builder could reuse."""
     return {
         id(obj)
-        for _, obj, _, _ in islice(walk([builder, arguments]), NEAREST_OBJECTS)
+        for _, obj, _ in islice(walk([builder, arguments]), NEAREST_OBJECTS)
         if isinstance(obj, keras.Layer) or (isinstance(obj, keras.Variable) and obj.trainable)
     }
 

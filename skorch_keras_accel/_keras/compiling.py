@@ -9,6 +9,7 @@ import keras
 import torch
 
 from .._compat import keras as keras_compat
+from .optimizer import unwrapped
 from .storage import duplicate, freeze, thaw
 
 
@@ -88,13 +89,22 @@ def check_rate(rate: Any) -> Any:
 
 def make_optimizer(optimizer: Any, params: dict[str, Any], model: Any) -> Any:
     """Return a new Keras optimizer from a name, class or instance, with `params` applied."""
-    if "lr" in params:
-        params = {"learning_rate": params.pop("lr"), **params}
+    if "param_groups" in params:
+        raise ValueError(
+            "optimizer__param_groups needs a torch optimizer. With Keras's, give each group of "
+            "weights its own optimizer in a keras.optimizers.MultiOptimizer."
+        )
     if "learning_rate" in params:
         params["learning_rate"] = check_rate(params["learning_rate"])
     if isinstance(optimizer, str):
         optimizer = type(keras.optimizers.get(optimizer))
     if isinstance(optimizer, keras.optimizers.Optimizer):
+        if params and keras_compat.is_multi(unwrapped(optimizer)):
+            name = next(iter(params))
+            raise ValueError(
+                f"{'lr' if name == 'learning_rate' else f'optimizer__{name}'} cannot be applied to "
+                "a MultiOptimizer. Set it on each of the optimizers in it."
+            )
         stored = freeze(optimizer, model)
         stored["config"].get("inner_optimizer", stored)["config"].update(params)
         return thaw(stored, model)
@@ -104,7 +114,7 @@ def make_optimizer(optimizer: Any, params: dict[str, Any], model: Any) -> Any:
             "optimizer must be a Keras optimizer's name, class or instance, or a torch optimizer "
             f"class, got {optimizer!r}."
         )
-    return made
+    return duplicate(made, model) if keras_compat.is_multi(made) else made
 
 
 def make_metrics(metrics: Any) -> Any:

@@ -11,6 +11,7 @@ import torch
 
 from .._compat import keras as keras_compat
 from .._compat import torch as torch_compat
+from .._finite import are_moderate
 from .variables import apply_constraints
 
 Tensors = list[torch.Tensor]
@@ -53,6 +54,15 @@ class FusedUpdate:
         clips = optimizer.clipnorm or optimizer.clipvalue or optimizer.global_clipnorm
         constrains = any(variable.constraint is not None for variable in self.variables)
         return not (clips or constrains or callable(keras_compat.learning_rate_source(optimizer)))
+
+    def is_bounded(self) -> bool:
+        """Tell whether the update is sure to turn a moderate gradient into finite weights."""
+        optimizer = self.optimizer
+        if not self.applies() or any(each.constraint is not None for each in self.variables):
+            return False
+        momenta = [getattr(optimizer, name, 0) for name in ("beta_1", "beta_2", "rho", "momentum")]
+        decay, epsilon = optimizer.weight_decay or 0, getattr(optimizer, "epsilon", 1.0)
+        return are_moderate(self.rate(), decay, epsilon, momenta, self.params[0].dtype)
 
     @contextmanager
     def series(self) -> Iterator[Callable[[Tensors], None]]:

@@ -1,6 +1,7 @@
 """A model's Keras optimizer, presented as the torch optimizer that skorch expects."""
 
 from collections.abc import Callable, Iterable
+from itertools import compress
 from typing import Any
 
 import keras
@@ -49,6 +50,19 @@ def load_optimizer_state(optimizer: Any, model: Any, state: dict[str, Any]) -> N
         ensure_built(optimizer, model, chosen)
     targets = [variable.value for variable in optimizer.variables]
     variables_.assign(targets, state["values"], "optimizer")
+
+
+def _apply(optimizer: Any, gradients: list[Any], variables: list[Any]) -> None:
+    if keras_compat.is_multi(optimizer):  # Its own `apply` needs a gradient for every variable.
+        parts = [keras_compat.part_for(optimizer, each) for each in variables]
+        for part in dict.fromkeys(parts):
+            chosen = [each is part for each in parts]
+            _apply(part, list(compress(gradients, chosen)), list(compress(variables, chosen)))
+        optimizer.iterations.assign_add(1)
+        return
+    if factor := optimizer.loss_scale_factor:  # `apply` divides by it.
+        gradients = [gradient * factor for gradient in gradients]
+    optimizer.apply(gradients, variables)
 
 
 class _Group(dict[str, Any]):
@@ -105,9 +119,7 @@ class KerasOptimizer(torch.optim.Optimizer):
         # The base constructor would wrap `step` in profiler hooks that cost as much as the update.
         self.model, self.optimizer = model, model.optimizer
         self.inner = unwrapped(self.optimizer)
-        self.group = _Group(self.inner, [])
-        self.param_groups = [self.group]
-        self.defaults = {key: self.group[key] for key in self.group.forwarded}
+        self.param_groups: list[Any] = []
         self.state = {}  # type: ignore[assignment]
         self.fuse = False
         self.track(list(variables_.learnable(model).values()))
@@ -115,31 +127,47 @@ class KerasOptimizer(torch.optim.Optimizer):
     def track(self, variables: list[Any]) -> None:
         """Set the variables to update whenever they have a gradient."""
         self.variables = variables
-        self.params = self.group["params"] = [variable.value for variable in variables]
+        self.params = [variable.value for variable in variables]
+        by_part: dict[Any, list[torch.Tensor]] = {self.inner: self.params}
+        if keras_compat.is_multi(self.inner):  # Each of its optimizers is a parameter group.
+            ensure_built(self.optimizer, self.model, [each for each in variables if each.trainable])
+            by_part = {part: [] for part in self.inner.optimizers}
+            for variable in variables:
+                by_part.get(keras_compat.part_for(self.inner, variable), []).append(variable.value)
+        known = {group.optimizer: group for group in self.param_groups}
+        self.param_groups = [known.get(part) or _Group(part, []) for part in by_part]
+        for group, params in zip(self.param_groups, by_part.values(), strict=True):
+            group["params"] = params
+        self.defaults = {key: self.param_groups[0][key] for key in self.param_groups[0].forwarded}
         self._active: list[bool] = []
         self._fused: FusedUpdate | None = None
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None if closure is None else closure()
-        gradients = [param.grad for param in self.params]
-        active = [gradient is not None for gradient in gradients]
-        present = [gradient for gradient in gradients if gradient is not None]
-        if not present:
+        if (update := self.prepare()) is None:
             return loss
+        gradients = [param.grad for param in update.params]
+        with torch.no_grad():
+            if self.fuse and update.applies():
+                update(gradients)
+            else:
+                _apply(self.inner, gradients, update.variables)
+        return loss
+
+    def prepare(self) -> FusedUpdate | None:
+        """Build the state for the weights that have a gradient, and return their update."""
+        active = [param.grad is not None for param in self.params]
+        if not any(active):
+            return None
         if self._fused is None or active != self._active:
-            variables = [
-                v for v, is_active in zip(self.variables, active, strict=True) if is_active
-            ]
+            variables = list(compress(self.variables, active))
             ensure_built(self.optimizer, self.model, variables)
             self._active, self._fused = active, FusedUpdate(self.inner, variables)
-        with torch.no_grad():
-            if self.fuse and self._fused.applies():
-                self._fused(present)
-            else:
-                if factor := self.inner.loss_scale_factor:  # `apply` divides by it.
-                    present = [gradient * factor for gradient in present]
-                self.inner.apply(present, self._fused.variables)
-        return loss
+        return self._fused
+
+    def is_bounded(self) -> bool:
+        """Tell whether `step` is sure to turn a moderate gradient into a finite update."""
+        return (update := self.prepare()) is None or update.is_bounded()
 
     def fused(self, params: list[torch.Tensor]) -> FusedUpdate | None:
         """Return the fused update that `step` would make on the gradients of just these."""
@@ -153,15 +181,19 @@ class KerasOptimizer(torch.optim.Optimizer):
             param.grad = None
 
     def state_dict(self) -> dict[str, Any]:
-        numbers = {k: v for k, v in vars(self.inner).items() if type(v) is float and k[0] != "_"}
+        settings = [
+            {k: v for k, v in vars(group.optimizer).items() if type(v) is float and k[0] != "_"}
+            for group in self.param_groups
+        ]
         state = optimizer_state(self.optimizer, self.model)
-        return {**state, "group": self.group.extras(), "settings": numbers}
+        return {**state, "group": self.extras(), "settings": self._stored(settings)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         load_optimizer_state(self.optimizer, self.model, state_dict)
-        for name, value in state_dict["settings"].items():
-            if hasattr(self.inner, name):
-                setattr(self.inner, name, value)
+        for group, settings in self._by_group(state_dict["settings"]):
+            for name, value in settings.items():
+                if hasattr(group.optimizer, name):
+                    setattr(group.optimizer, name, value)
         self.load_extras(state_dict["group"])
         self._fused = None
 
@@ -178,8 +210,23 @@ class KerasOptimizer(torch.optim.Optimizer):
         if len(ours) == len(theirs):  # Else a setting, such as momentum, makes it another kind.
             variables_.assign(ours, theirs, "optimizer")
 
-    def load_extras(self, extras: dict[str, Any]) -> None:
-        self.group.update(extras, params=self.params)
+    def extras(self) -> Any:
+        """Return what schedulers have noted in the parameter groups."""
+        return self._stored([group.extras() for group in self.param_groups])
+
+    def load_extras(self, extras: Any) -> None:
+        for group, noted in self._by_group(extras):
+            group.update(noted, params=group["params"])
+
+    def _stored(self, by_group: list[dict[str, Any]]) -> Any:
+        """A `MultiOptimizer` stores a list with a dict for each group, any other just its dict."""
+        return by_group if keras_compat.is_multi(self.inner) else by_group[0]
+
+    def _by_group(self, stored: Any) -> Iterable[tuple[_Group, dict[str, Any]]]:
+        return zip(
+            self.param_groups, stored if isinstance(stored, list) else [stored], strict=False
+        )
 
     def __repr__(self) -> str:
-        return f"KerasOptimizer({type(self.inner).__name__}, lr={self.group['lr']:g})"
+        rates = ", ".join(f"lr={group['lr']:g}" for group in self.param_groups)
+        return f"KerasOptimizer({type(self.inner).__name__}, {rates})"

@@ -25,6 +25,17 @@ def declared_inputs(model: Any) -> list[Any]:
     return getattr(model, "inputs", None) or []
 
 
+def declared_dtypes(model: Any) -> dict[str | int | None, str]:
+    """Return the dtype of each declared input by name and by position; by None if it is alone."""
+    declared = declared_inputs(model)
+    dtypes: dict[Any, str] = {key: x.dtype for i, x in enumerate(declared) for key in (i, x.name)}
+    if len(declared) == 1:
+        dtypes[None] = declared[0].dtype
+    if declared and hasattr(model, "output_names") and isinstance(model.input, dict):
+        dtypes |= {key: getattr(each, "dtype", "") for key, each in model.input.items()}
+    return dtypes
+
+
 def describe_declared(model: Any) -> Any:
     """Describe the input that a model declares or was built on; None if that is not known."""
     if not (declared := declared_inputs(model)):
@@ -76,10 +87,14 @@ def masks(y_pred: Any) -> list[Any]:
     return [mask for mask in found if mask is not None]
 
 
+def float_variables(model: Any) -> list[Any]:
+    """Return the floating-point variables of a model, less those that are sharded."""
+    at_home = (each for each in model.variables if keras_compat.source_of(each) is None)
+    return [variable for variable in at_home if variable.value.is_floating_point()]
+
+
 def trial(model: Any, x: Any, **kwargs: Any) -> Any:
     """Return the output, with a gradient to follow, and discard all that the call assigns."""
-    at_home = (each for each in model.variables if keras_compat.source_of(each) is None)
-    floats = [variable for variable in at_home if variable.value.is_floating_point()]
-    mapping = [(variable, variable.value.detach().requires_grad_()) for variable in floats]
+    mapping = [(each, each.value.detach().requires_grad_()) for each in float_variables(model)]
     with torch.enable_grad(), keras.StatelessScope(mapping):
         return call(model, x, training=False, **kwargs)

@@ -6,7 +6,7 @@ from typing import Any
 import keras
 
 from .._compat import keras as keras_compat
-from .reach import home
+from .object_graph import home
 
 #: Activations that one call may hold.
 MOST_VALUES = 2**21

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 
 from .._compat import keras as keras_compat
-from .reach import is_library, own_attributes
+from .object_graph import is_library, own_attributes
 
 
 def visible_layers(layer: Any) -> Iterator[Any]:

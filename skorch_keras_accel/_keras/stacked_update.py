@@ -50,11 +50,10 @@ class StackedUpdate:
         for joint, operands, rate, count in self.calls:
             joint.apply(operands, rate, count + self.steps)
 
-    def write_back(self, chosen: Sequence[int]) -> None:
-        """Give some of the nets their optimizers' new state."""
-        for index in chosen:
-            member = self.members[index]
-            for name, slot in self.states[index].items():
+    def write_back(self) -> None:
+        """Give the nets their optimizers' new state."""
+        for member, state in zip(self.members, self.states, strict=True):
+            for name, slot in state.items():
                 torch_compat.foreach_copy_(member.slots[name], slot)
             member.advance(self.steps)
 

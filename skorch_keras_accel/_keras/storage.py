@@ -26,8 +26,8 @@ from .._compat import keras as keras_compat
 from .._random import seeded
 from . import blueprint, variables
 from .blueprint import ByValue, Recipe
+from .object_graph import ATOMS, COLLECTIONS, contents, home, map_container, own_attributes, walk
 from .optimizer import load_optimizer_state, optimizer_state
-from .reach import ATOMS, CONTAINERS, contents, home, map_container, own_attributes, parts, walk
 
 TAG = "__keras__"
 COMPONENTS = {
@@ -44,6 +44,8 @@ def freeze(value: Any, model: Any = None) -> Any:
     if isinstance(value, keras.Variable):
         described = {"trainable": value.trainable, "dtype": value.dtype, "name": value.name}
         return {TAG: "variable", "value": value.value.detach().cpu(), **described}
+    if type(value) is keras.optimizers.OptimizerMap:
+        return _freeze_optimizer_map(value.default_optimizer, dict(value), model)
     if isinstance(value, keras.optimizers.Optimizer):
         return _freeze_optimizer(value, model)
     if isinstance(value, keras.losses.Loss | keras.metrics.Metric):
@@ -68,6 +70,10 @@ def thaw(value: Any, model: Any = None) -> Any:
         return keras.Variable(value["value"].clone(), **described)
     if kind == "optimizer":
         return _thaw_optimizer(value, model)
+    if kind == "optimizer map":
+        parts = thaw(value["optimizers"], model)
+        rules = {pattern: parts[index] for pattern, index in value["rules"].items()}
+        return keras.optimizers.OptimizerMap(parts[0], rules)
     if kind == "distribution":
         return _thaw_distribution(value)
     if kind == "component":
@@ -177,7 +183,7 @@ def _model_patches(model: Any, twin: Any) -> dict[int, dict[str, Any]]:
     for original, other in zip(originals, copies, strict=True):
         differences = _differences(original, other)
         plain = [each for each in differences.values() if not isinstance(each, keras.Optimizer)]
-        if any(id(obj) in own for _, obj, _, _ in walk(plain)):
+        if any(id(obj) in own for _, obj, _ in walk(plain)):
             raise ValueError(f"{original.name!r} refers to other layers in {sorted(differences)}")
         if differences:
             patches[positions[id(other)]] = freeze(differences, model)
@@ -220,7 +226,7 @@ def _same(a: Any, b: Any, seen: set[int]) -> bool:
         return False
     if isinstance(a, keras.metrics.Metric | keras.random.SeedGenerator | torch.nn.Module):
         return True
-    if isinstance(a, ATOMS):
+    if isinstance(a, (*ATOMS, slice)):
         return bool(a == b)
     if isinstance(a, np.ndarray):
         return np.array_equal(a, b)
@@ -230,9 +236,9 @@ def _same(a: Any, b: Any, seen: set[int]) -> bool:
         return False
     if isinstance(a, type) and a.__qualname__ != b.__qualname__:
         return False
-    ours, theirs = contents(a, parts(a)), contents(b, parts(b))
-    if not ours and not isinstance(a, (dict, FunctionType, *CONTAINERS)):
-        return parts(a) == parts(b) == {}
+    ours, theirs = dict(contents(a)), dict(contents(b))
+    if not ours and not isinstance(a, (dict, FunctionType, *COLLECTIONS)):
+        return not theirs and getattr(a, "__dict__", None) == {}
     seen = seen | {id(a)}
     return ours.keys() == theirs.keys() and all(_same(ours[k], theirs[k], seen) for k in ours)
 
@@ -270,6 +276,9 @@ def _freeze_optimizer(optimizer: Any, model: Any) -> dict[str, Any]:
     if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
         names = ("inner_optimizer", "initial_scale", "dynamic_growth_steps", "name")
         config = {name: getattr(optimizer, name) for name in names}
+    elif keras_compat.is_multi(optimizer):
+        config = {"loss_scale_factor": optimizer.loss_scale_factor, "name": optimizer.name}
+        config["optimizer_map"] = _explicit_map(optimizer, model)
     else:
         config = keras_compat.optimizer_config(optimizer)
     excluded, pattern = keras_compat.decay_exclusions(optimizer)
@@ -289,6 +298,28 @@ def _freeze_optimizer(optimizer: Any, model: Any) -> dict[str, Any]:
         "excluded_positions": positions,
         "excluded_pattern": pattern,
     }
+
+
+def _explicit_map(multi: Any, model: Any) -> Any:
+    """Write out what a function chooses for each weight, so that its optimizers can be copied."""
+    given = keras_compat.optimizer_map(multi)
+    if model is None or type(given) is keras.optimizers.OptimizerMap:
+        return given
+    rules: dict[str, Any] = {}
+    for variable in variables.learnable(model).values():
+        part = keras_compat.part_for(multi, variable)
+        if rules.setdefault(variable.path, part) is not part:
+            raise ValueError(
+                f"The MultiOptimizer has different optimizers for two weights with the path "
+                f"{variable.path!r}. Give their layers different names."
+            )
+    return keras.optimizers.OptimizerMap(next(iter(rules.values())), rules)
+
+
+def _freeze_optimizer_map(default: Any, rules: dict[str, Any], model: Any) -> dict[str, Any]:
+    parts = list(dict.fromkeys([default, *rules.values()]))  # Several rules may share one.
+    positions = {pattern: parts.index(part) for pattern, part in rules.items()}
+    return {TAG: "optimizer map", "optimizers": freeze(parts, model), "rules": positions}
 
 
 def _thaw_optimizer(stored: dict[str, Any], model: Any) -> Any:

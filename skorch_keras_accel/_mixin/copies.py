@@ -6,8 +6,10 @@ from typing import Any, Self
 
 import torch
 from skorch.callbacks import EpochScoring
+from skorch.history import History
 from skorch.utils import get_map_location
 
+from .._copying import DetachingCopies
 from .._random import CPU
 from .._runtime import make_scaler
 from .._state import FORMAT_VERSION, check_version
@@ -18,6 +20,8 @@ TRANSIENT = (
     "_runtime",
     "_engine",
     "_own_logs",
+    "_weighed",
+    "_input_dtypes",
     "_placed_on",
     "_defaults",
     "forward_iter",
@@ -41,7 +45,9 @@ class Copies(Settings):
         # One deep copy keeps every tie, such as an optimizer's to its weights, and leaves
         # functions and classes to the caller's pickler. Its memo holds our substitutions.
         memo = {id(old): new for old, new in self._substitutes()}
-        return copy.deepcopy(self._pack(state), memo)
+        packed = self._pack(state)
+        with DetachingCopies():
+            return copy.deepcopy(packed, memo)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = {"num_processes": None, **state}
@@ -60,9 +66,17 @@ class Copies(Settings):
         return twin
 
     def __sklearn_clone__(self) -> Self:
-        twin = super().__sklearn_clone__()
+        with DetachingCopies():
+            twin = super().__sklearn_clone__()
         if self._inherited:
             twin._inherited = self._inherited
+        return self._with_like_history(twin)
+
+    def _with_like_history(self, twin: Self) -> Self:
+        """Give a clone an empty history of the class that the user has chosen, if they have."""
+        if isinstance(self.history_, History) and type(self.history_) is not History:
+            twin.history_ = copy.copy(self.history_)
+            list.clear(twin.history_)
         return twin
 
     def _pack(self, state: dict[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """The epochs of a fit: batches, callbacks, history, and the ways that a fit ends."""
 
-import dis
 import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -11,14 +10,12 @@ from skorch import NeuralNet
 from skorch.callbacks import LRScheduler, PrintLog
 from skorch.history import History
 
-from .._accumulation import n_rows, windows
-from .._random import Stream, own_turn, seed_all, seeded
+from .._accumulation import Window, n_rows, windows
+from .._checks import check_count
+from .._interrupts import is_from_signal
+from .._random import Stream, own_turn, seed_all, seeded, share_turn
 from .._runtime import Runtime, Step
-from .updates import Updates
-
-
-class DivergenceError(ValueError):
-    """The loss or the weights are no longer finite."""
+from .updates import DivergenceError, Updates
 
 
 class Loop(Updates):
@@ -31,8 +28,12 @@ class Loop(Updates):
         with self._training() as runtime, self._noting_ctrl_c():
             # Again, since a resumed fit has just taken over the earlier run's seed.
             seed_all(self._seed(), Stream.SPLIT, device=runtime.device)
-            epochs = (self.max_epochs if epochs is None else epochs) - runtime.resumed_epochs
-            return super().fit_loop(X, y, epochs, **fit_params)
+            runtime.epochs = self._epochs(epochs)
+            return super().fit_loop(X, y, runtime.epochs - runtime.resumed_epochs, **fit_params)
+
+    def _epochs(self, given: int | None) -> int:
+        """Return how many epochs a fit has, whose `epochs` argument overrides `max_epochs`."""
+        return self.max_epochs if given is None else check_count("epochs", given, 0)
 
     def run_single_epoch(
         self,
@@ -46,6 +47,7 @@ class Loop(Updates):
         if iterator is None:
             return
         runtime = self._current_runtime()
+        runtime.guard = None  # Callbacks may have changed the modules since the last pass.
         losses = self._run_batches(iterator, training, prefix, step_fn, fit_params)
         self.history.record(prefix + "_batch_count", len(losses))
         if training and not runtime.stopping:
@@ -65,25 +67,33 @@ class Loop(Updates):
         losses = []
         size = runtime.accumulation if training else 1
         for window in windows(iterator, size, self._loss_divisor):
-            runtime.window = window
             for position, batch in enumerate(window.batches):
-                window.position = position
                 self.notify("on_batch_begin", batch=batch, training=training)
-                # Another step method may update weights between two forward passes.
-                with nullcontext() if own_step else runtime.autocast(cache_enabled=False):
-                    step = step_fn(batch, **fit_params)
-                losses.append(step["loss"].item())
-                self._record_batch(prefix, losses[-1], n_rows(batch))
+                window.position, runtime.window, symptom = position, window, None
+                try:
+                    # Another step method may update weights between two forward passes.
+                    with nullcontext() if own_step else runtime.autocast(cache_enabled=False):
+                        if training:
+                            result = self._guarded_step(
+                                runtime, step_fn, batch, fit_params, own_step
+                            )
+                            step, loss, symptom = result
+                        else:
+                            step = step_fn(batch, **fit_params)
+                            loss = step["loss"].item()
+                finally:
+                    runtime.window = None
+                losses.append(loss)
+                self._record_batch(prefix, loss, n_rows(batch))
                 if training:
                     runtime.n_updates += runtime.updated
                 self.notify("on_batch_end", batch=batch, training=training, **step)
                 if training and runtime.stopping:
                     break
                 if training:
-                    self._check_step(runtime, losses[-1])
+                    self._check_step(runtime, window, symptom)
             if training and runtime.stopping:
                 break
-        runtime.window = None
         return losses
 
     def notify(self, method_name: str, **cb_kwargs: Any) -> None:
@@ -93,7 +103,9 @@ class Loop(Updates):
             self._seed_epoch(len(self.history), self._runtime.device)
         getattr(self, method_name)(self, **cb_kwargs)
         for _, callback in self._callbacks_for(method_name):
+            share_turn()
             getattr(callback, method_name)(self, **cb_kwargs)
+        share_turn()
 
     def _callbacks_for(self, method_name: str) -> list[Any]:
         callbacks = self.callbacks_
@@ -133,19 +145,17 @@ class Loop(Updates):
             history.record_batch(prefix + "_loss", loss)
             history.record_batch(prefix + "_batch_size", size)
 
-    def _check_step(self, runtime: Runtime, loss: float) -> None:
-        assert runtime.window is not None
+    def _check_step(self, runtime: Runtime, window: Window, symptom: str | None) -> None:
         needs_our_step = runtime.scaler or runtime.accumulation > 1 or runtime.group
-        if needs_our_step and not runtime.window.losses:
+        if needs_our_step and not window.losses:
             raise ValueError(
                 f"{type(self).__name__}.train_step steps the optimizers itself, so it cannot be "
                 "combined with gradient_accumulation_steps, a GradScaler (mixed_precision='fp16') "
                 "or several processes. Override train_step_single instead, or call "
                 "super().train_step."
             )
-        # A batch with nothing to count, such as only ignored labels, has a mean of 0 / 0.
-        if not math.isfinite(loss) and runtime.scaler is None and runtime.window.share:
-            raise self._divergence(f"The training loss became {loss}")
+        if symptom is not None:
+            raise self._divergence(symptom)
 
     def _check_epoch(self, losses: list[float]) -> None:
         if not losses:
@@ -155,13 +165,6 @@ class Loop(Updates):
             )
         if not any(map(math.isfinite, losses)):
             raise self._divergence("No batch had a finite training loss")
-
-    def _divergence(self, symptom: str) -> ValueError:
-        return DivergenceError(
-            f"{symptom} in epoch {len(self.history)}. Likely causes: a learning rate that is too "
-            "high, unscaled features or targets, or an overflow in fp16. Lower lr, scale the "
-            "data, or clip the gradients."
-        )
 
     def _training(self) -> AbstractContextManager[Runtime]:
         """Hold the runtime and the seeded generators of a fit, unless a caller already does."""
@@ -200,7 +203,7 @@ class Loop(Updates):
         except KeyboardInterrupt as interrupt:
             # skorch swallows it. That suits a callback's request to stop, but Ctrl-C must also
             # end the search or pipeline around this fit.
-            if not _raised_by_statement(interrupt):
+            if is_from_signal(interrupt):
                 self._current_runtime().interrupt = interrupt
             raise
 
@@ -227,12 +230,3 @@ class Loop(Updates):
                 if isinstance(self.history_, list):
                     self.history_[:] = epochs
             raise
-
-
-def _raised_by_statement(error: BaseException) -> bool:
-    """Tell `raise KeyboardInterrupt` from a signal, which strikes at any other instruction."""
-    entry = error.__traceback__
-    assert entry is not None
-    while entry.tb_next is not None:
-        entry = entry.tb_next
-    return entry.tb_frame.f_code.co_code[entry.tb_lasti] == dis.opmap["RAISE_VARARGS"]

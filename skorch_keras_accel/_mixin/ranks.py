@@ -92,7 +92,9 @@ class Ranks(Loop):
         plain = {name: value for name, value in params if isinstance(value, int | float | str)}
         settings = {name: plain[name] for name in sorted(plain.keys() - PER_PROCESS)}
         _agree(runtime.group, "parameters", settings)
-        _agree(runtime.group, "data", fingerprint(runtime.data, self._hashable))
+        _agree(
+            runtime.group, "data", fingerprint(runtime.data, self._hashable, follow_hidden=False)
+        )
 
     def _hashable(self, value: Any) -> Any:
         """Return what stands for a value in a hash of the net's settings or data."""

@@ -2,18 +2,20 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, Self
 
 import torch
 from skorch.callbacks import LRScheduler
 
+from .._compat.torch import tree_map_only
 from .._random import CPU
 from .._runtime import Runtime, make_scaler
 from .._state import FORMAT_VERSION, callbacks, check_version
 from .._state.files import PathLike, read_state, replacing, write_state
 from .._state.plain import from_plain, plain_items, to_plain
+from ..callbacks._whole_files import with_whole_files
 from ..callbacks.ema import EMA
 from .ranks import Ranks
 
@@ -29,6 +31,8 @@ class Saving(Ranks):
 
     #: The state that callbacks get back after `on_train_begin`, which resets them.
     _carried: dict[str, Any] = {}  # noqa: RUF012
+    #: While `load_params` runs: puts back the parts that it has begun to load.
+    _undo_loading: ExitStack | None = None
 
     def state_dict(self) -> dict[str, Any]:
         """Return a copy of the training state, as numbers, strings, containers and CPU tensors."""
@@ -59,16 +63,17 @@ class Saving(Ranks):
             )
         check_version(state["version"])
         with self._undone_if_refused():
-            self._prepare_for(state)
-            self._check_layout(state["layout"])
-            backup = self.state_dict()
             try:
-                self._restore(state)
-            except BaseException as error:
-                self._restore(backup)
-                if not isinstance(error, RuntimeError):
-                    raise
+                self._prepare_for(state)
+                self._check_layout(state["layout"])
+                with self._restored_on_error(self.state_dict(), self._restore):
+                    self._restore(state)
+            except RuntimeError as error:
                 raise ValueError(f"The stored state does not fit this net. {error}") from error
+            except (KeyError, json.JSONDecodeError) as error:
+                raise ValueError(
+                    f"The stored state is incomplete or damaged: {error!r}."
+                ) from error
         return self
 
     def save_state(self, path: PathLike) -> None:
@@ -78,6 +83,15 @@ class Saving(Ranks):
     def load_state(self, path: PathLike) -> Self:
         """Read a file from `save_state`, which runs no code. The net need not be fitted."""
         return self.load_state_dict(read_state(path))
+
+    @staticmethod
+    @contextmanager
+    def _restored_on_error(backup: Any, restore: Callable[[Any], None]) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            restore(backup)
+            raise
 
     def _prepare_for(self, state: dict[str, Any]) -> None:
         if not self.initialized_:
@@ -155,6 +169,8 @@ class Saving(Ranks):
 
     def _callbacks_for(self, method_name: str) -> list[Any]:
         found = super()._callbacks_for(method_name)
+        if method_name in ("on_epoch_end", "on_train_end"):
+            return [(name, with_whole_files(callback)) for name, callback in found]
         if method_name != "on_train_begin":
             return found
         return [(n, _Rescheduling(n, cb) if isinstance(cb, LRScheduler) else cb) for n, cb in found]
@@ -204,18 +220,38 @@ class Saving(Ranks):
             super().save_params(**files, use_safetensors=use_safetensors)
 
     def load_params(self, *args: Any, **kwargs: Any) -> None:
-        """Load parameters as skorch does, keeping `device=None`."""
+        """Load parameters as skorch does. If any file fails, the net stays as it was."""
         device, history = self.device, self.history_
-        self.device = device or "cpu"
-        try:
-            super().load_params(*args, **kwargs)
-        finally:
-            if device is None:
-                self.device = None
+        with self._undone_if_refused(), ExitStack() as self._undo_loading:
+            self.device = device or "cpu"
+            try:
+                super().load_params(*args, **kwargs)
+            except (json.JSONDecodeError, UnicodeDecodeError, EOFError) as error:
+                raise ValueError(
+                    f"One of the files is cut short, damaged, or not from save_params: {error!r}."
+                ) from error
+            self._undo_loading.pop_all()
+        del self._undo_loading
+        if device is None:
+            self.device = None
         if self._runtime is None:
             self._placed_on = None
         if self.history_ is not history:
             self._forget_schedules()
+
+    def _get_module(self, name: str, msg: str) -> Any:
+        """Return what `save_params` and `load_params` take the state of."""
+        is_ours = self.initialized_ and name[:-1] in self._part_names()
+        part = self._stateful(name[:-1]) if is_ours else None
+        part = super()._get_module(name, msg) if part is None else part
+        if self._undo_loading is not None:
+            backup = tree_map_only(torch.Tensor, _copied, part.state_dict())
+            self._undo_loading.callback(part.load_state_dict, backup)
+        return part
+
+    def _stateful(self, name: str) -> Any:
+        """Return what stands for a part in skorch's files, if that is not the part itself."""
+        return None
 
     def _forget_schedules(self) -> None:
         """Leave it to skorch to place each schedule, after a change of history or optimizer."""
@@ -238,6 +274,10 @@ class _Rescheduling:
         for group, values in zip(groups, before, strict=True):
             for key, value in values.items():
                 group[key] = value
+
+
+def _copied(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if torch.nn.parameter.is_lazy(tensor) else tensor.detach().to("cpu", copy=True)
 
 
 def _as_list(value: Any) -> Any:

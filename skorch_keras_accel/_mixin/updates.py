@@ -2,7 +2,9 @@
 
 import math
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,12 +13,20 @@ from accelerate import Accelerator
 from skorch import NeuralNet
 from skorch.dataset import unpack_data
 from skorch.utils import TeeGenerator
+from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
 from .._accumulation import Window, is_summed, n_rows, torch_divisor
+from .._buffers import buffer_holders, buffers_by_place
+from .._finite import StepGuard
 from .._runtime import Runtime, Step
+from .._savepoint import Finder
 from .copies import Copies
 from .settings import needs_closure
+
+
+class DivergenceError(ValueError):
+    """The loss or the weights are no longer finite."""
 
 
 class _NotFinite(Exception):
@@ -29,7 +39,9 @@ class Updates(Copies):
     def train_step(self, batch: Any, **fit_params: Any) -> Step:
         """Add the gradient of one batch, and update the weights if its window ends here."""
         runtime = self._current_runtime()
-        window = runtime.window or Window([batch])
+        if (window := runtime.window) is None:
+            return self._step_outside_loop(batch, fit_params)
+        guard = self._step_guard()
         runtime.updated = False
         if not window.at_end:
             return self._add_gradient(window, batch, fit_params)
@@ -55,7 +67,14 @@ class Updates(Copies):
                 raise _NotFinite
             named = TeeGenerator(self.get_all_learnable_params())
             self.notify("on_grad_computed", named_parameters=named, batch=batch, training=True)
+            if scaler is None and calls == 1 and not is_allowed():
+                raise _NotFinite
             return loss
+
+        def is_allowed() -> bool:
+            return guard.allows_update(
+                [g for each in self._params_with_gradient() if (g := each.grad) is not None]
+            )
 
         def update(step_fn: Callable[[], torch.Tensor] | None) -> None:
             with runtime.no_autocast():
@@ -68,7 +87,7 @@ class Updates(Copies):
             else:
                 closure()
                 if joint.param_groups[0]["params"]:
-                    joint.step = lambda: update(None)
+                    joint.step = lambda: update(None) if is_allowed() else None
                     scaler.step(joint)
                     scaler.update()
         except _NotFinite:
@@ -76,6 +95,89 @@ class Updates(Copies):
         finally:
             self._zero_grad_optimizer()
         return steps.get_step()
+
+    def _step_outside_loop(self, batch: Any, fit_params: dict[str, Any]) -> Step:
+        """Make an update for a caller other than the epoch's loop, on this batch alone."""
+        with self._on_batch(batch) as runtime:
+            step_fn = partial(Updates.train_step, self)
+            step = self._guarded_step(runtime, step_fn, batch, fit_params, True)[0]
+            if runtime.guard is not None and runtime.guard.symptom is not None:
+                raise self._divergence(runtime.guard.symptom)
+        return step
+
+    @contextmanager
+    def _on_batch(self, batch: Any) -> Iterator[Runtime]:
+        """Give a step that the epoch's loop has not started a window of its own."""
+        outer, runtime = self._runtime, self._current_runtime()
+        window, guard = runtime.window, runtime.guard
+        self._runtime, runtime.window = runtime, Window([batch])
+        try:
+            yield runtime
+        finally:
+            runtime.window, runtime.guard = window, guard
+            if outer is None:
+                del self._runtime
+
+    def _guarded_step(
+        self,
+        runtime: Runtime,
+        step_fn: Callable[..., Step],
+        batch: Any,
+        fit_params: dict[str, Any],
+        is_ours: bool,
+    ) -> tuple[Step, float, str | None]:
+        """Make a training step. Return its result, its loss, and why it was undone if it was."""
+        assert runtime.window is not None
+        guard, runtime.updated = self._step_guard(), True
+        guard.begin_step(will_ask=is_ours)
+        try:
+            step = step_fn(batch, **fit_params)
+            loss = step["loss"].item()
+        except Exception:
+            guard.undo_step()
+            raise
+        # A batch with nothing to count, such as only ignored labels, has a mean of 0 / 0.
+        diverged = not math.isfinite(loss) and runtime.scaler is None and runtime.window.share != 0
+        guard.end_step(diverged, was_skipped=runtime.scaler is not None and not runtime.updated)
+        symptom = f"The training loss became {loss}" if diverged else guard.symptom
+        if symptom is not None:
+            runtime.updated = False
+            if math.isfinite(loss):  # So that a callback such as TerminateOnNaN learns of it.
+                loss, step = math.nan, {**step, "loss": step["loss"].detach() * math.nan}
+        return step, loss, symptom
+
+    def _step_guard(self) -> StepGuard:
+        runtime = self._current_runtime()
+        if runtime.guard is None:
+            group = runtime.group if runtime.sharded else None
+            runtime.guard = StepGuard(
+                self._buffer_finder(),
+                self._trained_tensors,
+                self._all_optimizers(),
+                self._is_constrained(),
+                bool if group is None else lambda found: any(group.exchange("an update", found)),
+            )
+        return runtime.guard
+
+    def _buffer_finder(self) -> Finder:
+        """Return a function that finds the tensors which a forward pass may change."""
+        return partial(buffers_by_place, buffer_holders(self._torch_modules()))
+
+    def _trained_tensors(self) -> dict[Hashable, torch.Tensor]:
+        """Return the tensors that an update changes, beside a torch optimizer's own state."""
+        groups = (group for each in self._all_optimizers() for group in each.param_groups)
+        params = (param for group in groups for param in group["params"])
+        return {id(each): each for each in params if each.requires_grad and not is_lazy(each)}
+
+    def _is_constrained(self) -> bool:
+        return False
+
+    def _divergence(self, symptom: str) -> ValueError:
+        return DivergenceError(
+            f"{symptom} in epoch {len(self.history)}. Likely causes: a learning rate that is too "
+            "high, unscaled features or targets, a loss without a derivative at some point, or an "
+            "overflow in fp16. Lower lr, scale the data, or clip the gradients."
+        )
 
     def train_step_single(self, batch: Any, **fit_params: Any) -> Step:
         """Compute the loss under autocast, and its gradient."""

@@ -62,6 +62,8 @@ class Workers(Reporting):
             k: v for k, v in vars(trained).items() if isinstance(v, int | float) and k in params
         }
         inherited = self._inherited
+        if isinstance(self.history_, list):  # It may be an object that the user has given.
+            self.history_[:], trained.history_ = trained.history_, self.history_
         self.__dict__.update({**vars(trained), **params, **numbers, "_placed_on": None})
         self._inherited, self._has_trained = inherited, True
         if hasattr(log, "sink"):

@@ -16,8 +16,8 @@ from .._compat.torch import missing_compiler
 from .._data.loading import Loader
 from .._engine.tracer import Tracer
 from .._keras import compiling, probe, storage
+from .._keras.object_graph import is_library
 from .._keras.optimizer import KerasOptimizer
-from .._keras.reach import is_library
 from .._mixin.settings import needs_closure
 from .._runtime import Runtime
 from ..callbacks._bridge import BATCH_HOOKS, acts_per_batch, implements
@@ -34,8 +34,7 @@ def make_tracer(net: Any, overridden: list[str], n_steps: int, options: dict[str
     compile_options = None
     if net.compile:
         demand, compile_options = "compile=True", _compile_options(net)
-    roots = [net.module_, net.criterion_, options]
-    tracer = Tracer(roots, partial(_context, net), demand, compile_options)
+    tracer = Tracer(partial(_roots, net, options), demand, compile_options)
     if obstacle := _obstacle(net, overridden):
         tracer.give_up(obstacle)
     elif n_steps < FEWEST_STEPS and demand is None:
@@ -56,12 +55,13 @@ def _compile_options(net: Any) -> dict[str, Any] | None:
     return options
 
 
-def _context(net: Any) -> list[Any]:
-    """Return what the net's own part of a step depends on."""
+def _roots(net: Any, options: dict[str, Any]) -> list[object]:
+    """Return the model and its loss, and what the net's own part of a step depends on."""
     runtime, targets = net._runtime, net._targets
     form = {k: v.shape if isinstance(v, np.ndarray) else v for k, v in vars(targets).items()}
     precision = runtime.precision, runtime.autocast_options, runtime.device
-    return [type(targets), form, precision, net._engine.params]
+    ours = {"targets": (type(targets), form), "precision": precision, "weights": net._engine.params}
+    return [net.module_, net.criterion_, options, ours]
 
 
 def _obstacle(net: Any, overridden: list[str]) -> str | None:

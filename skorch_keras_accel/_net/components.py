@@ -59,13 +59,13 @@ class Components(Feeding):
         self._compiled_with = keras_compat.compile_arguments(model)
         self._n_learnable = len(variables.learnable(model))
         self._initial_numbers = settings.numbers(model)
-        y_pred = self._trial_output()
+        x, y_pred = self._trial()
         self._masks_output = bool(probe.masks(y_pred))
-        self._bind_targets(y_pred)
+        self._bind_targets(x, y_pred)
         return self
 
-    def _bind_targets(self, y_pred: Any) -> None:
-        self._targets.bind(self.module_, y_pred)
+    def _bind_targets(self, x: Any, y_pred: Any) -> None:
+        self._targets.bind(self.module_, x, y_pred)
 
     def initialize_criterion(self) -> Self:
         """Choose the loss and the metrics: the given, else the compiled, else the default."""
@@ -106,8 +106,9 @@ class Components(Feeding):
             args, kwargs = self.get_params_for_optimizer(
                 "optimizer", self.get_all_learnable_params()
             )
-            if kwargs["lr"] is None:
-                del kwargs["lr"]
+            rates = [kwargs.pop("learning_rate", None), kwargs.pop("lr"), self.lr]
+            if (rate := next((each for each in rates if each is not None), None)) is not None:
+                kwargs["lr"] = rate
             self.optimizer_ = self.optimizer(*args, **kwargs)
             compiling.recompile(model, optimizer=None)
             return self
@@ -117,8 +118,9 @@ class Components(Feeding):
                 "Use a torch optimizer."
             )
         params = self.get_params_for("optimizer")
-        if self.lr is not None and "learning_rate" not in params:
-            params.setdefault("lr", self.lr)
+        rates = [params.pop("learning_rate", None), params.pop("lr", None), self.lr]
+        if (rate := next((each for each in rates if each is not None), None)) is not None:
+            params["learning_rate"] = rate
         choices = (self.optimizer, self._compiled_with.get("optimizer"), keras.optimizers.Adam)
         chosen = next(each for each in choices if each is not None)
         optimizer = compiling.make_optimizer(chosen, params, model)
@@ -128,7 +130,7 @@ class Components(Feeding):
 
     def initialize_history(self) -> Self:
         """Start a new history; that of an earlier fit stays with whoever holds it."""
-        if type(self.history_) is History:
+        if type(self.history_) is History and self.history_:
             self.history_ = None
         return super().initialize_history()
 
@@ -159,12 +161,13 @@ class Components(Feeding):
     def _described_inputs(self) -> Any:
         return probe.describe(self._inputs(self._like))
 
-    def _trial_output(self) -> Any:
-        """Return the model's output on made-up rows, or None if it only has a `train_step`."""
+    def _trial(self) -> tuple[Any, Any]:
+        """Return made-up rows and the model's output, which is None if it has only `train_step`."""
         model = self.module_
+        x = probe.example(self._described_inputs(), probe.n_rows(model))
         if not probe.overrides(model, "call") and probe.overrides(model, "train_step"):
-            return None
-        return probe.trial(model, probe.example(self._described_inputs(), probe.n_rows(model)))
+            return x, None
+        return x, probe.trial(model, x)
 
     # Changes to a fitted net
 
@@ -186,9 +189,11 @@ class Components(Feeding):
             for group in self.optimizer_.param_groups if known else ():
                 group[option] = value
             return known
+        if keras_compat.is_multi(self.optimizer_.inner):
+            return False
         rate = keras_compat.learning_rate_source(self.optimizer_.inner)
         if option == "lr" and isinstance(rate, keras.Variable) and 0 <= value < math.inf:
-            self.optimizer_.group["lr"] = value
+            self.optimizer_.param_groups[0]["lr"] = value
         elif option in LIVE_OPTIONS and hasattr(self.optimizer_.inner, option):
             setattr(self.optimizer_.inner, option, value)
         else:

@@ -1,6 +1,7 @@
 """From datasets to batches of tensors, with encoded targets and weights."""
 
 import math
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -10,7 +11,7 @@ from sklearn.utils import assert_all_finite
 from torch.utils.data import DataLoader
 
 from .._compat import keras as keras_compat
-from .._data import arrays, datasets, loading
+from .._data import arrays, datasets, integers, loading
 from .._data.arrays import map_arrays
 from .._data.datasets import Batched, Rows
 from .._data.loading import Batch, Loader
@@ -28,6 +29,7 @@ class Feeding(Reading):
     #: For a table that feeds several inputs: the column of each, by name.
     _input_columns: dict[str, int] | None = None
     _float_dtype = "float32"
+    _input_dtypes: dict[str | int | None, str]
 
     def _class_weighting(self, y: Any, weight: Any) -> Callable[[Any], np.ndarray] | None:
         """Return a function from labels to weights, given those of the training rows."""
@@ -103,7 +105,44 @@ class Feeding(Reading):
         if self._input_columns is not None and not isinstance(x, dict):
             x = {name: x[:, index : index + 1] for name, index in self._input_columns.items()}
         # A model that was built on floats may not be able to compute with integers.
-        return self._tensors(x, all(each.dtype.kind == "f" for each in arrays.leaves(self._like)))
+        as_float = all(each.dtype.kind == "f" for each in arrays.leaves(self._like))
+        if (
+            type(x) is np.ndarray
+            and x.dtype.kind == "f"
+            and self._input_dtypes.get(None) == "float32"
+        ):
+            return loading.to_tensor(
+                x, self._float_dtype, self._placed_on or "cpu"
+            )  # The usual case.
+
+        def convert(array: np.ndarray, name: str | int | None) -> Any:
+            dtype = self._input_dtypes.get(name, "")
+            if "int" not in dtype:
+                return self._tensors(array, as_float or (bool(dtype) and array.dtype == np.uint64))
+            label = "X" if name is None else f"X[{name!r}]"
+            is_kept = array.dtype.name == dtype or (array.dtype.kind == "i" and dtype == "int64")
+            return self._tensors(array if is_kept else integers.as_integers(array, dtype, label))
+
+        if isinstance(x, dict):
+            return {name: map_arrays(partial(convert, name=name), each) for name, each in x.items()}
+        if isinstance(x, list | tuple):
+            return [map_arrays(partial(convert, name=i), each) for i, each in enumerate(x)]
+        return convert(x, None)
+
+    def _warn_of_rounding(self, X: Any, dataset: Any) -> None:
+        """Say so if integers reach the model as floating-point numbers that cannot hold them."""
+        dtypes, checked = self._input_dtypes, getattr(dataset, "X", None)
+        for name in integers.large_integers(X, integers.exact_limit(self._float_dtype)):
+            is_own_input = isinstance(checked, dict) or self._input_columns is not None
+            array = checked[name] if isinstance(checked, dict) else checked
+            dtype = dtypes.get(name if is_own_input else None) or str(getattr(array, "dtype", ""))
+            if "float" in dtype:
+                warnings.warn(
+                    f"{'X' if name is None else f'X[{name!r}]'} has integers that are too large "
+                    f"for {self._float_dtype}, so the model gets them rounded. Scale them or, if "
+                    "they are ids, give them a keras.Input of their own with dtype='int64'.",
+                    stacklevel=2,
+                )
 
     def _tensors(self, data: Any, as_float: bool = False) -> Any:
         device = self._placed_on or "cpu"
@@ -114,7 +153,7 @@ class Feeding(Reading):
         declared = probe.declared_inputs(model)
         dtypes = {each.dtype for each in (*declared, *keras_compat.all_layers(model))}
         self._float_dtype = "float64" if "float64" in dtypes else "float32"
-        self._input_columns = None
+        self._input_columns, self._input_dtypes = None, probe.declared_dtypes(model)
         if self._like is None:
             self._like = probe.describe_declared(model)
         elif declared and isinstance(self._like, np.ndarray):

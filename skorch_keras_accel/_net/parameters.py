@@ -11,6 +11,7 @@ from sklearn.base import BaseEstimator, clone
 from skorch import NeuralNet
 
 from .._checks import check_count
+from .._copying import DetachingCopies
 from .._data.split import check_train_split
 from .._keras.building import named_parameters
 from .._sharding import plan
@@ -36,6 +37,8 @@ SYNONYMS = {
     "shuffle": "iterator_train__shuffle",
     "validation_split": "train_split",
 }
+#: The parameters that set the learning rate.
+RATES = ("lr", "optimizer__lr", "optimizer__learning_rate")
 
 F = TypeVar("F", bound=Callable[..., None])
 
@@ -115,7 +118,7 @@ class Parameters(AccelerateMixin, NeuralNet):
         for name in ("_inherited", "_metadata_request", "_sklearn_output_config"):
             if name in self.__dict__:
                 setattr(twin, name, clone(self.__dict__[name], safe=False))
-        return twin
+        return self._with_like_history(twin)
 
     def _get_params_callbacks(self, deep: bool = True) -> dict[str, Any]:
         return {}  # skorch lists the default callbacks, which `set_params` would then pin.
@@ -138,6 +141,7 @@ class Parameters(AccelerateMixin, NeuralNet):
         if self.batch_size != -1:
             check_count("batch_size", self.batch_size, 1)
         check_train_split(self.train_split)
+        _check_one_rate({name: self.__dict__.get(name) for name in RATES})
         _check_callbacks(self.callbacks)
         plan.check_distribution(self.distribution)
         if not isinstance(self.engine, str) or self.engine not in ENGINES:
@@ -164,6 +168,16 @@ class Parameters(AccelerateMixin, NeuralNet):
         return ValueError(f"Invalid parameter {name!r} for {type(self).__name__}.{hint}")
 
 
+def _check_one_rate(rates: dict[str, object]) -> None:
+    given = [(name, rate) for name, rate in rates.items() if rate is not None]
+    for name, rate in given[1:]:
+        if rate != given[0][1]:
+            raise ValueError(
+                f"{given[0][0]}={given[0][1]!r} and {name}={rate!r} both set the learning rate. "
+                "Set one of them to None."
+            )
+
+
 def _check_callbacks(callbacks: Any) -> None:
     if callbacks is None or callbacks == "disable":
         return
@@ -179,11 +193,18 @@ def _cloned(value: Any) -> Any:
     """Clone a parameter, but share Keras objects: a net only ever changes its copies of them."""
     if isinstance(
         value,
-        keras.Layer | keras.Variable | keras.Optimizer | keras.Metric | keras.Loss | plan.KINDS,
+        keras.Layer
+        | keras.Variable
+        | keras.Optimizer
+        | keras.Metric
+        | keras.Loss
+        | plan.KINDS
+        | keras.optimizers.OptimizerMap,
     ):
         return value
     if type(value) is dict:
         return {key: _cloned(item) for key, item in value.items()}
     if type(value) in (list, tuple):
         return type(value)(map(_cloned, value))
-    return clone(value, safe=False)
+    with DetachingCopies():
+        return clone(value, safe=False)

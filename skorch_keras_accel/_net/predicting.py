@@ -1,7 +1,7 @@
 """From X to the model's output, batch by batch."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, Self
 
 import keras
@@ -12,9 +12,12 @@ from skorch.dataset import Dataset
 from skorch.utils import to_device
 from torch.utils.data import DataLoader
 
+from .._buffers import scratch_buffers
+from .._compat import keras as keras_compat
 from .._data.loading import Batch, Loader
 from .._engine.predictor import Predictor
 from .._keras import probe, rowwise
+from .._random import brief_turn
 from .._runtime import Runtime
 from .sharding import Sharding
 
@@ -78,7 +81,7 @@ class Predicting(Sharding):
         own = probe.overrides(model, "predict_step") and not training
 
         def forward() -> Any:
-            with self._evaluating(training):
+            with self._evaluating(training), self._sampling() if training else nullcontext():
                 return convert_to_fp32(model.predict_step(x) if own else self.infer(x))
 
         is_plain = not (training or own or model.training or self._overridden(["infer"]))
@@ -98,6 +101,20 @@ class Predicting(Sharding):
             runtime.autocast(),
         ):
             yield
+
+    @contextmanager
+    def _sampling(self) -> Iterator[None]:
+        """Let the model run in training mode, and keep only what its next call must follow on."""
+        layers = keras_compat.all_layers(self.module_)
+        # A scope of the caller's own already keeps all assignments away from the model.
+        scope = None if keras_compat.in_stateless_scope() else keras.StatelessScope()
+        with brief_turn(), scratch_buffers(layers), scope or nullcontext():
+            yield
+        states = [each.states for each in layers if isinstance(each, keras.layers.RNN)]
+        kept = [*keras_compat.seed_variables(self.module_), *keras.tree.flatten(states)]
+        for variable in kept:
+            if scope and (value := scope.get_current_value(variable)) is not None:
+                variable.assign(value)
 
     # A net has its predictor between fits, since scikit-learn lets `predict` set no attribute.
 

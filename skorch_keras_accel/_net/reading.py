@@ -26,6 +26,8 @@ class Reading(Parameters):
     _targets: Targets
     #: Arrays of no rows, shaped like the X that the net was built for.
     _like: Any = None
+    #: The columns of X as text, if it was a table whose names scikit-learn does not check.
+    _column_labels: list[str] | None = None
 
     # What the task estimators define
 
@@ -76,6 +78,7 @@ class Reading(Parameters):
             X = {name: X[name] for name in X.columns}
         if is_table := hasattr(X, "columns"):
             validate_data(self, X, reset=reset, skip_check_array=True)
+        self._check_column_order(X, reset, name)
         features = arrays.check_features(X, name)
         if isinstance(features, dict):
             if reset:
@@ -90,6 +93,20 @@ class Reading(Parameters):
             validate_data(self, features, reset=reset, skip_check_array=True)
         return features
 
+    def _check_column_order(self, X: Any, reset: bool, name: str) -> None:
+        """Refuse columns in another order if their names are no text, such as 0, 1 and 2."""
+        known = self._column_labels
+        if reset:
+            is_unchecked = hasattr(X, "columns") and not hasattr(self, "feature_names_in_")
+            self._column_labels = list(map(str, X.columns)) if is_unchecked else None
+        elif known is not None and hasattr(X, "columns"):
+            labels = list(map(str, X.columns))
+            if labels != known and sorted(labels) == sorted(known):
+                raise ValueError(
+                    f"The feature names of {name} must be in the same order as they were in fit: "
+                    f"[{', '.join(known)}]. Reorder its columns."
+                )
+
     def _has_width_of(self, features: Any) -> bool:
         is_known = getattr(self, "n_features_in_", None) == features.shape[1]
         return (is_known and not hasattr(self, "feature_names_in_")) or self._takes_any_length()
@@ -99,7 +116,7 @@ class Reading(Parameters):
         return len(declared) == 1 and declared[0].shape[1:2] == (None,)
 
     def _forget_features(self) -> None:
-        for name in FEATURES:
+        for name in (*FEATURES, "_column_labels"):
             self.__dict__.pop(name, None)
 
     def _dataset(self, X: Any, y: Any, weight: Any) -> Any:

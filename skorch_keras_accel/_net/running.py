@@ -8,11 +8,16 @@ from .._accumulation import n_rows
 from .._data.loading import Batch
 from .._engine.run import Run
 from .._engine.stack import Member
-from .._random import set_torch_state
+from .._finite import MOST_BYTES
+from .._random import set_torch_state, share_turn, torch_state
+from .._savepoint import Savepoint
 from .._vectorized.schedule import Fit
 from ..callbacks._bridge import collects_outputs, keeps_files
 from . import choice
 from .stepping import Stepping
+
+#: Copying and checking this much state takes about as long as a run saves on each step.
+BYTES_PER_STEP = 2**19
 
 
 class Running(Stepping):
@@ -38,44 +43,77 @@ class Running(Stepping):
             engine.unstacked_because = reason
             return ordinary(iterator)
         collectors = [each for _, each in self.callbacks_ if collects_outputs(each)]
+        size = iterator.batch_size
         for block in iterator.blocks():
             while n_rows(block) and not engine.runtime.stopping:
-                runs = engine.runs(block, iterator.batch_size, bool(collectors))
-                if runs:
-                    losses += self._train_runs(runs, prefix, len(iterator))
+                share_turn()
+                runs = engine.runs(block, size, bool(collectors))
+                if not runs:  # The step has yet to be recorded.
+                    losses += ordinary([block.rows(0, size)])
+                    block = block.rows(size, None)
+                elif self._train_runs(runs, prefix, len(iterator)):
+                    losses += [loss for run in runs for loss in run.losses]
                     if collectors:
-                        self._show_outputs(runs, block.split(iterator.batch_size), collectors)
+                        self._show_outputs(runs, block.split(size), collectors)
+                    block = block.rows(size * sum(len(run.losses) for run in runs), None)
                 else:
-                    losses += ordinary([block.rows(0, iterator.batch_size)])
-                done = sum(len(run.losses) for run in runs) or 1
-                block = block.rows(done * iterator.batch_size, None)
+                    losses += ordinary(block.split(size))
+                    break
         return losses
 
-    def _train_runs(self, runs: list[Run], prefix: str, n_batches: int) -> list[float]:
+    def _train_runs(self, runs: list[Run], prefix: str, n_batches: int) -> bool:
+        """Train without checking each step. Return False, with nothing changed, if that fails.
+
+        The batches then go through the ordinary steps, which stop at the very one that is to blame.
+        """
+        runtime, fit = self._current_runtime(), Fit.current()
+        member = None if fit is None else self._member(runs)
+        tensors = self._trained_tensors()
+        tensors.update((id(each), each) for run in runs for each in run.written())
+        budget = min(MOST_BYTES, BYTES_PER_STEP * sum(run.left for run in runs))
+        if member is None and sum(each.nbytes for each in tensors.values()) > budget:
+            return False
+        saved = Savepoint(lambda: tensors, self._all_optimizers())
+        random_state = torch_state(runtime.device)
+        error: BaseException | None = None
         try:
-            if (fit := Fit.current()) is not None:
-                self._offer(runs, fit, n_batches)
+            if fit is not None and member is not None:
+                self._offer(member, fit, n_batches)
             for run in runs:
                 run.finish()
-                if not math.isfinite(run.losses[-1]):
-                    raise self._divergence(f"The training loss became {run.losses[-1]}")
-        finally:
+        except BaseException as caught:
+            error = caught
+        losses = [loss for run in runs for loss in run.losses]
+        is_finite = math.isfinite(sum(losses)) and not saved.is_spoiled()
+        if is_finite:
             loss_key, size_key = prefix + "_loss", prefix + "_batch_size"
             for run in runs:
                 size = run.data[0].shape[1]
-                self._batch_rows().extend({loss_key: loss, size_key: size} for loss in run.losses)
-                self._current_runtime().n_updates += sum(map(math.isfinite, run.losses))
-        return [loss for run in runs for loss in run.losses]
+                self._batch_rows().extend({loss_key: each, size_key: size} for each in run.losses)
+            runtime.n_updates += len(losses)
+        else:
+            saved.restore()
+            set_torch_state(random_state, runtime.device)
+            self._zero_grad_optimizer()
+        # An error that follows from values which are not finite would only hide its cause.
+        if error is not None and (is_finite or not isinstance(error, Exception)):
+            raise error
+        return is_finite
 
-    def _offer(self, runs: list[Run], fit: Fit, n_batches: int) -> None:
-        """Wait for the other fits of a search, and train with those that are like this one."""
+    def _member(self, runs: list[Run]) -> Member | None:
+        """Return the runs as a candidate for a stack, or None if they are better off alone."""
         engine = self._current_engine()
         member = Member(runs, engine.runtime.device)
         writers = (name for name, each in self.callbacks_ if keeps_files(each))
         clashes = (f"the callback {name} would share its files with other fits" for name in writers)
         if reason := next(clashes, None) or member.obstacle():
             engine.unstacked_because = reason
-            return
+            return None
+        return member
+
+    def _offer(self, member: Member, fit: Fit, n_batches: int) -> None:
+        """Wait for the other fits of a search, and train with those that are like this one."""
+        engine, runs = self._current_engine(), member.runs
         data = n_batches * sum(each[0].nbytes for each in runs[0].data)
         fit.offer(member, data + sum(each.nbytes for each in runs[0].replay.variables))
         set_torch_state(member.random_state, member.device)

@@ -147,6 +147,13 @@ class Sharding(Spreading):
                 self._gather()
         super().notify(method_name, **cb_kwargs)
 
+    def _end_test(self, listeners: list[Any], results: dict[str, Any]) -> None:
+        if self._shards is not None:
+            needs = any(may_need_weights(each, "on_test_end") for each in listeners)
+            if any(self._shards.group.exchange("the hook on_test_end", needs)):
+                self._gather()
+        super()._end_test(listeners, results)
+
     def _on_own_rows(self, step_fn: Callable[[Any], Step], rows: Batch) -> Step:
         if self._shards is None:
             return super()._on_own_rows(step_fn, rows)

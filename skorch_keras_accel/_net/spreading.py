@@ -71,7 +71,7 @@ class Spreading(Running):
         assert engine.runtime.group is not None
         # Keras adds the step's number to a layer's seed, so the ranks' must be far apart.
         offset = engine.runtime.group.place * 0x9E3779B1 % 2**30
-        seeds = [state.detach()[:1] for state in keras_compat.seed_states(self.module_)]
+        seeds = [each.value.detach()[:1] for each in keras_compat.seed_variables(self.module_)]
         for seed in seeds:
             seed += offset
         try:

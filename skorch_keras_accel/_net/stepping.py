@@ -1,9 +1,10 @@
 """The steps and the training loop of a Keras net."""
 
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from itertools import takewhile
 from typing import Any, Self
 
 import keras
@@ -11,19 +12,20 @@ import numpy as np
 import torch
 
 from .._accumulation import n_rows
-from .._checks import check_count
+from .._buffers import buffer_holders, buffers_by_place
 from .._compat import keras as keras_compat
 from .._data import datasets
 from .._data.arrays import leaves
 from .._data.loading import Batch, Loader
 from .._engine.own_step import run_own_step, scalars, summarize
 from .._engine.steps import Engine
-from .._keras import compiling, losses, probe
+from .._keras import compiling, losses, probe, storage
 from .._keras.optimizer import KerasOptimizer, unwrapped
 from .._keras.variables import apply_constraints
 from .._runtime import Runtime, Step
+from .._savepoint import Finder
 from .._targets import Labels
-from ..callbacks._bridge import BATCH_HOOKS, KerasCallback, adapted, may_change_model
+from ..callbacks._bridge import KerasCallback, adapted, may_change_model
 from . import choice
 from .storing import Storing
 
@@ -36,6 +38,8 @@ class Stepping(Storing):
 
     _engine: Engine | None = None
     _training_mode = False
+    #: The batch that `train_step_single` or `validation_step` is working on.
+    _weighed: Batch | None = None
 
     # One batch
 
@@ -54,8 +58,7 @@ class Stepping(Storing):
     def get_loss(self, y_pred: Any, y_true: Any, X: Any = None, training: bool = False) -> Any:
         """Return the loss of one batch, with its sample weights and the model's penalties."""
         model, runtime = self.module_, self._runtime
-        window = runtime and runtime.window
-        weight = window.batches[window.position].weight if window else None
+        weight = self._weight_in_step()
         if any(isinstance(each, np.ndarray) for each in leaves(y_true)):
             y_true = self._tensors(self._targets.encode(X, y_true))  # The user's own labels.
         if compiling.is_torch_criterion(self.criterion_):
@@ -74,11 +77,40 @@ class Stepping(Storing):
 
     def train_step_single(self, batch: Any, **fit_params: Any) -> Step:
         """Compute the loss of one batch, and its gradient."""
-        return self._current_engine().train(self._as_batch(batch), fit_params)
+        with self._weighing(batch, training=True) as batch:
+            return self._current_engine().train(batch, fit_params)
 
     def validation_step(self, batch: Any, **fit_params: Any) -> Step:
         """Compute the loss of one validation batch."""
-        return self._current_engine().validate(self._as_batch(batch), fit_params)
+        with self._weighing(batch, training=False) as batch:
+            return self._current_engine().validate(batch, fit_params)
+
+    def _step_outside_loop(self, batch: Any, fit_params: dict[str, Any]) -> Step:
+        return super()._step_outside_loop(self._as_batch(batch, training=True), fit_params)
+
+    @contextmanager
+    def _weighing(self, batch: Any, training: bool) -> Iterator[Batch]:
+        """Yield a batch in the form that the engine takes, and show `get_loss` its weights."""
+        in_step = self._runtime is not None and self._runtime.window is not None
+        if in_step and not isinstance(batch, Batch) and len(batch) == 2:
+            # An overridden step method has unpacked the loop's batch, which has the weights.
+            batch = self._as_batch(batch)
+            batch.weight = self._weight_in_step()
+        outer, batch = self._weighed, self._as_batch(batch, training)
+        self.__dict__["_weighed"] = batch
+        try:
+            yield batch
+        finally:
+            del self.__dict__["_weighed"]
+            if outer is not None:
+                self.__dict__["_weighed"] = outer
+
+    def _weight_in_step(self) -> torch.Tensor | None:
+        """Return the sample weights of the batch whose step is running."""
+        if self._weighed is not None:
+            return self._weighed.weight
+        window = self._runtime and self._runtime.window
+        return window.batches[window.position].weight if window else None
 
     def _step_optimizer(self, step_fn: Any) -> None:
         super()._step_optimizer(step_fn)
@@ -87,8 +119,27 @@ class Stepping(Storing):
             with torch.no_grad():
                 apply_constraints(each for each in trained if each.value.grad is not None)
 
+    def _buffer_finder(self) -> Finder:
+        model = self.module_
+        learnable = {id(each) for each in self._current_engine().variables}
+        others: dict[Hashable, torch.Tensor] = {
+            id(each): each.value for each in model.variables if id(each) not in learnable
+        }
+        holders = buffer_holders([*keras_compat.all_layers(model), *self._torch_modules()])
+        return lambda: {**others, **buffers_by_place(holders)}
+
+    def _trained_tensors(self) -> dict[Hashable, torch.Tensor]:
+        if isinstance(self.optimizer_, KerasOptimizer):
+            self.optimizer_.prepare()  # So that a savepoint has the initial state too.
+        slots = (v for each in storage.optimizers_of(self.module_) for v in each.variables)
+        return {**super()._trained_tensors(), **{id(each): each.value for each in slots}}
+
+    def _is_constrained(self) -> bool:
+        return any(each.constraint is not None for each in self._current_engine().variables)
+
     def _own_step(self, batch: Any, training: bool) -> Step:
-        step = run_own_step(self.module_, batch, training)
+        with self._targets.serving_metrics(self.module_, converted=False):
+            step = run_own_step(self.module_, batch, training)
         batch.measured = True
         if not training and probe.overrides(self.module_, "call"):
             step["y_pred"] = self.evaluation_step(batch)  # For the scoring callbacks.
@@ -97,10 +148,16 @@ class Stepping(Storing):
     def _current_engine(self) -> Engine:
         return self._engine or Engine(self, self._current_runtime())
 
-    def _as_batch(self, batch: Any) -> Batch:
+    def _as_batch(self, batch: Any, training: bool = False) -> Batch:
         """Accept a batch that did not come from `get_iterator`."""
         if isinstance(batch, Batch):
             return batch
+        if training and self._has_class_weight():
+            raise ValueError(
+                "class_weight is rescaled over all training rows, so it cannot be applied to a "
+                "batch that does not come from the net's get_iterator. Take the batches from "
+                "there, or give each as (x, y, sample_weight) and set class_weight=None."
+            )
         x, y, weight = next(datasets.unpack([batch], None))
         return Batch(self._inputs(x), None) if len(batch) == 1 else self._batch(x, y, weight)
 
@@ -115,8 +172,8 @@ class Stepping(Storing):
     def fit_loop(self, X: Any, y: Any = None, epochs: int | None = None, **fit_params: Any) -> Self:
         """Run the epochs."""
         fit_params.pop("_routing_method", None)
-        epochs = self.max_epochs if epochs is None else check_count("epochs", epochs, 0)
         with self._training() as runtime, self._noting_ctrl_c():
+            epochs = runtime.epochs = self._epochs(epochs)
             self.check_data(X, y)
             split = runtime.split or (lambda _: self.get_split_datasets(X, y))
             train, valid = split(self._seed())
@@ -146,14 +203,29 @@ class Stepping(Storing):
         if iterator is None:
             return
         engine = self._current_engine()
+        listeners = [each for _, each in self._callbacks_for("on_test_begin")]
+        listeners = [each for each in listeners if isinstance(each, KerasCallback) and not training]
+        self.module_.train(training)  # As Keras does, whatever a callback has made of the flags.
+        for callback in listeners:
+            callback.on_test_begin(self)
         engine.survey()
         if engine.has_metrics:
             self.module_.reset_metrics()
         self._own_logs: list[tuple[int, dict[str, Any]]] = []
-        batches = iterator if type(iterator) is Loader else map(self._as_batch, iterator)
+        convert = partial(self._as_batch, training=training)
+        batches: Iterable[Batch] = iterator if type(iterator) is Loader else map(convert, iterator)
+        if listeners:
+            batches = takewhile(lambda _: not engine.model.stop_evaluating, batches)
         super().run_single_epoch(batches, training, prefix, step_fn, **fit_params)
-        for name, value in self._epoch_results().items():
+        results = self._epoch_results()
+        for name, value in results.items():
             self.history.record(f"{prefix}_{name}", value)
+        if not training:
+            self._end_test(listeners, results)
+
+    def _end_test(self, listeners: list[KerasCallback], results: dict[str, Any]) -> None:
+        for callback in listeners:
+            callback.on_test_end(results)
 
     def _epoch_results(self) -> dict[str, Any]:
         own = self.__dict__.pop("_own_logs")
@@ -179,7 +251,7 @@ class Stepping(Storing):
         engine = self._engine
         if engine is not None and method_name != "on_grad_computed":
             engine.runtime.stopping = engine.model.stop_training
-            if engine.vigilant and method_name == "on_batch_begin":
+            if method_name == "on_batch_begin" and (engine.vigilant or engine.has_user_code):
                 engine.refresh()
 
     def _callbacks_for(self, method_name: str) -> list[Any]:
@@ -234,7 +306,7 @@ class Stepping(Storing):
         engine = self._engine = Engine(self, runtime, tracer)
         engine.vigilant = (
             getattr(batches, "batch_size", None) is None  # A dataset's code runs between steps.
-            or bool(self._overridden(BATCH_HOOKS))
+            or bool(self._overridden(choice.LOOP_METHODS))
             or any(may_change_model(callback) for _, callback in self.callbacks_)
         )
         if not engine.params:

@@ -7,9 +7,9 @@ import keras
 from skorch.callbacks import LRScheduler
 
 from .. import _targets
-from .._keras import offload, settings, storage, variables
+from .._keras import offload, probe, settings, storage, variables
+from .._keras.object_graph import map_container, walk
 from .._keras.optimizer import KerasOptimizer, load_optimizer_state, optimizer_state
-from .._keras.reach import map_container, walk
 from .._random import seeded
 from .._state.plain import from_plain, to_plain
 from ..callbacks._bridge import KerasCallback
@@ -31,6 +31,7 @@ class Storing(Components):
         state, model = super().state_dict(), self.module_
         ours = {
             "like": self._like,
+            "columns": self._column_labels,
             "targets": _targets.to_plain(self._targets),
             "changes": settings.changes(model, self._initial_numbers),
             "optimizers": [optimizer_state(each, model) for each in self._further_optimizers()],
@@ -44,7 +45,9 @@ class Storing(Components):
         if self._runtime is None:
             stored = from_plain({**state["keras"], **state["attributes"]})
             self._like, self._targets = stored["like"], _targets.from_plain(stored["targets"])
+            self._targets.keep_on_next_bind()
             self._forget_features()
+            self._column_labels = stored.get("columns")
             self.__dict__.update({name: stored[name] for name in FEATURES if name in stored})
             self.initialize()
 
@@ -73,22 +76,23 @@ class Storing(Components):
             return value
         # Default names are numbered in order of creation, so they differ when a cell runs again.
         reached = (
-            obj for _, obj, _, _ in walk([value, getattr(value, "optimizer", None)], code=False)
+            obj for _, obj, _ in walk([value, getattr(value, "optimizer", None)], code=False)
         )
         names = {
             obj.name: index for index, obj in enumerate(o for o in reached if isinstance(o, kinds))
         }
 
+        addresses: dict[int, int] = {}
+
         def unnamed(item: Any) -> Any:
+            if type(item) is dict and (address := item.get("shared_object_id")) is not None:
+                item = {**item, "shared_object_id": addresses.setdefault(address, len(addresses))}
             return names.get(item, item) if isinstance(item, str) else map_container(unnamed, item)
 
         return unnamed(storage.freeze(value))
 
-    def _get_module(self, name: str, msg: str) -> Any:
-        """Return what `save_params` and `load_params` take the state of."""
-        if self.initialized_ and name[:-1] in self._part_names():
-            return self._part(name[:-1])
-        return super()._get_module(name, msg)
+    def _stateful(self, name: str) -> Any:
+        return self._part(name)
 
     # Pickles
 
@@ -134,6 +138,7 @@ class Storing(Components):
         model = storage.thaw(built["module_"])
         self.__dict__.update(
             module_=model,
+            _input_dtypes=probe.declared_dtypes(model),
             criterion_=built["criterion_"] if model.loss is None else model.loss,
             _compiled_with=storage.thaw(built["_compiled_with"], model),
             _targets=_targets.from_plain(built["_targets"]),
@@ -156,5 +161,5 @@ class Storing(Components):
 def _optimizer_remainder(optimizer: Any) -> Any:
     """Return the state of an optimizer that the stored model does not hold."""
     if isinstance(optimizer, KerasOptimizer):
-        return optimizer.group.extras()
+        return optimizer.extras()
     return None if optimizer is None else optimizer.state_dict()

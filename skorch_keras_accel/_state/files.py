@@ -2,9 +2,11 @@
 
 import json
 import os
+import stat
 import uuid
+import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -22,15 +24,32 @@ LONGEST_TEXT = 1_000
 PathLike = str | os.PathLike[str]
 
 
+class _Damaged(Exception):
+    """A file can be read, but is not as it was written."""
+
+
 @contextmanager
-def replacing(path: PathLike) -> Iterator[Path]:
-    """Yield a path to write to. It takes the place of `path` only once it is whole on disk."""
+def replacing(path: PathLike, suffix: str = "") -> Iterator[Path]:
+    """Yield a path to write to. It takes the place of `path` only once it is whole on disk.
+
+    The new file has the permissions of the old one, and nobody else can read it before that.
+    """
     target = Path(path).resolve()
-    draft = target.with_name(f"{target.name}.{uuid.uuid4().hex[:8]}.tmp")
+    old = target.stat() if target.exists() else None
+    if old is not None and not stat.S_ISREG(old.st_mode):  # A device or a pipe, such as /dev/null.
+        yield Path(path)
+        return
+    draft = target.with_name(f"{target.name}.{uuid.uuid4().hex[:8]}.tmp{suffix}")
     try:
+        if old is not None:
+            draft.touch(0o600)
         yield draft
         with draft.open("r+b") as file:
             os.fsync(file.fileno())
+        if old is not None:
+            with suppress(PermissionError, AttributeError):  # Windows has no owners of this kind.
+                os.chown(draft, old.st_uid, old.st_gid)
+            draft.chmod(stat.S_IMODE(old.st_mode))
         draft.replace(target)
     finally:
         draft.unlink(missing_ok=True)
@@ -40,6 +59,7 @@ def write_state(state: dict[str, Any], path: PathLike) -> None:
     tensors: dict[str, torch.Tensor] = {}
     structure = json.dumps(_encode(state, "", tensors))
     metadata = {"format": FORMAT_NAME, "version": str(state["version"]), "state": structure}
+    metadata["checksum"] = _checksum(structure, tensors)
     with replacing(path) as draft:  # `save_file` has drafts of its own, which a kill would leave.
         draft.write_bytes(save(tensors, metadata))
 
@@ -53,13 +73,26 @@ def read_state(path: PathLike) -> dict[str, Any]:
                     f"{path} holds tensors, but was not written by save_state. For a file from "
                     "save_params, use load_params."
                 )
+            if not metadata["version"].isdecimal():
+                raise _Damaged("its version is no number")
             check_version(int(metadata["version"]))
-            return _decode(json.loads(metadata["state"]), file)
-    except (SafetensorError, json.JSONDecodeError, KeyError) as error:
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        if metadata.get("checksum") not in (None, _checksum(metadata["state"], tensors)):
+            raise _Damaged("its checksum is wrong")
+        return _decode(json.loads(metadata["state"]), tensors)
+    except (SafetensorError, json.JSONDecodeError, UnicodeError, KeyError, _Damaged) as error:
         raise ValueError(
             f"{path} is not a whole file from save_state: it is cut short, damaged, or of another "
             f"kind ({error})."
         ) from error
+
+
+def _checksum(structure: str, tensors: dict[str, torch.Tensor]) -> str:
+    total = zlib.crc32(structure.encode())
+    for name, tensor in sorted(tensors.items()):
+        total = zlib.crc32(f"{name} {tensor.dtype} {list(tensor.shape)}".encode(), total)
+        total = zlib.crc32(tensor.reshape(-1).view(torch.uint8).numpy().data, total)
+    return f"{total:08x}"
 
 
 def _encode(value: Any, name: str, tensors: dict[str, torch.Tensor]) -> Any:
@@ -80,17 +113,17 @@ def _encode(value: Any, name: str, tensors: dict[str, torch.Tensor]) -> Any:
     return {"text" if is_text else "tensor": key}
 
 
-def _decode(value: Any, file: Any) -> Any:
+def _decode(value: Any, tensors: dict[str, torch.Tensor]) -> Any:
     match value:
         case {"dict": items}:
             # JSON has made lists of the keys that were tuples.
-            return {tuple(k) if isinstance(k, list) else k: _decode(v, file) for k, v in items}
+            return {tuple(k) if isinstance(k, list) else k: _decode(v, tensors) for k, v in items}
         case {"tuple": items}:
-            return tuple(_decode(items, file))
+            return tuple(_decode(items, tensors))
         case {"tensor": key}:
-            return file.get_tensor(key)
+            return tensors[key]
         case {"text": key}:
-            return file.get_tensor(key).numpy().tobytes().decode()
+            return tensors[key].numpy().tobytes().decode()
         case list():
-            return [_decode(item, file) for item in value]
+            return [_decode(item, tensors) for item in value]
     return value

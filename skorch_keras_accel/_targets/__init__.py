@@ -1,5 +1,6 @@
 """What a net learns to predict: how the user's y becomes the target of the loss, and back."""
 
+from dataclasses import fields
 from typing import Any
 
 from .labels import Labels
@@ -18,7 +19,7 @@ KINDS: dict[str, type[Targets]] = {
 
 def to_plain(targets: Targets) -> dict[str, Any]:
     kind = next(name for name, cls in KINDS.items() if type(targets) is cls)
-    return {"kind": kind, **vars(targets)}
+    return {"kind": kind, **{each.name: getattr(targets, each.name) for each in fields(targets)}}  # type: ignore[arg-type]
 
 
 def from_plain(plain: dict[str, Any]) -> Targets:

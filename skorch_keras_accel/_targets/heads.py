@@ -1,48 +1,131 @@
 """What a classifier's output means, and what its loss takes it to mean."""
 
-from typing import Any, Literal
+from collections import deque
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import Any, Literal, NamedTuple
 
 import keras
 import torch
+from torch.autograd.graph import Node
 
-from .._keras.reach import home
+from .._compat import keras as keras_compat
+from .._keras import probe
+from .._keras.object_graph import home, is_library
 
 Head = Literal["softmax", "sigmoid", "log_softmax", "logits"]
 
-#: Names of autograd nodes, less "Backward0".
-BOUNDING = {"Softmax", "Sigmoid", "Hardsigmoid", "Hardtanh", "Clamp", "Exp", "Reciprocal"}
-UNBOUNDED = {"Mm", "Addmm", "Bmm", "Baddbmm", "Mv", "Convolution", "Embedding", "Linear"}
+# Names of autograd nodes, less "Backward0".
+#: The products that a last layer computes, before its activation.
+PRODUCTS = {"Mm", "Addmm", "Bmm", "Baddbmm", "Mv", "Convolution", "Embedding", "Linear"}
+PLAIN_HEADS: dict[str, Head] = {
+    "Softmax": "softmax",
+    "Sigmoid": "sigmoid",
+    "LogSoftmax": "log_softmax",
+}
+#: Operations that only move values around.
+MOVES = {
+    *("View", "UnsafeView", "Reshape", "ReshapeAlias", "Squeeze", "Unsqueeze", "Expand", "Alias"),
+    *("T", "Transpose", "Permute", "Select", "Slice", "Cat", "Stack", "Clone", "ToCopy"),
+}
+LINEAR = MOVES | {"Add", "Sub", "Rsub", "Neg", "Mul", "Div", "Sum", "Mean"}
+#: A hand-written softmax or sigmoid ends in one of these.
+SQUASHING = {"Softmax", "Sigmoid", "Hardsigmoid", "Hardtanh", "Clamp", "Exp", "Reciprocal"}
+#: The standard deviations of the weights with which a head's range is tried out.
+TRIAL_SCALES = (1.0, -1.0, 30.0, -30.0, 1000.0, -1000.0)
+#: Logits that cannot get this far from zero, on either side, cannot express certainty.
+USEFUL_LOGIT = 2.0
 
 
-def detect(y_pred: torch.Tensor) -> Head:
-    """Classify an output by its values and the operations that made it.
+class Guess(NamedTuple):
+    """What a model's output seems to be."""
+
+    head: Head
+    #: Whether it comes from an activation of the user's, so that a loss may overrule the guess.
+    is_unknown: bool = False
+    #: Whether it is taken for logits although its activation keeps it in a narrow range.
+    is_confined: bool = False
+
+
+def detect(model: keras.Model, x: Any, y_pred: torch.Tensor) -> Guess:
+    """Classify an output by the operations that made it and, if need be, by trying out its range.
 
     The last layer's `activation` would not do: subclassed models have no last layer, and an
     average of several softmax heads has no activation.
     """
-    values = y_pred.detach().float()
+    values = y_pred.detach().float().reshape(len(y_pred), -1)
     slack = 1e-4 if y_pred.dtype in (torch.float32, torch.float64) else 2e-2
-    if values.shape[-1] > 1 and ((values.exp().sum(-1) - 1).abs() < slack).all():
-        return "log_softmax"
-    if (values < 0).any() or (values > 1).any():
-        return "logits"
-    bounds = _bounds(y_pred.grad_fn, {})
-    sums_to_one = values.shape[-1] > 1 and ((values.sum(-1) - 1).abs() < slack).all()
-    if bounds == {"Softmax"} or (sums_to_one and "Sigmoid" not in bounds):
-        return "softmax"
-    return "sigmoid" if bounds and bounds <= BOUNDING else "logits"
+    if _sums_to_one(values.exp(), slack) and (values.max(1).values < 0).all():
+        return Guess("log_softmax")
+    last = _first_operations(y_pred, MOVES)
+    for operation, head in PLAIN_HEADS.items():
+        if last == {operation}:
+            return Guess(head)
+    nonlinear = _first_operations(y_pred, LINEAR)
+    if nonlinear and nonlinear <= PRODUCTS:
+        return Guess("logits")
+
+    seen = torch.cat([values, *_trial_outputs(model, x, y_pred)]).nan_to_num(0.5)
+    is_bounded = bool(((seen >= 0) & (seen <= 1 + slack)).all())
+    sums_to_one = is_bounded and _sums_to_one(values, slack) and "Sigmoid" not in nonlinear
+    is_known = sums_to_one or (is_bounded and bool(nonlinear) and nonlinear <= SQUASHING)
+    is_unknown = not (is_known or _ends_in_keras_layer(model, x))
+    if is_bounded:
+        return Guess("softmax" if sums_to_one else "sigmoid", is_unknown)
+    is_confined = bool(seen.min() > -USEFUL_LOGIT or seen.max() < USEFUL_LOGIT)
+    return Guess("logits", is_unknown, is_confined)
 
 
-def _bounds(node: Any, known: dict[Any, set[str]]) -> set[str]:
-    """Return the first bounding or unbounded operation on each path back from a node."""
-    if node is None:
-        return set()
-    name = node.name().partition("Backward")[0]
-    if name in BOUNDING | UNBOUNDED:
-        return {name}
-    if node not in known:
-        known[node] = set().union(*(_bounds(parent, known) for parent, _ in node.next_functions))
-    return known[node]
+def _sums_to_one(values: torch.Tensor, slack: float) -> bool:
+    return values.shape[-1] > 1 and bool(((values.sum(-1) - 1).abs() < slack).all())
+
+
+def _name(node: Node) -> str:
+    return node.name().partition("Backward")[0]
+
+
+def _ancestors(tensor: torch.Tensor, through: set[str] | None = None) -> Iterator[Node]:
+    """Yield the autograd nodes behind a tensor, nearest first, passing only `through` some."""
+    queue, seen = deque([tensor.grad_fn]), set()
+    while queue:
+        if (node := queue.popleft()) is not None and node not in seen:
+            seen.add(node)
+            yield node
+            if through is None or _name(node) in through:
+                queue += (parent for parent, _ in node.next_functions)
+
+
+def _first_operations(tensor: torch.Tensor, ignored: set[str]) -> set[str]:
+    """Return the first operation on each path back from a tensor that is not to be ignored."""
+    operations = (node for node in _ancestors(tensor, ignored) if not hasattr(node, "variable"))
+    return set(map(_name, operations)) - ignored
+
+
+def _trial_outputs(model: keras.Model, x: Any, y_pred: torch.Tensor) -> Iterator[torch.Tensor]:
+    """Yield the output for small and large random values of the weights that are nearest to it."""
+    weights = {each.value.data_ptr(): each for each in probe.float_variables(model)}
+    leaves = (getattr(node, "variable", None) for node in _ancestors(y_pred))
+    nearest = [weights.get(each.data_ptr()) for each in leaves if each is not None]
+    nearest = [each for each in nearest if each is not None][:2] or list(weights.values())[-2:]
+    for scale in TRIAL_SCALES:
+        generator = torch.Generator().manual_seed(0)
+        values = [scale * torch.randn(each.shape, generator=generator) for each in nearest]
+        with torch.no_grad(), keras.StatelessScope(list(zip(nearest, values, strict=True))):
+            output = probe.call(model, x, training=False)
+        yield output.float().reshape(len(output), -1)
+
+
+def _ends_in_keras_layer(model: keras.Model, x: Any) -> bool:
+    """Tell whether the model's output is that of a Keras layer with one of Keras's activations."""
+    calls: list[tuple[Any, Any]] = []
+    with ExitStack() as hooks:
+        for layer in keras_compat.all_layers(model):
+            hooks.enter_context(layer.register_forward_hook(lambda m, _, y: calls.append((m, y))))
+        y_pred = probe.trial(model, x)
+    last = next(layer for layer, output in calls if output is y_pred or layer is model)
+    wrappers = keras.Model | keras.layers.Lambda | keras.layers.TorchModuleWrapper
+    activation = getattr(last, "activation", keras.activations.linear)
+    return is_library(last) and not isinstance(last, wrappers) and is_library(activation)
 
 
 def loss_name(loss: Any) -> str:

@@ -1,16 +1,21 @@
 """Targets that are class labels."""
 
+import warnings
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import keras
+import narwhals.stable.v2 as nw
 import numpy as np
 import torch
 from scipy import sparse
 from sklearn.utils import check_array, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets, is_multilabel
 
+from .._compat import keras as keras_compat
 from .._data.arrays import from_torch
+from .._data.integers import exact_limit
 from .._keras.compiling import flat_losses, is_torch_criterion
 from . import heads, metrics
 from .values import Targets
@@ -24,6 +29,12 @@ def check_labels(y: Any) -> np.ndarray:
         if hasattr(y, "isna") and y.isna().any():
             raise ValueError("Input y contains NaN or missing labels. Drop those rows.")
         y = y.to_numpy()  # `check_array` would make floats of nullable integers.
+    elif isinstance(frame := nw.from_native(y, eager_only=True, pass_through=True), nw.DataFrame):
+        if any(column.null_count() for column in frame.iter_columns()):
+            raise ValueError("Input y contains NaN or missing labels. Drop those rows.")
+        y = frame.to_numpy()
+    elif isinstance(y, list | tuple):
+        y = exact_array(y)
     y = check_array(from_torch(y), dtype=None, ensure_2d=False, input_name="y")
     if y.ndim == 2 and y.shape[1] == 1:
         y = column_or_1d(y, warn=True)
@@ -34,6 +45,19 @@ def check_labels(y: Any) -> np.ndarray:
             "own classes, use KerasNet with a dict of targets, or MultiOutputClassifier."
         )
     return y
+
+
+def exact_array(labels: Any) -> np.ndarray:
+    """Return labels as an array. NumPy would make floats of integers on both sides of 2**63."""
+    array = np.asarray(from_torch(labels))
+    is_list = isinstance(labels, list | tuple) and array.ndim == 1 and array.dtype.kind == "f"
+    if not (is_list and labels and all(isinstance(each, int | np.integer) for each in labels)):
+        return array
+    if min(labels) < 0:
+        raise ValueError(
+            f"No integer type holds the labels from {min(labels)} to {max(labels)}. Use text."
+        )
+    return np.array([int(each) for each in labels], np.uint64)
 
 
 @dataclass
@@ -55,11 +79,15 @@ class Labels(Targets):
     metric_form: str | None = None
     metrics_take_probabilities: bool = False
 
+    # These two are not stored. They only last from building a model to choosing its loss.
+    _guess = heads.Guess("logits")
+    _keeps_head = False
+
     @classmethod
     def learn(cls, y: np.ndarray, classes: Any = None) -> "Labels":
         if y.ndim == 2:
             return cls(np.arange(y.shape[1]), y.dtype.str)
-        classes = np.unique(y if classes is None else classes)
+        classes = np.unique(y if classes is None else exact_array(classes))
         if len(classes) < 2:
             raise ValueError(
                 f"y has only one class, {classes.tolist()}, and a classifier needs two. With "
@@ -70,7 +98,7 @@ class Labels(Targets):
     @classmethod
     def in_order(cls, labels: Any) -> "Labels":
         """Take the label of each of a trained model's units."""
-        classes, units = np.unique(labels, return_index=True)
+        classes, units = np.unique(exact_array(labels), return_index=True)
         if len(classes) != len(labels):
             raise ValueError(f"classes must name each label once, got {labels!r}.")
         return cls(classes, units=units.tolist())
@@ -79,14 +107,19 @@ class Labels(Targets):
         names = () if self.classes is None else ("n_outputs", "n_classes")
         return {name: len(self.classes) for name in names}
 
-    def bind(self, model: Any, y_pred: Any) -> None:
+    def keep_on_next_bind(self) -> None:
+        self._keeps_head = True
+
+    def bind(self, model: Any, x: Any, y_pred: Any) -> None:
         if not isinstance(y_pred, torch.Tensor) or y_pred.ndim > 2:
             raise ValueError(
                 "A classifier's model must have one output, of shape (n, n_classes). Pool or "
                 "flatten before the last layer, or use KerasNet."
             )
         self.output_shape = tuple(y_pred.shape[1:])
-        self.head = heads.detect(y_pred.reshape(len(y_pred), -1))
+        if not vars(self).pop("_keeps_head", False):
+            self._guess = heads.detect(model, x, y_pred)
+            self.head = self._guess.head
         width = y_pred[0].numel()
         if self.classes is None:
             self.classes = np.arange(max(width, 2))
@@ -108,7 +141,8 @@ class Labels(Targets):
         return self.output_shape in ((), (1,))
 
     def default_loss(self, dtype: str) -> Any:
-        options = {"from_logits": self.head in ("logits", "log_softmax"), "dtype": dtype}
+        self._warn_of(vars(self).pop("_guess", self._guess))
+        options = {"from_logits": self._has_logits(), "dtype": dtype}
         if self.indicator_dtype is not None and "softmax" in self.head:
             return keras.losses.CategoricalCrossentropy(**options)
         if self.indicator_dtype is not None or self._one_unit():
@@ -119,6 +153,11 @@ class Labels(Targets):
         loss = flat_losses(criterion)[0]
         name = heads.loss_name(loss)
         accepted = heads.accepted_heads(loss)
+        guess = vars(self).pop("_guess", self._guess)
+        if guess.is_unknown and accepted is None:
+            self._warn_of(guess)
+        elif guess.is_unknown and accepted is not None and self.head not in accepted:
+            self.head = "logits" if "logits" in accepted else "sigmoid"  # The loss knows better.
         if accepted is not None and self.head not in accepted:
             fix = (
                 "Remove the last activation, or use a loss on probabilities (from_logits=False)."
@@ -139,19 +178,61 @@ class Labels(Targets):
             takes_indices = self.exclusive and _takes_indices(loss, len(self.classes))
             self.form = "index" if takes_indices else "one_hot"
 
+    def _warn_of(self, guess: heads.Guess) -> None:
+        if not (guess.is_unknown or guess.is_confined):
+            return
+        cause = (
+            "an activation that is not one of Keras's"
+            if guess.is_unknown
+            else "an activation that keeps it from covering all probabilities"
+        )
+        meaning = "logits" if guess.head == "logits" else "probabilities, not for logits"
+        warnings.warn(
+            f"The model's output comes from {cause}, and is taken for {meaning}. To say what it "
+            "is, set criterion to a cross-entropy with from_logits=True or False, or end the "
+            "model with softmax, sigmoid or no activation.",
+            stacklevel=2,
+        )
+
     def adapt_to_metrics(self, given: Any) -> None:
+        n_units = 1 if self._one_unit() else len(self.classes)
+        metrics.check_for_labels(given, len(self.classes), n_units, self.exclusive)
         self.metric_form = None if self._one_unit() else metrics.label_form(given)
         self.metrics_take_probabilities = metrics.take_probabilities(given)
 
     def for_metrics(self, target: Any, y_pred: Any) -> tuple[Any, Any]:
         if (self.form, self.metric_form) == ("index", "one_hot"):
-            columns = torch.arange(len(self.classes), device=target.device)
-            target = (target[:, None] == columns).to(y_pred.dtype)
+            target = metrics.one_hot(target, len(self.classes), y_pred.dtype)
         elif (self.form, self.metric_form) == ("one_hot", "index"):
             target = target.argmax(1)
-        if self.metrics_take_probabilities and self.head in ("logits", "log_softmax"):
+        if self.metrics_take_probabilities and self._has_logits():
             y_pred = y_pred.sigmoid() if self._one_unit() else self._unit_probabilities(y_pred)
         return target, y_pred
+
+    def serving_metrics(self, model: Any, converted: bool) -> AbstractContextManager[None]:
+        is_logits = self._has_logits() and not (converted and self.metrics_take_probabilities)
+
+        def choose(metric: keras.Metric, y_true: Any, y_pred: Any) -> tuple[Any, Any]:
+            # A model's own `compute_metrics` may pass on something else than it was given.
+            is_output = isinstance(y_pred, torch.Tensor) and y_pred.shape[1:] == self.output_shape
+            if not is_output or not isinstance(y_true, torch.Tensor):
+                return y_true, y_pred
+            output = y_pred.reshape(len(y_pred), -1)
+            output = output.to(torch.promote_types(output.dtype, torch.float32))
+            probabilities = self._unit_probabilities(output, is_logits)
+            truth = y_true.reshape(len(y_true), -1).to(output.dtype)
+            if truth.shape != probabilities.shape:
+                truth = metrics.one_hot(truth, len(self.classes), output.dtype)
+            positive = 1 if self.units is None else self.units[1]
+            batch = metrics.Predictions(
+                truth, probabilities, output, is_logits, self.exclusive, positive
+            )
+            return batch.arguments_for(metric) or (y_true, y_pred)
+
+        return keras_compat.metric_arguments(model, choose)
+
+    def _has_logits(self) -> bool:
+        return self.head in ("logits", "log_softmax")
 
     def check(self, y: Any) -> None:
         if y.shape[1:] != (() if self.indicator_dtype is None else (len(self.classes),)):
@@ -169,10 +250,13 @@ class Labels(Targets):
 
     def indices(self, y: np.ndarray) -> np.ndarray:
         """Return the position in `classes` of each label."""
-        y = y.reshape(len(y))
+        y, classes = y.reshape(len(y)), self.classes
+        is_mixed = y.dtype != classes.dtype and {y.dtype.kind, classes.dtype.kind} <= set("iuf")
+        if is_mixed and max(map(abs, classes[[0, -1]].tolist())) >= exact_limit(np.float64):
+            y, classes = y.astype(object), classes.astype(object)  # NumPy would compare floats.
         try:
-            found = np.searchsorted(self.classes, y).clip(max=len(self.classes) - 1)
-            unseen = self.classes[found] != y
+            found = np.searchsorted(classes, y).clip(max=len(classes) - 1)
+            unseen = classes[found] != y
         except TypeError:  # Numbers among text.
             unseen = np.ones(len(y), bool)
         if unseen.any():
@@ -198,10 +282,12 @@ class Labels(Targets):
         by_unit = self._unit_probabilities(y_pred)
         return by_unit if self.units is None else by_unit[:, self.units]
 
-    def _unit_probabilities(self, y_pred: torch.Tensor) -> torch.Tensor:
+    def _unit_probabilities(self, y_pred: torch.Tensor, raw: bool | None = None) -> torch.Tensor:
         if y_pred.ndim != 2:
             y_pred = y_pred.reshape(len(y_pred), -1)
-        raw = self.head in ("logits", "log_softmax")
+        raw = self._has_logits() if raw is None else raw
+        if not raw and self.head == "sigmoid":
+            y_pred = y_pred.clamp(0, 1)  # As Keras's losses do, for an activation of the user's.
         if self._one_unit():
             columns = [(-y_pred).sigmoid(), y_pred.sigmoid()] if raw else [1 - y_pred, y_pred]
             return torch.cat(columns, 1)

@@ -1,49 +1,254 @@
-"""What Keras's classification metrics expect. They compute nonsense on anything else."""
+"""Serves each of Keras's metrics the labels and predictions that it is defined on.
 
-from typing import Any
+Given anything else they compute nonsense without an error, such as a recall that is averaged
+over both columns of a softmax.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
 
 import keras
+import torch
 
-from .._keras.reach import is_library
+from .._compat import keras as keras_compat
+from .._keras.object_graph import is_library
 
 #: Keras picks the right variant of these from the shapes.
-ADAPTIVE = ("accuracy", "acc", "crossentropy", "ce")
+ADAPTIVE = ("accuracy", "acc")
+
+Family = Literal["binary", "index", "one_hot", "f_score", "iou", "exact", "values", "raw", "none"]
+#: Keras's metrics and losses by what they compare, named in lower case without underscores.
+FAMILIES: dict[Family, tuple[str, ...]] = {
+    "binary": (
+        *("auc", "precision", "recall", "precisionatrecall", "recallatprecision"),
+        *("sensitivityatspecificity", "specificityatsensitivity"),
+        *("truepositives", "truenegatives", "falsepositives", "falsenegatives"),
+        *("binaryaccuracy", "binaryiou", "binarycrossentropy", "binaryfocalcrossentropy"),
+    ),
+    "index": (
+        *("sparsecategoricalaccuracy", "sparsetopkcategoricalaccuracy"),
+        "sparsecategoricalcrossentropy",
+    ),
+    "one_hot": (
+        *("categoricalaccuracy", "topkcategoricalaccuracy", "kldivergence"),
+        *("categoricalcrossentropy", "categoricalfocalcrossentropy"),
+    ),
+    "f_score": ("f1score", "fbetascore"),
+    "iou": ("iou", "meaniou", "onehotiou", "onehotmeaniou"),
+    "exact": ("accuracy",),
+    "raw": ("hinge", "squaredhinge", "categoricalhinge"),
+    "none": ("mean", "sum", "meanabsolutepercentageerror"),
+}
+#: These compare the values within each row, so they need at least two.
+WITHIN_ROWS = ("pearsoncorrelation", "concordancecorrelation", "cosinesimilarity")
 
 
-def _resolved(metrics: Any) -> list[Any]:
-    flat = [each for each in keras.tree.flatten(metrics) if each is not None]
-    return [each if each in ADAPTIVE else keras.metrics.get(each) for each in flat]
+class Description(NamedTuple):
+    """One of Keras's own metrics."""
+
+    name: str
+    key: str
+    family: Family
+    config: dict[str, Any]
 
 
-def _name(metric: Any) -> str:
-    return getattr(metric, "__name__", type(metric).__name__)
+def describe(metric: Any) -> Description | None:
+    """Return what a metric or a loss is, or None if its computation is the user's own."""
+    if type(metric) is keras.metrics.MeanMetricWrapper:
+        function, options = keras_compat.wrapped_function(metric)
+        found = describe(function)
+        return found and found._replace(config={**found.config, **options})
+    if isinstance(metric, keras.Metric):
+        cls: Any = next(each for each in type(metric).__mro__ if is_library(each))
+        is_own = type(metric).update_state is not cls.update_state
+        if is_own or (cls in (keras.metrics.MeanMetricWrapper, keras.Metric)):
+            return None
+        name, config = cls.__name__, cls.get_config(metric)
+    elif not is_library(metric):
+        return None
+    else:
+        name = getattr(metric, "__name__", type(metric).__name__)
+        config = metric.get_config() if isinstance(metric, keras.Loss) else {}
+    key = name.lower().replace("_", "")
+    family = next((each for each, keys in FAMILIES.items() if key in keys), "values")
+    return Description(name, key, family, config)  # type: ignore[arg-type]
+
+
+def described(metrics: Any) -> list[Description | None]:
+    """Describe each metric that `compile` was given, but for those that Keras has yet to choose."""
+    flat = (each for each in keras.tree.flatten(metrics) if each is not None)
+    chosen = (each for each in flat if not (isinstance(each, str) and each.lower() in ADAPTIVE))
+    return [describe(keras.metrics.get(each)) for each in chosen]
 
 
 def label_form(metrics: Any) -> str | None:
-    """Return "index" or "one_hot" if the metrics need labels in that form."""
-    known = [each for each in _resolved(metrics) if is_library(each) and each not in ADAPTIVE]
-    known = [each for each in known if type(each) is not keras.metrics.MeanMetricWrapper]
-    sparse = [
-        _name(m)
-        for m in known
-        if "sparse" in _name(m).lower() or getattr(m, "sparse_y_true", False)
-    ]
-    dense = [_name(each) for each in known if _name(each) not in sparse]
-    if sparse and dense:
-        raise ValueError(
-            f"The metric {sparse[0]} takes class indices and {dense[0]} takes one-hot rows. Use "
-            "metrics of one kind, or skorch's EpochScoring for the others."
-        )
-    return "index" if sparse else "one_hot" if dense else None
+    """Return "index" or "one_hot" if all of Keras's metrics among these take labels that way."""
+    known = [each for each in described(metrics) if each is not None]
+    takes_indices = {
+        each.family == "index" or each.config.get("sparse_y_true", False) for each in known
+    }
+    return None if len(takes_indices) != 1 else "index" if takes_indices.pop() else "one_hot"
 
 
 def take_probabilities(metrics: Any) -> bool:
     """Tell whether the metrics are all Keras's own, and none was set up for logits."""
-    for metric in _resolved(metrics):
-        if not is_library(metric) or type(metric) is keras.metrics.MeanMetricWrapper:
-            return False
-        config = metric.get_config() if isinstance(metric, keras.Metric) else {}
-        thresholds = keras.tree.flatten([config.get("threshold"), config.get("thresholds")])
-        if config.get("from_logits") or 0 in thresholds or "hinge" in _name(metric).lower():
-            return False
-    return True
+    return all(
+        each is not None and each.family != "raw" and not _wants_logits(each, has_logits=True)
+        for each in described(metrics)
+    )
+
+
+def check_for_labels(metrics: Any, n_classes: int, n_units: int, exclusive: bool) -> None:
+    """Refuse a metric that has no meaning for a classifier's task."""
+    for metric in filter(None, described(metrics)):
+        name, key, family, config = metric
+        problem = None
+        if family == "none" or config.get("from_sorted_ids"):
+            problem = "class labels and their probabilities"
+        elif exclusive and n_classes > 2 and key in ("binaryaccuracy", "binaryiou"):
+            problem = f"{n_classes} classes that exclude each other"
+        elif not exclusive and _needs_one_class(metric):
+            problem = "rows that may have several labels"
+        elif n_units == 1 and key == "categoricalhinge":
+            problem = "a single output unit"
+        elif family == "iou" and exclusive and config["num_classes"] < n_classes:
+            problem = f"{n_classes} classes with num_classes={config['num_classes']}"
+        if problem is not None:
+            raise ValueError(
+                f"The metric {name} has no meaning for {problem}. Use another, such as "
+                "'accuracy', or skorch's EpochScoring with one of scikit-learn's."
+            )
+
+
+def needing_labels(metrics: Any) -> list[str]:
+    """Name the metrics that count right and wrong classes, which numbers in general are not."""
+    flat = keras.tree.flatten(metrics)
+    counting = (
+        each.name
+        for each in filter(None, described(metrics))
+        if each.family not in ("values", "none") and "crossentropy" not in each.key
+    )
+    adaptive = [each for each in flat if isinstance(each, str) and each.lower() in ADAPTIVE]
+    return [*adaptive, *(name for name in counting if "divergence" not in name.lower())]
+
+
+def check_for_one_target(metrics: Any) -> None:
+    for name, key, _, config in filter(None, described(metrics)):
+        if key in WITHIN_ROWS[:2] and config.get("axis", -1) in (-1, 1):
+            raise ValueError(
+                f"The metric {name} compares the targets within each row, and y has only one. Use "
+                "R2Score, or skorch's EpochScoring with a correlation over all rows."
+            )
+
+
+def _needs_one_class(metric: Description) -> bool:
+    is_dense_iou = metric.family == "iou" and not (
+        metric.config.get("sparse_y_true") and metric.config.get("sparse_y_pred")
+    )
+    return metric.family in ("index", "one_hot") or metric.key == "categoricalhinge" or is_dense_iou
+
+
+def _wants_logits(metric: Description, has_logits: bool) -> bool:
+    thresholds = keras.tree.flatten([metric.config.get(k) for k in ("threshold", "thresholds")])
+    cuts_at_zero = [each for each in thresholds if each is not None] == [0]
+    return bool(metric.config.get("from_logits")) or (has_logits and cuts_at_zero)
+
+
+@dataclass
+class Predictions:
+    """The labels and the predictions of one batch, with a column for each class or label."""
+
+    #: Ones and zeros.
+    truth: torch.Tensor
+    probabilities: torch.Tensor
+    #: The model's own output, with its own number of units, and whether that is logits.
+    output: torch.Tensor
+    is_logits: bool
+    #: Whether each row has exactly one class, and the column of `classes_[1]`.
+    exclusive: bool
+    positive: int
+
+    def arguments_for(self, metric: keras.Metric) -> tuple[torch.Tensor, torch.Tensor] | None:
+        """Return the `y_true` and `y_pred` for a metric, or None if it is the user's own."""
+        if (found := describe(metric)) is None:
+            return None
+        config, family = found.config, found.family
+        if family == "raw":
+            return self.truth[:, -self.output.shape[1] :], self.output
+        if family == "exact" or (family == "one_hot" and not self.exclusive):
+            # The second is Keras's choice for "accuracy". As in `score`, all labels must be right.
+            is_right = (self._chosen() == self.truth).all(1, keepdim=True).to(self.truth.dtype)
+            if family == "exact":
+                return torch.ones_like(is_right), is_right
+            return _two_columns(torch.ones_like(is_right)), _two_columns(is_right)
+        if family == "iou":
+            pairs = (self.truth, "sparse_y_true"), (self._chosen(), "sparse_y_pred")
+            y_true, y_pred = (
+                each.argmax(1) if config.get(flag) and self.exclusive else each
+                for each, flag in pairs
+            )
+            return y_true, y_pred
+        if family in ("index", "one_hot"):
+            y_pred = self._class_logits() if config.get("from_logits") else self.probabilities
+            return self.truth.argmax(1) if family == "index" else self.truth, y_pred
+        if family == "f_score":
+            return self._for_f_score(config)
+        y_pred = (
+            self._label_logits() if _wants_logits(found, self.is_logits) else self.probabilities
+        )
+        if not self._is_binary():
+            return self.truth, y_pred
+        if config.get("class_id") == 0 and self.output.shape[1] == 1:  # Keras means that one unit.
+            return self.truth[:, 1:], y_pred[:, 1:]
+        takes_columns = config.get("class_id") is not None or config.get("top_k")
+        has_columns = config.get("multi_label") and self.output.shape[1] == 2
+        if takes_columns or has_columns or found.key in WITHIN_ROWS:
+            return self.truth, y_pred
+        return self._positive(self.truth), self._positive(y_pred)
+
+    def _for_f_score(self, config: dict[str, Any]) -> tuple[torch.Tensor, torch.Tensor]:
+        # Without a threshold Keras picks the largest column, even if there is only one.
+        has_threshold = config["threshold"] is not None
+        y_pred = self.probabilities if has_threshold else self._chosen()
+        has_one_unit = self._is_binary() and self.output.shape[1] == 1
+        if has_one_unit and (has_threshold or config["average"] is None):
+            return self._positive(self.truth), self._positive(y_pred)
+        return self.truth, y_pred
+
+    def _is_binary(self) -> bool:
+        return self.exclusive and self.truth.shape[1] == 2
+
+    def _positive(self, columns: torch.Tensor) -> torch.Tensor:
+        return columns[:, self.positive : self.positive + 1]
+
+    def _chosen(self) -> torch.Tensor:
+        """Return what `predict` would, as ones and zeros."""
+        if not self.exclusive:
+            return (self.probabilities > 0.5).to(self.truth.dtype)
+        return one_hot(self.probabilities.argmax(1), self.truth.shape[1], self.truth.dtype)
+
+    def _class_logits(self) -> torch.Tensor:
+        """Return values whose softmax is the probabilities."""
+        if not self.is_logits:
+            return self.probabilities.clamp(min=keras.config.epsilon()).log()
+        if self.output.shape[1] == 1:
+            return torch.cat([torch.zeros_like(self.output), self.output], 1)
+        return self.output
+
+    def _label_logits(self) -> torch.Tensor:
+        """Return values whose sigmoids are the probabilities."""
+        if self.is_logits and self._is_binary():
+            logits = self._class_logits()
+            return logits - logits.flip(1)
+        if self.is_logits and not self.exclusive:
+            return self.output
+        return self.probabilities.logit(keras.config.epsilon())
+
+
+def one_hot(indices: torch.Tensor, n_classes: int, dtype: torch.dtype) -> torch.Tensor:
+    """Unlike torch's, this reads no value back to check it, and so can be traced."""
+    return (indices.reshape(-1, 1) == torch.arange(n_classes, device=indices.device)).to(dtype)
+
+
+def _two_columns(positive: torch.Tensor) -> torch.Tensor:
+    return torch.cat([1 - positive, positive], 1)

@@ -1,5 +1,6 @@
 """Targets that are numbers."""
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from .._data.arrays import check_targets, leaves, map_arrays
 from .._keras import probe
+from . import metrics
 
 
 class Targets:
@@ -20,8 +22,8 @@ class Targets:
         """Return what a build function may ask for."""
         raise NotImplementedError
 
-    def bind(self, model: Any, y_pred: Any) -> None:
-        """Take note of a new model's output, or refuse it."""
+    def bind(self, model: Any, x: Any, y_pred: Any) -> None:
+        """Take note of a new model's output on `x`, or refuse it."""
         raise NotImplementedError
 
     def default_loss(self, dtype: str) -> Any:
@@ -30,11 +32,21 @@ class Targets:
     def adapt(self, criterion: Any) -> None:
         """Prepare to serve a criterion, or refuse it."""
 
-    def adapt_to_metrics(self, metrics: Any) -> None:
+    def adapt_to_metrics(self, given: Any) -> None:
         """Prepare to serve metrics, or refuse them."""
 
     def for_metrics(self, target: Any, y_pred: Any) -> tuple[Any, Any]:
         return target, y_pred
+
+    def serving_metrics(self, model: Any, converted: bool) -> AbstractContextManager[None]:
+        """Within this block, give each compiled metric the arguments that it is defined on.
+
+        `converted` tells whether those of the caller have been through `for_metrics`.
+        """
+        return nullcontext()
+
+    def keep_on_next_bind(self) -> None:
+        """Guess nothing anew from the next model, which is built to take a stored state."""
 
     def check(self, y: Any) -> None:
         """Refuse targets that the model was not built for."""
@@ -58,7 +70,7 @@ class Values(Targets):
             return {}
         return {"n_outputs": map_arrays(lambda y: y.shape[-1] if y.ndim > 1 else 1, self.like)}
 
-    def bind(self, model: Any, y_pred: Any) -> None:
+    def bind(self, model: Any, x: Any, y_pred: Any) -> None:
         self.output = probe.describe(y_pred)
         self.output_names = list(getattr(model, "output_names", None) or ())
 
@@ -89,8 +101,8 @@ def _aligned(y: np.ndarray, output: np.ndarray) -> np.ndarray:
 class Regression(Values):
     """One array of numbers, which the model's output has the shape of."""
 
-    def bind(self, model: Any, y_pred: Any) -> None:
-        super().bind(model, y_pred)
+    def bind(self, model: Any, x: Any, y_pred: Any) -> None:
+        super().bind(model, x, y_pred)
         if isinstance(self.output, dict | list):
             raise ValueError(
                 "The model has several outputs. Join them with keras.layers.Concatenate, or use "
@@ -107,6 +119,10 @@ class Regression(Values):
 
     def default_loss(self, dtype: str) -> Any:
         return None if self.output is None else keras.losses.MeanSquaredError(dtype=dtype)
+
+    def adapt_to_metrics(self, given: Any) -> None:
+        if self.output is not None and self.output.shape[1:] in ((), (1,)):
+            metrics.check_for_one_target(given)
 
     def check(self, y: Any) -> None:
         output = self.output

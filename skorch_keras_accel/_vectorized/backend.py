@@ -72,6 +72,14 @@ class _Entrance(ParallelBackendBase):
         self.calls: set[_Call] = set()
         self.was_asked = False
 
+    @property
+    def supports_return_generator(self) -> bool:
+        """joblib asks only if it needs to know, and its own refusal would not say what to do."""
+        raise ValueError(
+            "Parallel(return_as=...) must be 'list' inside vectorized(), whose fits all train "
+            "together and so end together. Remove return_as, or move the call out of the block."
+        )
+
     def effective_n_jobs(self, n_jobs: int | None) -> int:
         """Have a bagging cut its work into many tasks. It passes their number on as `n_jobs`."""
         _warn_of(n_jobs)

@@ -16,7 +16,7 @@ from greenlet import getcurrent, greenlet
 from joblib import parallel_config
 
 from .._compat import keras as keras_compat
-from .._random import forget_scopes, suspended
+from .._random import scope_depth, share_turn, suspended
 
 
 class Task(greenlet):
@@ -25,9 +25,10 @@ class Task(greenlet):
     def __init__(self, function: Callable[[], Any]) -> None:
         super().__init__(function)
         self.gr_context = contextvars.copy_context()
-        self.gr_context.run(forget_scopes)
         self.result: Any = None
         self.is_closing = False
+        #: The seeded blocks that are around the task, and so not its own to step out of.
+        self.outer_scopes = 0
 
     @classmethod
     def current(cls) -> Self | None:
@@ -37,17 +38,20 @@ class Task(greenlet):
 
     def resume(self) -> None:
         """Let the task run until it waits or ends. Raise what it raises."""
+        self.outer_scopes = scope_depth()
         with _own_settings():
             self.result = self.switch()
 
     def wait(self) -> None:
         """From inside the task: hand control back until the next `resume`."""
-        with suspended(), _own_settings():
+        share_turn()
+        with suspended(self.outer_scopes), _own_settings():
             self.parent.switch()
 
     def cancel(self) -> None:
         """Unwind a task that waits. Its errors on the way must not hide the cause of this."""
         self.is_closing = True
+        share_turn()
         with _own_settings(), suppress(Exception):
             self.throw()
 

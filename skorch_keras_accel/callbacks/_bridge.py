@@ -1,7 +1,11 @@
 """Fits callbacks to a Keras net: Keras's to skorch's loop, and skorch's to a Keras model."""
 
 import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from numbers import Real
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,8 +15,9 @@ from skorch.callbacks import Callback
 
 from .._compat import keras as keras_compat
 from .._history import is_bookkeeping
-from .._keras.reach import is_library
+from .._keras.object_graph import is_library
 from .._keras.variables import PositionalState
+from .._state.files import replacing
 from .._state.plain import plain_items
 from .ema import EMA
 from .plot import LivePlot
@@ -167,7 +172,7 @@ class KerasCallback(Callback):
 
     def on_train_begin(self, net: Any, **kwargs: Any) -> None:
         self.callback.set_model(net.module_)
-        epochs = len(net.history) + net.max_epochs
+        epochs = len(net.history) + net._runtime.epochs
         self.callback.set_params({"epochs": epochs, "steps": None, "verbose": net.verbose})
         self.logs: dict[str, Any] = {}
         self.callback.on_train_begin({})
@@ -183,37 +188,64 @@ class KerasCallback(Callback):
             self.callback.csv_file = None
 
     def on_epoch_begin(self, net: Any, **kwargs: Any) -> None:
-        self.epoch, self.training, self.index = len(net.history) - 1, True, 0
+        self.epoch, self.index = len(net.history) - 1, 0
         self.total = self.rows = 0.0
         self.callback.on_epoch_begin(self.epoch, {})
 
     def on_epoch_end(self, net: Any, **kwargs: Any) -> None:
         self.logs = keras_logs(net.history[-1])
-        if not self.training:
-            validation = {k[4:]: v for k, v in self.logs.items() if k.startswith("val_")}
-            self.callback.on_test_end(validation)
         before = set(self.logs)
-        self.callback.on_epoch_end(self.epoch, self.logs)
+        with self._saving_whole_files():
+            self.callback.on_epoch_end(self.epoch, self.logs)
         for name in self.logs.keys() - before:  # As Keras's History would, such as learning_rate.
             if isinstance(self.logs[name], Real):
                 net.history.record(name, float(self.logs[name]))
 
+    def on_test_begin(self, net: Any) -> None:
+        net.module_.stop_evaluating = False
+        self.index, self.total, self.rows = 0, 0.0, 0.0
+        self.callback.on_test_begin({})
+
+    def on_test_end(self, metrics: dict[str, Any]) -> None:
+        loss = {"loss": self.total / self.rows} if self.rows else {}
+        self.callback.on_test_end({**metrics, **loss})
+
     def on_batch_begin(self, net: Any, training: bool = True, **kwargs: Any) -> None:
-        if training != self.training:
-            self.training, self.index = training, 0
-            self.total = self.rows = 0.0
-            self.callback.on_test_begin({})
         if self.per_batch:
             hook = "on_train_batch_begin" if training else "on_test_batch_begin"
             getattr(self.callback, hook)(self.index, {})
 
     def on_batch_end(self, net: Any, training: bool = True, **kwargs: Any) -> None:
+        if training and not self.per_batch:
+            return
+        prefix, row = "train" if training else "valid", net.history[-1]["batches"][-1]
+        self.total += row[prefix + "_loss"] * row[prefix + "_batch_size"]
+        self.rows += row[prefix + "_batch_size"]
         if self.per_batch:
-            prefix, row = "train" if training else "valid", net.history[-1]["batches"][-1]
-            self.total += row[prefix + "_loss"] * row[prefix + "_batch_size"]
-            self.rows += row[prefix + "_batch_size"]
             logs = kwargs.get("logs") or net._metric_results()
             hook = "on_train_batch_end" if training else "on_test_batch_end"
-            # Keras reports the mean of the epoch so far.
-            getattr(self.callback, hook)(self.index, {**logs, "loss": self.total / self.rows})
+            with self._saving_whole_files():  # Keras reports the mean of the epoch so far.
+                getattr(self.callback, hook)(self.index, {**logs, "loss": self.total / self.rows})
         self.index += 1
+
+    @contextmanager
+    def _saving_whole_files(self) -> Iterator[None]:
+        """Have a `ModelCheckpoint` replace its file only once the new one is whole."""
+        if not isinstance(self.callback, keras.callbacks.ModelCheckpoint):
+            yield
+            return
+        model, names = self.callback.model, ("save", "save_weights")
+        vars(model).update({name: partial(_save_whole, getattr(model, name)) for name in names})
+        try:
+            yield
+        finally:
+            for name in names:
+                del vars(model)[name]
+
+
+def _save_whole(save: Callable[..., Any], path: Any, *args: Any, **kwargs: Any) -> None:
+    if "://" in str(path):  # Keras uploads such a file once it is written.
+        return save(path, *args, **kwargs)
+    # Keras chooses the format by the end of the name.
+    with replacing(path, suffix="".join(Path(path).suffixes[-2:])) as draft:
+        save(str(draft), *args, **kwargs)

@@ -108,7 +108,24 @@ def _settings_key(net: Any) -> str:
     ]
     # The lists and objects that a callback's code names tend to be its logs.
     hashed = fingerprint(callbacks, _simplifier(net), follow_mutable=False)
-    return fingerprint([type(net), params, seed, resolved, hashed, runtime.data], _simplifier(net))
+    try:
+        return fingerprint(
+            [type(net), params, seed, resolved, hashed, runtime.data], _simplifier(net)
+        )
+    except TypeError as error:
+        name = next((k for k, v in params.items() if not _is_hashable(v, net)), "the data")
+        raise TypeError(
+            f"ResumeCheckpoint cannot tell this fit from others: in {name}, {error}. Replace it "
+            "with plain data, or remove the callback."
+        ) from error
+
+
+def _is_hashable(value: Any, net: Any) -> bool:
+    try:
+        fingerprint(value, _simplifier(net))
+    except TypeError:
+        return False
+    return True
 
 
 def _start_key(net: Any) -> str:

@@ -1,0 +1,48 @@
+"""Keeps integers, such as ids, exact on their way into a model, or says that they are not."""
+
+from typing import Any
+
+import narwhals.stable.v2 as nw
+import numpy as np
+from scipy import sparse
+
+from .arrays import from_torch, named_arrays
+
+
+def exact_limit(dtype: Any) -> int:
+    """Return the number up to which a floating-point type holds every integer."""
+    return 2 ** (np.finfo(dtype).nmant + 1)
+
+
+def as_integers(array: np.ndarray, dtype: Any, name: str) -> np.ndarray:
+    """Return numbers as int64 for an input of an integer type, unless that would change them."""
+    limits = np.iinfo(np.int64 if np.dtype(dtype) == np.uint64 else dtype)
+    fits = array.dtype.kind != "f" and np.can_cast(array.dtype, limits.dtype)
+    if array.size and not fits:
+        least, most = array.min().item(), array.max().item()
+        if least < limits.min or most > limits.max:
+            raise ValueError(
+                f"{name} has values from {least} to {most}, but the model takes it as "
+                f"{limits.dtype}. Give the input a wider dtype, or renumber the values."
+            )
+        if array.dtype == np.float64 and max(-least, most) >= exact_limit(np.float64):
+            raise ValueError(
+                f"{name} has integers as large as {most:.0f} among floating-point numbers, which "
+                "round them. Pass X as a dict with an integer array for each such input."
+            )
+    return array.astype(np.int64, copy=False)
+
+
+def large_integers(X: Any, limit: int) -> list[Any]:
+    """Name the integer columns or arrays of X with a value beyond `limit`. None names all of X."""
+    frame = nw.from_native(X, eager_only=True, pass_through=True)
+    if isinstance(frame, nw.DataFrame):
+        columns = (each for each in frame.iter_columns() if each.dtype.is_integer())
+        return [each.name for each in columns if max(-int(each.min()), int(each.max())) > limit]
+    found = []
+    for name, values in (named_arrays(X) or {None: X}).items():
+        values = values.tocsr().data if sparse.issparse(values) else np.asarray(from_torch(values))
+        is_wide = values.dtype.kind in "iu" and values.size and np.iinfo(values.dtype).max > limit
+        if is_wide and max(-int(values.min()), int(values.max())) > limit:
+            found.append(name)
+    return found

@@ -3,7 +3,8 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
 # What `test-hub` runs.
-HUB_TESTS ?= $(addprefix tests/test_,keras_hub.py compat.py copies.py keras_semantics.py offload.py)
+HUB_TESTS ?= $(addprefix tests/,integration/test_keras_hub.py compat/test_compat.py \
+	storage/test_pickles.py keras_objects/test_keras_semantics.py keras_objects/test_offload.py)
 
 PYTEST := -m pytest --numprocesses 2 --dist loadgroup
 NEWEST_PYTHON ?= python3.13
@@ -24,7 +25,7 @@ test-hub: .venv-hub/.dev
 	.venv-hub/bin/python $(PYTEST) $(HUB_TESTS)
 
 test-install: .venv/.dev
-	$(BIN)/python tests/installed.py
+	$(BIN)/python tests/integration/installed.py
 
 test-oldest:
 	$(PYTHON) -m venv --clear .venv-oldest

@@ -6,23 +6,14 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 from ._backend import select_torch_backend as _select_torch_backend
 
 if _TYPE_CHECKING:
-    from ._vectorized.backend import vectorized
-    from .classifier import KerasClassifier
-    from .mixin import AccelerateMixin
-    from .net import KerasNet
-    from .regressor import KerasRegressor
-    from .transformer import KerasTransformer
+    from ._engine.stacking.backend import vectorized as vectorized
+    from .classifier import KerasClassifier as KerasClassifier
+    from .mixin import AccelerateMixin as AccelerateMixin
+    from .net import KerasNet as KerasNet
+    from .regressor import KerasRegressor as KerasRegressor
+    from .transformer import KerasTransformer as KerasTransformer
 
 __version__ = "0.1.0"
-__all__ = [
-    "AccelerateMixin",
-    "KerasClassifier",
-    "KerasNet",
-    "KerasRegressor",
-    "KerasTransformer",
-    "__version__",
-    "vectorized",
-]
 
 # Loaded on first use, so that users of the mixin alone never import Keras.
 _HOMES = {
@@ -31,8 +22,9 @@ _HOMES = {
     "KerasNet": "net",
     "KerasRegressor": "regressor",
     "KerasTransformer": "transformer",
-    "vectorized": "_vectorized.backend",
+    "vectorized": "_engine.stacking.backend",
 }
+__all__ = [*_HOMES, "__version__"]
 
 _select_torch_backend()
 

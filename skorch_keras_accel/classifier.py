@@ -1,17 +1,21 @@
 """`KerasClassifier`: a Keras model that predicts labels."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from sklearn.base import ClassifierMixin
-from skorch.callbacks import EpochScoring
+from sklearn.utils import Tags
+from skorch.callbacks import Callback, EpochScoring
 
-from ._data.arrays import check_weights
-from ._keras import probe
-from ._net.parameters import extends
+from ._feeding.feeder import TARGETS, ClassWeighting
+from ._keras.building import ModelRecipe
+from ._model.parameters import extends
 from ._targets import Labels
-from ._targets.labels import check_labels, exact_array
+from ._targets.labels import check_labels, class_weights, exact_array
+from ._utils.types import AnyDataset, Data, Nested
 from .net import KerasNet
 
 
@@ -43,14 +47,13 @@ class KerasClassifier(ClassifierMixin, KerasNet):
     ['yes']
     """
 
-    _targets: Labels
     _task = "classifier"
 
     @extends(KerasNet)
     def __init__(
         self,
-        module: Any,
-        criterion: Any = None,
+        module: ModelRecipe,
+        criterion: object = None,
         *,
         class_weight: str | Mapping[Any, float] | None = None,
         **kwargs: Any,
@@ -60,41 +63,64 @@ class KerasClassifier(ClassifierMixin, KerasNet):
 
     @property
     def classes_(self) -> np.ndarray:
-        return self._targets.classes
+        """The labels, in the order of the columns of `predict_proba`."""
+        return self._model_state.targets.classes
 
-    def predict_proba(self, X: Any) -> np.ndarray:
-        """Return the probability of each class, or of each label if a row may have several."""
+    def predict_proba(self, X: Data) -> np.ndarray:
+        """Return the probability of each class, or of each label if a row may have several.
+
+        Parameters
+        ----------
+        X : array-like, sparse matrix, dict of arrays or dataset
+            The features.
+
+        Returns
+        -------
+        ndarray of shape (n_samples, n_classes)
+            The columns are in the order of `classes_`.
+        """
         return super().predict(X)
 
-    def predict(self, X: Any) -> np.ndarray:
-        """Return the likeliest label of each row, or an indicator matrix like the fitted y."""
-        probabilities = self.predict_proba(X)
-        return self._targets.decode(probabilities)
+    def predict(self, X: Data) -> np.ndarray:
+        """Return the likeliest label of each row.
 
-    def _auto_nonlinearity(self, y_pred: Any) -> Any:
-        return self._targets.probabilities(y_pred)
+        Parameters
+        ----------
+        X : array-like, sparse matrix, dict of arrays or dataset
+            The features.
+
+        Returns
+        -------
+        ndarray
+            A label for each row or, if the fitted y was an indicator matrix, one like it.
+        """
+        probabilities = self.predict_proba(X)
+        return self._model_state.targets.decode(probabilities)
+
+    def _auto_nonlinearity(self, y_pred: torch.Tensor) -> torch.Tensor:
+        return self._model_state.targets.probabilities(y_pred)
 
     @property
-    def _default_callbacks(self) -> list[tuple[str, Any]]:
+    def _default_callbacks(self) -> list[tuple[str, Callback]]:
         accuracy = EpochScoring("accuracy", name="valid_acc", lower_is_better=False)
         return [*super()._default_callbacks, ("valid_acc", accuracy)]
 
-    def _check_y(self, y: Any) -> np.ndarray:
+    def _check_y(self, y: Data | None) -> np.ndarray:
         self._require_y(y)
         return check_labels(y)
 
-    def _telling_targets(self, dataset: Any) -> np.ndarray:
-        y = self._column(dataset, 1)
+    def _targets_for_fitting(self, dataset: AnyDataset) -> np.ndarray:
+        y = self._reader().column(dataset, TARGETS)
         return check_labels(y[:, 0] if getattr(y, "shape", ())[1:] == (1,) else y)
 
-    def _learn_targets(self, y: Any, classes: Any) -> Labels:
+    def _learn_targets(self, y: np.ndarray | None, classes: Any) -> Labels:
         return Labels() if y is None else Labels.learn(y, classes)
 
     def _trained_targets(self, classes: Any) -> Labels:
         return Labels() if classes is None else Labels.in_order(classes)
 
-    def _bind_targets(self, x: Any, y_pred: Any) -> None:
-        if probe.overrides(self.module_, "predict_step"):
+    def _bind_targets(self, x: Nested[torch.Tensor], y_pred: object) -> None:
+        if self._adapter().has_own("predict_step"):
             raise ValueError(
                 f"{type(self.module_).__name__} overrides predict_step, but a classifier takes its "
                 "probabilities from `call`. Move that code there, or use KerasNet."
@@ -102,42 +128,18 @@ class KerasClassifier(ClassifierMixin, KerasNet):
         super()._bind_targets(x, y_pred)
 
     def _check_classes(self, classes: Any) -> None:
-        if (
-            classes is not None
-            and np.unique(exact_array(classes)).tolist() != self.classes_.tolist()
-        ):
+        given = None if classes is None else np.unique(exact_array(classes)).tolist()
+        if given not in (None, self.classes_.tolist()):
             raise ValueError(
                 f"classes={classes!r} is not the same as the net's {self.classes_.tolist()}. Call "
                 "fit to start anew."
             )
 
-    def _has_class_weight(self) -> bool:
-        return self.class_weight is not None
+    def _class_weighting(self) -> ClassWeighting | None:
+        given = self.class_weight
+        return None if given is None else partial(class_weights, given, self._model_state.targets)
 
-    def _class_weighting(self, y: np.ndarray, weight: Any) -> Callable[[Any], np.ndarray]:
-        targets, given = self._targets, self.class_weight
-        labels = targets.classes.tolist()
-        if targets.indicator_dtype is not None:
-            raise ValueError(
-                "class_weight needs one label per row. For a 2-D y, use sample_weight."
-            )
-        if isinstance(given, Mapping):
-            # A key for a class that these rows lack is fine, as long as the rest are all there.
-            if given.keys() - set(labels) and set(labels) - given.keys():
-                raise ValueError(
-                    f"class_weight has the keys {list(given)}, but the classes are {labels}."
-                )
-            table = check_weights(
-                [given.get(each, 1) for each in labels], len(labels), "class_weight"
-            )
-        elif isinstance(given, str) and given == "balanced":
-            totals = np.bincount(targets.indices(y), weight, len(labels))
-            table = np.divide(1, totals, out=np.zeros(len(labels)), where=totals > 0)
-        else:
-            raise ValueError(f"class_weight must be 'balanced', a dict or None, got {given!r}.")
-        return lambda y: table[targets.indices(y)]
-
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.classifier_tags.multi_label = True
         return tags

@@ -1,36 +1,59 @@
-"""`KerasNet`: any Keras model as a scikit-learn estimator."""
+"""`KerasNet`: any Keras model as a scikit-learn estimator.
+
+`_fit` and `fit_loop` tell the story of one fit. docs/architecture.md maps the collaborators.
+"""
 
 import copy
 import functools
-import inspect
-import os
-from collections.abc import Callable
-from typing import Any, Self
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from operator import methodcaller
+from typing import Any, ClassVar, Self
 
 import keras
 import numpy as np
 import torch
+from accelerate import Accelerator
+from sklearn.base import BaseEstimator, clone
+from sklearn.utils import Tags
+from skorch import NeuralNet
+from skorch.callbacks import Callback
 from skorch.dataset import Dataset
-from skorch.utils import to_numpy
+from skorch.history import History
+from skorch.utils import to_device, to_numpy
 from torch.utils.data import DataLoader
 
 from ._compat import keras as keras_compat
-from ._data.arrays import leaves, map_arrays
-from ._data.datasets import as_dataset
-from ._keras import offload, probe
-from ._net.predicting import Predicting
-from ._random import Stream, seeded
-from ._targets import Reconstruction
+from ._data import Batch, Loader, Rows, arrays, as_dataset, split
+from ._engine import predictor
+from ._engine.eager import EagerEngine
+from ._engine.select import select_engines
+from ._engine.stacking.schedule import Fit
+from ._feeding.feeder import TARGETS, ClassWeighting, Feeder, Reader
+from ._feeding.inputs import InputSpec, forget_features, takes_any_length
+from ._keras import offload, probe, variables
+from ._keras.building import ModelRecipe
+from ._keras.optimizer import KerasOptimizer
+from ._model import components, loss, parameters
+from ._model.adapter import KerasAdapter, ModelState
+from ._step import Settings, traits_of
+from ._storage import keras_state
+from ._strategy.sharded.plan import check_distribution
+from ._strategy.sharded.strategy import choose_plan
+from ._targets import Labels, Reconstruction, Targets, Values
+from ._training import update, workers
+from ._training.context import FitContext, running_fit
+from ._utils.files import PathLike
+from ._utils.seeding import Stream, seeded
+from ._utils.types import AnyDataset, Arrays, Data, Device, Nested, Params, Split, Step
+from .callbacks._keras_bridge import bridged
+from .mixin import AccelerateMixin
 
-#: What Keras's `fit` calls things that are set elsewhere here.
-KERAS_FIT_ARGUMENTS = {
-    "validation_data": "X_val and y_val",
-    "validation_split": "the parameter train_split",
-    "shuffle": "the parameter iterator_train__shuffle",
-}
+# Features, targets and sample weights, as the user has given them.
+Given = tuple[Any, Any, Any]
 
 
-class KerasNet(Predicting):
+class KerasNet(AccelerateMixin, NeuralNet):
     """A Keras model as a scikit-learn estimator: `AccelerateMixin` on a skorch `NeuralNet`.
 
     It hands X and y to the model and its loss as they are, and predicts the model's output. For
@@ -99,130 +122,597 @@ torch_load_kwargs
     (4, 2)
     """
 
+    prefixes_: ClassVar = [*NeuralNet.prefixes_, "module", "criterion", "optimizer"]
+    _modules: ClassVar = ["module"]
+    _criteria: ClassVar = ["criterion"]
+    _optimizers: ClassVar = ["optimizer"]
+    # What the estimator is for, as a state file names it.
+    _task = "net"
+
+    # scikit-learn wants no fitted attributes on a new instance, so the class has the defaults.
+    history_: Any = None
+    initialized_ = False
+    virtual_params_: ClassVar[Params] = {}
+    callbacks_: list[tuple[str, Callback]]
+    optimizer_: Any
+    engine_: str
+    engine_reason_: str | None
+
+    __repr__ = BaseEstimator.__repr__
+
     def __init__(
         self,
-        module: Any,
-        criterion: Any = None,
+        module: ModelRecipe,
+        criterion: object = None,
         *,
-        optimizer: Any = None,
-        lr: Any = None,
-        metrics: Any = None,
+        optimizer: object = None,
+        lr: float | Callable[..., object] | None = None,
+        metrics: Nested[object] | None = None,
         max_epochs: int = 10,
         batch_size: int = 128,
-        train_split: Any = "auto",
-        callbacks: Any = None,
+        train_split: str | float | Callable[..., object] | None = "auto",
+        callbacks: list[object] | str | None = None,
         engine: str = "auto",
         compile: bool = False,
-        distribution: Any = None,
-        accelerator: Any = None,
-        device: str | torch.device | None = None,
+        distribution: object = None,
+        accelerator: Accelerator | None = None,
+        device: Device | None = None,
         mixed_precision: str | None = None,
         gradient_accumulation_steps: int | None = None,
         num_processes: int | None = None,
         random_state: int | np.random.RandomState | None = None,
         unwrap_after_train: bool = True,
-        iterator_train: Any = DataLoader,
-        iterator_valid: Any = DataLoader,
-        dataset: Any = Dataset,
-        predict_nonlinearity: Any = "auto",
+        iterator_train: Callable[..., Iterable[Any]] = DataLoader,
+        iterator_valid: Callable[..., Iterable[Any]] = DataLoader,
+        dataset: Callable[..., AnyDataset] = Dataset,
+        predict_nonlinearity: str | Callable[..., object] | None = "auto",
         warm_start: bool = False,
         verbose: int = 1,
         use_caching: bool | str = "auto",
-        torch_load_kwargs: dict[str, Any] | None = None,
-        callbacks__print_log__sink: Callable[[str], Any] | str = "auto",
+        torch_load_kwargs: Params | None = None,
+        callbacks__print_log__sink: Callable[[str], object] | str = "auto",
         **kwargs: Any,
     ) -> None:
-        super().__init__(
-            module,
-            criterion,
-            optimizer=optimizer,
-            lr=lr,
-            max_epochs=max_epochs,
-            batch_size=batch_size,
-            train_split=train_split,
-            callbacks=callbacks,
-            compile=compile,
-            accelerator=accelerator,
-            device=device,
-            mixed_precision=mixed_precision,
-            gradient_accumulation_steps=gradient_accumulation_steps,
-            num_processes=num_processes,
-            random_state=random_state,
-            unwrap_after_train=unwrap_after_train,
-            iterator_train=iterator_train,
-            iterator_valid=iterator_valid,
-            dataset=dataset,
-            predict_nonlinearity=predict_nonlinearity,
-            warm_start=warm_start,
-            verbose=verbose,
-            use_caching=use_caching,
-            torch_load_kwargs=torch_load_kwargs,
-            callbacks__print_log__sink=callbacks__print_log__sink,
-            **kwargs,
-        )
-        self.metrics = metrics
-        self.engine = engine
-        self.distribution = distribution
+        # The base classes store all named parameters but the three that only a Keras net has.
+        named = {k: v for k, v in locals().items() if k not in ("self", "kwargs", "__class__")}
+        self.metrics, self.engine = named.pop("metrics"), named.pop("engine")
+        self.distribution = named.pop("distribution")
+        super().__init__(named.pop("module"), named.pop("criterion"), **named, **kwargs)
+        self._model_state = ModelState()
         self._params_to_validate.discard("callbacks__print_log__sink")
         for name in ("history_", "initialized_", "virtual_params_"):
             if not self.__dict__[name] and not isinstance(self.__dict__[name], list):
-                del self.__dict__[name]  # The class has these defaults.
+                del self.__dict__[name]
+
+    # Fitting
 
     def fit(
         self,
-        X: Any,
-        y: Any = None,
-        sample_weight: Any = None,
+        X: Data,
+        y: Data | None = None,
+        sample_weight: Data | None = None,
         *,
-        X_val: Any = None,
-        y_val: Any = None,
-        sample_weight_val: Any = None,
+        X_val: Data | None = None,
+        y_val: Data | None = None,
+        sample_weight_val: Data | None = None,
         **fit_params: Any,
     ) -> Self:
         """Build a new model, unless `warm_start` is set, and train it for `max_epochs` epochs.
 
+        A fit that fails before its first update leaves the net as it was.
+
         Parameters
         ----------
         X : array-like, sparse matrix, dict of arrays or dataset
-        y : array-like, dict of arrays or None
-        sample_weight : array-like of shape (n_samples,) or None
+            The features. A dataset gives x, (x, y) or (x, y, sample_weight).
+        y : array-like, dict of arrays or None, default=None
+            The targets.
+        sample_weight : array-like of shape (n_samples,) or None, default=None
             Rescaled to a mean of 1 over the training rows.
-        X_val, y_val, sample_weight_val
+        X_val, y_val, sample_weight_val : like X, y and sample_weight, default=None
             Validation data, in place of a split.
         **fit_params
             `groups` for the splitter, and keyword arguments for the model's `call`.
+
+        Returns
+        -------
+        self
         """
         valid = X_val, y_val, sample_weight_val
-        return self._train((X, y, sample_weight), valid, None, not self.warm_start, fit_params)
+        return self._fit((X, y, sample_weight), valid, None, not self.warm_start, fit_params)
 
     def partial_fit(
         self,
-        X: Any,
-        y: Any = None,
-        classes: Any = None,
-        sample_weight: Any = None,
+        X: Data,
+        y: Data | None = None,
+        classes: Data | None = None,
+        sample_weight: Data | None = None,
         *,
-        X_val: Any = None,
-        y_val: Any = None,
-        sample_weight_val: Any = None,
+        X_val: Data | None = None,
+        y_val: Data | None = None,
+        sample_weight_val: Data | None = None,
         **fit_params: Any,
     ) -> Self:
-        """Train for `max_epochs` more epochs. `classes` names labels that y may still lack."""
-        valid = X_val, y_val, sample_weight_val
-        return self._train((X, y, sample_weight), valid, classes, False, fit_params)
+        """Train for `max_epochs` more epochs. The first call builds the model.
 
-    def initialize(self, X: Any = None, y: Any = None) -> Self:
-        """Build the model, its loss and its optimizer for data like X and y, without training."""
-        with self._undone_if_refused():
-            if X is not None:
-                with seeded(0):
-                    dataset = self._read(X, y, None, reset=True)
-                    self._learn_data(dataset, self._telling_targets(dataset), None)
-            elif "_targets" not in self.__dict__:
-                self._targets = self._learn_targets(None, None)
+        Parameters
+        ----------
+        X, y, sample_weight, X_val, y_val, sample_weight_val, **fit_params
+            As in `fit`.
+        classes : array-like or None, default=None
+            All labels of a classifier, if the y of the first call may lack some.
+
+        Returns
+        -------
+        self
+        """
+        valid = X_val, y_val, sample_weight_val
+        return self._fit((X, y, sample_weight), valid, classes, False, fit_params)
+
+    def _fit(
+        self, train: Given, valid: Given, classes: Data | None, restart: bool, fit_params: Params
+    ) -> Self:
+        offload.refuse(self.module, "trained")
+        with self._rollback():
+            self.check_training_readiness()
             self._validate_params()
-            self._targets = copy.copy(self._targets)  # A refusal must find the old one unchanged.
-            self.__dict__.update(initialized_=False, _outdated=frozenset())
+
+            # Check the data, and build whatever is missing or outdated.
+            restart = restart or not self.initialized_ or "module" in self._model_state.outdated
+            dataset, targets = self._examine(train, classes, restart)
+            if restart:
+                self.initialize()
+            else:
+                self._check_classes(classes)
+                self._update_components()
+            if targets is not None:
+                self._check_targets(dataset, targets)
+            X, y = train[:2]
+            if as_dataset(X) is None:
+                self._model_state.inputs.warn_of_rounding(X, getattr(dataset, "X", None))
+                # Callbacks and splitters get checked arrays, to match the rows of the dataset.
+                X, y = getattr(dataset, "X", X), getattr(dataset, "y", y)
+            groups = {"groups": fit_params.pop("groups")} if "groups" in fit_params else {}
+            parameters.check_fit_params(self._adapter(), fit_params, X)
+
+            # Split now, to refuse a bad split early. A resumed fit asks again with its old seed.
+            splits = functools.cache(functools.partial(self._split, dataset, y, valid, groups))
+            splits(Settings(self._adapter()).seed())
+
+            if workers.are_needed(self.num_processes):
+                if not callable(self.distribution):  # A function needs the workers' process group.
+                    choose_plan(self._adapter(), self.num_processes or 1)
+                again = methodcaller("_fit", train, valid, classes, False, fit_params | groups)
+                return self._in_workers(again)
+
+            with self._fitting() as fit:
+                fit.split = splits
+                fit.take_arguments((dataset, y, valid, groups), None, fit_params)
+                self.notify("on_train_begin", X=X, y=y)
+                with suppress(KeyboardInterrupt):  # This is how a skorch callback stops a fit.
+                    self.fit_loop(X, y, **fit_params)
+                self.notify("on_train_end", X=X, y=y)
+        return self
+
+    def fit_loop(
+        self, X: Data, y: Data | None = None, epochs: int | None = None, **fit_params: Any
+    ) -> Self:
+        """Choose an engine, and run the epochs of a fit on it.
+
+        Parameters
+        ----------
+        X, y
+            As in `fit`.
+        epochs : int or None, default=None
+            Overrides `max_epochs`.
+        **fit_params
+            Keyword arguments for the model's `call`.
+
+        Returns
+        -------
+        self
+        """
+        fit_params.pop("_routing_method", None)
+        with self._fitting() as fit, fit.running_epochs(epochs) as n_left:
+            self.check_data(X, y)
+            seed, search = fit.settings.seed(), Fit.current()
+            train, valid = fit.split(seed) if fit.split else self.get_split_datasets(X, y)
+            batches = self.get_iterator(train, training=True)
+            tests = None if valid is None else self.get_iterator(valid, training=False)
+            select = functools.partial(select_engines, fit.setup, fit.strategy, batches, fit_params)
+            engines = fit.engines = select()
+            try:
+                for _ in range(n_left):
+                    self.notify("on_epoch_begin", dataset_train=train, dataset_valid=valid)
+                    if self._update_components():  # A callback may have set parameters.
+                        engines = fit.engines = select()
+                    self.run_single_epoch(batches, True, "train", self.train_step, **fit_params)
+                    self.run_single_epoch(tests, False, "valid", self.validation_step, **fit_params)
+                    if search is not None:
+                        search.advance(1 / fit.progress.epochs)
+                    self.notify("on_epoch_end", dataset_train=train, dataset_valid=valid)
+                    if fit.progress.stopping:
+                        break
+            finally:
+                self.engine_, self.engine_reason_ = engines.train.outcome
+                if search is not None:
+                    search.count(self.engine_, self.engine_reason_)
+                fit.engines = None
+                fit.forget("engine")
+                self._set_training(False)
+                if fit.progress.n_updates or fit.progress.resumed_epochs:
+                    components.finish_training(self.module_)
+        return self
+
+    # Data
+
+    def _examine(self, train: Given, classes: Data | None, is_new: bool) -> tuple[AnyDataset, Any]:
+        """Return a dataset and its targets. For a new model, note what they are like."""
+        state = self._model_state
+        with seeded(0):  # Looking into a dataset may draw random numbers.
+            if is_new:
+                state.inputs = InputSpec()
+                forget_features(self)
+            dataset = self._read(*train, is_new=is_new)
+            y = self._targets_for_fitting(dataset)
+            if is_new:
+                state.inputs.like = probe.describe(self._reader().first_block(dataset)[0])
+                state.targets = self._learn_targets(y, classes)
+        return dataset, y
+
+    def _read(
+        self, X: Data, y: Data | None, weight: Data | None, is_new: bool = False, suffix: str = ""
+    ) -> AnyDataset:
+        """Return a dataset of checked data. Errors add `suffix` to the names of arguments."""
+        if (dataset := as_dataset(X)) is not None:
+            if not self._reader().has_own_targets(dataset, y, weight, suffix):
+                self._check_y(None)
+            return dataset
+        inputs = self._model_state.inputs
+        features = inputs.learn(self, X) if is_new else self._check_X(X, "X" + suffix)
+        targets = self._check_y(y)
+        n_rows = arrays.count_rows(**{"X" + suffix: features, "y" + suffix: targets})
+        if weight is not None:
+            weight = arrays.check_weights(weight, n_rows, "sample_weight" + suffix)
+        return self._dataset(features, targets, weight)
+
+    def _check_X(self, X: Data, name: str = "X") -> Any:
+        return self._model_state.inputs.check(self, X, name, running_fit(self) is not None)
+
+    def _dataset(self, X: Arrays, y: Arrays | None, weight: np.ndarray | None) -> AnyDataset:
+        if self.dataset is Dataset and not self.get_params_for("dataset"):
+            return Rows(X, y, weight)
+        if weight is not None:
+            raise ValueError(
+                "sample_weight cannot be combined with a custom `dataset`. Let the dataset give "
+                "(x, y, sample_weight)."
+            )
+        return super().get_dataset(X, y)
+
+    def get_dataset(self, X: Data, y: Data | None = None) -> AnyDataset:
+        """Return a torch dataset of checked data.
+
+        Parameters
+        ----------
+        X, y
+            As in `fit`. X must have the features that the model was built for.
+
+        Returns
+        -------
+        torch.utils.data.Dataset
+        """
+        if (dataset := as_dataset(X)) is not None:
+            return dataset
+        return self._dataset(self._check_X(X), None if y is None else self._check_y(y), None)
+
+    def get_split_datasets(self, X: Data, y: Data | None = None, **fit_params: Any) -> Split:
+        """Split data as `train_split` says.
+
+        Parameters
+        ----------
+        X, y
+            As in `fit`.
+        **fit_params
+            Arguments for a splitter, such as `groups`.
+
+        Returns
+        -------
+        dataset_train : torch.utils.data.Dataset
+        dataset_valid : torch.utils.data.Dataset or None
+        """
+        dataset, targets = self.get_dataset(X, y), self._model_state.targets
+        is_labels = isinstance(targets, Labels) and targets.indicator_dtype is None
+        strata = functools.partial(self._reader().column, dataset, TARGETS) if is_labels else None
+        is_needed = bool(self._needing_validation())
+        return split.split_dataset(dataset, y, self.train_split, is_needed, strata, fit_params)
+
+    def _split(self, data: AnyDataset, y: Data, valid: Given, groups: Params, seed: int) -> Split:
+        """Return the training and the validation dataset of a fit, which may have `X_val`."""
+        split.check_validation_data(valid, self.train_split, groups)
+        with seeded(seed, Stream.SPLIT):
+            if valid[0] is None:
+                train, held_out = self.get_split_datasets(data, y, **groups)
+                if held_out is None and (names := self._needing_validation()):
+                    raise ValueError(
+                        f"The callback {names[0]} needs validation scores, but train_split="
+                        f"{self.train_split!r} gives none. Use train_split='auto', or pass X_val."
+                    )
+                return train, held_out
+            held_out, targets = self._read(*valid, suffix="_val"), self._model_state.targets
+            reproduces_x = isinstance(targets, Reconstruction)
+            if (y_val := self._targets_for_fitting(held_out)) is not None:
+                targets.check(y_val)
+            elif self._reader().first_block(data)[TARGETS] is not None and not reproduces_x:
+                raise ValueError("X_val needs y_val, since the net trains on y.")
+        return data, held_out
+
+    def _needing_validation(self) -> list[str]:
+        """Return the names of the user's callbacks that need validation scores."""
+        defaults = dict(self._default_callbacks)
+        needing = (name for name, each in self.callbacks_ if traits_of(each).needs_validation)
+        return [name for name in needing if name not in defaults]
+
+    def get_iterator(self, dataset: AnyDataset, training: bool = False) -> Loader:
+        """Return the batches of a dataset, with encoded targets and rescaled weights.
+
+        Parameters
+        ----------
+        dataset : torch.utils.data.Dataset
+            The rows to load.
+        training : bool, default=False
+            Whether to use `iterator_train` rather than `iterator_valid`.
+
+        Returns
+        -------
+        iterable of (x, y)
+            x is on the net's device, and y is in the user's own labels.
+        """
+        return self._feeder().loader(dataset, training)
+
+    # One batch
+
+    def train_step_single(self, batch: object, **fit_params: Any) -> Step:
+        """Compute the loss of one batch, and add its gradient to the weights'.
+
+        Parameters
+        ----------
+        batch : tuple
+            A batch from `get_iterator`, or (x, y) or (x, y, sample_weight).
+        **fit_params
+            Keyword arguments for the model's `call`.
+
+        Returns
+        -------
+        dict
+            The batch's "loss", and the model's output as "y_pred".
+        """
+        fit = self._context()
+        with loss.weighing(fit.setup, batch, training=True) as converted:
+            return fit.engine.train_step(converted, fit_params)
+
+    def validation_step(self, batch: object, **fit_params: Any) -> Step:
+        """Compute the loss of one validation batch.
+
+        Parameters
+        ----------
+        batch, **fit_params
+            As in `train_step_single`.
+
+        Returns
+        -------
+        dict
+            The batch's "loss", and the model's output as "y_pred".
+        """
+        fit = self._context()
+        with loss.weighing(fit.setup, batch, training=False) as converted:
+            return fit.engine.eval_step(converted, fit_params)
+
+    def infer(self, x: Any, **fit_params: Any) -> Any:
+        """Run the model on one batch.
+
+        Parameters
+        ----------
+        x : tensor, or list or dict of tensors
+            The features.
+        **fit_params
+            Keyword arguments for the model's `call`.
+
+        Returns
+        -------
+        tensor, or list or dict of tensors
+        """
+        return probe.call(self.module_, x, self._model_state.training, **fit_params)
+
+    def get_loss(self, y_pred: Any, y_true: Any, X: Any = None, training: bool = False) -> Any:
+        """Return the loss of one batch, with its sample weights and the model's penalties.
+
+        Parameters
+        ----------
+        y_pred : tensor, or list or dict of tensors
+            The model's output.
+        y_true : tensors or arrays
+            Arrays are taken for the user's own labels, and are encoded first.
+        X : tensor, or list or dict of tensors, default=None
+            The features, for a model that has its own `compute_loss`.
+        training : bool, default=False
+            Whether it is a training batch.
+
+        Returns
+        -------
+        torch.Tensor
+        """
+        if any(isinstance(each, np.ndarray) for each in arrays.leaves(y_true)):
+            y_true = self._feeder().target(X, y_true)
+        fit, state = running_fit(self), self._model_state
+        weight = loss.weight_in_step(state, fit.progress.window if fit else None)
+        batch = Batch(X, None, y_true, weight)
+        return loss.batch_loss(self, state.targets, batch, y_pred, training)
+
+    def _set_training(self, training: bool = True) -> None:
+        # Keras's layers go by an argument; torch's flag is for custom code, as in Keras's `fit`.
+        self._model_state.training = training
+        if self.module_.training != training:
+            self.module_.train(training)
+        for name in (*self._modules[1:], *self._criteria):
+            if isinstance(part := getattr(self, name + "_", None), torch.nn.Module):
+                part.train(training)
+
+    def _step_optimizer(self, step_fn: update.Closure | None) -> None:
+        super()._step_optimizer(step_fn)
+        # A Keras optimizer applies the constraints itself.
+        if not isinstance(self.optimizer_, KerasOptimizer) and self._context().guard.is_constrained:
+            trained = variables.learnable(self.module_).values()
+            with torch.no_grad():
+                variables.apply_constraints(v for v in trained if v.value.grad is not None)
+
+    # Predicting
+
+    def predict(self, X: Data) -> Any:
+        """Return the model's output for each row, after `predict_nonlinearity`.
+
+        Parameters
+        ----------
+        X : array-like, sparse matrix, dict of arrays or dataset
+            The features.
+
+        Returns
+        -------
+        ndarray, or list or dict of ndarrays
+        """
+        nonlinearity = self._get_predict_nonlinearity()
+        return to_numpy(nonlinearity(self.forward(X)))
+
+    def predict_proba(self, X: Data) -> Any:
+        """Return the same as `predict`, as a skorch `NeuralNet` does.
+
+        Parameters
+        ----------
+        X : array-like, sparse matrix, dict of arrays or dataset
+            The features.
+
+        Returns
+        -------
+        ndarray, or list or dict of ndarrays
+        """
+        return KerasNet.predict(self, X)
+
+    def forward(self, X: Data, training: bool = False, device: Device = "cpu") -> Any:
+        """Return the model's raw output for all rows.
+
+        Parameters
+        ----------
+        X : array-like, sparse matrix, dict of arrays or dataset
+            The features.
+        training : bool, default=False
+            Whether to run in training mode, as for Monte Carlo dropout. That changes no weight
+            and no running statistic.
+        device : str or torch.device, default="cpu"
+            Where to gather the output.
+
+        Returns
+        -------
+        tensor, or list or dict of tensors
+        """
+        batches = self.forward_iter(X, training=training, device=device)
+        return arrays.map_arrays(lambda *parts: torch.cat(parts), *batches)
+
+    def forward_iter(
+        self, X: Data, training: bool = False, device: Device = "cpu"
+    ) -> Iterator[Any]:
+        """Compute the model's raw output batch by batch, in the order of the rows.
+
+        Parameters
+        ----------
+        X, training, device
+            As in `forward`.
+
+        Yields
+        ------
+        tensor, or list or dict of tensors
+            The output for one batch.
+        """
+        adapter = self._ready_to_predict()
+
+        def step(batch: Batch) -> Any:
+            return to_device(self.evaluation_step(batch, training=training), device)
+
+        if predictor.is_one_batch(adapter, X):
+            yield step(self._feeder().features(self._check_X(X).copy()))
+        else:
+            batches = self._feeder().prediction_loader(self.get_dataset(X))
+            yield from predictor.outputs(adapter, batches, step, may_join=not training)
+
+    def evaluation_step(self, batch: Any, training: bool = False) -> Any:
+        """Return the model's raw output for one batch.
+
+        Parameters
+        ----------
+        batch : tuple
+            The features, and targets that are not used.
+        training : bool, default=False
+            As in `forward`.
+
+        Returns
+        -------
+        tensor, or list or dict of tensors
+        """
+        adapter, fit = self._adapter(), running_fit(self)
+        x = (batch if isinstance(batch, Batch) else adapter.as_batch(batch[:1]))[0]
+        return predictor.predict(adapter, x, training, fit.precision if fit else None)
+
+    def _ready_to_predict(self) -> KerasAdapter:
+        self.check_is_fitted()
+        adapter = self._adapter()
+        if running_fit(self) is None:
+            Settings(adapter).place()
+        return adapter
+
+    def _get_predict_nonlinearity(self) -> Callable[[Any], Any]:
+        self.check_is_fitted()
+        if isinstance(self.predict_nonlinearity, str) and self.predict_nonlinearity == "auto":
+            return self._auto_nonlinearity
+        return super()._get_predict_nonlinearity()
+
+    def check_is_fitted(
+        self, attributes: list[str] | None = None, *args: Any, **kwargs: Any
+    ) -> None:
+        """Raise skorch's `NotInitializedError` unless the net has a model.
+
+        Parameters
+        ----------
+        attributes : list of str or None, default=None
+            Attributes to look for instead.
+        *args, **kwargs
+            Passed to scikit-learn's `check_is_fitted`.
+        """
+        if attributes is not None or "module_" not in self.__dict__:
+            super().check_is_fitted(attributes, *args, **kwargs)
+
+    # Building
+
+    def initialize(self, X: Data | None = None, y: Data | None = None) -> Self:
+        """Build the model, its loss and its optimizer, without training.
+
+        Parameters
+        ----------
+        X, y : as in `fit`, default=None
+            Data to build the model for. Without them, it is built for the data of the last fit, or
+            for the input shape that it declares.
+
+        Returns
+        -------
+        self
+        """
+        state = self._model_state
+        with self._rollback():
+            if X is not None:
+                self._examine((X, y, None), None, is_new=True)
+            elif state.targets is None:
+                state.targets = self._learn_targets(None, None)
+            self._validate_params()
+            # Copied so that a rollback can restore the targets of the last fit.
+            state.targets, state.outdated = copy.copy(state.targets), frozenset()
+            self.initialized_ = False
             for name in ("engine_", "engine_reason_"):
                 self.__dict__.pop(name, None)
             return super().initialize()
@@ -230,11 +720,11 @@ torch_load_kwargs
     @classmethod
     def from_keras(
         cls,
-        model_or_path: Any,
+        model_or_path: keras.Model | PathLike,
         *,
-        classes: Any = None,
+        classes: Data | None = None,
         max_memory: int | str | dict[int | str, int | str] | None = None,
-        offload_folder: str | os.PathLike[str] | None = None,
+        offload_folder: PathLike | None = None,
         **params: Any,
     ) -> Self:
         """Wrap a trained model or a `.keras` file, to predict at once or to go on training it.
@@ -257,165 +747,259 @@ torch_load_kwargs
             the net can only predict.
         **params
             Parameters of the net.
+
+        Returns
+        -------
+        KerasNet
+            A fitted net of the class that this is called on.
         """
-        model = model_or_path
-        with seeded(0), keras.device("cpu"), keras_compat.without_distribution():
-            if max_memory is not None or offload_folder is not None:
-                model = offload.load(model, max_memory, offload_folder)
-            elif isinstance(model, str | os.PathLike):
-                model = keras.saving.load_model(model)
-        if not isinstance(model, keras.Model) or not model.built:
-            raise TypeError(f"from_keras needs a built keras.Model or its file, got {model!r}.")
+        model = components.load_trained(model_or_path, max_memory, offload_folder)
         net = cls(model, **params)
-        net._targets = net._trained_targets(classes)
-        net.initialize()
-        if isinstance(net._like, np.ndarray) and net._like.ndim > 1 and not net._takes_any_length():
-            net.n_features_in_ = net._like.shape[1]
+        net._model_state.targets = net._trained_targets(classes)
+        like = net.initialize()._model_state.inputs.like
+        if isinstance(like, np.ndarray) and like.ndim > 1 and not takes_any_length(net.module_):
+            net.n_features_in_ = like.shape[1]
         trained = getattr(model, "optimizer", None)
         if net.optimizer is None and trained is not None and trained.built:
             net.optimizer_.take_over(trained, model)
         return net
 
-    def _trained_targets(self, classes: Any) -> Any:
+    def initialize_module(self) -> Self:
+        """Build the model as `module_`.
+
+        Returns
+        -------
+        self
+        """
+        self.module_ = components.make_module(self._adapter())
+        return self
+
+    def _initialize_module(self, reason: str | None = None) -> Self:
+        with self._current_init_context("module"):
+            self.initialize_module()
+        self._bind_targets(*components.examine_module(self._adapter()))
+        return self
+
+    def initialize_criterion(self) -> Self:
+        """Choose the loss and the metrics: the given, else the compiled, else the default.
+
+        Returns
+        -------
+        self
+        """
+        self.criterion_ = components.make_criterion(self._adapter())
+        return self
+
+    def initialize_optimizer(self, triggered_directly: object = None) -> Self:
+        """Choose the optimizer: the given, else the compiled, else Keras's Adam.
+
+        Parameters
+        ----------
+        triggered_directly : object, default=None
+            Not used; skorch has deprecated it.
+
+        Returns
+        -------
+        self
+        """
+        self.optimizer_ = components.make_optimizer(self._adapter())
+        return self
+
+    def initialize_history(self) -> Self:
+        """Start a new history. That of an earlier fit stays with whoever holds it.
+
+        Returns
+        -------
+        self
+        """
+        if type(self.history_) is History and self.history_:
+            self.history_ = None
+        return super().initialize_history()
+
+    def _yield_callbacks(self) -> Iterator[tuple[str, Callback, bool]]:
+        for name, callback, named_by_user in super()._yield_callbacks():
+            yield name, bridged(callback), named_by_user
+
+    def torch_compile(self, module: torch.nn.Module, name: str) -> torch.nn.Module:
+        """Leave a module uncompiled, since `compile` applies to the traced step.
+
+        Parameters
+        ----------
+        module : torch.nn.Module
+            A module or criterion of the net.
+        name : str
+            Its name there.
+
+        Returns
+        -------
+        torch.nn.Module
+            The same module.
+        """
+        return module
+
+    def get_all_learnable_params(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """Go through the weights that train unless they are frozen.
+
+        Yields
+        ------
+        name : str
+            For a weight of the model, "layer/variable".
+        parameter : torch.Tensor
+        """
+        for name, variable in variables.learnable(self.module_).items():
+            yield name, variable.value
+        yield from self._adapter().torch_params()
+
+    # Changing parameters
+
+    def set_params(self, **params: Any) -> Self:
+        """Set parameters. A fitted net predicts as before until it is trained again.
+
+        Then a new `module` or `module__*` starts from new weights, and a new optimizer or
+        criterion keeps them. `lr` and an optimizer's numeric settings also keep its state.
+
+        Parameters
+        ----------
+        **params
+            The new values.
+
+        Returns
+        -------
+        self
+        """
+        names = self._get_param_names()
+        for name in (name for name in params if name not in names and "__" not in name):
+            raise parameters.invalid_parameter(self, name, names, self._params_to_validate)
+        components.set_params(self._adapter(), params, running_fit(self) is not None)
+        return self
+
+    def _update_components(self) -> bool:
+        """Catch up with `set_params` and the model's own `compile`. Tell whether steps change."""
+        adapter, state, in_fit = self._adapter(), self._model_state, running_fit(self) is not None
+        was_compiled, outdated = components.follow_model(adapter), state.outdated
+        if "callbacks" in outdated and not in_fit:
+            self._initialize_callbacks()
+        if "criterion" in outdated:
+            with self._current_init_context("criterion"):
+                self.initialize_criterion()
+        has_new_params = "criterion" in outdated and adapter.torch_params()
+        if is_new := "optimizer" in outdated or has_new_params:
+            with self._current_init_context("optimizer"):
+                self.initialize_optimizer()
+        if is_new or was_compiled:
+            self._forget_schedules()
+        if in_fit:
+            components.check_schedules(self)
+        changed = was_compiled or bool(outdated - {"callbacks"})
+        if changed and self._net_state.placed_on is not None:
+            adapter.move_to(self._net_state.placed_on)
+        state.outdated = outdated & ({"callbacks"} if in_fit else set())
+        return changed
+
+    def _validate_params(self) -> None:
+        parameters.check_parameters(self, self._get_param_names(), self._params_to_validate)
+        check_distribution(self.distribution)
+        super()._validate_params()
+
+    def _get_params_callbacks(self, deep: bool = True) -> Params:
+        return {}  # skorch lists the default callbacks, which `set_params` would then pin.
+
+    # Copying and storing
+
+    def _unfitted_copy(self) -> Self:
+        twin = type(self)(**parameters.cloned(self.get_params(deep=False)))
+        for name in self.__dict__.keys() & {"_metadata_request", "_sklearn_output_config"}:
+            setattr(twin, name, clone(self.__dict__[name], safe=False))
+        return twin
+
+    def __getstate__(self) -> Params:
+        offload.refuse(self.module, "pickled or copied")
+        adapter, in_fit = self._whole_adapter(), running_fit(self) is not None
+        # A net that is trimmed for prediction has no optimizer.
+        if self.initialized_ and self.optimizer_ is not None and components.follow_model(adapter):
+            self._forget_schedules()
+        return keras_state.encode(adapter, in_fit)
+
+    def __setstate__(self, state: Params) -> None:
+        with keras_compat.without_distribution():
+            super().__setstate__(state)
+            self._model_state, torch_optimizer = keras_state.unpack(self.__dict__)
+            if self.initialized_:
+                self.callbacks_ = [(name, bridged(each)) for name, each in self.callbacks_]
+            if torch_optimizer is not None and "optimizer" not in self._model_state.outdated:
+                with seeded(0), keras.device("cpu"), self._current_init_context("optimizer"):
+                    self.initialize_optimizer()
+                self.optimizer_.load_state_dict(torch_optimizer)
+
+    def _build_for(self, state: Params) -> None:
+        keras_state.check_task(state, self._task)
+        if running_fit(self) is None:
+            keras_state.adopt_data(self._adapter(), state)
+            self.initialize()
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = tags.input_tags.three_d_array = True
+        return tags
+
+    # The collaborators
+
+    def _adapter(self) -> KerasAdapter:
+        own = {"model_state": self._model_state, "feeder": self._feeder, "task": self._task}
+        return self._make_adapter(KerasAdapter, stock=(KerasNet,), **own)
+
+    def _new_context(self, is_fit: bool) -> FitContext:
+        # Inside `vectorized`, the logs of all fits would be interleaved.
+        return FitContext(self._adapter(), EagerEngine, is_fit, Fit.current() is not None)
+
+    def _reader(self) -> Reader:
+        return Reader(self, self._is_in_group())
+
+    def _feeder(self) -> Feeder:
+        state, device = self._model_state, self._net_state.placed_on or "cpu"
+        return Feeder(self._reader(), state.inputs, state.targets, device, self._class_weighting())
+
+    # What the classifier, the regressor and the transformer override
+
+    def _check_y(self, y: Data | None) -> Any:
+        """Return y as checked arrays."""
+        return None if y is None else arrays.check_targets(y)
+
+    def _require_y(self, y: Data | None) -> None:
+        if y is None:
+            raise ValueError(
+                f"{type(self).__name__} requires y to be passed, but the target y is None."
+            )
+
+    def _targets_for_fitting(self, dataset: AnyDataset) -> Any:
+        """Return as many of a dataset's targets as it takes to know what they are like."""
+        return self._reader().first_block(dataset)[TARGETS]
+
+    def _learn_targets(self, y: Any, classes: Data | None) -> Targets:
+        """Return the targets of a new model. `y` is None where there are no data."""
+        return Values(probe.describe(y))
+
+    def _trained_targets(self, classes: Data | None) -> Targets:
+        """Return the targets of a model that `from_keras` is given."""
         if classes is not None:
             raise ValueError(f"classes has no meaning for a {type(self).__name__}.")
         return self._learn_targets(None, None)
 
-    def _train(
-        self, train: Any, valid: Any, classes: Any, restart: bool, fit_params: dict[str, Any]
-    ) -> Self:
-        """Check everything, build what is missing, then hand over to skorch's loop."""
-        offload.refuse(self.module, "trained")
-        with self._undone_if_refused():
-            self.check_training_readiness()
-            self._validate_params()
-            restart = restart or not self.initialized_ or "module" in self._outdated
-            with seeded(0):  # Looking into a dataset may draw random numbers.
-                dataset = self._read(*train, reset=restart)
-                y = self._telling_targets(dataset)
-                if restart:
-                    self._learn_data(dataset, y, classes)
-            if restart:
-                self.initialize()
-            else:
-                self._check_classes(classes)
-                self._update_components()
-            if y is not None:
-                self._check_targets(dataset, y)
-            if as_dataset(train[0]) is None:
-                self._warn_of_rounding(train[0], dataset)
+    def _bind_targets(self, x: Nested[torch.Tensor], y_pred: Any) -> None:
+        """Match the targets to a new model, given its output for some made-up rows."""
+        self._model_state.targets.bind(self.module_, x, y_pred)
 
-            # Callbacks and splitters get checked arrays, to match the rows of the dataset.
-            X, y = train[:2]
-            if as_dataset(X) is None:
-                X, y = getattr(dataset, "X", X), getattr(dataset, "y", y)
-            groups = {"groups": fit_params.pop("groups")} if "groups" in fit_params else {}
-            self._check_fit_params(fit_params, X)
-
-            @functools.cache  # Asked for again, as a resumed fit takes over the earlier seed.
-            def split(seed: int) -> tuple[Any, Any]:
-                with seeded(seed, Stream.SPLIT):
-                    return self._training_and_validation(dataset, y, valid, groups)
-
-            split(self._seed())
-            if self._starts_workers():
-                return self._in_workers("_train", train, valid, classes, False, fit_params | groups)
-            with self._training() as runtime:
-                runtime.data, runtime.split = (dataset, y, valid, groups), split
-                return self._train_on(X, y, None, fit_params)
-
-    def _learn_data(self, dataset: Any, y: Any, classes: Any) -> None:
-        """Note what a new model must fit."""
-        self._like = probe.describe(self._first_block(dataset)[0])
-        self._targets = self._learn_targets(y, classes)
-
-    def _check_targets(self, dataset: Any, y: Any) -> None:
+    def _check_targets(self, dataset: AnyDataset, y: Arrays) -> None:
         """Refuse a dataset, whose targets are like `y`, if the built net cannot train on it."""
-        self._targets.check(y)
+        self._model_state.targets.check(y)
 
-    def _check_classes(self, classes: Any) -> None:
+    def _check_classes(self, classes: Data | None) -> None:
         """Refuse `classes` in a later `partial_fit` if they are not the net's."""
 
-    def _check_fit_params(self, fit_params: dict[str, Any], X: Any) -> None:
-        accepted = inspect.signature(self.module_.call).parameters
-        takes_any = self._overridden(["infer", "train_step", "train_step_single"])
-        for name, value in fit_params.items():
-            if name == "epochs":
-                self._epochs(value)
-                continue
-            if name in ("training", "mask") or not (name in accepted or takes_any):
-                known = f"the parameter {name}" if name in self._get_param_names() else None
-                instead = KERAS_FIT_ARGUMENTS.get(name, known)
-                raise TypeError(
-                    f"fit got the argument {name!r}, which the model's call does not take."
-                    + (f" Use {instead}." if instead else "")
-                )
-            if np.ndim(value) and as_dataset(X) is None and len(value) == leaves(X)[0].shape[0]:
-                raise ValueError(
-                    f"The fit argument {name!r} has a value per row, but would reach every batch "
-                    "whole. Put it in a dict with the features, as a further input."
-                )
-
-    def _training_and_validation(
-        self, dataset: Any, y: Any, valid: Any, groups: dict[str, Any]
-    ) -> tuple[Any, Any]:
-        if valid[0] is None:
-            if any(each is not None for each in valid):
-                raise ValueError("y_val and sample_weight_val need X_val.")
-            train, held_out = self.get_split_datasets(dataset, y, **groups)
-            if held_out is None and (names := self._needing_validation()):
-                raise ValueError(
-                    f"The callback {names[0]} needs validation scores, but train_split="
-                    f"{self.train_split!r} gives none. Use train_split='auto', or pass X_val."
-                )
-            return train, held_out
-        if self.train_split not in ("auto", None, False) or groups:
-            raise ValueError(
-                "X_val cannot be combined with groups or with a train_split, got train_split="
-                f"{self.train_split!r}. Leave it at 'auto'."
-            )
-        held_out = self._read(*valid, reset=False, suffix="_val")
-        reconstructs = isinstance(self._targets, Reconstruction)
-        if (y_val := self._telling_targets(held_out)) is not None:
-            self._targets.check(y_val)
-        elif self._first_block(dataset)[1] is not None and not reconstructs:
-            raise ValueError("X_val needs y_val, since the net trains on y.")
-        return dataset, held_out
-
-    def forward(self, X: Any, training: bool = False, device: Any = "cpu") -> Any:
-        """Return the model's output as a tensor, or as a list or dict of them."""
-        batches = self.forward_iter(X, training=training, device=device)
-        return map_arrays(lambda *parts: torch.cat(parts), *batches)
-
-    def predict(self, X: Any) -> Any:
-        """Return the model's output as an array, or as a list or dict of them."""
-        nonlinearity = self._get_predict_nonlinearity()
-        return to_numpy(nonlinearity(self.forward(X)))
-
-    def predict_proba(self, X: Any) -> Any:
-        """Return the same as `predict`, as a skorch `NeuralNet` does."""
-        return KerasNet.predict(self, X)
-
-    def _get_predict_nonlinearity(self) -> Callable[[Any], Any]:
-        self.check_is_fitted()
-        if isinstance(self.predict_nonlinearity, str) and self.predict_nonlinearity == "auto":
-            return self._auto_nonlinearity
-        return super()._get_predict_nonlinearity()
+    def _class_weighting(self) -> ClassWeighting | None:
+        """Return what makes the weights of the classes, if the net has any."""
+        return None
 
     def _auto_nonlinearity(self, y_pred: Any) -> Any:
+        """Apply what `predict_nonlinearity="auto"` stands for."""
         return y_pred
-
-    def _facts(self) -> dict[str, str]:
-        facts, policy = super()._facts(), self.module_.dtype_policy
-        if policy.compute_dtype != policy.variable_dtype:
-            facts["Precision"] += f", {policy.name}"
-        engine, reason = getattr(self, "engine_", "none yet"), getattr(self, "engine_reason_", None)
-        return {**facts, "Engine": engine if reason is None else f"{engine}, because {reason}"}
-
-    def _weights(self) -> list[torch.Tensor]:
-        return [variable.value for variable in self.module_.weights]
-
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.sparse = tags.input_tags.three_d_array = True
-        return tags

@@ -1,15 +1,15 @@
 """`KerasRegressor`: a Keras model that predicts numbers."""
 
-from typing import Any
-
 import numpy as np
 from sklearn.base import MultiOutputMixin, RegressorMixin
 from sklearn.utils.metaestimators import available_if
 
 from ._compat import keras as keras_compat
-from ._data.arrays import check_targets
+from ._data import check_targets
+from ._feeding.feeder import TARGETS
 from ._keras import probe
 from ._targets import Regression, metrics
+from ._utils.types import AnyDataset, Arrays, Data
 from .net import KerasNet
 
 
@@ -27,31 +27,41 @@ class KerasRegressor(MultiOutputMixin, RegressorMixin, KerasNet):
     (3,)
     """
 
-    _targets: Regression
     _task = "regressor"
 
-    def predict(self, X: Any) -> np.ndarray:
-        """Return predictions in the shape of the fitted y."""
+    def predict(self, X: Data) -> np.ndarray:
+        """Return the predicted targets.
+
+        Parameters
+        ----------
+        X : array-like, sparse matrix, dict of arrays or dataset
+            The features.
+
+        Returns
+        -------
+        ndarray
+            Each row has the shape that a row of the fitted y had.
+        """
         y_pred = super().predict(X)
-        return self._targets.decode(y_pred)
+        return self._model_state.targets.decode(y_pred)
 
     predict_proba = available_if(lambda _: False)(KerasNet.predict_proba)
 
-    def _check_y(self, y: Any) -> np.ndarray:
+    def _check_y(self, y: Data | None) -> np.ndarray:
         self._require_y(y)
         return check_targets(y)
 
-    def _check_targets(self, dataset: Any, y: Any) -> None:
+    def _check_targets(self, dataset: AnyDataset, y: Arrays) -> None:
         super()._check_targets(dataset, y)
         compiled = keras_compat.compile_arguments(self.module_)
         names = metrics.needing_labels([compiled["metrics"], compiled["weighted_metrics"]])
-        if names and not np.isin(self._column(dataset, 1), (-1, 0, 1)).all():
+        if names and not np.isin(self._reader().column(dataset, TARGETS), (-1, 0, 1)).all():
             raise ValueError(
                 f"The metric {names[0]} counts right and wrong classes, so it has no meaning for "
                 "a regressor's y. Set metrics to others, such as ['mae'], or use KerasClassifier."
             )
 
-    def _learn_targets(self, y: Any, classes: Any) -> Regression:
+    def _learn_targets(self, y: Arrays | None, classes: object) -> Regression:
         if isinstance(y, dict | list):
             raise ValueError("A regressor takes y as one array. For several outputs use KerasNet.")
         return Regression(probe.describe(y))

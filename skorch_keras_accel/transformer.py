@@ -8,17 +8,21 @@ import numpy as np
 import torch
 from accelerate.utils import convert_to_fp32
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.utils import Tags
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import type_of_target
 
 from ._compat import keras as keras_compat
-from ._data.arrays import check_targets, from_torch, named_arrays
-from ._data.loading import Batch
+from ._data import Batch, check_targets, from_torch, named_arrays
+from ._engine.predictor import evaluating
+from ._feeding.feeder import TARGETS
 from ._keras import probe
+from ._keras.building import ModelRecipe
 from ._keras.compiling import flat_losses
-from ._net.parameters import extends
+from ._model.parameters import extends
 from ._targets import Labels, Reconstruction, Regression, Targets, Values, heads
 from ._targets.labels import check_labels
+from ._utils.types import AnyDataset, Data, Nested
 from .net import KerasNet
 
 
@@ -50,16 +54,32 @@ class KerasTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KerasN
 
     @extends(KerasNet)
     def __init__(
-        self, module: Any, criterion: Any = None, *, layer: str | None = None, **kwargs: Any
+        self,
+        module: ModelRecipe,
+        criterion: object = None,
+        *,
+        layer: str | None = None,
+        **kwargs: Any,
     ) -> None:
         super().__init__(module, criterion, **kwargs)
         self.layer = layer
 
-    def transform(self, X: Any) -> np.ndarray:
-        """Return the output of the model or of `layer`, flattened to a row per sample."""
-        self._get_ready()
-        batches = [self._features(batch).cpu() for batch in self._prediction_batches(X)]
-        return torch.cat(batches).numpy()
+    def transform(self, X: Data) -> np.ndarray:
+        """Return the output of the model, or of `layer`.
+
+        Parameters
+        ----------
+        X : array-like, sparse matrix, dict of arrays or dataset
+            The features.
+
+        Returns
+        -------
+        ndarray of shape (n_samples, n_features_out)
+            Each sample's output, flattened.
+        """
+        self._ready_to_predict()
+        batches = self._feeder().prediction_loader(self.get_dataset(X))
+        return torch.cat([self._features(batch).cpu() for batch in batches]).numpy()
 
     predict = available_if(lambda _: False)(KerasNet.predict)
     predict_proba = available_if(lambda _: False)(KerasNet.predict_proba)
@@ -70,7 +90,7 @@ class KerasTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KerasN
         return self._count_features()
 
     def _count_features(self) -> int:
-        x = probe.example(self._described_inputs(), probe.n_rows(self.module_))
+        x = self._model_state.inputs.example(self.module_)
         with keras.StatelessScope():
             return self._features(Batch(x, None)).shape[1]
 
@@ -93,9 +113,9 @@ class KerasTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KerasN
                 f"{[layer.name for layer in layers]}."
             )
         # A model without `call`, as VAEs often are, is entered through its first part.
-        entry = model if probe.overrides(model, "call") else model.layers[0]
+        entry = model if self._adapter().has_own("call") else model.layers[0]
         hook = matches[0].register_forward_hook(lambda _, __, output: outputs.append(output))
-        with hook, self._evaluating(False):
+        with hook, evaluating(self._adapter(), self._precision(), training=False):
             probe.call(entry, batch[0], training=False)
         if len(outputs) != 1:
             raise ValueError(
@@ -112,13 +132,14 @@ class KerasTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KerasN
         is_integer = values.dtype.kind in "iu" and values.ndim == 1
         return check_labels(y) if is_text else check_targets(values if is_integer else y)
 
-    def _telling_targets(self, dataset: Any) -> Any:
-        first = super()._telling_targets(dataset)
-        return self._column(dataset, 1) if getattr(first, "ndim", None) == 1 else first
+    def _targets_for_fitting(self, dataset: AnyDataset) -> Any:
+        first = super()._targets_for_fitting(dataset)
+        may_be_labels = getattr(first, "ndim", None) == 1
+        return self._reader().column(dataset, TARGETS) if may_be_labels else first
 
     def _learn_targets(self, y: Any, classes: Any) -> Targets:
         if y is None:
-            return Reconstruction(self._like)
+            return Reconstruction(self._model_state.inputs.like)
         if _are_labels(y) and len(np.unique(y if classes is None else classes)) > 1:
             return Labels.learn(y, classes)
         return Values(probe.describe(y))
@@ -126,24 +147,24 @@ class KerasTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KerasN
     def _trained_targets(self, classes: Any) -> Targets:
         return Values() if classes is None else Labels.in_order(classes)
 
-    def _bind_targets(self, x: Any, y_pred: Any) -> None:
-        self._targets = self._settled_targets(x, y_pred)
+    def _bind_targets(self, x: Nested[torch.Tensor], y_pred: object) -> None:
+        self._model_state.targets = self._settled_targets(x, y_pred)
         super()._bind_targets(x, y_pred)
         if self.layer is not None or y_pred is not None:
             self._count_features()  # Refuses a wrong `layer` before training.
 
-    def _settled_targets(self, x: Any, y_pred: Any) -> Targets:
+    def _settled_targets(self, x: Nested[torch.Tensor], y_pred: object) -> Targets:
         """Decide what to train on, now that the model's output is known."""
-        targets = self._targets
+        targets, x_like = self._model_state.targets, self._model_state.inputs.like
         if isinstance(targets, Reconstruction) or y_pred is None:
-            if isinstance(self._like, dict | list) and y_pred is not None:
+            if isinstance(x_like, dict | list) and y_pred is not None:
                 raise ValueError("A model with several inputs cannot reproduce X. Pass y.")
-            return Reconstruction(self._like)
+            return Reconstruction(x_like)
         if not isinstance(y_pred, torch.Tensor):
             return targets
         if isinstance(targets, Values) and targets.like is None:  # A trained model, without data.
-            same = y_pred.shape[1:] == getattr(self._like, "shape", ())[1:]
-            return Reconstruction(self._like) if same else targets
+            same = y_pred.shape[1:] == getattr(x_like, "shape", ())[1:]
+            return Reconstruction(x_like) if same else targets
         shape, like = tuple(y_pred.shape[1:]), getattr(targets, "like", np.zeros(0))
         fits_y = isinstance(like, np.ndarray) and math.prod(shape) == math.prod(like.shape[1:])
         if isinstance(targets, Labels):
@@ -152,27 +173,26 @@ class KerasTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KerasN
                 return targets
         if fits_y:
             return Regression(like)
-        return (
-            Reconstruction(self._like) if shape == getattr(self._like, "shape", ())[1:] else targets
-        )
+        return Reconstruction(x_like) if shape == getattr(x_like, "shape", ())[1:] else targets
 
     def _classifies(self, head: heads.Head, one_unit: bool, shape: tuple[int, ...]) -> bool:
         """Tell whether a model is meant for a y that could be labels."""
-        classes = getattr(self._targets, "classes", np.zeros(0))
-        loss = self.criterion if self.criterion is not None else self._compiled_with.get("loss")
+        state = self._model_state
+        classes = getattr(state.targets, "classes", np.zeros(0))
+        loss = self.criterion if self.criterion is not None else state.compiled_with.get("loss")
         if "softmax" in head or any(map(heads.is_categorical, flat_losses(loss))):
             return True
         if one_unit:
             return head != "logits" or classes.dtype.kind not in "fiu"
-        asked = self._recipe[1].keys() & {"n_outputs", "n_classes"} if self._recipe else ()
+        asked = state.recipe[1].keys() & {"n_outputs", "n_classes"} if state.recipe else ()
         return bool(asked) and shape == classes.shape
 
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.transformer_tags.preserves_dtype = []  # The model decides.
         return tags
 
 
-def _are_labels(y: Any) -> bool:
+def _are_labels(y: object) -> bool:
     y = np.asarray(from_torch(y))
     return y.ndim == 1 and type_of_target(y) in ("binary", "multiclass")

@@ -1,4 +1,4 @@
-from skorch_keras_accel._engine import cache, tracer
+from skorch_keras_accel._engine.tracing import cache, tracer
 
 import keras
 import pytest

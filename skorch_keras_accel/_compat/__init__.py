@@ -1,4 +1,4 @@
-"""Every use of another library's private API. tests/test_compat.py holds the contracts.
+"""Every use of another library's private API, with its contract in tests/compat/test_compat.py.
 
-One module per library, so that the mixin can use some without importing Keras.
+There is one module per library, so that the mixin can use some without importing Keras.
 """

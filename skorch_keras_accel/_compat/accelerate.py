@@ -3,7 +3,6 @@
 import os
 import sys
 import threading
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,17 +13,17 @@ _lock = threading.Lock()
 
 
 def launched_processes() -> int:
-    """Return how many processes a launcher has started this script as."""
+    """Return the number of processes that a launcher has started for this script."""
     if _has_group():
         return dist.get_world_size()
     return get_int_from_env(["WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE"], 1)
 
 
-def process_state() -> Any:
-    """Return accelerate's view of this process. Under a launcher, that joins the others.
+def process_state() -> PartialState:
+    """Return accelerate's `PartialState`. Under a launcher, this joins the process group.
 
-    A `PartialState` that we create and leave behind would make a later `Accelerator(cpu=True)`
-    fail, so it is removed again. One that others created is never touched.
+    The state is global. If we created it and left it behind, a later `Accelerator(cpu=True)` would
+    fail, so it is reset again. A state that others created is never touched.
     """
     with _lock:
         ours = not PartialState._shared_state
@@ -36,15 +35,16 @@ def process_state() -> Any:
 
 
 def default_device() -> torch.device:
-    """Return the device that accelerate would choose, without waiting for any other process."""
+    """Return the device that accelerate would choose, without waiting for any other process.
+
+    A machine with only a CPU is answered directly, because creating accelerate's state takes as
+    long as predicting a row.
+    """
     has_only_cpu = not torch.accelerator.is_available() and "torch_xla" not in sys.modules
-    if (
-        has_only_cpu
-        and not PartialState._shared_state
-        and "ACCELERATE_TORCH_DEVICE" not in os.environ
-    ):
-        return torch.device("cpu")  # Asking would take as long as predicting a row.
-    if PartialState._shared_state or launched_processes() == 1:
+    has_state = bool(PartialState._shared_state)
+    if has_only_cpu and not has_state and "ACCELERATE_TORCH_DEVICE" not in os.environ:
+        return torch.device("cpu")
+    if has_state or launched_processes() == 1:
         return process_state().device
     found = torch.accelerator.current_accelerator(check_available=True)
     if found is None or parse_flag_from_env("ACCELERATE_USE_CPU"):

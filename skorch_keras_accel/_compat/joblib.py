@@ -1,5 +1,3 @@
 """Private API of joblib."""
 
-from joblib._parallel_backends import FallbackToBackend
-
-__all__ = ["FallbackToBackend"]
+from joblib._parallel_backends import FallbackToBackend as FallbackToBackend

@@ -4,34 +4,31 @@ import collections
 import inspect
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
 import keras
 import torch
 from keras.src.backend.common import global_state
-from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
-from keras.src.backend.common.stateless_scope import in_stateless_scope
+from keras.src.backend.common.masking import get_keras_mask as get_keras_mask
+from keras.src.backend.common.masking import set_keras_mask as set_keras_mask
+from keras.src.backend.common.stateless_scope import in_stateless_scope as in_stateless_scope
 from keras.src.backend.torch.random import torch_seed_generator
 from keras.src.models.functional import Functional
-from keras.src.saving.serialization_lib import ObjectSharingScope
+from keras.src.saving.serialization_lib import ObjectSharingScope as ObjectSharingScope
 from keras.src.trainers import trainer
-from keras.src.utils.python_utils import is_default
+from keras.src.utils.python_utils import is_default as is_default
 
-__all__ = [
-    "ObjectSharingScope",
-    "get_keras_mask",
-    "in_stateless_scope",
-    "is_default",
-    "set_keras_mask",
-]
+Variables = list[keras.Variable]
+#: A call in a functional model: the operation, its args, its kwargs and its outputs.
+Call = tuple[keras.Operation, tuple[Any, ...], dict[str, Any], list[keras.KerasTensor]]
 
-#: Keras 3.16 has brought distributed training on torch, and a mode for 64-bit types.
+#: Keras 3.16 added distributed training on torch, and a mode for 64-bit types.
 HAS_DISTRIBUTION = hasattr(trainer, "BaseTrainer")
 HAS_X64_MODE = hasattr(keras.config, "x64_mode")
 
-#: Attributes in which Keras keeps its books. They have no say in what a model computes.
+#: Keras's bookkeeping attributes, which do not affect what a model computes.
 BOOKKEEPING = frozenset(
     {
         *("_inbound_nodes", "_outbound_nodes", "_nodes", "_nodes_by_depth", "_operations_by_depth"),
@@ -40,7 +37,7 @@ BOOKKEEPING = frozenset(
         *("_eval_epoch_iterator", "_initial_epoch", "_parent_path"),
     }
 )
-#: The same for public names, which count only on a layer.
+#: These public names count as bookkeeping only on a layer or a model.
 LAYER_BOOKKEEPING = BOOKKEEPING | {"build", "quantize", "get_config", "training"}
 MODEL_BOOKKEEPING = LAYER_BOOKKEEPING | {
     *("optimizer", "history", "stop_training", "stop_evaluating", "stop_predicting"),
@@ -60,7 +57,8 @@ BASE_ATTRIBUTES = BOOKKEEPING | {
 
 
 @contextmanager
-def _thread_state(name: str, value: Any) -> Iterator[None]:
+def _thread_state(name: str, value: object) -> Iterator[None]:
+    """Set one entry of Keras's thread-local state for the length of a block."""
     before = global_state.get_global_attribute(name)
     global_state.set_global_attribute(name, value)
     try:
@@ -69,28 +67,34 @@ def _thread_state(name: str, value: Any) -> Iterator[None]:
         global_state.set_global_attribute(name, before)
 
 
-def fresh_names() -> Any:
+def fresh_names() -> AbstractContextManager[None]:
     """Number the layers made in a block from zero, as a new process would."""
     return _thread_state("object_name_uids", collections.defaultdict(int))
 
 
-def own_seed_generator() -> Any:
+def own_seed_generator() -> AbstractContextManager[None]:
     """Give a block its own generator for `keras.random` calls without a seed."""
     return _thread_state("global_seed_generator", None)
 
 
-def own_call_context() -> Any:
-    """Ctrl-C can leave Keras believing that a call is still running, and in training mode."""
+def own_call_context() -> AbstractContextManager[None]:
+    """Give a block a fresh call context.
+
+    After Ctrl-C, Keras may still believe that a call is running, and in training mode.
+    """
     return _thread_state("current_call_ctx", None)
 
 
 def reset_seed_generator() -> None:
-    """Have that generator seeded anew, from Python's `random`, on its next use."""
+    """Drop Keras's global seed generator. Its next use seeds a new one from `random`."""
     global_state.set_global_attribute("global_seed_generator", None)
 
 
 def generator_being_seeded() -> torch.Generator | None:
-    """Return the torch generator that a caller is seeding from a layer's own `SeedGenerator`."""
+    """Return the torch generator that Keras is now seeding from a layer's own `SeedGenerator`.
+
+    It is found on the call stack. The result is None outside such a call.
+    """
     code = inspect.unwrap(torch_seed_generator).__code__
     for frame, _ in traceback.walk_stack(None):
         if frame.f_code is code:
@@ -116,13 +120,12 @@ def global_settings() -> list[Any]:
     """Return the settings that Keras's operations consult."""
     config = keras.config
     x64_mode = config.x64_mode() if HAS_X64_MODE else None
-    return [
-        *(config.floatx(), config.epsilon(), config.image_data_format()),
-        *(config.is_flash_attention_enabled(), x64_mode, config.dtype_policy().name),
-    ]
+    formats = [config.floatx(), config.epsilon(), config.image_data_format()]
+    return [*formats, config.is_flash_attention_enabled(), x64_mode, config.dtype_policy().name]
 
 
 def adopt_global_settings(settings: list[Any]) -> None:
+    """Apply the result of `global_settings`, such as that of another process."""
     config = keras.config
     floatx, epsilon, image_format, flash_attention, x64_mode, policy = settings
     if HAS_X64_MODE and x64_mode != config.x64_mode():
@@ -136,15 +139,14 @@ def adopt_global_settings(settings: list[Any]) -> None:
 
 
 @contextmanager
-def without_collectives(model: Any) -> Iterator[None]:
-    """Keep a model's metrics, `predict` and `evaluate` to this process, in a group too."""
-    if not (
-        HAS_DISTRIBUTION and torch.distributed.is_available() and torch.distributed.is_initialized()
-    ):
+def without_collectives(model: keras.Model) -> Iterator[None]:
+    """Keep a model's metrics, `predict` and `evaluate` from communicating with other processes."""
+    has_group = torch.distributed.is_available() and torch.distributed.is_initialized()
+    if not (HAS_DISTRIBUTION and has_group):
         yield
         return
     attributes, before = vars(model), model.ddp_model
-    attributes["ddp_model"] = False  # Neither None, which Keras would replace, nor a wrapper.
+    attributes["ddp_model"] = False  # Keras would replace None with a DDP wrapper.
     if type(model).get_metrics_result is keras.Model.get_metrics_result:
         attributes["get_metrics_result"] = partial(trainer.BaseTrainer.get_metrics_result, model)
     try:
@@ -154,7 +156,7 @@ def without_collectives(model: Any) -> Iterator[None]:
         attributes.pop("get_metrics_result", None)
 
 
-def seed_variables(model: Any) -> list[keras.Variable]:
+def seed_variables(model: keras.Model) -> Variables:
     """Return the seed and the counter of each of the model's seed generators."""
     found = {id(each): each for layer in all_layers(model) for each in layer._seed_generators}
     return [generator.state for generator in found.values()]
@@ -162,7 +164,7 @@ def seed_variables(model: Any) -> list[keras.Variable]:
 
 @contextmanager
 def own_thread_state() -> Iterator[None]:
-    """Put back what `keras.config` and Keras's scopes have set, however a block changes it."""
+    """Restore Keras's thread-local state (`keras.config`, open scopes) after a block."""
     state = vars(global_state.GLOBAL_STATE_TRACKER)
     stacks = {name: list(value) for name, value in state.items() if isinstance(value, list)}
     before = dict(state)
@@ -174,100 +176,97 @@ def own_thread_state() -> Iterator[None]:
         state.update(before)
 
 
-def wiring(function: Any) -> list[Any]:
+def wiring(function: keras.Function) -> list[Call]:
     """Return each call in a functional model: the operation, its arguments and its outputs."""
-    return [
-        (node.operation, node.arguments.args, node.arguments.kwargs, node.outputs)
-        for nodes in function._nodes_by_depth.values()
-        for node in nodes
-    ]
+    nodes = (node for level in function._nodes_by_depth.values() for node in level)
+    return [(n.operation, n.arguments.args, n.arguments.kwargs, n.outputs) for n in nodes]
 
 
-def plain_wiring(model: Any) -> list[Any]:
-    """Return the calls of a Sequential or functional model; none for a subclass."""
+def plain_wiring(model: keras.Model) -> list[Call]:
+    """Return the `wiring` of a Sequential or functional model; empty if `call` may be custom."""
     if type(model) is keras.Sequential and "call" not in vars(model):
         model = model._functional
     return wiring(model) if type(model) is Functional and "call" not in vars(model) else []
 
 
-def added_losses(layer: Any) -> list[torch.Tensor]:
+def added_losses(layer: keras.Layer) -> list[torch.Tensor]:
     """Return what a layer and those inside it have given to `add_loss` in this call."""
     return [loss for each in all_layers(layer) for loss in each._losses]
 
 
-def all_layers(model: Any) -> list[Any]:
+def all_layers(model: keras.Layer) -> list[keras.Layer]:
     """Return the model and its layers at every depth, each once."""
     return model._flatten_layers()
 
 
-def submodules(obj: Any) -> dict[str, Any]:
+def submodules(obj: object) -> dict[str, torch.nn.Module]:
     """Return the attributes that torch keeps apart from `__dict__` because they are modules."""
     return getattr(obj, "_modules", {})
 
 
-def tracked(layer: Any) -> dict[str, list[Any]]:
-    """Return what a layer itself holds, in the order that `variables` follows."""
-    return {
-        "layers": list(layer._layers),
-        "trainable": list(layer._trainable_variables),
-        "non_trainable": list(layer._non_trainable_variables),
-        "seed_generators": list(layer._seed_generators),
-    }
+def tracked(layer: keras.Layer) -> dict[str, list[Any]]:
+    """Return a layer's direct sublayers, variables and seed generators, in Keras's order."""
+    trainable, others = list(layer._trainable_variables), list(layer._non_trainable_variables)
+    parts = {"layers": list(layer._layers), "seed_generators": list(layer._seed_generators)}
+    return {**parts, "trainable": trainable, "non_trainable": others}
 
 
-def track(layer: Any, part: Any) -> None:
+def track(layer: keras.Layer, part: object) -> None:
+    """Register a sublayer or seed generator with a layer, as assigning an attribute would."""
     layer._tracker.track(part)
 
 
-def declared_trainable(model: Any) -> list[Any]:
+def declared_trainable(model: keras.Model) -> Variables:
     """Return the variables that were created as trainable, frozen since or not."""
     return [variable for layer in all_layers(model) for variable in layer._trainable_variables]
 
 
-def takes_training(model: Any) -> bool:
+def takes_training(model: keras.Model) -> bool:
     return model._call_has_training_arg
 
 
-def compute_loss(model: Any, x: Any, y: Any, y_pred: Any, weight: Any, training: bool) -> Any:
+def compute_loss(
+    model: keras.Model, x: object, y: object, y_pred: object, weight: object, training: bool
+) -> torch.Tensor:
     """Call `model.compute_loss`, with `training` only if an override accepts it."""
     return model._compute_loss(x, y, y_pred, maskable(weight, y_pred), training=training)
 
 
-def build_loss(model: Any, y: Any, y_pred: Any) -> None:
-    """Do what the first `compute_loss` does to a model."""
+def build_loss(model: keras.Model, y: object, y_pred: object) -> None:
+    """Build the compiled loss, as the first call to `compute_loss` would."""
     if not model._compile_loss.built:
         model._compile_loss.build(y, y_pred)
 
 
-def maskable(weight: Any, y_pred: Any) -> Any:
-    """Return sample weights that Keras 3.15 may multiply by the output's mask in place."""
+def maskable(weight: Any, y_pred: object) -> Any:
+    """Expand sample weights to the output's mask, which Keras 3.15 multiplies in place."""
     if HAS_DISTRIBUTION or weight is None or not isinstance(y_pred, torch.Tensor):
         return weight
     mask = get_keras_mask(y_pred)
     return weight * torch.ones_like(mask) if getattr(mask, "ndim", 0) == weight.ndim else weight
 
 
-def compile_arguments(model: Any) -> dict[str, Any]:
+def compile_arguments(model: keras.Model) -> dict[str, Any]:
     """Return what `keras.Model.compile` was called with; empty if it was not."""
     if not getattr(model, "compiled", False):
         return {}
     return {**model._compile_config.config, "optimizer": model.optimizer}
 
 
-def uncompiled_view(model: Any) -> Any:
-    """Return a stand-in whose config leaves out the compilation, which may have none."""
+def uncompiled_view(model: keras.Model) -> keras.Model:
+    """Return a shallow copy that looks uncompiled, as a loss or optimizer may have no config."""
     view = object.__new__(type(model))
     vars(view).update(vars(model), compiled=False)
     return view
 
 
-def forget_compilation(model: Any) -> None:
-    """`compile` keeps the previous loss and metrics where it is given none."""
+def forget_compilation(model: keras.Model) -> None:
+    """Clear the loss and metrics, which `compile` would keep if it is given none."""
     model.loss = model._compile_loss = model._compile_metrics = None
 
 
-def untracked_setattr(obj: Any, name: str, value: Any) -> None:
-    """Set an attribute that may already be tracked, or hold state, on a built layer."""
+def untracked_setattr(obj: Any, name: str, value: object) -> None:
+    """Set an attribute on a built layer, whose locked tracker would refuse new state."""
     tracker = getattr(obj, "_tracker", None)
     locked = tracker is not None and tracker.locked
     if locked:
@@ -277,7 +276,7 @@ def untracked_setattr(obj: Any, name: str, value: Any) -> None:
         obj._tracker.lock()
 
 
-def has_metrics(model: Any) -> bool:
+def has_metrics(model: keras.Model) -> bool:
     return any(metric is not model._loss_tracker for metric in model.metrics)
 
 
@@ -287,19 +286,19 @@ def wrapped_function(metric: keras.metrics.MeanMetricWrapper) -> tuple[Any, dict
 
 @contextmanager
 def metric_arguments(model: keras.Model, choose: Callable[[Any, Any, Any], Any]) -> Iterator[None]:
-    """Update each compiled metric of a model with one output on `choose(metric, y, y_pred)`."""
+    """In a block, update each compiled metric with the pair `choose(metric, y, y_pred)`.
+
+    The model must have a single output.
+    """
     if (compiled := getattr(model, "_compile_metrics", None)) is None:
         yield
         return
 
-    def update_state(y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
+    def update_state(y_true: object, y_pred: object, sample_weight: object = None) -> None:
         if not compiled.built:
             compiled.build(y_true, y_pred)
-        groups = (
-            (compiled._flat_metrics[0], None),
-            (compiled._flat_weighted_metrics[0], sample_weight),
-        )
-        for group, weight in groups:
+        unweighted, weighted = compiled._flat_metrics[0], compiled._flat_weighted_metrics[0]
+        for group, weight in ((unweighted, None), (weighted, sample_weight)):
             for metric in group.metrics if group else ():
                 metric.update_state(*choose(metric, y_true, y_pred), sample_weight=weight)
 
@@ -310,11 +309,11 @@ def metric_arguments(model: keras.Model, choose: Callable[[Any, Any, Any], Any])
         del vars(compiled)["update_state"]
 
 
-# Variables that live elsewhere
+# Variables whose values are stored elsewhere
 
 
 class _Redirected(keras.Variable):
-    """Every way to read or assign a variable ends at these two."""
+    """A variable backed by `_source`. Keras reads and assigns only through these two members."""
 
     @property
     def _value(self) -> torch.Tensor:
@@ -324,8 +323,8 @@ class _Redirected(keras.Variable):
         self._source.write(value)
 
 
-def redirect(variable: Any, source: Any) -> None:
-    """Have a variable call `source.read()` and `source.write(value)`. None ends that."""
+def redirect(variable: keras.Variable, source: object) -> None:
+    """Make a variable use `source.read()` and `source.write(value)`, or undo that with None."""
     if source is None:
         variable.__class__ = vars(variable).pop("_class")
         del variable._source
@@ -334,17 +333,16 @@ def redirect(variable: Any, source: Any) -> None:
         variable.__class__ = _Redirected
 
 
-def source_of(variable: Any) -> Any:
+def source_of(variable: keras.Variable) -> Any:
+    """Return the source that `redirect` gave a variable, or None."""
     return vars(variable).get("_source")
 
 
 @contextmanager
 def without_distribution() -> Iterator[None]:
     """Keep Keras from sharding new variables, which each process needs whole at first."""
-    with (
-        _thread_state("suspended_distribution", distribution()),
-        _thread_state("distribution", None),
-    ):
+    current = distribution()
+    with _thread_state("suspended_distribution", current), _thread_state("distribution", None):
         yield
 
 
@@ -354,7 +352,7 @@ def distribution() -> Any:
     return keras.distribution.distribution() or suspended
 
 
-def layout_map(model_parallel: Any) -> Any:
+def layout_map(model_parallel: keras.distribution.ModelParallel) -> keras.distribution.LayoutMap:
     return model_parallel._layout_map
 
 
@@ -365,24 +363,24 @@ def is_multi(optimizer: object) -> bool:
     return isinstance(optimizer, keras.optimizers.MultiOptimizer)
 
 
-def optimizer_map(multi: Any) -> Any:
+def optimizer_map(multi: keras.optimizers.MultiOptimizer) -> Any:
     """Return the `OptimizerMap` or the function that a `MultiOptimizer` was given."""
     return multi._optimizer_map
 
 
-def part_for(multi: Any, variable: keras.Variable) -> keras.Optimizer:
+def part_for(multi: keras.optimizers.MultiOptimizer, variable: keras.Variable) -> keras.Optimizer:
     """Return the optimizer within a `MultiOptimizer` that updates a variable."""
     index = getattr(multi, "_var_to_optimizer_idx", {}).get(multi._var_key(variable))
     return multi._optimizer_map(variable) if index is None else multi.optimizers[index]
 
 
-def learning_rate_source(optimizer: Any) -> Any:
+def learning_rate_source(optimizer: keras.Optimizer) -> Any:
     """Return the variable, schedule or function behind `optimizer.learning_rate`."""
     return optimizer._learning_rate
 
 
-def optimizer_config(optimizer: Any) -> dict[str, Any]:
-    """Return the constructor's arguments, with a schedule as the object that it is."""
+def optimizer_config(optimizer: keras.Optimizer) -> dict[str, Any]:
+    """Return the constructor's arguments, with a schedule as an object and not as a config."""
     rate = optimizer._learning_rate
     if isinstance(rate, keras.Variable):
         return optimizer.get_config()
@@ -391,18 +389,18 @@ def optimizer_config(optimizer: Any) -> dict[str, Any]:
     return {**view.get_config(), "learning_rate": rate}
 
 
-def built_on(optimizer: Any) -> list[Any]:
+def built_on(optimizer: keras.Optimizer) -> Variables:
     """Return the variables that an optimizer has state for."""
     return list(optimizer._trainable_variables)
 
 
-def decay_exclusions(optimizer: Any) -> tuple[set[int], str | None]:
+def decay_exclusions(optimizer: keras.Optimizer) -> tuple[set[int], str | None]:
     """Return what `exclude_from_weight_decay` was given: ids of variables, and a pattern."""
     pattern = getattr(optimizer, "_exclude_from_weight_decay_pattern", None)
     return getattr(optimizer, "_exclude_from_weight_decay", set()), pattern and pattern.pattern
 
 
-def extend_optimizer(optimizer: Any, variables: list[Any]) -> None:
+def extend_optimizer(optimizer: keras.Optimizer, variables: Variables) -> None:
     """Build an optimizer again on other variables, and keep the state of those it had."""
     if is_multi(optimizer):
         for part in optimizer.optimizers:
@@ -431,13 +429,13 @@ def extend_optimizer(optimizer: Any, variables: list[Any]) -> None:
                 new.assign(slot)
 
 
-def slots(optimizer: Any, name: str, variables: list[Any]) -> list[torch.Tensor]:
+def slots(optimizer: keras.Optimizer, name: str, variables: Variables) -> list[torch.Tensor]:
     """Return one kind of state, such as "_momentums", for each of the variables."""
     kept = getattr(optimizer, name)
     return [kept[optimizer._get_variable_index(variable)].value for variable in variables]
 
 
-def slot_owners(optimizer: Any) -> list[tuple[Any, Any]]:
+def slot_owners(optimizer: keras.Optimizer) -> list[tuple[keras.Variable, keras.Variable]]:
     """Return each variable that an optimizer keeps for a weight, with that weight."""
     if is_multi(optimizer):
         return [pair for part in optimizer.optimizers for pair in slot_owners(part)]
@@ -449,9 +447,10 @@ def slot_owners(optimizer: Any) -> list[tuple[Any, Any]]:
     return [(slot, weight) for slot, weight in found if isinstance(slot, keras.Variable)]
 
 
-def decays(optimizer: Any, variable: Any) -> bool:
+def decays(optimizer: keras.Optimizer, variable: keras.Variable) -> bool:
+    """Tell whether weight decay applies to a variable."""
     return optimizer._use_weight_decay(variable)
 
 
-def clip_gradients(optimizer: Any, gradients: list[torch.Tensor]) -> list[torch.Tensor]:
+def clip_gradients(optimizer: keras.Optimizer, gradients: list[torch.Tensor]) -> list[torch.Tensor]:
     return optimizer._clip_gradients(gradients)

@@ -10,17 +10,15 @@ from typing import Any
 LRU_CACHE: type = type(lru_cache(len))
 TUPLE_FIELD: type = type(vars(namedtuple("Pair", "first"))["first"])
 
-#: What Python notes in a class or a module about the class or module itself.
-METADATA = frozenset(
-    {
-        *("__module__", "__qualname__", "__doc__", "__dict__", "__weakref__", "__slots__"),
-        *("__slotnames__", "__firstlineno__", "__static_attributes__", "__match_args__"),
-        *("__annotations__", "__orig_bases__", "__parameters__", "__type_params__"),
-        *("__abstractmethods__", "_abc_impl", "__dataclass_fields__", "__dataclass_params__"),
-        *("__name__", "__package__", "__loader__", "__spec__", "__file__", "__cached__"),
-        *("__builtins__", "__path__", "__all__", "__warningregistry__"),
-    }
-)
+#: Attributes that Python itself sets on a class or a module to describe it.
+METADATA = {
+    *("__module__", "__qualname__", "__doc__", "__dict__", "__weakref__", "__slots__"),
+    *("__slotnames__", "__firstlineno__", "__static_attributes__", "__match_args__"),
+    *("__annotations__", "__orig_bases__", "__parameters__", "__type_params__"),
+    *("__abstractmethods__", "_abc_impl", "__dataclass_fields__", "__dataclass_params__"),
+    *("__name__", "__package__", "__loader__", "__spec__", "__file__", "__cached__"),
+    *("__builtins__", "__path__", "__all__", "__warningregistry__"),
+}
 
 #: The generator behind the functions of `random`, and its methods that the others build on.
 _SHARED: Any = random._inst
@@ -30,9 +28,11 @@ _spare = random.Random()
 
 
 def reserve_python_random(thread: int | None) -> None:
-    """Have all other threads draw elsewhere when they call `randint` or the like. None ends that.
+    """Reserve the generator of the `random` module for one thread, or release it with None.
 
-    Keras seeds weights from `random`, and a Dask worker's event loop draws from it all the time.
+    Other threads that call `random.randint` or the like then draw from a spare generator. This
+    keeps seeded fits repeatable: Keras seeds weights from `random`, and a Dask worker's event loop
+    draws from it all the time.
     """
     for name in _SOURCES:
         if thread is None:
@@ -41,6 +41,6 @@ def reserve_python_random(thread: int | None) -> None:
             vars(_SHARED)[name] = partial(_draw, thread, name)
 
 
-def _draw(owner: int, name: str, *args: Any) -> Any:
+def _draw(owner: int, name: str, *args: int) -> float:
     generator = _SHARED if threading.get_ident() == owner else _spare
     return getattr(random.Random, name)(generator, *args)

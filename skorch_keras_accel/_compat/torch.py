@@ -17,7 +17,7 @@ below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
 #: Unlike `torch.set_grad_enabled`, this is a plain function, and so quick to call.
 set_grad_mode = torch._C._set_grad_enabled
 
-#: What `torch.compile` notes on the tensors that it has seen.
+#: Attributes that `torch.compile` sets on the tensors that it has seen.
 TENSOR_BOOKKEEPING = frozenset({"_dynamo_static_input_type"})
 
 fused_adam = torch._fused_adam_
@@ -31,12 +31,17 @@ foreach_mul_ = torch._foreach_mul_
 foreach_sqrt_ = torch._foreach_sqrt_
 
 
-def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
-    """Return the tensors that an ATen operator changes in place."""
+def written_arguments(
+    op: torch._ops.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> list[torch.Tensor]:
+    """Return the tensors that an ATen operator changes in place.
+
+    Batch norm's running statistics are added by name, because the schemas of its kernels do not
+    declare that they are updated.
+    """
     declared = op._schema.arguments
     given = dict(zip((each.name for each in declared), args, strict=False)) | kwargs
     names = [each.name for each in declared if each.alias_info and each.alias_info.is_write]
-    # The schemas of batch norm's kernels do not declare that they update the statistics.
     if given.get("training", given.get("train", True)) and "backward" not in op.__name__:
         names += ["running_mean", "running_var"]
     written = [given.get(name) for name in names]
@@ -55,13 +60,13 @@ def quiet_vmap_fallback() -> Iterator[None]:
 
 
 def group_timeout() -> timedelta:
-    """Return how long the default process group waits. A new one would not inherit it."""
+    """Return the timeout of the default process group, which a new group would not inherit."""
     world: Any = torch.distributed.group.WORLD
     return world._get_backend(world._device_types[0]).options._timeout
 
 
 def softmax_axis(tensor: torch.Tensor) -> int | None:
-    """Return the axis of the softmax that has just made a tensor, if autograd has seen one."""
+    """Return the axis of the softmax that produced a tensor; None if autograd recorded none."""
     node: Any = tensor.grad_fn
     if node is None or node.name() != "SoftmaxBackward0":
         return None
@@ -84,7 +89,7 @@ def missing_compiler(device: torch.device) -> str | None:
 
 
 def is_same_generator(first: Any, second: Any) -> bool:
-    """An operator is handed a new Python object for the generator that it was called with."""
+    """Compare generators by their C++ object, since operators get a new Python wrapper."""
     return first._cdata == second._cdata
 
 

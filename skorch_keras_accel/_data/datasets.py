@@ -10,27 +10,28 @@ from scipy import sparse
 from skorch.dataset import Dataset
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
+from .._utils.types import Arrays
 from .arrays import count_rows, from_torch, map_arrays
 
 #: Features, targets as the user gave them, and sample weights; the last two may be None.
 Block = tuple[Any, Any, Any]
 
 
-def take(data: Any, rows: np.ndarray) -> Any:
+def take(data: Arrays | None, rows: np.ndarray) -> Any:
     """Copy rows out of arrays, making sparse ones dense."""
     return map_arrays(lambda array: _take(array, rows), data)
 
 
-def _take(array: Any, rows: np.ndarray) -> Any:
-    if type(array) is np.ndarray and array.flags.c_contiguous:  # `take` would copy any other.
+def _take(array: np.ndarray | sparse.csr_matrix, rows: np.ndarray) -> np.ndarray:
+    if type(array) is np.ndarray and array.flags.c_contiguous:  # Else `take` copies it whole.
         return array.take(rows, axis=0)
     return array[rows].toarray() if sparse.issparse(array) else array[rows]
 
 
 class Rows(Dataset):
-    """Checked arrays of equal length."""
+    """A dataset of validated arrays of equal length, which can be read many rows at a time."""
 
-    def __init__(self, X: Any, y: Any = None, weight: np.ndarray | None = None) -> None:
+    def __init__(self, X: Arrays, y: Arrays | None = None, weight: Arrays | None = None) -> None:
         self.X, self.y, self.weight = X, y, weight
         self.n_rows = count_rows(X=X, y=y)
 
@@ -53,13 +54,14 @@ def _first_row(array: np.ndarray) -> Any:
 class Batched(IterableDataset):
     """A `keras.utils.PyDataset` or a `DataLoader`, which make batches themselves."""
 
-    def __init__(self, source: Any) -> None:
+    def __init__(self, source: keras.utils.PyDataset | DataLoader[Any]) -> None:
         self.source = source
 
     def __iter__(self) -> Iterator[Any]:
         return self.epoch(shuffle=False, announce=False)
 
     def epoch(self, shuffle: bool, announce: bool) -> Iterator[Any]:
+        """Yield the batches of one epoch. `announce` calls a PyDataset's epoch hooks."""
         source = self.source
         if not isinstance(source, keras.utils.PyDataset):
             yield from source
@@ -77,7 +79,7 @@ class Batched(IterableDataset):
         return len(self.source)
 
 
-def as_dataset(X: Any) -> Any:
+def as_dataset(X: object) -> Any:
     """Return X as a torch dataset if it is any kind of dataset, else None."""
     if isinstance(X, keras.utils.PyDataset | DataLoader):
         return Batched(X)
@@ -85,7 +87,7 @@ def as_dataset(X: Any) -> Any:
 
 
 def resolve(dataset: Any) -> tuple[Any, np.ndarray | None]:
-    """Look through subsets; return the dataset below and the rows chosen, None for all."""
+    """Unwrap nested `Subset`s into the underlying dataset and its chosen rows (None for all)."""
     rows = None
     while type(dataset) is Subset:
         indices = np.asarray(dataset.indices, dtype=np.intp)
@@ -93,10 +95,13 @@ def resolve(dataset: Any) -> tuple[Any, np.ndarray | None]:
     return dataset, rows
 
 
-def unpack(batches: Iterable[Any], dataset: Any) -> Iterator[Block]:
-    """Read batches of the form `x`, `(x,)`, `(x, y)` or `(x, y, weight)` as arrays."""
-    below = resolve(dataset)[0]
-    has_placeholder = isinstance(below, Dataset) and getattr(below, "y", 0) is None
+def unpack(batches: Iterable[Any], dataset: object) -> Iterator[Block]:
+    """Read batches of the form `x`, `(x,)`, `(x, y)` or `(x, y, weight)` as arrays.
+
+    The placeholder that a skorch dataset gives for a missing y becomes None again.
+    """
+    underlying = resolve(dataset)[0]
+    has_placeholder = isinstance(underlying, Dataset) and getattr(underlying, "y", 0) is None
     for batch in batches:
         items = list(batch) if isinstance(batch, tuple | list) else [batch]
         if len(items) > 3:
@@ -108,7 +113,7 @@ def unpack(batches: Iterable[Any], dataset: Any) -> Iterator[Block]:
         yield x, None if has_placeholder else y, weight
 
 
-def _to_arrays(value: Any) -> Any:
+def _to_arrays(value: object) -> Any:
     if isinstance(value, list | tuple) and all(map(np.isscalar, value)):
         return np.asarray(value)  # Collated text labels.
     return map_arrays(

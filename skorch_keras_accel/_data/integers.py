@@ -1,20 +1,21 @@
-"""Keeps integers, such as ids, exact on their way into a model, or says that they are not."""
+"""Keeps integers, such as ids, exact on their way into a model, or reports that it cannot."""
 
 from typing import Any
 
 import narwhals.stable.v2 as nw
 import numpy as np
+from numpy.typing import DTypeLike
 from scipy import sparse
 
 from .arrays import from_torch, named_arrays
 
 
-def exact_limit(dtype: Any) -> int:
+def exact_limit(dtype: DTypeLike) -> int:
     """Return the number up to which a floating-point type holds every integer."""
     return 2 ** (np.finfo(dtype).nmant + 1)
 
 
-def as_integers(array: np.ndarray, dtype: Any, name: str) -> np.ndarray:
+def as_integers(array: np.ndarray, dtype: DTypeLike, name: str) -> np.ndarray:
     """Return numbers as int64 for an input of an integer type, unless that would change them."""
     limits = np.iinfo(np.int64 if np.dtype(dtype) == np.uint64 else dtype)
     fits = array.dtype.kind != "f" and np.can_cast(array.dtype, limits.dtype)
@@ -33,8 +34,11 @@ def as_integers(array: np.ndarray, dtype: Any, name: str) -> np.ndarray:
     return array.astype(np.int64, copy=False)
 
 
-def large_integers(X: Any, limit: int) -> list[Any]:
-    """Name the integer columns or arrays of X with a value beyond `limit`. None names all of X."""
+def large_integers(X: object, limit: int) -> list[Any]:
+    """Name the integer columns or arrays of X that have a value beyond `limit`.
+
+    If X is a single array, its name is None.
+    """
     frame = nw.from_native(X, eager_only=True, pass_through=True)
     if isinstance(frame, nw.DataFrame):
         columns = (each for each in frame.iter_columns() if each.dtype.is_integer())

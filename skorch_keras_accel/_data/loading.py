@@ -2,32 +2,37 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from itertools import starmap
 from typing import Any, Self
 
 import numpy as np
 import torch
+from numpy.typing import DTypeLike
 
 from .arrays import leaves, map_arrays
 from .datasets import Block, Rows
 from .integers import as_integers
 
-#: Values per block: enough to make conversion cheap, and little beside data of any size.
+#: Values per block: enough to spread the cost of a conversion, yet little extra memory.
 BLOCK_VALUES = 2**19
 
 
 class Batch(tuple[Any, Any]):
     """`(x, y)` as skorch's callbacks expect it, with y in the user's own labels.
 
-    What the loss needs rides along: `target` is y encoded, `weight` the sample weights.
+    What the loss needs is kept in attributes: `target` is the encoded y, and `weight` holds the
+    sample weights. `measured` tells whether the metrics have seen the batch, since an optimizer's
+    closure may run it several times.
     """
 
     target: Any
     weight: torch.Tensor | None
-    #: Whether the metrics have seen it. An optimizer's closure may run a batch several times.
     measured = False
 
-    def __new__(cls, x: Any, y: Any, target: Any = None, weight: Any = None) -> Self:
+    def __new__(
+        cls, x: object, y: object, target: object = None, weight: torch.Tensor | None = None
+    ) -> Self:
         batch = super().__new__(cls, (x, y))
         batch.target, batch.weight = target, weight
         return batch
@@ -47,7 +52,7 @@ class Batch(tuple[Any, Any]):
         return map(Batch, *columns)
 
 
-def _split(data: Any, size: int, n_rows: int) -> Iterable[Any]:
+def _split(data: object, size: int, n_rows: int) -> Iterable[Any]:
     if isinstance(data, torch.Tensor):
         return data.split(size)
     windows = (slice(start, start + size) for start in range(0, n_rows, size))
@@ -69,36 +74,39 @@ def blocks(
         yield data.block(order[start : start + size])
 
 
+@dataclass(eq=False, repr=False)
 class Loader:
-    """The batches of one epoch, anew on each iteration."""
+    """Yields the batches of one epoch, anew on each iteration.
 
-    def __init__(
-        self,
-        read: Callable[[], Iterable[Block]],
-        convert: Callable[..., Batch],
-        count: Callable[[], int],
-        batch_size: int | None = None,
-    ) -> None:
-        self.read, self.convert, self.count, self.batch_size = read, convert, count, batch_size
+    `read` yields blocks of arrays, `convert` makes a `Batch` of each, and `count` returns the
+    number of batches. With a `batch_size`, each block is cut into batches of that size.
+    """
+
+    read: Callable[[], Iterable[Block]]
+    convert: Callable[..., Batch]
+    count: Callable[[], int]
+    batch_size: int | None = None
 
     def __iter__(self) -> Iterator[Batch]:
         for block in self.blocks():
             yield from [block] if self.batch_size is None else block.split(self.batch_size)
 
     def blocks(self) -> Iterator[Batch]:
-        """Yield many batches in one, if there is a batch size to cut them by."""
+        """Yield the converted blocks uncut. With a `batch_size`, each holds many batches."""
         return starmap(self.convert, self.read())
 
     def __len__(self) -> int:
         return self.count()
 
 
-def to_tensor(array: np.ndarray, float_dtype: Any, device: Any, as_float: bool = False) -> Any:
+def to_tensor(
+    array: np.ndarray, float_dtype: DTypeLike, device: torch.device | str, as_float: bool = False
+) -> torch.Tensor:
     """Convert numbers to a dense tensor. Integers, such as token ids, stay integers."""
     dtype = array.dtype.newbyteorder("=")
     if as_float or dtype.kind not in "iu":
         dtype = np.dtype(float_dtype)
-    elif dtype.kind == "u" and dtype.itemsize > 1:  # torch computes little with these.
+    elif dtype.kind == "u" and dtype.itemsize > 1:  # Few torch operators take these.
         array = as_integers(array, dtype := np.dtype(np.int64), "An array of the data")
     array = np.asarray(array, dtype, "C")
     return torch.from_numpy(array if array.flags.writeable else array.copy()).to(device)

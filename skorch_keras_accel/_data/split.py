@@ -1,27 +1,20 @@
 """The choice of validation rows."""
 
-from collections.abc import Iterable
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from sklearn.model_selection import train_test_split
-from skorch.callbacks.scoring import ScoringBase
 from torch.utils.data import IterableDataset, Subset
 
+from .._utils.types import Params, Split
+
 AUTO_FRACTION = 0.2
+#: Returns the label of each row, if the split is to be stratified.
+Strata = Callable[[], np.ndarray] | None
 
 
-def needs_validation(callback: Any) -> bool:
-    """Tell whether a skorch or Keras callback does nothing without validation scores."""
-    if isinstance(callback, ScoringBase):
-        return not callback.on_train
-    if not getattr(callback, "save_best_only", True):
-        return False
-    monitor = getattr(callback, "monitor", None)
-    return isinstance(monitor, str) and monitor.startswith(("val_", "valid_"))
-
-
-def check_train_split(split: Any) -> None:
+def check_train_split(split: object) -> None:
     is_fraction = isinstance(split, float) and 0 < split < 1
     if not (split is None or split is False or split == "auto" or is_fraction or callable(split)):
         raise ValueError(
@@ -30,19 +23,40 @@ def check_train_split(split: Any) -> None:
         )
 
 
-def check_splittable(dataset: Any) -> None:
-    if isinstance(dataset, IterableDataset):
+def check_validation_data(valid: tuple[object, ...], train_split: object, groups: Params) -> None:
+    """Check that `X_val`, `y_val` and `sample_weight_val` go with each other and the split."""
+    if valid[0] is None and any(each is not None for each in valid):
+        raise ValueError("y_val and sample_weight_val need X_val.")
+    if valid[0] is not None and (train_split not in ("auto", None, False) or groups):
+        raise ValueError(
+            "X_val cannot be combined with groups or with a train_split, got train_split="
+            f"{train_split!r}. Leave it at 'auto'."
+        )
+
+
+def split_dataset(
+    dataset: Any, y: object, train_split: Any, is_needed: bool, strata: Strata, fit_params: Params
+) -> Split:
+    """Split a dataset, with NumPy's global generator. "auto" does so only if that `is_needed`."""
+    if fit_params and not callable(train_split):
+        raise ValueError(
+            f"{', '.join(fit_params)} has no effect with train_split={train_split!r}. "
+            "Use a splitter such as ValidSplit(GroupKFold())."
+        )
+    chosen = (is_needed and AUTO_FRACTION) if isinstance(train_split, str) else train_split
+    if not chosen:
+        return dataset, None
+    if isinstance(dataset, IterableDataset) and (hasattr(chosen, "cv") or not callable(chosen)):
         raise ValueError(
             "train_split cannot hold rows out of an IterableDataset, a PyDataset or a DataLoader. "
             "Pass the validation data as X_val."
         )
-
-
-def hold_out(dataset: Any, fraction: float, strata: np.ndarray | None) -> Iterable[Subset[Any]]:
-    """Split off a fraction of the rows, drawn with NumPy's global generator."""
-    rows = np.arange(len(dataset))
+    if callable(chosen):
+        return chosen(dataset, *(() if y is None else (y,)), **fit_params)
+    rows, labels = np.arange(len(dataset)), strata and strata()
     try:
-        parts = train_test_split(rows, test_size=fraction, stratify=strata)
+        parts = train_test_split(rows, test_size=chosen, stratify=labels)
     except ValueError:  # A class has too few rows to appear on both sides.
-        parts = train_test_split(rows, test_size=fraction)
-    return [Subset(dataset, np.sort(part)) for part in parts]  # type: ignore[arg-type]
+        parts = train_test_split(rows, test_size=chosen)
+    train, valid = (Subset(dataset, np.sort(part)) for part in parts)  # type: ignore[arg-type]
+    return train, valid

@@ -1,1 +1,1 @@
-"""The step of a Keras net: run eagerly, or recorded once and replayed."""
+"""How a step is computed: eagerly, by the model's own method, from a recording, or in a stack."""

@@ -1,25 +1,104 @@
-"""The forward pass of a net that keeps being asked for predictions."""
+"""From batches to a Keras model's output, by a replay once a net keeps being asked for it."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import keras
+import numpy as np
 import torch
+from accelerate.utils import convert_to_fp32
+from skorch.dataset import Dataset
+from torch.utils.data import DataLoader
 
 from .._compat import keras as keras_compat
-from .._data.arrays import leaves
-from .steps import Outputs
-from .tracer import Tracer
+from .._data import Batch, Loader, leaves
+from .._keras import rowwise
+from .._model.adapter import KerasAdapter
+from .._step import Precision, Settings
+from .._utils.modules import scratch_buffers
+from .._utils.seeding import brief_turn
+from .traced import Outputs
+from .tracing.tracer import Tracer
 
 #: Recording costs about as much as this many eager calls save.
 FEWEST_CALLS = 16
 
 
+def is_one_batch(adapter: KerasAdapter, X: Any) -> bool:
+    """Tell whether a loader, which costs as much as a small model, would just pass X on."""
+    net = adapter.net
+    is_array = type(X) is np.ndarray and X.dtype.kind in "fiu" and X.ndim > 1
+    if not (is_array and type(net.batch_size) is int and len(X) <= net.batch_size):
+        return False
+    has_options = any(name in " ".join(vars(net)) for name in ("dataset__", "iterator_valid__"))
+    is_stock = net.dataset is Dataset and net.iterator_valid is DataLoader
+    return is_stock and not has_options and not adapter.overridden(["get_dataset"])
+
+
+def outputs(
+    adapter: KerasAdapter, batches: Loader, step: Callable[[Batch], Any], may_join: bool
+) -> Iterator[Any]:
+    """Yield each batch's output. Where rows cannot affect each other, compute many at once."""
+    size = batches.batch_size
+    is_chosen = "batch_size" in adapter.net.get_params_for("iterator_valid")
+    may_join = may_join and not (is_chosen or adapter.overridden(["infer", "evaluation_step"]))
+    if may_join and size is not None and len(batches) > 1:
+        batches.batch_size = size * max(1, rowwise.most_rows(adapter.model) // size)
+    for output in map(step, batches):
+        if size is None or batches.batch_size == size:
+            yield output
+        else:
+            yield from (part[0] for part in Batch(output, None).split(size))
+
+
+def predict(adapter: KerasAdapter, x: Any, training: bool, in_fit: Precision | None) -> Any:
+    """Return the model's output for one batch. `in_fit` is the precision of a running fit."""
+    net, model, state = adapter.net, adapter.model, adapter.model_state
+    has_own_step = adapter.has_own("predict_step") and not training
+
+    def forward() -> Any:
+        sampling = _sampling(model) if training else nullcontext()
+        with evaluating(adapter, in_fit or Settings(adapter).for_prediction(), training), sampling:
+            return convert_to_fp32(model.predict_step(x) if has_own_step else net.infer(x))
+
+    is_plain = not (training or has_own_step or model.training or adapter.overridden(["infer"]))
+    is_wanted = net.engine != "eager" and not model.run_eagerly and net.unwrap_after_train
+    if in_fit or not (is_plain and is_wanted and (device := adapter.state.placed_on)):
+        return forward()
+    if state.predictor is None or state.predictor.model is not model:
+        state.predictor = Predictor(model)
+    return state.predictor(forward, x, device)
+
+
+@contextmanager
+def evaluating(adapter: KerasAdapter, precision: Precision, training: bool) -> Iterator[None]:
+    """Span a call of the model for a prediction."""
+    adapter.set_training(training)
+    device = str(precision.device)
+    with keras.device(device), torch.set_grad_enabled(training), precision.autocast():
+        yield
+
+
+@contextmanager
+def _sampling(model: keras.Model) -> Iterator[None]:
+    """Let a model run in training mode, and keep only what its next call must follow on."""
+    layers = keras_compat.all_layers(model)
+    # A scope of the caller's own already keeps all assignments away from the model.
+    scope = None if keras_compat.in_stateless_scope() else keras.StatelessScope()
+    with brief_turn(), scratch_buffers(layers), scope or nullcontext():
+        yield
+    states = [each.states for each in layers if isinstance(each, keras.layers.RNN)]
+    for variable in [*keras_compat.seed_variables(model), *keras.tree.flatten(states)]:
+        if scope and (value := scope.get_current_value(variable)) is not None:
+            variable.assign(value)
+
+
 class Predictor:
     """Replays a model's forward pass once that pays. A replay equals the call bit for bit."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: keras.Model) -> None:
         self.model, self.calls = model, 0
         self.tracer = Tracer(lambda: [model])
         self.lock = threading.Lock()
@@ -48,11 +127,8 @@ class Predictor:
 
 def _in_scope(device: torch.device) -> bool:
     """Tell whether the caller has changed what a call does, in a way that a replay would miss."""
-    return (
-        torch.is_autocast_enabled(device.type)
-        or torch.is_inference_mode_enabled()
-        or keras_compat.in_stateless_scope()
-    )
+    in_torch_scope = torch.is_autocast_enabled(device.type) or torch.is_inference_mode_enabled()
+    return in_torch_scope or keras_compat.in_stateless_scope()
 
 
 def _flattened(output: Any) -> tuple[list[torch.Tensor], Outputs]:

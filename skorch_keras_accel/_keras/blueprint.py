@@ -1,9 +1,9 @@
-"""Plans that build a Keras model again, without its values."""
+"""Blueprints: plain descriptions from which a model can be rebuilt, without its weights."""
 
 import copy
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial, reduce
 from itertools import zip_longest
 from types import FunctionType
@@ -13,10 +13,12 @@ import cloudpickle
 import keras
 
 from .._compat import keras as keras_compat
-from .._state.fingerprint import is_installed
-from . import probe, settings
-from .anatomy import Assembler, dissected
-from .object_graph import home, is_library, walk
+from .._compat.torch import tree_leaves
+from .._utils.introspection import is_installed
+from .._utils.types import Arrays
+from . import layer_state, probe
+from .from_parts import Assembler, Converter, dissected
+from .object_graph import home, is_library, map_container, walk
 
 #: A build function or Model subclass, and the arguments that it was called with.
 Recipe = tuple[Callable[..., Any], dict[str, Any]]
@@ -24,16 +26,18 @@ Blueprint = dict[str, Any]
 
 
 class ByValue:
-    """Carries through `pickle` a function or class that cannot be found by its name.
+    """Wraps a function or class that `pickle` cannot find by name, so that its code is stored.
 
-    Such are lambdas, local classes, and a notebook's functions on their way back from a worker.
+    Examples are lambdas, local classes, and notebook functions that a worker process sends back.
+    Unpickling gives the object itself, not the wrapper.
     """
 
-    def __init__(self, obj: Any) -> None:
+    def __init__(self, obj: object) -> None:
         self.obj = obj
 
     @classmethod
-    def if_needed(cls, obj: Any) -> Any:
+    def if_needed(cls, obj: object) -> object:
+        """Return `obj` itself if it, or its class, can be imported by name; else wrap it."""
         named = obj if isinstance(obj, type | FunctionType) else type(obj)
         module = sys.modules.get(named.__module__)
         path = named.__qualname__.split(".")
@@ -43,47 +47,57 @@ class ByValue:
     def __reduce__(self) -> tuple[Any, ...]:
         return cloudpickle.loads, (cloudpickle.dumps(self.obj),)
 
+    def __getstate__(self) -> None:
+        """Refuse a storer that ignores `__reduce__`, as skops does, and so could not load it."""
+        raise TypeError(
+            f"{self.obj!r} cannot be imported by name, so only pickle can store it. Define it at "
+            "the top level of a module."
+        )
+
     def __deepcopy__(self, memo: dict[int, Any]) -> "ByValue":
         return self
 
 
 def candidates(
-    model: Any, recipe: Recipe | None, inputs: Any, freeze: Callable[[Any], Any]
+    model: keras.Model, recipe: Recipe | None, inputs: Arrays | None, serialize: Converter
 ) -> Iterator[Callable[[], Blueprint]]:
-    """Yield ways to make a blueprint, best first.
+    """Yield functions that each try to make a blueprint, the preferred one first.
 
-    A config outlives edits to the build function. The build function in turn beats a config that
-    needs code stored by value, which only the same version of Python can read.
+    A Keras config comes first, because it stays valid when the build function is edited. The build
+    function comes next, ahead of a config that needs code stored by value, which only the same
+    version of Python can read. The last resort is to take custom layers apart.
     """
     if recipe is not None:
         yield partial(_from_config, model, inputs, by_value=False)
-        yield lambda: {
-            "recipe": freeze(recipe),
-            "policy": model.dtype_policy.name,
-            "inputs": inputs,
-        }
+        policy = model.dtype_policy.name
+        yield lambda: {"recipe": serialize(recipe), "policy": policy, "inputs": inputs}
     yield partial(_from_config, model, inputs, by_value=True)
-    yield partial(_from_config, model, inputs, by_value=True, freeze=freeze)
+    yield partial(_from_config, model, inputs, by_value=True, serialize=serialize)
 
 
-def build(plan: Blueprint, thaw: Callable[[Any], Any]) -> Any:
+def build(plan: Blueprint, deserialize: Converter) -> keras.Model:
+    """Build a new model from a blueprint.
+
+    A blueprint with a build function is first built as a trial while the model is stored. That
+    build records an outline of the layers, by which later builds detect an edited function.
+    """
     if "recipe" in plan:
-        builder, arguments = thaw(plan["recipe"])
-        with _dtype_policy(plan["policy"]):
+        builder, arguments = deserialize(plan["recipe"])
+        with ExitStack() as undo:
+            undo.callback(keras.config.set_dtype_policy, keras.config.dtype_policy())
+            keras.config.set_dtype_policy(plan["policy"])
             model = builder(**arguments)
     else:
-        config, objects = copy.deepcopy(plan["config"]), thaw(plan["objects"])
+        config, objects = copy.deepcopy(plan["config"]), deserialize(plan["objects"])
         for name in plan["dissected"]:
-            objects[name] = Assembler(objects[name], copy.deepcopy(plan["parts"]), thaw)
+            objects[name] = Assembler(objects[name], copy.deepcopy(plan["parts"]), deserialize)
         with keras_compat.ObjectSharingScope():
             model = keras.saving.deserialize_keras_object(config, objects, safe_mode=False)
     if plan["inputs"] is not None:
         probe.create_variables(model, plan["inputs"])
     if "recipe" in plan:
-        # The first build is the trial when storing; the function may be edited before the next.
-        _check_unchanged(
-            plan.setdefault("outline", settings.outline(model)), settings.outline(model)
-        )
+        outline = layer_state.outline(model)
+        _check_unchanged(plan.setdefault("outline", outline), outline)
     return model
 
 
@@ -98,78 +112,50 @@ def _check_unchanged(stored: list[dict[str, str]], built: list[dict[str, str]]) 
                 )
 
 
-@contextmanager
-def _dtype_policy(name: str) -> Iterator[None]:
-    before = keras.config.dtype_policy()
-    keras.config.set_dtype_policy(name)
-    try:
-        yield
-    finally:
-        keras.config.set_dtype_policy(before)
-
-
 def _from_config(
-    model: Any, inputs: Any, by_value: bool, freeze: Callable[[Any], Any] | None = None
+    model: keras.Model, inputs: Arrays | None, by_value: bool, serialize: Converter | None = None
 ) -> Blueprint:
-    """With `freeze`, custom layers are taken apart instead of being asked for their config."""
-    layers = keras_compat.all_layers(model) if freeze else []
-    opaque = [each for each in layers if not is_library(each) and not probe.declared_inputs(each)]
+    """Make a blueprint from the model's Keras config and the custom objects that it names.
+
+    `by_value` allows objects that cannot be imported by name. With `serialize`, custom layers are
+    taken apart (see `from_parts`) instead of being asked for their config.
+    """
+    layers = keras_compat.all_layers(model) if serialize else []
+    user_layers = [each for each in layers if not (is_library(each) or probe.declared_inputs(each))]
     reached = (obj for _, obj, _ in walk([model], code=False))
     custom = [each for each in reached if isinstance(each, type | FunctionType)]
     custom = [each for each in custom if not home(each).startswith("keras.")]
-    with _named_lambdas(custom), dissected(opaque, freeze or id) as parts:
+    with _named_lambdas(custom), dissected(user_layers, serialize or id) as parts:
         objects = {keras.saving.get_registered_name(each): each for each in custom}
         with keras_compat.ObjectSharingScope():
             config = keras.saving.serialize_keras_object(keras_compat.uncompiled_view(model))
     config = _uncompiled(config)
-    named = set(_strings(config))
+    named = {each for each in tree_leaves(config) if isinstance(each, str)}
     objects = {name: obj for name, obj in objects.items() if name in named}
-    own = set(map(id, model.variables))
-    # An installed class reaches anything in the end, as through `sys.modules`.
-    written = [
-        each for each in objects.values() if not (isinstance(each, type) and is_installed(each))
-    ]
-    if any(id(obj) in own for _, obj, _ in walk(written)):
+    variable_ids = set(map(id, model.variables))
+    # Installed classes are skipped, since they reach everything through `sys.modules` and the like.
+    user_code = [v for v in objects.values() if not (isinstance(v, type) and is_installed(v))]
+    if any(id(obj) in variable_ids for _, obj, _ in walk(user_code)):
         raise ValueError("one of its functions refers to the model's own variables")
-    stored = {name: ByValue.if_needed(obj) for name, obj in objects.items()}
-    if not by_value and any(isinstance(obj, ByValue) for obj in stored.values()):
+    kept = {name: ByValue.if_needed(obj) for name, obj in objects.items()}
+    if not by_value and any(isinstance(obj, ByValue) for obj in kept.values()):
         raise ValueError("its config holds a lambda or a local class")
-    names = sorted({keras.saving.get_registered_name(type(each)) for each in opaque})
-    return {
-        "config": config,
-        "objects": stored,
-        "dissected": names,
-        "parts": parts,
-        "inputs": inputs,
-    }
+    names = sorted({keras.saving.get_registered_name(type(each)) for each in user_layers})
+    return {"config": config, "objects": kept, "dissected": names, "parts": parts, "inputs": inputs}
 
 
 @contextmanager
-def _named_lambdas(functions: list[Any]) -> Iterator[None]:
+def _named_lambdas(functions: list[FunctionType | type]) -> Iterator[None]:
     """Make Keras refer to lambdas by name. It would store their code without its globals."""
-    lambdas = [each for each in functions if each.__name__ == "<lambda>"]
-    try:
-        for number, each in enumerate(lambdas):
-            each.__name__ = f"lambda {number}"
+    with ExitStack() as undo:
+        for number, function in enumerate([v for v in functions if v.__name__ == "<lambda>"]):
+            undo.callback(setattr, function, "__name__", "<lambda>")
+            function.__name__ = f"lambda {number}"
         yield
-    finally:
-        for each in lambdas:
-            each.__name__ = "<lambda>"
 
 
-def _uncompiled(config: Any) -> Any:
-    """Drop the compilation of nested models, which has no say in the outer model's training."""
-    if isinstance(config, list | tuple):
-        items = [_uncompiled(item) for item in config]
-        return items if isinstance(config, list) else tuple(items)
-    if not isinstance(config, dict):
-        return config
-    return {k: _uncompiled(v) for k, v in config.items() if k != "compile_config"}
-
-
-def _strings(config: Any) -> Iterator[str]:
-    if isinstance(config, str):
-        yield config
-    elif isinstance(config, dict | list | tuple):
-        for item in config.values() if isinstance(config, dict) else config:
-            yield from _strings(item)
+def _uncompiled(config: object) -> Any:
+    """Drop the compile settings of nested models, which do not affect the outer one's training."""
+    if isinstance(config, dict):
+        return {k: _uncompiled(v) for k, v in config.items() if k != "compile_config"}
+    return map_container(_uncompiled, config)

@@ -1,7 +1,8 @@
-"""From the `module` parameter to a Keras model that belongs to one net alone."""
+"""Turns the `module` parameter into a Keras model that the net shares with nobody else."""
 
 import inspect
 from collections.abc import Callable
+from contextlib import nullcontext
 from itertools import islice
 from typing import Any
 
@@ -9,17 +10,21 @@ import keras
 import torch
 
 from .._compat import keras as keras_compat
+from .._utils.types import Params
 from .blueprint import Recipe
 from .object_graph import walk
 from .offload import is_offloaded
-from .storage import duplicate
+from .serialization import duplicate
+
+#: The `module` parameter: a build function, a Model subclass, or a model.
+ModelRecipe = Callable[..., keras.Model]
 
 SHAPE_NAMES = ("input_shape", "n_features_in", "n_outputs", "n_classes")
-#: How far to search from a build function, which may name whole libraries.
-NEAREST_OBJECTS = 5_000
+#: The search for existing weights stops here, since a build function may refer to whole libraries.
+MAX_SEARCHED_OBJECTS = 5_000
 
 
-def named_parameters(builder: Any) -> dict[str, inspect.Parameter]:
+def named_parameters(builder: object) -> dict[str, inspect.Parameter]:
     """Return the parameters of a build function or Model subclass; none for anything else."""
     if isinstance(builder, keras.Layer) or not callable(builder):
         return {}
@@ -28,10 +33,15 @@ def named_parameters(builder: Any) -> dict[str, inspect.Parameter]:
     return dict(inspect.signature(builder).parameters)
 
 
-def build_model(
-    module: Any, given: dict[str, Any], shapes: dict[str, Any]
-) -> tuple[Any, Recipe | None]:
-    """Return a new model, and the call that made it if repeating that call is safe."""
+def build_model(module: Any, given: Params, shapes: Params) -> tuple[keras.Model, Recipe | None]:
+    """Return a new model, and the call that made it if repeating that call is safe.
+
+    `given` holds the `module__` parameters, and `shapes` the sizes found in the data.
+
+    Layers are numbered from zero, unless the builder can reach existing layers, whose names might
+    then clash. A model that reuses existing layers or weights is copied, since otherwise one
+    cross-validation fold would train the weights of the next.
+    """
     if isinstance(module, keras.Model):
         if given:
             raise ValueError(
@@ -48,45 +58,39 @@ def build_model(
         )
     arguments = _arguments(module, given, shapes)
     own = {k: duplicate(v) if isinstance(v, keras.Layer) else v for k, v in arguments.items()}
-    outside = _weights_in_reach(module, {k: v for k, v in own.items() if v is arguments[k]})
-    if outside or any(isinstance(value, keras.Layer) for value in own.values()):
-        model = module(**own)  # Fresh names could clash with those of the existing layers.
-    else:
-        with keras_compat.fresh_names():
-            model = module(**own)
+    existing = _weights_in_reach(module, {k: v for k, v in own.items() if v is arguments[k]})
+    reaches_layers = existing or any(isinstance(value, keras.Layer) for value in own.values())
+    with nullcontext() if reaches_layers else keras_compat.fresh_names():
+        model = module(**own)
     if not isinstance(model, keras.Model):
         raise TypeError(
             f"The build function {_name(module)} returned {model!r}, not a keras.Model. End it "
             "with `return model`."
         )
-    if outside & set(map(id, [*keras_compat.all_layers(model), *model.variables])):
-        return duplicate(model), None  # Else one fold would train the next one's weights.
+    if existing & set(map(id, [*keras_compat.all_layers(model), *model.variables])):
+        return duplicate(model), None
     return model, (module, arguments)
 
 
-def _arguments(builder: Any, given: dict[str, Any], shapes: dict[str, Any]) -> dict[str, Any]:
+def _arguments(builder: object, given: Params, shapes: Params) -> Params:
+    """Return the `module__` parameters, plus those of the data's sizes that the builder names."""
     parameters = named_parameters(builder)
     arguments = {**{name: shapes[name] for name in shapes.keys() & parameters.keys()}, **given}
     for name, parameter in parameters.items():
         is_variadic = parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
         if name not in arguments and parameter.default is parameter.empty and not is_variadic:
-            source = (
-                "these data do not define; pass X and y, or "
-                if name in SHAPE_NAMES
-                else "has no default; "
-            )
-            raise TypeError(f"{_name(builder)} needs {name!r}, which {source}set module__{name}.")
+            is_shape = name in SHAPE_NAMES
+            why = "these data do not define; pass X and y, or " if is_shape else "has no default; "
+            raise TypeError(f"{_name(builder)} needs {name!r}, which {why}set module__{name}.")
     return arguments
 
 
-def _weights_in_reach(builder: Callable[..., Any], arguments: dict[str, Any]) -> set[int]:
+def _weights_in_reach(builder: object, arguments: Params) -> set[int]:
     """Return the ids of existing layers and trainable variables that a builder could reuse."""
-    return {
-        id(obj)
-        for _, obj, _ in islice(walk([builder, arguments]), NEAREST_OBJECTS)
-        if isinstance(obj, keras.Layer) or (isinstance(obj, keras.Variable) and obj.trainable)
-    }
+    reached = [obj for _, obj, _ in islice(walk([builder, arguments]), MAX_SEARCHED_OBJECTS)]
+    weights = {id(each) for each in reached if isinstance(each, keras.Variable) and each.trainable}
+    return weights | {id(each) for each in reached if isinstance(each, keras.Layer)}
 
 
-def _name(builder: Any) -> str:
+def _name(builder: object) -> str:
     return getattr(builder, "__name__", repr(builder))

@@ -12,7 +12,7 @@ IMPORT = "import "
 
 
 def closure_of(function: FunctionType) -> dict[str, object]:
-    """Return the variables that a function has from the functions around it."""
+    """Return the values of a function's closure variables, by name."""
     found = {}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         try:
@@ -23,9 +23,9 @@ def closure_of(function: FunctionType) -> dict[str, object]:
 
 
 def bindings_of(function: FunctionType) -> dict[str, object]:
-    """Return the value of each outside name in a function, as in `{"np.random.rand": ...}`."""
+    """Return the value of each non-local name in a function, as in `{"np.random.rand": ...}`."""
     closure = closure_of(function)
-    names = _outside_names(function.__code__, frozenset(closure))
+    names = _nonlocal_names(function.__code__, frozenset(closure))
     return closure | {name: _look_up(name, function, closure) for name in names}
 
 
@@ -33,10 +33,11 @@ def bindings_of(function: FunctionType) -> dict[str, object]:
 def mentioned_names(code: CodeType) -> frozenset[str]:
     """Return the globals, attributes and strings in some code: all that it may look up by name."""
     strings = (each for each in code.co_consts if isinstance(each, str))
-    return frozenset(code.co_names).union(strings, *map(mentioned_names, _nested(code)))
+    return frozenset(code.co_names).union(strings, *map(mentioned_names, _nested_code(code)))
 
 
 def _look_up(name: str, function: FunctionType, closure: dict[str, object]) -> object:
+    """Resolve a name from `_nonlocal_names`. Only the attributes of modules are followed."""
     if name.startswith(IMPORT):
         package = function.__globals__.get("__package__")
         return sys.modules.get(importlib.util.resolve_name(name.removeprefix(IMPORT), package))
@@ -52,7 +53,7 @@ def _look_up(name: str, function: FunctionType, closure: dict[str, object]) -> o
 
 
 @functools.lru_cache(maxsize=1024)
-def _outside_names(code: CodeType, closure: frozenset[str]) -> tuple[str, ...]:
+def _nonlocal_names(code: CodeType, closure: frozenset[str]) -> tuple[str, ...]:
     """Return the globals, closure variables and imports of some code, with their attributes."""
     names: list[str] = []
     instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
@@ -71,10 +72,10 @@ def _outside_names(code: CodeType, closure: frozenset[str]) -> tuple[str, ...]:
             if operation == "IMPORT_NAME":
                 level = instructions[position - 2].argval  # The dots of a relative import.
                 names.append(IMPORT + "." * level + name)
-    for inner in _nested(code):
-        names += _outside_names(inner, closure)
+    for inner in _nested_code(code):
+        names += _nonlocal_names(inner, closure)
     return tuple(dict.fromkeys(names))
 
 
-def _nested(code: CodeType) -> Iterator[CodeType]:
+def _nested_code(code: CodeType) -> Iterator[CodeType]:
     return (each for each in code.co_consts if isinstance(each, CodeType))

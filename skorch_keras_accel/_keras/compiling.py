@@ -1,4 +1,4 @@
-"""From the `criterion`, `optimizer`, `lr` and `metrics` parameters to a compiled model."""
+"""Turns the `criterion`, `optimizer`, `lr` and `metrics` parameters into a compiled model."""
 
 import copy
 import math
@@ -9,28 +9,29 @@ import keras
 import torch
 
 from .._compat import keras as keras_compat
+from .._utils.types import Params
 from .optimizer import unwrapped
-from .storage import duplicate, freeze, thaw
+from .serialization import deserialize, duplicate, serialize
 
 
-def recompile(model: Any, auto_scale_loss: bool = False, **changes: Any) -> None:
-    """Change part of how a model is compiled, whatever a subclass has made of `compile`."""
+def recompile(model: keras.Model, auto_scale_loss: bool = False, **changes: object) -> None:
+    """Change some of a model's `compile` arguments, bypassing any override of `compile`."""
     arguments = {"optimizer": None, **keras_compat.compile_arguments(model), **changes}
     keras_compat.forget_compilation(model)
     keras.Model.compile(model, **arguments, auto_scale_loss=auto_scale_loss)
 
 
-def is_torch_criterion(criterion: Any) -> bool:
+def is_torch_criterion(criterion: object) -> bool:
     cls = criterion if isinstance(criterion, type) else type(criterion)
     return issubclass(cls, torch.nn.Module) and not issubclass(cls, keras.Layer)
 
 
-def is_torch_optimizer(optimizer: Any) -> bool:
+def is_torch_optimizer(optimizer: object) -> bool:
     cls = getattr(optimizer, "func", optimizer)  # A partial of one counts too.
     return isinstance(cls, type) and issubclass(cls, torch.optim.Optimizer)
 
 
-def make_criterion(criterion: Any, params: dict[str, Any]) -> Any:
+def make_criterion(criterion: Any, params: Params) -> Any:
     """Return a torch criterion, or a loss in any form that `compile` takes."""
     if isinstance(criterion, type):
         return criterion(**params)
@@ -57,20 +58,18 @@ def make_criterion(criterion: Any, params: dict[str, Any]) -> Any:
     return criterion
 
 
-def _loss_class(name: str) -> Any:
+def _loss_class(name: str) -> type[keras.Loss]:
+    """Return the Loss class for a name, also where Keras resolves the name to a function."""
     loss = keras.losses.get(name)
     if isinstance(loss, keras.losses.Loss):
         return type(loss)
     wanted = loss.__name__.replace("_", "")
-    return next(
-        cls
-        for key, cls in vars(keras.losses).items()
-        if key.lower() == wanted and isinstance(cls, type)
-    )
+    members = vars(keras.losses).items()
+    return next(cls for key, cls in members if key.lower() == wanted and isinstance(cls, type))
 
 
-def flat_losses(criterion: Any) -> list[Any]:
-    """Return each loss of a criterion, with names looked up."""
+def flat_losses(criterion: object) -> list[Any]:
+    """Return the losses of a possibly nested criterion as a list, with names resolved."""
     losses = [each for each in keras.tree.flatten(criterion) if each is not None]
     by_shape = ("ce", "crossentropy")  # Keras picks one of three once it sees the shapes.
     return [
@@ -79,23 +78,17 @@ def flat_losses(criterion: Any) -> list[Any]:
     ]
 
 
-def check_rate(rate: Any) -> Any:
-    if callable(rate):
-        return rate
-    if not isinstance(rate, Real) or not 0 <= float(rate) < math.inf:
-        raise ValueError(f"lr must be a non-negative number or a Keras schedule, got {rate!r}.")
-    return float(rate)
-
-
-def make_optimizer(optimizer: Any, params: dict[str, Any], model: Any) -> Any:
+def make_optimizer(optimizer: object, params: Params, model: keras.Model) -> keras.Optimizer:
     """Return a new Keras optimizer from a name, class or instance, with `params` applied."""
     if "param_groups" in params:
         raise ValueError(
             "optimizer__param_groups needs a torch optimizer. With Keras's, give each group of "
             "weights its own optimizer in a keras.optimizers.MultiOptimizer."
         )
-    if "learning_rate" in params:
-        params["learning_rate"] = check_rate(params["learning_rate"])
+    if "learning_rate" in params and not callable(rate := params["learning_rate"]):
+        if not isinstance(rate, Real) or not 0 <= float(rate) < math.inf:
+            raise ValueError(f"lr must be a non-negative number or a Keras schedule, got {rate!r}.")
+        params["learning_rate"] = float(rate)
     if isinstance(optimizer, str):
         optimizer = type(keras.optimizers.get(optimizer))
     if isinstance(optimizer, keras.optimizers.Optimizer):
@@ -105,9 +98,9 @@ def make_optimizer(optimizer: Any, params: dict[str, Any], model: Any) -> Any:
                 f"{'lr' if name == 'learning_rate' else f'optimizer__{name}'} cannot be applied to "
                 "a MultiOptimizer. Set it on each of the optimizers in it."
             )
-        stored = freeze(optimizer, model)
+        stored = serialize(optimizer, model)
         stored["config"].get("inner_optimizer", stored)["config"].update(params)
-        return thaw(stored, model)
+        return deserialize(stored, model)
     made = optimizer(**params) if callable(optimizer) else None
     if not isinstance(made, keras.optimizers.Optimizer):
         raise TypeError(
@@ -117,7 +110,7 @@ def make_optimizer(optimizer: Any, params: dict[str, Any], model: Any) -> Any:
     return duplicate(made, model) if keras_compat.is_multi(made) else made
 
 
-def make_metrics(metrics: Any) -> Any:
+def make_metrics(metrics: object) -> Any:
     """Return metrics for `compile`, with no state shared with the user's objects."""
     if metrics is None:
         return None

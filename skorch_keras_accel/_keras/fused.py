@@ -1,9 +1,10 @@
-"""The updates of Keras's commonest optimizers, in a few kernel calls on Keras's own state."""
+"""Fused updates for Keras's most common optimizers: a few torch kernels on Keras's own state."""
 
 import itertools
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import keras
@@ -11,10 +12,11 @@ import torch
 
 from .._compat import keras as keras_compat
 from .._compat import torch as torch_compat
-from .._finite import are_moderate
+from .._step import are_moderate
+from .._utils.types import Tensors
 from .variables import apply_constraints
 
-Tensors = list[torch.Tensor]
+_plain_adam = partial(torch_compat.fused_adam, weight_decay=0.0, amsgrad=False, maximize=False)
 
 
 class FusedUpdate:
@@ -23,33 +25,30 @@ class FusedUpdate:
     Hyperparameters are read on every call, so callbacks and schedules may change them.
     """
 
-    def __init__(self, optimizer: Any, variables: list[Any]) -> None:
+    def __init__(self, optimizer: keras.Optimizer, variables: list[keras.Variable]) -> None:
         self.optimizer, self.variables = optimizer, variables
         self.params = [variable.value for variable in variables]
         self.decays = [keras_compat.decays(optimizer, variable) for variable in variables]
-        self.iterations: Any = optimizer.iterations
+        self.iterations: keras.Variable = optimizer.iterations
         self.counter = torch.zeros((), device=self.params[0].device)
         self.slots: dict[str, Tensors] = {}
         self.kernel = _KERNELS.get(type(optimizer))
         kinds = {(param.dtype, param.device.type) for param in self.params}
-        dtype, device = kinds.pop()
-        uniform = (
-            not kinds and dtype in (torch.float32, torch.float64) and device in ("cpu", "cuda")
-        )
-        if not uniform or any(variable.overwrite_with_gradient for variable in variables):
+        dtype, device = next(iter(kinds))
+        is_supported = dtype in (torch.float32, torch.float64) and device in ("cpu", "cuda")
+        if len(kinds) > 1 or not is_supported or any(v.overwrite_with_gradient for v in variables):
             self.kernel = None
 
     def applies(self) -> bool:
+        """Tell whether there is a kernel for the optimizer with its current settings."""
         optimizer = self.optimizer
-        return (
-            self.kernel is not None
-            and not (optimizer.use_ema or optimizer.gradient_accumulation_steps)
-            and not (getattr(optimizer, "amsgrad", False) or getattr(optimizer, "centered", False))
-            and all(param.is_contiguous() for param in self.params)
-        )
+        has_extras = optimizer.use_ema or optimizer.gradient_accumulation_steps
+        is_variant = getattr(optimizer, "amsgrad", False) or getattr(optimizer, "centered", False)
+        is_covered = self.kernel is not None and not (has_extras or is_variant)
+        return is_covered and all(param.is_contiguous() for param in self.params)
 
     def is_bare(self) -> bool:
-        """Tell whether an update is nothing but its kernel, at a learning rate that stays."""
+        """Tell whether the update has no clipping, no constraints and no rate schedule."""
         optimizer = self.optimizer
         clips = optimizer.clipnorm or optimizer.clipvalue or optimizer.global_clipnorm
         constrains = any(variable.constraint is not None for variable in self.variables)
@@ -66,19 +65,23 @@ class FusedUpdate:
 
     @contextmanager
     def series(self) -> Iterator[Callable[[Tensors], None]]:
-        """Yield a quicker form of a bare update, for as long as nothing else runs."""
+        """Yield a faster form of the update, for many steps in a row. It needs `is_bare()`.
+
+        The learning rate is read once and Keras's step counter is written at the end, so nothing
+        else may use the optimizer inside the block.
+        """
         rate, start = self.rate(), self.count()
         counts = itertools.count(start + 1)
         with torch.no_grad():
             try:
-                yield lambda gradients: self.apply(_dense(gradients), rate, next(counts))
+                yield lambda gradients: self.apply(_contiguous(gradients), rate, next(counts))
             finally:
                 self.advance(next(counts) - start - 1)
 
     def __call__(self, gradients: Tensors) -> None:
         clipped, rate = keras_compat.clip_gradients(self.optimizer, gradients), self.rate()
         self.advance(1)
-        self.apply(_dense(clipped), rate, self.count())
+        self.apply(_contiguous(clipped), rate, self.count())
         apply_constraints(self.variables)
 
     def rate(self) -> float:
@@ -92,47 +95,36 @@ class FusedUpdate:
         self.iterations.value.add_(steps)
 
     def apply(self, gradients: Tensors, rate: float, count: int) -> None:
-        """Make the update that has the number `count`, from 1."""
+        """Apply weight decay and the kernel. `count` is the number of this step, from 1."""
         assert self.kernel is not None
         if (decay := self.optimizer.weight_decay) and any(self.decays):
-            torch_compat.foreach_mul_(
-                list(itertools.compress(self.params, self.decays)), 1 - decay * rate
-            )
+            decaying = list(itertools.compress(self.params, self.decays))
+            torch_compat.foreach_mul_(decaying, 1 - decay * rate)
         self.kernel(self, gradients, rate, count)
 
     def slot(self, name: str) -> Tensors:
+        """Return one kind of optimizer state, such as "_momentums", for each variable."""
         if name not in self.slots:
             self.slots[name] = keras_compat.slots(self.optimizer, name, self.variables)
         return self.slots[name]
 
     def adam(self, gradients: Tensors, rate: float, count: int) -> None:
-        optimizer = self.optimizer
-        torch_compat.fused_adam(
-            self.params,
-            gradients,
-            self.slot("_momentums"),
-            self.slot("_velocities"),
-            [],
-            [self.counter.fill_(count)] * len(gradients),
-            lr=rate,
-            beta1=optimizer.beta_1,
-            beta2=optimizer.beta_2,
-            weight_decay=0.0,
-            # Keras adds epsilon before the bias correction, torch after it.
-            eps=optimizer.epsilon / math.sqrt(1 - optimizer.beta_2**count),
-            amsgrad=False,
-            maximize=False,
-        )
+        beta1, beta2 = self.optimizer.beta_1, self.optimizer.beta_2
+        # Keras adds epsilon before the bias correction, torch after it.
+        eps = self.optimizer.epsilon / math.sqrt(1 - beta2**count)
+        steps = [self.counter.fill_(count)] * len(gradients)
+        tensors = self.params, gradients, self.slot("_momentums"), self.slot("_velocities")
+        _plain_adam(*tensors, [], steps, lr=rate, beta1=beta1, beta2=beta2, eps=eps)
 
     def sgd(self, gradients: Tensors, rate: float, count: int) -> None:
         momentum, nesterov = self.optimizer.momentum, self.optimizer.nesterov
         if nesterov or not momentum:
             torch_compat.foreach_add_(self.params, gradients, alpha=-rate)
         if momentum:
-            speeds = self.slot("momentums")
-            torch_compat.foreach_mul_(speeds, momentum)
-            torch_compat.foreach_add_(speeds, gradients, alpha=-rate)
-            torch_compat.foreach_add_(self.params, speeds, alpha=momentum if nesterov else 1)
+            velocities = self.slot("momentums")
+            torch_compat.foreach_mul_(velocities, momentum)
+            torch_compat.foreach_add_(velocities, gradients, alpha=-rate)
+            torch_compat.foreach_add_(self.params, velocities, alpha=momentum if nesterov else 1)
 
     def rmsprop(self, gradients: Tensors, rate: float, count: int) -> None:
         optimizer, squares = self.optimizer, self.slot("_velocities")
@@ -141,20 +133,20 @@ class FusedUpdate:
         roots = torch_compat.foreach_add(squares, optimizer.epsilon)
         torch_compat.foreach_sqrt_(roots)
         if optimizer.momentum > 0:
-            speeds = self.slot("_momentums")
-            torch_compat.foreach_mul_(speeds, optimizer.momentum)
-            torch_compat.foreach_addcdiv_(speeds, gradients, roots, rate)
-            torch_compat.foreach_add_(self.params, speeds, alpha=-1)
+            velocities = self.slot("_momentums")
+            torch_compat.foreach_mul_(velocities, optimizer.momentum)
+            torch_compat.foreach_addcdiv_(velocities, gradients, roots, rate)
+            torch_compat.foreach_add_(self.params, velocities, alpha=-1)
         else:
             torch_compat.foreach_addcdiv_(self.params, gradients, roots, -rate)
 
 
-def _dense(gradients: Tensors) -> Tensors:
+def _contiguous(gradients: Tensors) -> Tensors:
     return [each.contiguous() for each in gradients]
 
 
 def _exact_type(cls: Any) -> type:
-    """On torch, Keras's optimizer classes make instances of hidden subclasses."""
+    """Return the type of a Keras optimizer's instances, which on torch is a hidden subclass."""
     return type(cls.__new__(cls))
 
 

@@ -7,37 +7,46 @@ from typing import Any
 import keras
 import torch
 
-from .._accumulation import is_summed, torch_divisor
 from .._compat import keras as keras_compat
 from .._compat.torch import softmax_axis
+from .._data import Batch
+from .._step import is_summed, n_rows, torch_divisor
+from .._utils.overrides import overrides
+from .._utils.types import NestedTensors, Tensors
 from . import probe
 from .compiling import flat_losses, is_torch_criterion
 
 
-def penalty(model: Any) -> Any:
+def penalty(model: keras.Model) -> torch.Tensor | int:
     """Return the sum of the regularizers and of what the last call gave to `add_loss`."""
     return sum(keras.ops.sum(loss) for loss in model.losses)
 
 
-def short_crossentropy(model: Any, y_pred: Any, indices: Any, weight: Any) -> torch.Tensor | None:
-    """Return Keras's sparse cross-entropy of a softmax in few operators; None for other losses.
+def short_crossentropy(
+    model: keras.Model, y_pred: torch.Tensor, indices: torch.Tensor, weight: torch.Tensor | None
+) -> torch.Tensor | None:
+    """Compute Keras's sparse cross-entropy of a softmax in fewer operators; None for other losses.
 
-    Keras divides by the sum of each row, which is 1 here, and clips and takes the logarithm of
-    all classes before it picks one.
+    Keras divides each row by its sum, which is already 1 after a softmax. It also clips and takes
+    the logarithm of all classes before it picks the true one, whereas this picks first.
+
+    The compiled loss is built here although it is not used. Building it later would change the
+    model, and so invalidate the recorded graphs.
     """
     is_plain = (
         isinstance(y_pred, torch.Tensor)
         and (y_pred.ndim, y_pred.dtype, indices.dtype) == (2, torch.float32, torch.int64)
         and softmax_axis(y_pred) == 1
-        and not (probe.masks(y_pred) or probe.overrides(model, "compute_loss"))
+        and not (probe.masks(y_pred) or overrides(model, "compute_loss", keras.Model))
         and keras_compat.compile_arguments(model)["loss_weights"] is None
         and _is_default_crossentropy(model.loss)
     )
     if not is_plain:
         return None
-    keras_compat.build_loss(model, indices, y_pred)  # Later, it would outdate the recordings.
-    least = keras.config.epsilon()
-    logs = torch.nn.functional.hardtanh(y_pred.gather(1, indices[:, None]), least, 1 - least).log()
+    keras_compat.build_loss(model, indices, y_pred)
+    epsilon = keras.config.epsilon()
+    picked = y_pred.gather(1, indices[:, None])
+    logs = torch.nn.functional.hardtanh(picked, epsilon, 1 - epsilon).log()
     loss = -(logs if weight is None else logs * weight[:, None]).mean()
     return loss + added if torch.is_tensor(added := penalty(model)) else loss
 
@@ -50,6 +59,7 @@ def _is_default_crossentropy(loss: Any) -> bool:
 
 
 def torch_loss(criterion: Any, y_pred: Any, target: Any, weight: torch.Tensor | None) -> Any:
+    """Apply a torch criterion, with sample weights if there are any."""
     if probe.masks(y_pred):
         raise ValueError(
             f"The model's output has a mask, which the torch criterion {type(criterion).__name__} "
@@ -74,7 +84,7 @@ def torch_loss(criterion: Any, y_pred: Any, target: Any, weight: torch.Tensor | 
     return weighted / (losses.numel() if counts_all else (target != ignored).sum())
 
 
-def unreduced_rank(model: Any, criterion: Any, x: Any, target: Any) -> int:
+def unreduced_rank(model: keras.Model, criterion: object, x: NestedTensors, target: Any) -> int:
     """Return the number of axes that the loss has before it is weighted and averaged."""
     losses = flat_losses(criterion)
     if not losses or is_torch_criterion(criterion):
@@ -91,16 +101,18 @@ def unreduced_rank(model: Any, criterion: Any, x: Any, target: Any) -> int:
     return unreduced(keras.ops.cast(target, y_pred.dtype), y_pred).ndim
 
 
-def divisor(
-    criterion: Any, target: Any, weight: Any, n_rows: int, masks: Callable[[], list[Any]]
-) -> float | None:
-    """Return what a criterion divides a batch's loss by, up to a constant; None for a sum."""
-    losses = flat_losses(criterion)
+def divisor(criterion: object, batch: Batch, masks: Callable[[], Tensors]) -> float | None:
+    """Return what a criterion divides a batch's loss by, up to a constant; None for a sum.
+
+    This weighs the parts of a batch that is split over processes or accumulation steps. `masks`
+    returns the masks of the model's outputs.
+    """
+    losses, target, weight = flat_losses(criterion), batch.target, batch.weight
     if is_summed(losses):
         return None
     if is_torch_criterion(criterion):
         found = torch_divisor(criterion, target)
-        return n_rows if found is None else found
+        return n_rows(batch) if found is None else found
     factors = masks()
     for loss in losses:
         is_sparse = isinstance(loss, keras.losses.SparseCategoricalCrossentropy)
@@ -109,7 +121,7 @@ def divisor(
         if weight is not None and getattr(loss, "reduction", None) == "mean_with_sample_weight":
             factors.append(weight)
     if not factors:
-        return n_rows
+        return n_rows(batch)
     if len(losses) > 1 or len(keras.tree.flatten(target)) > 1:
         raise ValueError(
             "Several processes or gradient_accumulation_steps cannot be exact for several losses "
@@ -118,5 +130,5 @@ def divisor(
         )
     counted = torch.ones((), device=factors[0].device)
     for factor in factors:
-        counted = counted * factor.reshape(n_rows, -1)
+        counted = counted * factor.reshape(n_rows(batch), -1)
     return float(counted.sum())

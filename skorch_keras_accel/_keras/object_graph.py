@@ -23,7 +23,7 @@ import torch
 from .._compat import keras as keras_compat
 from .._compat.python import LRU_CACHE, METADATA, TUPLE_FIELD
 from .._compat.torch import TENSOR_BOOKKEEPING
-from .._instances import has_slots, native_base, per_class, slot_values
+from .._utils.introspection import has_slots, native_base, per_class, slot_values
 from .code_names import bindings_of, closure_of
 
 #: Values that cannot change.
@@ -33,7 +33,7 @@ ATOMS = (
     inspect.Signature,
 )
 COLLECTIONS = (list, tuple, set, frozenset, deque)
-#: Most of what a model holds, and quick to tell by their exact type.
+#: Most objects in a model have one of these exact types, which are checked first for speed.
 PLAIN_CONTAINERS = {dict, list, tuple, set}
 
 #: Packages whose code the walk does not enter.
@@ -43,7 +43,7 @@ LIBRARIES = sys.stdlib_module_names | {
 }
 
 #: Classes written in C whose state is all in their items and their `__dict__`. The values of
-#: a tensor or an array are no Python objects, so they are left to the caller.
+#: a tensor or an array are not Python objects, so they are left to the caller.
 _CONTAINERS = {object, dict, OrderedDict, list, tuple, set, frozenset, native_base(torch.Tensor)}
 #: Further classes written in C, with the attributes that show the rest of their state.
 _FIELDS: dict[type, tuple[str, ...]] = {
@@ -67,9 +67,8 @@ Contents = list[tuple[Any, Any]]
 
 
 class Node(NamedTuple):
-    """An object that the walk has reached."""
+    """An object that the walk has reached. `label` names it in messages: "dense.activation"."""
 
-    #: A name for messages, such as "dense.activation".
     label: str
     obj: Any
     contents: Contents
@@ -87,7 +86,11 @@ def _is_atom_class(cls: type) -> bool:
 
 
 def home(obj: object) -> str:
-    """Return the name of the module that defines a function, a class or an object's class."""
+    """Return the name of the module that defines a function, a class or an object's class.
+
+    Classes from `make_dataclass` and the like claim to come from `types` or `abc`. They are really
+    the user's, so the name is empty for them.
+    """
     if isinstance(obj, FunctionType):
         return obj.__globals__.get("__name__", "")
     if isinstance(obj, ModuleType):
@@ -96,12 +99,12 @@ def home(obj: object) -> str:
         return str(getattr(obj, "__module__", None) or "builtins")
     cls = obj if isinstance(obj, type) else type(obj)
     module = str(cls.__module__)
-    # A class from `make_dataclass` or the like names the module that has made it for the user.
-    is_made = module in ("types", "abc") and cls.__name__ not in vars(sys.modules[module])
-    return "" if is_made else module
+    is_generated = module in ("types", "abc") and cls.__name__ not in vars(sys.modules[module])
+    return "" if is_generated else module
 
 
 def is_library(obj: object) -> bool:
+    """Tell whether an object comes from one of `LIBRARIES`, as opposed to the user's code."""
     return home(obj).partition(".")[0] in LIBRARIES
 
 
@@ -120,7 +123,10 @@ def is_opaque(obj: object) -> bool:
 
 
 def contents(obj: Any, wanted: Container[object] = ()) -> Contents:
-    """Return what an object holds, less Keras's and Python's bookkeeping unless it is `wanted`."""
+    """Return an object's items and attributes, as pairs of a name or position and a value.
+
+    Bookkeeping attributes of Keras and Python are left out, unless they are named in `wanted`.
+    """
     if type(obj) in PLAIN_CONTAINERS:
         return _items(obj, type(obj))
     if isinstance(obj, FunctionType):
@@ -131,24 +137,26 @@ def contents(obj: Any, wanted: Container[object] = ()) -> Contents:
     if isinstance(obj, type | ModuleType):
         members = () if is_library(obj) else vars(obj).items()
         return [each for each in members if each[0] in wanted or each[0] not in METADATA]
-    if isinstance(obj, keras.KerasTensor):  # It stands for a shape and a dtype alone.
+    if isinstance(obj, keras.KerasTensor):  # A symbolic tensor is only a shape and a dtype.
         return []
 
     base, ignored = native_base(type(obj)), _bookkeeping(type(obj))
     if base is LRU_CACHE:
-        return [("__wrapped__", obj.__wrapped__), *enumerate(_cached(obj))]
+        return [("__wrapped__", obj.__wrapped__), *enumerate(_cache_entries(obj))]
     if base not in _FIELDS and _is_native_function(obj):
         return [("__self__", getattr(obj, "__self__", None))]
     attributes = [*getattr(obj, "__dict__", {}).items(), *slot_values(obj).items()]
-    return [
-        *_items(obj, base),
-        *((name, getattr(obj, name)) for name in _FIELDS.get(base, ())),
-        *(each for each in attributes if each[0] not in ignored or each[0] in wanted),
-    ]
+    fields = [(name, getattr(obj, name)) for name in _FIELDS.get(base, ())]
+    shown = [each for each in attributes if each[0] not in ignored or each[0] in wanted]
+    return [*_items(obj, base), *fields, *shown]
 
 
 def live_views(obj: Any) -> list[Collection[object]] | None:
-    """Return collections that change whenever an object's contents do, if there are such."""
+    """Return collections that change whenever the object's contents do; None if it has none.
+
+    Checking these for changes is cheaper than calling `contents` again. An empty dict serves as its
+    own view, which is fastest and is enough, since any change makes it non-empty.
+    """
     cls = type(obj)
     if isinstance(obj, FunctionType | type | ModuleType):
         return [] if is_library(obj) and not getattr(obj, "__closure__", None) else None
@@ -157,7 +165,6 @@ def live_views(obj: Any) -> list[Collection[object]] | None:
     base = cls if cls in PLAIN_CONTAINERS else native_base(cls)
     if base not in _CONTAINERS or has_slots(cls):
         return None
-    # An empty dict is the quickest view of itself, and will do: its first item is a change.
     views: list[Collection[object]] = []
     if issubclass(base, dict):
         is_empty = cls is base and not obj
@@ -192,7 +199,7 @@ def walk(
             continue
         seen[id(obj)] = obj
         is_dict = type(obj) is dict or (type(obj) is OrderedDict and not vars(obj))
-        if is_dict and not obj:  # Torch gives each layer a dozen.
+        if is_dict and not obj:  # A shortcut, since torch gives each layer a dozen empty dicts.
             yield Node(label, obj, [])
             continue
         if isinstance(obj, keras.Layer):
@@ -217,7 +224,10 @@ def own_attributes(obj: object) -> dict[str, Any]:
 
 
 def map_container(function: Callable[[Any], Any], value: Any) -> Any:
-    """Map over a plain container, or one that Keras put in its place. Return all else as it is."""
+    """Map over the items of a plain container or of Keras's tracked form of one.
+
+    Any other value is returned as it is.
+    """
     for kind in (OrderedDict, dict, list, tuple, set):
         if type(value) is kind or (isinstance(value, kind) and home(value).startswith("keras.")):
             if isinstance(value, dict):
@@ -227,7 +237,7 @@ def map_container(function: Callable[[Any], Any], value: Any) -> Any:
 
 
 def _items(obj: Any, base: Any) -> Contents:
-    """Return the items of a container as its base class has them, whatever a subclass shows."""
+    """Return a container's items through its base class, bypassing any overrides."""
     if issubclass(base, dict):
         keys = [("<key>", key) for key in base.keys(obj) if not is_atom(key)]
         return [*base.items(obj), *keys]
@@ -238,20 +248,22 @@ def _items(obj: Any, base: Any) -> Contents:
     return [("<value>", base.__repr__(obj))] if base in _VALUES else []
 
 
-def _cached(function: object) -> list[object]:
-    """Return the arguments and results that a `functools.lru_cache` keeps."""
+def _cache_entries(function: object) -> list[object]:
+    """Return the arguments and results that a `functools.lru_cache` keeps.
+
+    An unbounded cache has its results in its table. One with a size limit refers to them directly,
+    and its table only points to them.
+    """
     held = [each for each in gc.get_referents(function) if each is not vars(function)]
     table = next(each for each in held if type(each) is dict)
-    # A cache with a size limit keeps its results outside the table, which only points to them.
     found = [*held, *table.values()] if function.cache_info().maxsize is None else held  # type: ignore[attr-defined]
-    return sorted(
-        (each for each in found if each is not table and not isinstance(each, type)), key=id
-    )
+    entries = (each for each in found if each is not table and not isinstance(each, type))
+    return sorted(entries, key=id)
 
 
 @per_class
 def _bookkeeping(cls: type) -> frozenset[str]:
-    """Return the attributes of a class's instances that have no say in what a model computes."""
+    """Return the attributes of a class's instances that do not affect what a model computes."""
     if issubclass(cls, keras.Model):
         return keras_compat.MODEL_BOOKKEEPING
     if issubclass(cls, keras.Layer):
@@ -269,9 +281,5 @@ def _bookkeeping(cls: type) -> frozenset[str]:
 
 def _is_native_function(obj: object) -> bool:
     """Tell a function written in C from an object that merely has `__get__`."""
-    return (
-        callable(obj)
-        and not isinstance(obj, type)
-        and inspect.isroutine(obj)
-        and native_base(type(obj)) is not object
-    )
+    is_routine = callable(obj) and not isinstance(obj, type) and inspect.isroutine(obj)
+    return is_routine and native_base(type(obj)) is not object

@@ -1,8 +1,8 @@
 """Loads a model that is too large for memory, with its weights spread over GPUs, RAM and disk.
 
-A weight on disk is a tensor over a mapped file, so whatever reads it gets its values. Hooks only
-hand the pages back to the system. accelerate's own hooks would leave meta tensors between calls,
-which Keras reads as uninitialised memory.
+A weight on disk is a tensor backed by a memory-mapped file, so any code that reads it gets its
+values. Forward hooks only hand the pages back to the operating system. accelerate's own hooks are
+not used, because they leave meta tensors between calls, which Keras reads as uninitialised memory.
 """
 
 import json
@@ -18,26 +18,28 @@ import keras
 import torch
 from accelerate import infer_auto_device_map
 from accelerate.utils import convert_file_size_to_int
-from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .._compat.libc import trim_heap
-from .._state.files import PathLike
-from . import compiling, settings, variables
+from .._utils.files import PathLike
+from . import compiling, layer_state, variables
 
 #: Each mapping holds a file descriptor, so many weights share one.
 MAPPING_BYTES = 2**30
-#: As of torch's own tensors.
-ALIGNMENT = 64
+ALIGNMENT = 64  # In bytes, the same as for torch's own tensors.
+#: The index of a GPU, "cpu" or "disk".
+Device = int | str
+Budget = dict[Device, int]
 
-_offloaded: weakref.WeakSet[Any] = weakref.WeakSet()
+_offloaded: weakref.WeakSet[keras.Model] = weakref.WeakSet()
 
 
-def is_offloaded(model: Any) -> bool:
+def is_offloaded(model: object) -> bool:
     return isinstance(model, keras.Model) and model in _offloaded
 
 
-def refuse(model: Any, action: str) -> None:
+def refuse(model: object, action: str) -> None:
+    """Raise if the model is offloaded. `action` completes the sentence "it cannot be ..."."""
     if is_offloaded(model):
         raise ValueError(
             f"An offloaded net can only predict: it cannot be {action}, which would take all its "
@@ -45,7 +47,7 @@ def refuse(model: Any, action: str) -> None:
         )
 
 
-def load(path: Any, max_memory: Any, folder: PathLike | None) -> Any:
+def load(path: PathLike, max_memory: object, folder: PathLike | None) -> keras.Model:
     """Load a `.keras` file or directory, one weight at a time."""
     budget = _budget(max_memory)
     if not isinstance(path, str | os.PathLike):
@@ -65,20 +67,21 @@ def load(path: Any, max_memory: Any, folder: PathLike | None) -> Any:
         compiled = json.loads(Path(path, "config.json").read_bytes()).get("compile_config") or {}
         with _Disk(folder) as disk:
             model = keras.saving.load_model(path, compile=False)
-    if compiled.get("loss") is not None:  # It tells what a classifier's output means.
+    if compiled.get("loss") is not None:  # A classifier reads its output's meaning from the loss.
         compiling.recompile(model, loss=keras.saving.deserialize_keras_object(compiled["loss"]))
 
     for tensor, place in _places(model, budget):
         if place != "disk":
             tensor.data = tensor.data.to(place, copy=True)
             disk.release()
-    for layer in settings.visible_layers(model):
+    for layer in layer_state.visible_layers(model):
         layer.register_forward_hook(disk.release)
     _offloaded.add(model)
     return model
 
 
-def _budget(max_memory: Any) -> dict[Any, Any] | None:
+def _budget(max_memory: object) -> Budget | None:
+    """Return `max_memory` as a number of bytes for each device."""
     if max_memory is None:
         return None
     budget = dict(max_memory) if isinstance(max_memory, dict) else {"cpu": max_memory}
@@ -94,7 +97,7 @@ def _budget(max_memory: Any) -> dict[Any, Any] | None:
         ) from error
 
 
-def _places(model: Any, budget: dict[Any, Any] | None) -> list[tuple[torch.Tensor, Any]]:
+def _places(model: keras.Model, budget: Budget | None) -> list[tuple[torch.Tensor, Device]]:
     """Have accelerate choose a place for each tensor, in the order of the layers."""
     tensors = list({id(each): each for each in variables.tensors(model)}.values())
     stand_in = torch.nn.ModuleList(torch.nn.Module() for _ in tensors)
@@ -104,7 +107,7 @@ def _places(model: Any, budget: dict[Any, Any] | None) -> list[tuple[torch.Tenso
     return [(each, found.get(str(index), found.get(""))) for index, each in enumerate(tensors)]
 
 
-class _Disk(TorchFunctionMode):
+class _Disk(torch.overrides.TorchFunctionMode):
     """Moves each new parameter into a file, as soon as it is first used."""
 
     def __init__(self, folder: PathLike | None) -> None:
@@ -124,10 +127,15 @@ class _Disk(TorchFunctionMode):
             return func(*args, **kwargs or {})
         finally:
             self.release()
-            if func is torch.Tensor.copy_ or func is torch.Tensor.to:  # Once for each value.
+            if func is torch.Tensor.copy_ or func is torch.Tensor.to:  # These run once per weight.
                 trim_heap()
 
     def store(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Append a tensor to the current file, and return a tensor that maps that part of it.
+
+        The values are written to the file and not through the mapping, where a full disk would kill
+        the process instead of raising an error.
+        """
         start = self.file and self.file.seek(-self.file.tell() % ALIGNMENT, os.SEEK_CUR)
         if start is None or start + tensor.nbytes > len(self.mappings[-1]):
             self.file = tempfile.NamedTemporaryFile(dir=self.folder, prefix="weights-")  # noqa: SIM115
@@ -135,14 +143,13 @@ class _Disk(TorchFunctionMode):
             self.file.truncate(max(MAPPING_BYTES, tensor.nbytes))
             self.mappings.append(mmap.mmap(self.file.fileno(), 0))
             start = 0
-        # Written through the mapping, a full disk would kill the process instead of raising.
         self.file.write(tensor.reshape(-1).view(torch.uint8).numpy())
         self.file.flush()
-        mapped = torch.frombuffer(
-            self.mappings[-1], dtype=tensor.dtype, count=tensor.numel(), offset=start
-        )
+        mapping = self.mappings[-1]
+        mapped = torch.frombuffer(mapping, dtype=tensor.dtype, count=tensor.numel(), offset=start)
         return mapped.view(tensor.shape)
 
-    def release(self, *_: Any) -> None:
+    def release(self, *_: object) -> None:
+        """Let the system drop the mapped pages from memory. Also serves as a forward hook."""
         for mapping in self.mappings if hasattr(mmap, "MADV_DONTNEED") else ():
             mapping.madvise(mmap.MADV_DONTNEED)

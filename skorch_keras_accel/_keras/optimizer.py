@@ -9,17 +9,24 @@ import numpy as np
 import torch
 
 from .._compat import keras as keras_compat
+from .._compat.keras import Variables
+from .._utils.types import Params
 from . import variables as variables_
 from .fused import FusedUpdate
 
+ByGroup = dict[str, Any] | list[dict[str, Any]]
 
-def unwrapped(optimizer: Any) -> Any:
-    """Look through Keras's loss scaling, whose job the net's GradScaler takes over."""
+
+def unwrapped(optimizer: keras.Optimizer) -> keras.Optimizer:
+    """Return the optimizer inside a `LossScaleOptimizer`, whose job the net's GradScaler does."""
     return getattr(optimizer, "inner_optimizer", optimizer)
 
 
-def ensure_built(optimizer: Any, model: Any, needed: Iterable[Any]) -> None:
-    """Give the optimizer state for the variables, also for those unfrozen since it was built."""
+def ensure_built(optimizer: keras.Optimizer, model: keras.Model, needed: Variables) -> None:
+    """Give the optimizer state for the `needed` variables, also if it was built without them.
+
+    That happens when a layer is made trainable after the first step.
+    """
     inner = unwrapped(optimizer)
     known = {id(variable) for variable in keras_compat.built_on(inner)}
     wanted = known | {id(variable) for variable in needed}
@@ -31,15 +38,15 @@ def ensure_built(optimizer: Any, model: Any, needed: Iterable[Any]) -> None:
             optimizer.build(chosen)
 
 
-def optimizer_state(optimizer: Any, model: Any) -> dict[str, Any]:
+def optimizer_state(optimizer: keras.Optimizer, model: keras.Model) -> dict[str, Any]:
+    """Return an optimizer's values, and the positions of the variables that it was built on."""
     positions = {id(variable): position for position, variable in enumerate(model.variables)}
-    return {
-        "built_on": [positions[id(v)] for v in keras_compat.built_on(unwrapped(optimizer))],
-        "values": [variables_.whole(each.value.detach()).cpu() for each in optimizer.variables],
-    }
+    built_on = [positions[id(each)] for each in keras_compat.built_on(unwrapped(optimizer))]
+    values = [variables_.whole(each.value.detach()).cpu() for each in optimizer.variables]
+    return {"built_on": built_on, "values": values}
 
 
-def load_optimizer_state(optimizer: Any, model: Any, state: dict[str, Any]) -> None:
+def load_optimizer_state(optimizer: keras.Optimizer, model: keras.Model, state: Params) -> None:
     variables = model.variables
     if max(state["built_on"], default=-1) >= len(variables):
         raise ValueError("The stored optimizer belongs to a model with more variables.")
@@ -52,8 +59,13 @@ def load_optimizer_state(optimizer: Any, model: Any, state: dict[str, Any]) -> N
     variables_.assign(targets, state["values"], "optimizer")
 
 
-def _apply(optimizer: Any, gradients: list[Any], variables: list[Any]) -> None:
-    if keras_compat.is_multi(optimizer):  # Its own `apply` needs a gradient for every variable.
+def _apply(optimizer: keras.Optimizer, gradients: list[Any], variables: Variables) -> None:
+    """Update the variables with Keras's own `apply`.
+
+    The optimizers in a `MultiOptimizer` are called one by one, because its own `apply` needs a
+    gradient for every variable.
+    """
+    if keras_compat.is_multi(optimizer):
         parts = [keras_compat.part_for(optimizer, each) for each in variables]
         for part in dict.fromkeys(parts):
             chosen = [each is part for each in parts]
@@ -68,17 +80,20 @@ def _apply(optimizer: Any, gradients: list[Any], variables: list[Any]) -> None:
 class _Group(dict[str, Any]):
     """A torch parameter group whose hyperparameters live in a Keras optimizer."""
 
-    def __init__(self, optimizer: Any, params: list[torch.Tensor]) -> None:
+    def __init__(self, optimizer: keras.Optimizer, params: list[torch.Tensor]) -> None:
         self.optimizer = optimizer
-        names = ["lr", *(["betas"] if hasattr(optimizer, "beta_2") else [])]
-        names += [name for name in ("momentum", "weight_decay") if hasattr(optimizer, name)]
-        self.forwarded = names
-        super().__init__(dict.fromkeys(names), params=params)
+        self.forwarded = ["lr", *(["betas"] if hasattr(optimizer, "beta_2") else [])]
+        self.forwarded += [key for key in ("momentum", "weight_decay") if hasattr(optimizer, key)]
+        super().__init__(dict.fromkeys(self.forwarded), params=params)
 
     def __getitem__(self, key: str) -> Any:
+        """Read a hyperparameter from the Keras optimizer.
+
+        Keras rounds the learning rate to float32. The unrounded value that was last set is returned
+        while it still matches, since schedulers multiply it repeatedly and errors would add up.
+        """
         if key == "lr":
             rate, given = float(self.optimizer.learning_rate), super().__getitem__(key)
-            # The value that was set, if Keras only rounded it: schedulers multiply it on and on.
             return given if given is not None and np.float32(given) == np.float32(rate) else rate
         if key == "betas" and key in self.forwarded:
             return self.optimizer.beta_1, self.optimizer.beta_2
@@ -103,20 +118,23 @@ class _Group(dict[str, Any]):
             setattr(self.optimizer, key, value)
         super().__setitem__(key, value)
 
-    def get(self, key: str, default: Any = None) -> Any:
+    def get(self, key: str, default: object = None) -> Any:
         return self[key] if key in self else default  # noqa: SIM401
 
     def extras(self) -> dict[str, Any]:
-        """Return what schedulers have noted here, such as `initial_lr`."""
+        """Return the entries that schedulers have added to this group, such as `initial_lr`."""
         noted = {key: value for key, value in self.items() if key not in self.forwarded}
         return {**noted, "params": None, "lr": self["lr"]}
 
 
 class KerasOptimizer(torch.optim.Optimizer):
-    """Steps `model.optimizer` on the `.grad` of the model's variables."""
+    """Steps `model.optimizer` on the `.grad` of the model's variables.
 
-    def __init__(self, model: Any) -> None:
-        # The base constructor would wrap `step` in profiler hooks that cost as much as the update.
+    The base constructor is not called, because it would wrap `step` in profiler hooks that cost as
+    much as the update.
+    """
+
+    def __init__(self, model: keras.Model) -> None:
         self.model, self.optimizer = model, model.optimizer
         self.inner = unwrapped(self.optimizer)
         self.param_groups: list[Any] = []
@@ -124,7 +142,7 @@ class KerasOptimizer(torch.optim.Optimizer):
         self.fuse = False
         self.track(list(variables_.learnable(model).values()))
 
-    def track(self, variables: list[Any]) -> None:
+    def track(self, variables: Variables) -> None:
         """Set the variables to update whenever they have a gradient."""
         self.variables = variables
         self.params = [variable.value for variable in variables]
@@ -170,7 +188,7 @@ class KerasOptimizer(torch.optim.Optimizer):
         return (update := self.prepare()) is None or update.is_bounded()
 
     def fused(self, params: list[torch.Tensor]) -> FusedUpdate | None:
-        """Return the fused update that `step` would make on the gradients of just these."""
+        """Return the fused update that `step` would use for exactly these parameters, if any."""
         fused = self._fused
         if not self.fuse or fused is None or list(map(id, fused.params)) != list(map(id, params)):
             return None
@@ -181,10 +199,8 @@ class KerasOptimizer(torch.optim.Optimizer):
             param.grad = None
 
     def state_dict(self) -> dict[str, Any]:
-        settings = [
-            {k: v for k, v in vars(group.optimizer).items() if type(v) is float and k[0] != "_"}
-            for group in self.param_groups
-        ]
+        parts = (vars(group.optimizer).items() for group in self.param_groups)
+        settings = [{k: v for k, v in each if type(v) is float and k[0] != "_"} for each in parts]
         state = optimizer_state(self.optimizer, self.model)
         return {**state, "group": self.extras(), "settings": self._stored(settings)}
 
@@ -197,35 +213,38 @@ class KerasOptimizer(torch.optim.Optimizer):
         self.load_extras(state_dict["group"])
         self._fused = None
 
-    def take_over(self, other: Any, model: Any) -> None:
-        """Copy what a like optimizer has learnt on a like model, but keep our learning rate."""
+    def take_over(self, other: keras.Optimizer, model: keras.Model) -> None:
+        """Copy the state of another optimizer, built on `model`, but keep our learning rate.
+
+        `model` has the same architecture as ours. No values are copied if the optimizers have
+        different numbers of variables, as when only one of them has momentum.
+        """
         other, state = unwrapped(other), optimizer_state(unwrapped(other), model)
-        ensure_built(
-            self.optimizer, self.model, [self.model.variables[i] for i in state["built_on"]]
-        )
+        needed = [self.model.variables[position] for position in state["built_on"]]
+        ensure_built(self.optimizer, self.model, needed)
         ours, theirs = (
             [v.value for v in each.variables if v is not keras_compat.learning_rate_source(each)]
             for each in (self.inner, other)
         )
-        if len(ours) == len(theirs):  # Else a setting, such as momentum, makes it another kind.
+        if len(ours) == len(theirs):
             variables_.assign(ours, theirs, "optimizer")
 
     def extras(self) -> Any:
-        """Return what schedulers have noted in the parameter groups."""
+        """Return the entries that schedulers have added to the parameter groups."""
         return self._stored([group.extras() for group in self.param_groups])
 
-    def load_extras(self, extras: Any) -> None:
+    def load_extras(self, extras: ByGroup) -> None:
         for group, noted in self._by_group(extras):
             group.update(noted, params=group["params"])
 
-    def _stored(self, by_group: list[dict[str, Any]]) -> Any:
-        """A `MultiOptimizer` stores a list with a dict for each group, any other just its dict."""
+    def _stored(self, by_group: list[dict[str, Any]]) -> ByGroup:
+        """Return the stored form: a dict per group for a `MultiOptimizer`, else the only dict."""
         return by_group if keras_compat.is_multi(self.inner) else by_group[0]
 
-    def _by_group(self, stored: Any) -> Iterable[tuple[_Group, dict[str, Any]]]:
-        return zip(
-            self.param_groups, stored if isinstance(stored, list) else [stored], strict=False
-        )
+    def _by_group(self, stored: ByGroup) -> Iterable[tuple[_Group, dict[str, Any]]]:
+        """Pair each parameter group with its dict from `_stored`."""
+        dicts = stored if isinstance(stored, list) else [stored]
+        return zip(self.param_groups, dicts, strict=False)
 
     def __repr__(self) -> str:
         rates = ", ".join(f"lr={group['lr']:g}" for group in self.param_groups)

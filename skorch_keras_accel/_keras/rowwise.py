@@ -1,14 +1,13 @@
 """Tells whether a model may predict more rows at a time than its batch size."""
 
 import math
-from typing import Any
 
 import keras
 
 from .._compat import keras as keras_compat
 from .object_graph import home
 
-#: Activations that one call may hold.
+#: The number of activation values that one call may hold in memory.
 MOST_VALUES = 2**21
 #: In inference these treat each row by itself, and need little memory beyond their output.
 LAYERS = {
@@ -21,8 +20,8 @@ LAYERS = {
 }
 
 
-def most_rows(model: Any) -> int:
-    """Return how many rows fit into one call; 0 unless no row can affect another."""
+def most_rows(model: keras.Model) -> int:
+    """Return how many rows fit into one call, or 0 if one row might affect another's output."""
     calls, values = keras_compat.plain_wiring(model), 0
     for layer, _, kwargs, outputs in calls:
         if type(layer) not in LAYERS or kwargs.get("training") or "call" in vars(layer):

@@ -1,7 +1,7 @@
-"""A Keras model's tensors, by position.
+"""A Keras model's tensors, identified by position.
 
-`model.parameters()` and `model.state_dict()` are no use: their keys are auto-numbered, equal layer
-names hide weights, and for some models they are empty.
+`model.parameters()` and `model.state_dict()` cannot be used: their keys are auto-numbered, layers
+with equal names hide each other's weights, and for some models they are empty.
 """
 
 from collections import Counter
@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor
 from .._compat import keras as keras_compat
 
 
-def tensors(model: Any) -> list[torch.Tensor]:
+def tensors(model: keras.Model) -> list[torch.Tensor]:
     """Return all state of a model: its variables, then the torch tensors that Keras overlooks."""
     layers = keras_compat.all_layers(model)
     wrapped = [layer for layer in layers if isinstance(layer, keras.layers.TorchModuleWrapper)]
@@ -25,7 +25,7 @@ def tensors(model: Any) -> list[torch.Tensor]:
     return [variable.value for variable in model.variables] + buffers
 
 
-def learnable(model: Any) -> dict[str, Any]:
+def learnable(model: keras.Model) -> dict[str, keras.Variable]:
     """Return the variables that train unless frozen, named `layer/variable`."""
     declared = {id(variable) for variable in keras_compat.declared_trainable(model)}
     found: dict[str, Any] = {}
@@ -39,43 +39,42 @@ def learnable(model: Any) -> dict[str, Any]:
 
 
 def whole(tensor: torch.Tensor) -> torch.Tensor:
-    """Put a sharded tensor together on the CPU, which all processes must do at once."""
+    """Gather a sharded tensor on the CPU, which all processes must do together; pass others on."""
     return tensor.full_tensor().detach().cpu() if isinstance(tensor, DTensor) else tensor
 
 
-def apply_constraints(variables: Iterable[Any]) -> None:
+def apply_constraints(variables: Iterable[keras.Variable]) -> None:
     for variable in variables:
         if variable.constraint is not None:
             variable.assign(variable.constraint(variable))
 
 
 def assign(targets: Sequence[torch.Tensor], values: Sequence[torch.Tensor], what: str) -> None:
-    """Copy all values, or none if any does not fit."""
-    check_shapes([target.shape for target in targets], values, what)
+    """Copy all values into the targets, or none if any does not fit. `what` names their owner."""
+    if problem := _mismatch(targets, values):
+        raise ValueError(
+            f"The stored state does not fit this {what}: {problem}. Build the net with the "
+            "architecture and settings that it had when it was saved."
+        )
     with torch.no_grad():
         for target, value in zip(targets, values, strict=True):
             target.copy_(value)
 
 
-def refresh_copies(model: Any) -> None:
-    """Tell the layers that compute with copies of their variables that those have changed."""
+def refresh_copies(model: keras.Model) -> None:
+    """Update the copies that `Normalization` layers keep of their variables and compute with."""
     for layer in keras_compat.all_layers(model):
         if isinstance(layer, keras.layers.Normalization) and layer.built:
             layer.finalize_state()
 
 
-def check_shapes(shapes: Sequence[Any], values: Sequence[torch.Tensor], what: str) -> None:
-    problem = None
-    if len(shapes) != len(values):
-        problem = f"it has {len(shapes)} variables, but {len(values)} were stored"
-    for position, (shape, value) in enumerate(zip(shapes, values, strict=False)):
-        if problem is None and tuple(shape) != tuple(value.shape):
-            problem = f"variable {position} has shape {tuple(shape)}, not {tuple(value.shape)}"
-    if problem:
-        raise ValueError(
-            f"The stored state does not fit this {what}: {problem}. Build the net with the "
-            "architecture and settings that it had when it was saved."
-        )
+def _mismatch(targets: Sequence[torch.Tensor], values: Sequence[torch.Tensor]) -> str | None:
+    if len(targets) != len(values):
+        return f"it has {len(targets)} variables, but {len(values)} were stored"
+    for position, (target, value) in enumerate(zip(targets, values, strict=True)):
+        if tuple(target.shape) != tuple(value.shape):
+            return f"variable {position} has shape {tuple(target.shape)}, not {tuple(value.shape)}"
+    return None
 
 
 def move(variables: Sequence[torch.Tensor], device: torch.device) -> None:
@@ -88,7 +87,7 @@ def move(variables: Sequence[torch.Tensor], device: torch.device) -> None:
 class PositionalState:
     """Stands in for a model wherever skorch calls `state_dict` or `load_state_dict`."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: keras.Model) -> None:
         self.model = model
 
     def state_dict(self) -> dict[str, torch.Tensor]:

@@ -6,15 +6,8 @@ from typing import Any
 from .labels import Labels
 from .values import Reconstruction, Regression, Targets, Values
 
-__all__ = ["Labels", "Reconstruction", "Regression", "Targets", "Values"]
-
-#: The names under which they are stored.
-KINDS: dict[str, type[Targets]] = {
-    "values": Values,
-    "regression": Regression,
-    "reconstruction": Reconstruction,
-    "labels": Labels,
-}
+#: The name under which each class is stored. Stored files depend on these names.
+KINDS = {cls.__name__.lower(): cls for cls in (Values, Regression, Reconstruction, Labels)}
 
 
 def to_plain(targets: Targets) -> dict[str, Any]:

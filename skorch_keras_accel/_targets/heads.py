@@ -1,4 +1,8 @@
-"""What a classifier's output means, and what its loss takes it to mean."""
+"""Finds out whether a classifier returns logits or probabilities, and which its loss expects.
+
+The kind of output is called its head. It is read from the autograd graph, whose nodes are named
+here without their suffix "Backward0".
+"""
 
 from collections import deque
 from collections.abc import Iterator
@@ -12,17 +16,14 @@ from torch.autograd.graph import Node
 from .._compat import keras as keras_compat
 from .._keras import probe
 from .._keras.object_graph import home, is_library
+from .._utils.types import NestedTensors
 
 Head = Literal["softmax", "sigmoid", "log_softmax", "logits"]
 
-# Names of autograd nodes, less "Backward0".
 #: The products that a last layer computes, before its activation.
 PRODUCTS = {"Mm", "Addmm", "Bmm", "Baddbmm", "Mv", "Convolution", "Embedding", "Linear"}
-PLAIN_HEADS: dict[str, Head] = {
-    "Softmax": "softmax",
-    "Sigmoid": "sigmoid",
-    "LogSoftmax": "log_softmax",
-}
+#: The operations that are a head by themselves.
+HEADS: dict[str, Head] = {"Softmax": "softmax", "Sigmoid": "sigmoid", "LogSoftmax": "log_softmax"}
 #: Operations that only move values around.
 MOVES = {
     *("View", "UnsafeView", "Reshape", "ReshapeAlias", "Squeeze", "Unsqueeze", "Expand", "Alias"),
@@ -35,39 +36,43 @@ SQUASHING = {"Softmax", "Sigmoid", "Hardsigmoid", "Hardtanh", "Clamp", "Exp", "R
 TRIAL_SCALES = (1.0, -1.0, 30.0, -30.0, 1000.0, -1000.0)
 #: Logits that cannot get this far from zero, on either side, cannot express certainty.
 USEFUL_LOGIT = 2.0
+INDEX_LOSSES = torch.nn.CrossEntropyLoss | torch.nn.NLLLoss
 
 
 class Guess(NamedTuple):
-    """What a model's output seems to be."""
+    """What a model's output seems to be.
+
+    `is_unknown` means that it comes from a custom activation, so a loss may overrule the guess.
+    `is_confined` means that it is taken for logits although its activation keeps it in a narrow
+    range.
+    """
 
     head: Head
-    #: Whether it comes from an activation of the user's, so that a loss may overrule the guess.
     is_unknown: bool = False
-    #: Whether it is taken for logits although its activation keeps it in a narrow range.
     is_confined: bool = False
 
 
-def detect(model: keras.Model, x: Any, y_pred: torch.Tensor) -> Guess:
+def detect(model: keras.Model, x: NestedTensors, y_pred: torch.Tensor) -> Guess:
     """Classify an output by the operations that made it and, if need be, by trying out its range.
 
     The last layer's `activation` would not do: subclassed models have no last layer, and an
     average of several softmax heads has no activation.
     """
     values = y_pred.detach().float().reshape(len(y_pred), -1)
-    slack = 1e-4 if y_pred.dtype in (torch.float32, torch.float64) else 2e-2
-    if _sums_to_one(values.exp(), slack) and (values.max(1).values < 0).all():
+    tolerance = 1e-4 if y_pred.dtype in (torch.float32, torch.float64) else 2e-2
+    if _sums_to_one(values.exp(), tolerance) and (values.max(1).values < 0).all():
         return Guess("log_softmax")
     last = _first_operations(y_pred, MOVES)
-    for operation, head in PLAIN_HEADS.items():
+    for operation, head in HEADS.items():
         if last == {operation}:
             return Guess(head)
     nonlinear = _first_operations(y_pred, LINEAR)
     if nonlinear and nonlinear <= PRODUCTS:
         return Guess("logits")
 
-    seen = torch.cat([values, *_trial_outputs(model, x, y_pred)]).nan_to_num(0.5)
-    is_bounded = bool(((seen >= 0) & (seen <= 1 + slack)).all())
-    sums_to_one = is_bounded and _sums_to_one(values, slack) and "Sigmoid" not in nonlinear
+    seen = torch.cat([values, *_trials(model, x, y_pred)]).nan_to_num(0.5)
+    is_bounded = bool(((seen >= 0) & (seen <= 1 + tolerance)).all())
+    sums_to_one = is_bounded and _sums_to_one(values, tolerance) and "Sigmoid" not in nonlinear
     is_known = sums_to_one or (is_bounded and bool(nonlinear) and nonlinear <= SQUASHING)
     is_unknown = not (is_known or _ends_in_keras_layer(model, x))
     if is_bounded:
@@ -76,33 +81,36 @@ def detect(model: keras.Model, x: Any, y_pred: torch.Tensor) -> Guess:
     return Guess("logits", is_unknown, is_confined)
 
 
-def _sums_to_one(values: torch.Tensor, slack: float) -> bool:
-    return values.shape[-1] > 1 and bool(((values.sum(-1) - 1).abs() < slack).all())
+def _sums_to_one(values: torch.Tensor, tolerance: float) -> bool:
+    return values.shape[-1] > 1 and bool(((values.sum(-1) - 1).abs() < tolerance).all())
 
 
-def _name(node: Node) -> str:
+def _operation_name(node: Node) -> str:
     return node.name().partition("Backward")[0]
 
 
 def _ancestors(tensor: torch.Tensor, through: set[str] | None = None) -> Iterator[Node]:
-    """Yield the autograd nodes behind a tensor, nearest first, passing only `through` some."""
+    """Yield the autograd nodes behind a tensor, nearest first.
+
+    If `through` is given, the search stops at nodes with other names.
+    """
     queue, seen = deque([tensor.grad_fn]), set()
     while queue:
         if (node := queue.popleft()) is not None and node not in seen:
             seen.add(node)
             yield node
-            if through is None or _name(node) in through:
+            if through is None or _operation_name(node) in through:
                 queue += (parent for parent, _ in node.next_functions)
 
 
 def _first_operations(tensor: torch.Tensor, ignored: set[str]) -> set[str]:
-    """Return the first operation on each path back from a tensor that is not to be ignored."""
+    """Return the name of the first operation not in `ignored` on each path back from a tensor."""
     operations = (node for node in _ancestors(tensor, ignored) if not hasattr(node, "variable"))
-    return set(map(_name, operations)) - ignored
+    return set(map(_operation_name, operations)) - ignored
 
 
-def _trial_outputs(model: keras.Model, x: Any, y_pred: torch.Tensor) -> Iterator[torch.Tensor]:
-    """Yield the output for small and large random values of the weights that are nearest to it."""
+def _trials(model: keras.Model, x: NestedTensors, y_pred: torch.Tensor) -> Iterator[torch.Tensor]:
+    """Yield the output with small and large random values in the two weights nearest to it."""
     weights = {each.value.data_ptr(): each for each in probe.float_variables(model)}
     leaves = (getattr(node, "variable", None) for node in _ancestors(y_pred))
     nearest = [weights.get(each.data_ptr()) for each in leaves if each is not None]
@@ -115,7 +123,7 @@ def _trial_outputs(model: keras.Model, x: Any, y_pred: torch.Tensor) -> Iterator
         yield output.float().reshape(len(output), -1)
 
 
-def _ends_in_keras_layer(model: keras.Model, x: Any) -> bool:
+def _ends_in_keras_layer(model: keras.Model, x: NestedTensors) -> bool:
     """Tell whether the model's output is that of a Keras layer with one of Keras's activations."""
     calls: list[tuple[Any, Any]] = []
     with ExitStack() as hooks:
@@ -128,17 +136,16 @@ def _ends_in_keras_layer(model: keras.Model, x: Any) -> bool:
     return is_library(last) and not isinstance(last, wrappers) and is_library(activation)
 
 
-def loss_name(loss: Any) -> str:
+def loss_name(loss: object) -> str:
     return loss if isinstance(loss, str) else getattr(loss, "__name__", type(loss).__name__)
 
 
-def is_categorical(loss: Any) -> bool:
+def is_categorical(loss: object) -> bool:
     """Tell whether a loss takes the classes to exclude each other."""
-    torch_losses = torch.nn.CrossEntropyLoss | torch.nn.NLLLoss
-    return isinstance(loss, torch_losses) or "categorical" in loss_name(loss).lower()
+    return isinstance(loss, INDEX_LOSSES) or "categorical" in loss_name(loss).lower()
 
 
-def accepted_heads(loss: Any) -> set[Head] | None:
+def accepted_heads(loss: object) -> set[Head] | None:
     """Return the heads that a loss is right for, or None if that is not known."""
     nn = torch.nn
     raw: set[Head] = {"logits", "log_softmax"}

@@ -1,6 +1,7 @@
-"""Targets that are class labels."""
+"""Targets that are class labels, and the weights of classes."""
 
 import warnings
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -9,15 +10,17 @@ import keras
 import narwhals.stable.v2 as nw
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from scipy import sparse
 from sklearn.utils import check_array, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets, is_multilabel
 
 from .._compat import keras as keras_compat
-from .._data.arrays import from_torch
-from .._data.integers import exact_limit
+from .._data import check_weights, exact_limit, from_torch
 from .._keras.compiling import flat_losses, is_torch_criterion
+from .._utils.types import Arrays, NestedTensors
 from . import heads, metrics
+from .metrics import Predictions
 from .values import Targets
 
 
@@ -62,29 +65,38 @@ def exact_array(labels: Any) -> np.ndarray:
 
 @dataclass
 class Labels(Targets):
-    """Labels of any type, served to the loss in the form that it wants."""
+    """Class labels of any type, encoded in the form that the loss takes.
+
+    Attributes:
+
+    - `classes`: the sorted labels, or the column numbers if y is an indicator matrix.
+    - `indicator_dtype`: the dtype of y if it is an indicator matrix, else None.
+    - `units`: the output unit of each class, if a trained model has them in another order.
+    - `head`: what the model's output is, such as logits or a softmax.
+    - `output_shape`: that of one output row: `(n_classes,)`, or `(1,)` or `()` for two classes.
+    - `exclusive`: whether each row has exactly one class.
+    - `form`, `metric_form`: how the loss takes labels, and how the metrics do if they all agree.
+
+    `_guess` and `_keeps_head` are not stored. They only last from building a model to choosing its
+    loss.
+    """
 
     classes: Any = None
-    #: The dtype of an indicator matrix, if y is one; then `classes` numbers its columns.
     indicator_dtype: str | None = None
-    #: The output unit of each class, where a trained model has them in another order.
     units: list[int] | None = None
     head: heads.Head = "logits"
-    #: The shape of one row of output: `(n_classes,)`, or `(1,)` or `()` for two classes.
     output_shape: tuple[int, ...] = ()
-    #: Whether a row has exactly one class.
     exclusive: bool = True
-    #: How the loss takes labels, and how the metrics do if they have a preference.
     form: Literal["index", "one_hot", "binary"] = "index"
     metric_form: str | None = None
     metrics_take_probabilities: bool = False
 
-    # These two are not stored. They only last from building a model to choosing its loss.
     _guess = heads.Guess("logits")
     _keeps_head = False
 
     @classmethod
-    def learn(cls, y: np.ndarray, classes: Any = None) -> "Labels":
+    def learn(cls, y: np.ndarray, classes: ArrayLike | None = None) -> "Labels":
+        """Find the classes in y, unless `classes` names them."""
         if y.ndim == 2:
             return cls(np.arange(y.shape[1]), y.dtype.str)
         classes = np.unique(y if classes is None else exact_array(classes))
@@ -96,8 +108,8 @@ class Labels(Targets):
         return cls(classes)
 
     @classmethod
-    def in_order(cls, labels: Any) -> "Labels":
-        """Take the label of each of a trained model's units."""
+    def in_order(cls, labels: Sequence[Any] | np.ndarray) -> "Labels":
+        """Create the targets of a trained model from the label of each of its output units."""
         classes, units = np.unique(exact_array(labels), return_index=True)
         if len(classes) != len(labels):
             raise ValueError(f"classes must name each label once, got {labels!r}.")
@@ -110,7 +122,7 @@ class Labels(Targets):
     def keep_on_next_bind(self) -> None:
         self._keeps_head = True
 
-    def bind(self, model: Any, x: Any, y_pred: Any) -> None:
+    def bind(self, model: keras.Model, x: NestedTensors, y_pred: NestedTensors) -> None:
         if not isinstance(y_pred, torch.Tensor) or y_pred.ndim > 2:
             raise ValueError(
                 "A classifier's model must have one output, of shape (n, n_classes). Pool or "
@@ -140,7 +152,7 @@ class Labels(Targets):
     def _one_unit(self) -> bool:
         return self.output_shape in ((), (1,))
 
-    def default_loss(self, dtype: str) -> Any:
+    def default_loss(self, dtype: str) -> keras.Loss:
         self._warn_of(vars(self).pop("_guess", self._guess))
         options = {"from_logits": self._has_logits(), "dtype": dtype}
         if self.indicator_dtype is not None and "softmax" in self.head:
@@ -149,7 +161,7 @@ class Labels(Targets):
             return keras.losses.BinaryCrossentropy(**options)
         return keras.losses.SparseCategoricalCrossentropy(**options)
 
-    def adapt(self, criterion: Any) -> None:
+    def adapt(self, criterion: object) -> None:
         loss = flat_losses(criterion)[0]
         name = heads.loss_name(loss)
         accepted = heads.accepted_heads(loss)
@@ -157,13 +169,12 @@ class Labels(Targets):
         if guess.is_unknown and accepted is None:
             self._warn_of(guess)
         elif guess.is_unknown and accepted is not None and self.head not in accepted:
-            self.head = "logits" if "logits" in accepted else "sigmoid"  # The loss knows better.
+            # The loss overrules a guess.
+            self.head = "logits" if "logits" in accepted else "sigmoid"
         if accepted is not None and self.head not in accepted:
-            fix = (
-                "Remove the last activation, or use a loss on probabilities (from_logits=False)."
-                if self.head in ("softmax", "sigmoid")
-                else "End the model with softmax or sigmoid, or use a loss with from_logits=True."
-            )
+            fix = "Remove the last activation, or use a loss on probabilities (from_logits=False)."
+            if self._has_logits():
+                fix = "End the model with softmax or sigmoid, or use a loss with from_logits=True."
             raise ValueError(f"The loss {name} contradicts the model's {self.head} output. {fix}")
         categorical = heads.is_categorical(loss)
         if self._one_unit() and categorical:
@@ -181,11 +192,9 @@ class Labels(Targets):
     def _warn_of(self, guess: heads.Guess) -> None:
         if not (guess.is_unknown or guess.is_confined):
             return
-        cause = (
-            "an activation that is not one of Keras's"
-            if guess.is_unknown
-            else "an activation that keeps it from covering all probabilities"
-        )
+        cause = "an activation that keeps it from covering all probabilities"
+        if guess.is_unknown:
+            cause = "an activation that is not one of Keras's"
         meaning = "logits" if guess.head == "logits" else "probabilities, not for logits"
         warnings.warn(
             f"The model's output comes from {cause}, and is taken for {meaning}. To say what it "
@@ -194,26 +203,27 @@ class Labels(Targets):
             stacklevel=2,
         )
 
-    def adapt_to_metrics(self, given: Any) -> None:
+    def adapt_to_metrics(self, given: object) -> None:
         n_units = 1 if self._one_unit() else len(self.classes)
         metrics.check_for_labels(given, len(self.classes), n_units, self.exclusive)
         self.metric_form = None if self._one_unit() else metrics.label_form(given)
         self.metrics_take_probabilities = metrics.take_probabilities(given)
 
-    def for_metrics(self, target: Any, y_pred: Any) -> tuple[Any, Any]:
+    def for_metrics(self, target: torch.Tensor, y_pred: torch.Tensor) -> metrics.Arguments:
         if (self.form, self.metric_form) == ("index", "one_hot"):
             target = metrics.one_hot(target, len(self.classes), y_pred.dtype)
         elif (self.form, self.metric_form) == ("one_hot", "index"):
             target = target.argmax(1)
         if self.metrics_take_probabilities and self._has_logits():
-            y_pred = y_pred.sigmoid() if self._one_unit() else self._unit_probabilities(y_pred)
+            is_single = self._one_unit()
+            y_pred = y_pred.sigmoid() if is_single else self._unit_probabilities(y_pred, True)
         return target, y_pred
 
-    def serving_metrics(self, model: Any, converted: bool) -> AbstractContextManager[None]:
+    def serving_metrics(self, model: keras.Model, converted: bool) -> AbstractContextManager[None]:
         is_logits = self._has_logits() and not (converted and self.metrics_take_probabilities)
 
-        def choose(metric: keras.Metric, y_true: Any, y_pred: Any) -> tuple[Any, Any]:
-            # A model's own `compute_metrics` may pass on something else than it was given.
+        def choose(metric: keras.Metric, y_true: object, y_pred: Any) -> tuple[Any, Any]:
+            # A model's own `compute_metrics` may pass on something other than the output.
             is_output = isinstance(y_pred, torch.Tensor) and y_pred.shape[1:] == self.output_shape
             if not is_output or not isinstance(y_true, torch.Tensor):
                 return y_true, y_pred
@@ -224,9 +234,7 @@ class Labels(Targets):
             if truth.shape != probabilities.shape:
                 truth = metrics.one_hot(truth, len(self.classes), output.dtype)
             positive = 1 if self.units is None else self.units[1]
-            batch = metrics.Predictions(
-                truth, probabilities, output, is_logits, self.exclusive, positive
-            )
+            batch = Predictions(truth, probabilities, output, is_logits, self.exclusive, positive)
             return batch.arguments_for(metric) or (y_true, y_pred)
 
         return keras_compat.metric_arguments(model, choose)
@@ -234,7 +242,7 @@ class Labels(Targets):
     def _has_logits(self) -> bool:
         return self.head in ("logits", "log_softmax")
 
-    def check(self, y: Any) -> None:
+    def check(self, y: np.ndarray) -> None:
         if y.shape[1:] != (() if self.indicator_dtype is None else (len(self.classes),)):
             raise ValueError(
                 f"y has shape {y.shape}, which is not what the net was built for. Call fit to "
@@ -257,7 +265,7 @@ class Labels(Targets):
         try:
             found = np.searchsorted(classes, y).clip(max=len(classes) - 1)
             unseen = classes[found] != y
-        except TypeError:  # Numbers among text.
+        except TypeError:  # Numbers cannot be compared with text labels.
             unseen = np.ones(len(y), bool)
         if unseen.any():
             raise ValueError(
@@ -267,7 +275,7 @@ class Labels(Targets):
             )
         return found
 
-    def encode(self, x: Any, y: Any) -> Any:
+    def encode(self, x: Arrays, y: np.ndarray) -> np.ndarray:
         if self.indicator_dtype is not None:
             return y.argmax(1) if self.form == "index" else y.astype(np.float32)
         indices = self.indices(y) if self.units is None else np.take(self.units, self.indices(y))
@@ -279,26 +287,27 @@ class Labels(Targets):
 
     def probabilities(self, y_pred: torch.Tensor) -> torch.Tensor:
         """Return a column per class."""
-        by_unit = self._unit_probabilities(y_pred)
+        by_unit = self._unit_probabilities(y_pred, self._has_logits())
         return by_unit if self.units is None else by_unit[:, self.units]
 
-    def _unit_probabilities(self, y_pred: torch.Tensor, raw: bool | None = None) -> torch.Tensor:
+    def _unit_probabilities(self, y_pred: torch.Tensor, is_logits: bool) -> torch.Tensor:
+        """Return probabilities in the order of the output units; two columns for a single unit."""
         if y_pred.ndim != 2:
             y_pred = y_pred.reshape(len(y_pred), -1)
-        raw = self._has_logits() if raw is None else raw
-        if not raw and self.head == "sigmoid":
-            y_pred = y_pred.clamp(0, 1)  # As Keras's losses do, for an activation of the user's.
+        if not is_logits and self.head == "sigmoid":
+            y_pred = y_pred.clamp(0, 1)  # Keras's losses also clip a custom activation.
         if self._one_unit():
-            columns = [(-y_pred).sigmoid(), y_pred.sigmoid()] if raw else [1 - y_pred, y_pred]
+            columns = [(-y_pred).sigmoid(), y_pred.sigmoid()] if is_logits else [1 - y_pred, y_pred]
             return torch.cat(columns, 1)
         if not self.exclusive:
-            return y_pred.sigmoid() if raw else y_pred
-        if raw:
+            return y_pred.sigmoid() if is_logits else y_pred
+        if is_logits:
             return y_pred.softmax(1)
         y_pred = y_pred.clamp(min=torch.finfo(y_pred.dtype).tiny)
         return y_pred / y_pred.sum(1, keepdim=True)
 
     def decode(self, probabilities: np.ndarray) -> np.ndarray:
+        """Return the predicted labels, in the form that y had."""
         best = probabilities.argmax(1)
         if self.indicator_dtype is None:
             return self.classes[best]
@@ -307,10 +316,11 @@ class Labels(Targets):
 
 
 def _takes_indices(loss: Any, n_classes: int) -> bool:
-    """Try a loss on class indices. One that wants one-hot rows cannot broadcast them."""
-    if isinstance(loss, str) or "sparse" in heads.loss_name(loss).lower():
-        return True
-    if isinstance(loss, torch.nn.CrossEntropyLoss | torch.nn.NLLLoss):
+    """Tell whether a loss takes class indices as opposed to one-hot rows.
+
+    An unknown loss is tried on indices, in a shape that it cannot broadcast if it wants one-hot.
+    """
+    if isinstance(loss, str | heads.INDEX_LOSSES) or "sparse" in heads.loss_name(loss).lower():
         return True
     if heads.accepted_heads(loss) is not None:
         return False
@@ -324,3 +334,23 @@ def _takes_indices(loss: Any, n_classes: int) -> bool:
     except Exception:
         return False
     return True
+
+
+def class_weights(
+    given: object, targets: Labels, y: np.ndarray, weight: np.ndarray | None
+) -> Callable[[np.ndarray], np.ndarray]:
+    """Return a function from labels to weights, given the labels and weights of all rows."""
+    labels = targets.classes.tolist()
+    if targets.indicator_dtype is not None:
+        raise ValueError("class_weight needs one label per row. For a 2-D y, use sample_weight.")
+    if isinstance(given, str) and given == "balanced":
+        totals = np.bincount(targets.indices(y), weight, len(labels))
+        table = np.divide(1, totals, out=np.zeros(len(labels)), where=totals > 0)
+    elif not isinstance(given, Mapping):
+        raise ValueError(f"class_weight must be 'balanced', a dict or None, got {given!r}.")
+    elif given.keys() - set(labels) and set(labels) - given.keys():
+        # A key for a class that these rows lack is fine, as long as the rest are all there.
+        raise ValueError(f"class_weight has the keys {list(given)}, but the classes are {labels}.")
+    else:
+        table = check_weights([given.get(each, 1) for each in labels], len(labels), "class_weight")
+    return lambda y: table[targets.indices(y)]

@@ -1,7 +1,7 @@
-"""Serves each of Keras's metrics the labels and predictions that it is defined on.
+"""Gives each of Keras's metrics the form of labels and predictions that it is defined on.
 
-Given anything else they compute nonsense without an error, such as a recall that is averaged
-over both columns of a softmax.
+Given any other form, they compute nonsense without an error, such as a recall that is averaged over
+both columns of a softmax.
 """
 
 from dataclasses import dataclass
@@ -16,6 +16,8 @@ from .._keras.object_graph import is_library
 #: Keras picks the right variant of these from the shapes.
 ADAPTIVE = ("accuracy", "acc")
 
+#: The `y_true` and `y_pred` of a metric.
+Arguments = tuple[torch.Tensor, torch.Tensor]
 Family = Literal["binary", "index", "one_hot", "f_score", "iou", "exact", "values", "raw", "none"]
 #: Keras's metrics and losses by what they compare, named in lower case without underscores.
 FAMILIES: dict[Family, tuple[str, ...]] = {
@@ -44,7 +46,7 @@ WITHIN_ROWS = ("pearsoncorrelation", "concordancecorrelation", "cosinesimilarity
 
 
 class Description(NamedTuple):
-    """One of Keras's own metrics."""
+    """One of Keras's own metrics. `key` is its name as `FAMILIES` spells it."""
 
     name: str
     key: str
@@ -74,31 +76,28 @@ def describe(metric: Any) -> Description | None:
     return Description(name, key, family, config)  # type: ignore[arg-type]
 
 
-def described(metrics: Any) -> list[Description | None]:
-    """Describe each metric that `compile` was given, but for those that Keras has yet to choose."""
+def described(metrics: object) -> list[Description | None]:
+    """Describe each metric given to `compile`, except the `ADAPTIVE` names."""
     flat = (each for each in keras.tree.flatten(metrics) if each is not None)
     chosen = (each for each in flat if not (isinstance(each, str) and each.lower() in ADAPTIVE))
     return [describe(keras.metrics.get(each)) for each in chosen]
 
 
-def label_form(metrics: Any) -> str | None:
+def label_form(metrics: object) -> str | None:
     """Return "index" or "one_hot" if all of Keras's metrics among these take labels that way."""
-    known = [each for each in described(metrics) if each is not None]
-    takes_indices = {
-        each.family == "index" or each.config.get("sparse_y_true", False) for each in known
-    }
-    return None if len(takes_indices) != 1 else "index" if takes_indices.pop() else "one_hot"
+    known = filter(None, described(metrics))
+    sparse = (each.family == "index" or each.config.get("sparse_y_true") for each in known)
+    forms = {"index" if is_sparse else "one_hot" for is_sparse in sparse}
+    return forms.pop() if len(forms) == 1 else None
 
 
-def take_probabilities(metrics: Any) -> bool:
+def take_probabilities(metrics: object) -> bool:
     """Tell whether the metrics are all Keras's own, and none was set up for logits."""
-    return all(
-        each is not None and each.family != "raw" and not _wants_logits(each, has_logits=True)
-        for each in described(metrics)
-    )
+    found = described(metrics)
+    return all(m and m.family != "raw" and not _wants_logits(m, has_logits=True) for m in found)
 
 
-def check_for_labels(metrics: Any, n_classes: int, n_units: int, exclusive: bool) -> None:
+def check_for_labels(metrics: object, n_classes: int, n_units: int, exclusive: bool) -> None:
     """Refuse a metric that has no meaning for a classifier's task."""
     for metric in filter(None, described(metrics)):
         name, key, family, config = metric
@@ -120,19 +119,18 @@ def check_for_labels(metrics: Any, n_classes: int, n_units: int, exclusive: bool
             )
 
 
-def needing_labels(metrics: Any) -> list[str]:
-    """Name the metrics that count right and wrong classes, which numbers in general are not."""
+def needing_labels(metrics: object) -> list[str]:
+    """Name the metrics that only make sense for class labels, and not for a regression."""
     flat = keras.tree.flatten(metrics)
-    counting = (
-        each.name
-        for each in filter(None, described(metrics))
-        if each.family not in ("values", "none") and "crossentropy" not in each.key
-    )
-    adaptive = [each for each in flat if isinstance(each, str) and each.lower() in ADAPTIVE]
-    return [*adaptive, *(name for name in counting if "divergence" not in name.lower())]
+    names = [each for each in flat if isinstance(each, str) and each.lower() in ADAPTIVE]
+    for name, key, family, _ in filter(None, described(metrics)):
+        if not (family in ("values", "none") or "crossentropy" in key or "divergence" in key):
+            names.append(name)
+    return names
 
 
-def check_for_one_target(metrics: Any) -> None:
+def check_for_one_target(metrics: object) -> None:
+    """Refuse a correlation within rows for a regression that has one target per row."""
     for name, key, _, config in filter(None, described(metrics)):
         if key in WITHIN_ROWS[:2] and config.get("axis", -1) in (-1, 1):
             raise ValueError(
@@ -142,13 +140,13 @@ def check_for_one_target(metrics: Any) -> None:
 
 
 def _needs_one_class(metric: Description) -> bool:
-    is_dense_iou = metric.family == "iou" and not (
-        metric.config.get("sparse_y_true") and metric.config.get("sparse_y_pred")
-    )
+    is_sparse = metric.config.get("sparse_y_true") and metric.config.get("sparse_y_pred")
+    is_dense_iou = metric.family == "iou" and not is_sparse
     return metric.family in ("index", "one_hot") or metric.key == "categoricalhinge" or is_dense_iou
 
 
 def _wants_logits(metric: Description, has_logits: bool) -> bool:
+    """Tell whether a metric is set up for logits, by `from_logits` or a threshold of zero."""
     thresholds = keras.tree.flatten([metric.config.get(k) for k in ("threshold", "thresholds")])
     cuts_at_zero = [each for each in thresholds if each is not None] == [0]
     return bool(metric.config.get("from_logits")) or (has_logits and cuts_at_zero)
@@ -156,49 +154,51 @@ def _wants_logits(metric: Description, has_logits: bool) -> bool:
 
 @dataclass
 class Predictions:
-    """The labels and the predictions of one batch, with a column for each class or label."""
+    """The labels and the predictions of one batch, with a column for each class or label.
 
-    #: Ones and zeros.
+    Attributes:
+
+    - `truth`: the labels, as ones and zeros.
+    - `output`, `is_logits`: the model's output, with its own number of units, and its meaning.
+    - `exclusive`: whether each row has exactly one class.
+    - `positive`: the column of `classes_[1]`.
+    """
+
     truth: torch.Tensor
     probabilities: torch.Tensor
-    #: The model's own output, with its own number of units, and whether that is logits.
     output: torch.Tensor
     is_logits: bool
-    #: Whether each row has exactly one class, and the column of `classes_[1]`.
     exclusive: bool
     positive: int
 
-    def arguments_for(self, metric: keras.Metric) -> tuple[torch.Tensor, torch.Tensor] | None:
-        """Return the `y_true` and `y_pred` for a metric, or None if it is the user's own."""
+    def arguments_for(self, metric: keras.Metric) -> Arguments | None:
+        """Return the `y_true` and `y_pred` for a metric, or None if it is the user's own.
+
+        Keras resolves "accuracy" to a one-hot metric even for multilabel targets. That one gets
+        arguments by which a row counts only if all its labels are right, as in `score`.
+        """
         if (found := describe(metric)) is None:
             return None
         config, family = found.config, found.family
         if family == "raw":
             return self.truth[:, -self.output.shape[1] :], self.output
         if family == "exact" or (family == "one_hot" and not self.exclusive):
-            # The second is Keras's choice for "accuracy". As in `score`, all labels must be right.
             is_right = (self._chosen() == self.truth).all(1, keepdim=True).to(self.truth.dtype)
             if family == "exact":
                 return torch.ones_like(is_right), is_right
             return _two_columns(torch.ones_like(is_right)), _two_columns(is_right)
         if family == "iou":
-            pairs = (self.truth, "sparse_y_true"), (self._chosen(), "sparse_y_pred")
-            y_true, y_pred = (
-                each.argmax(1) if config.get(flag) and self.exclusive else each
-                for each, flag in pairs
-            )
-            return y_true, y_pred
+            return self._for_iou(config)
         if family in ("index", "one_hot"):
             y_pred = self._class_logits() if config.get("from_logits") else self.probabilities
             return self.truth.argmax(1) if family == "index" else self.truth, y_pred
         if family == "f_score":
             return self._for_f_score(config)
-        y_pred = (
-            self._label_logits() if _wants_logits(found, self.is_logits) else self.probabilities
-        )
+        wants_logits = _wants_logits(found, self.is_logits)
+        y_pred = self._label_logits() if wants_logits else self.probabilities
         if not self._is_binary():
             return self.truth, y_pred
-        if config.get("class_id") == 0 and self.output.shape[1] == 1:  # Keras means that one unit.
+        if config.get("class_id") == 0 and self.output.shape[1] == 1:  # It means the only unit.
             return self.truth[:, 1:], y_pred[:, 1:]
         takes_columns = config.get("class_id") is not None or config.get("top_k")
         has_columns = config.get("multi_label") and self.output.shape[1] == 2
@@ -206,8 +206,17 @@ class Predictions:
             return self.truth, y_pred
         return self._positive(self.truth), self._positive(y_pred)
 
-    def _for_f_score(self, config: dict[str, Any]) -> tuple[torch.Tensor, torch.Tensor]:
-        # Without a threshold Keras picks the largest column, even if there is only one.
+    def _for_iou(self, config: dict[str, Any]) -> Arguments:
+        def encode(columns: torch.Tensor, flag: str) -> torch.Tensor:
+            return columns.argmax(1) if config.get(flag) and self.exclusive else columns
+
+        return encode(self.truth, "sparse_y_true"), encode(self._chosen(), "sparse_y_pred")
+
+    def _for_f_score(self, config: dict[str, Any]) -> Arguments:
+        """Return an F-score's arguments.
+
+        Without a threshold Keras picks the largest column, even if there is only one.
+        """
         has_threshold = config["threshold"] is not None
         y_pred = self.probabilities if has_threshold else self._chosen()
         has_one_unit = self._is_binary() and self.output.shape[1] == 1
@@ -246,7 +255,7 @@ class Predictions:
 
 
 def one_hot(indices: torch.Tensor, n_classes: int, dtype: torch.dtype) -> torch.Tensor:
-    """Unlike torch's, this reads no value back to check it, and so can be traced."""
+    """One-hot encode without torch's range check, which reads values and so prevents tracing."""
     return (indices.reshape(-1, 1) == torch.arange(n_classes, device=indices.device)).to(dtype)
 
 

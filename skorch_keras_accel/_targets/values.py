@@ -6,50 +6,58 @@ from typing import Any
 
 import keras
 import numpy as np
+import torch
 
-from .._data.arrays import check_targets, leaves, map_arrays
+from .._data import check_targets, leaves, map_arrays
 from .._keras import probe
+from .._utils.types import NestedTensors
 from . import metrics
 
 
 class Targets:
-    """The interface. Subclasses are dataclasses of plain data, since they are stored."""
+    """Converts the user's y into the target of the loss, and the model's output back.
 
-    #: Arrays of no rows, shaped like the model's output, where that may be more than a table.
+    Subclasses are dataclasses of plain data, because they are stored with the net. `output` holds
+    arrays with no rows that are shaped like the model's output, for the subclasses whose output may
+    be more than a table.
+    """
+
     output: Any = None
 
     def shapes(self) -> dict[str, Any]:
-        """Return what a build function may ask for."""
+        """Return the sizes that a build function may ask for, such as `n_outputs`."""
         raise NotImplementedError
 
-    def bind(self, model: Any, x: Any, y_pred: Any) -> None:
-        """Take note of a new model's output on `x`, or refuse it."""
+    def bind(self, model: keras.Model, x: NestedTensors, y_pred: NestedTensors) -> None:
+        """Record what a new model returns for `x`, and raise if that cannot match the targets."""
         raise NotImplementedError
 
-    def default_loss(self, dtype: str) -> Any:
+    def default_loss(self, dtype: str) -> keras.Loss | None:
+        """Return the loss to use when the user has set none, if there is one."""
         return None
 
-    def adapt(self, criterion: Any) -> None:
-        """Prepare to serve a criterion, or refuse it."""
+    def adapt(self, criterion: object) -> None:
+        """Choose the form of target that a criterion needs, and raise if it does not fit."""
 
-    def adapt_to_metrics(self, given: Any) -> None:
-        """Prepare to serve metrics, or refuse them."""
+    def adapt_to_metrics(self, given: object) -> None:
+        """Choose the form of target that the metrics need, and raise if they do not fit."""
 
-    def for_metrics(self, target: Any, y_pred: Any) -> tuple[Any, Any]:
+    def for_metrics(self, target: torch.Tensor, y_pred: torch.Tensor) -> metrics.Arguments:
+        """Convert the arguments of the loss into the form that the metrics have in common."""
         return target, y_pred
 
-    def serving_metrics(self, model: Any, converted: bool) -> AbstractContextManager[None]:
+    def serving_metrics(self, model: keras.Model, converted: bool) -> AbstractContextManager[None]:
         """Within this block, give each compiled metric the arguments that it is defined on.
 
-        `converted` tells whether those of the caller have been through `for_metrics`.
+        `converted` tells whether the caller has already passed them through `for_metrics`.
         """
         return nullcontext()
 
     def keep_on_next_bind(self) -> None:
-        """Guess nothing anew from the next model, which is built to take a stored state."""
+        """Make the next `bind` keep what is known, as its model is about to get stored weights."""
 
-    def check(self, y: Any) -> None:
-        """Refuse targets that the model was not built for."""
+    def check(self, y: np.ndarray) -> None:
+        """Raise for targets that the model was not built for."""
 
     def encode(self, x: Any, y: Any) -> Any:
         """Return the arrays that the loss compares the output with."""
@@ -58,9 +66,11 @@ class Targets:
 
 @dataclass
 class Values(Targets):
-    """Numbers for any loss, as Keras takes them: an array, a dict by output name, or none."""
+    """Numbers for any loss, as Keras takes them: an array, a dict by output name, or none.
 
-    #: Arrays of no rows, shaped like y.
+    `like` holds arrays with no rows that are shaped like y.
+    """
+
     like: Any = None
     output: Any = None
     output_names: list[str] | None = None
@@ -70,7 +80,7 @@ class Values(Targets):
             return {}
         return {"n_outputs": map_arrays(lambda y: y.shape[-1] if y.ndim > 1 else 1, self.like)}
 
-    def bind(self, model: Any, x: Any, y_pred: Any) -> None:
+    def bind(self, model: keras.Model, x: NestedTensors, y_pred: NestedTensors) -> None:
         self.output = probe.describe(y_pred)
         self.output_names = list(getattr(model, "output_names", None) or ())
 
@@ -83,15 +93,17 @@ class Values(Targets):
             if set(names) != set(y):
                 return y
             y = [y[name] for name in names] if isinstance(self.output, list) else y[names[0]]
-        if type(y) is not type(self.output) or len(leaves(y)) != len(leaves(self.output)):
-            return y
-        if isinstance(y, dict) and y.keys() != self.output.keys():
+        is_alike = type(y) is type(self.output) and len(leaves(y)) == len(leaves(self.output))
+        if not is_alike or (isinstance(y, dict) and y.keys() != self.output.keys()):
             return y
         return map_arrays(_aligned, y, self.output)
 
 
 def _aligned(y: np.ndarray, output: np.ndarray) -> np.ndarray:
-    """Match `(n,)` and `(n, 1)`, which a loss would broadcast to `(n, n)`."""
+    """Add or drop a last axis of size 1 to match the output.
+
+    A loss would otherwise broadcast `(n,)` and `(n, 1)` to `(n, n)`.
+    """
     if output.ndim == y.ndim + 1 and output.shape[-1] == 1:
         return y[..., None]
     return y[..., 0] if y.ndim == output.ndim + 1 and y.shape[-1] == 1 else y
@@ -101,7 +113,7 @@ def _aligned(y: np.ndarray, output: np.ndarray) -> np.ndarray:
 class Regression(Values):
     """One array of numbers, which the model's output has the shape of."""
 
-    def bind(self, model: Any, x: Any, y_pred: Any) -> None:
+    def bind(self, model: keras.Model, x: NestedTensors, y_pred: NestedTensors) -> None:
         super().bind(model, x, y_pred)
         if isinstance(self.output, dict | list):
             raise ValueError(
@@ -112,23 +124,23 @@ class Regression(Values):
             self.like = self.output[:, 0] if self.output.shape[1:] == (1,) else self.output
         if self.output is not None and _aligned(self.like, self.output).shape != self.output.shape:
             raise ValueError(
-                f"The model's output has shape {_shown(self.output)}, but the target has shape "
-                f"{_shown(self.like)}. Give the last layer n_outputs units, or use KerasNet for a "
+                f"The model's output has shape {_shape(self.output)}, but the target has shape "
+                f"{_shape(self.like)}. Give the last layer n_outputs units, or use KerasNet for a "
                 "loss that compares different shapes."
             )
 
-    def default_loss(self, dtype: str) -> Any:
+    def default_loss(self, dtype: str) -> keras.Loss | None:
         return None if self.output is None else keras.losses.MeanSquaredError(dtype=dtype)
 
-    def adapt_to_metrics(self, given: Any) -> None:
+    def adapt_to_metrics(self, given: object) -> None:
         if self.output is not None and self.output.shape[1:] in ((), (1,)):
             metrics.check_for_one_target(given)
 
-    def check(self, y: Any) -> None:
+    def check(self, y: np.ndarray) -> None:
         output = self.output
         if output is not None and _aligned(y, output).shape[1:][-1:] != output.shape[1:][-1:]:
             raise ValueError(
-                f"y has shape {_shown(y)}, but the net was built for {_shown(self.like)}. Call "
+                f"y has shape {_shape(y)}, but the net was built for {_shape(self.like)}. Call "
                 "fit to start anew."
             )
 
@@ -142,15 +154,15 @@ class Regression(Values):
 
 @dataclass
 class Reconstruction(Regression):
-    """The input itself."""
+    """The target is the input itself, as for an autoencoder."""
 
-    def check(self, y: Any) -> None:
-        pass
+    def check(self, y: np.ndarray) -> None:
+        """Accept any y, since it is not used."""
 
     def encode(self, x: Any, y: Any) -> Any:
-        # A model that trains itself takes x alone, as from Keras's `fit(X)`.
+        """Return x; or None for a model with its own training step, as in Keras's `fit(X)`."""
         return None if self.output is None else super().encode(x, x.copy())
 
 
-def _shown(array: np.ndarray) -> str:
+def _shape(array: np.ndarray) -> str:
     return str(("n", *array.shape[1:])).replace("'", "")

@@ -4,10 +4,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from skorch.callbacks import Callback
+from skorch import NeuralNet
+
+from .._step import OwnCallback, Traits
+from .._training.context import running_fit
+from .._utils.types import Params, Tensors
 
 
-class EMA(Callback):
+class EMA(OwnCallback):
     """Validate and predict with a moving average of the weights; train on from the raw ones.
 
     The average starts at the weights of the first update, and moves once per update: not in the
@@ -22,29 +26,53 @@ class EMA(Callback):
     Attributes
     ----------
     average_ : list of torch.Tensor or None
+        The averaged weights, or None before the first update.
     raw_ : list of torch.Tensor or None
         The raw weights, while the module holds the average.
     """
 
-    average_: list[torch.Tensor] | None
-    raw_: list[torch.Tensor] | None
+    average_: Tensors | None
+    raw_: Tensors | None
+    # It goes first, so that other callbacks see the averaged weights.
+    _order = -1
 
     def __init__(self, decay: float = 0.999) -> None:
         self.decay = decay
 
     def initialize(self) -> "EMA":
+        """Check `decay`, and forget the average.
+
+        Returns
+        -------
+        self : EMA
+            This callback.
+        """
         if not isinstance(self.decay, float | int) or not 0 <= self.decay < 1:
             raise ValueError(f"EMA's decay must be at least 0 and below 1, got {self.decay!r}.")
         self.average_ = self.raw_ = None
         return self
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> Params:
+        """Return the state to save with the net.
+
+        Returns
+        -------
+        state : dict
+            `average_` under "average" and `raw_` under "raw". The tensors are not copied.
+        """
         return {"average": self.average_, "raw": self.raw_}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: Params) -> None:
+        """Restore the average and the raw weights.
+
+        Parameters
+        ----------
+        state : dict
+            What `state_dict` returned.
+        """
         self.average_, self.raw_ = state.get("average"), state.get("raw")
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> Params:
         state = {name: value for name, value in vars(self).items() if name != "_params_"}
         for name in ("average_", "raw_"):
             if state.get(name) is not None:
@@ -52,7 +80,18 @@ class EMA(Callback):
         return state
 
     @torch.no_grad()
-    def on_epoch_begin(self, net: Any, **kwargs: Any) -> None:
+    def on_epoch_begin(self, net: NeuralNet, **kwargs: object) -> None:
+        """Put the raw weights back into the module, so that training goes on from them.
+
+        If the module has been built anew or given other weights, the average starts again.
+
+        Parameters
+        ----------
+        net : skorch.NeuralNet
+            The net that is training.
+        **kwargs : dict
+            The hook's other arguments, which are ignored.
+        """
         params = self._params_ = [param for _, param in net.get_all_learnable_params()]
         if self.average_ is None:
             return
@@ -68,26 +107,72 @@ class EMA(Callback):
             self.average_ = None
         self.raw_ = None
 
-    def on_batch_begin(self, net: Any, training: bool = True, **kwargs: Any) -> None:
+    def on_batch_begin(self, net: NeuralNet, training: bool = True, **kwargs: object) -> None:
+        """Put the average into the module before a validation batch.
+
+        Parameters
+        ----------
+        net : skorch.NeuralNet
+            The net that is training.
+        training : bool, default=True
+            Whether the batch is for training, as opposed to validation.
+        **kwargs : dict
+            The hook's other arguments, which are ignored.
+        """
         if not training:
             self._use_average(net)
 
     @torch.no_grad()
-    def on_batch_end(self, net: Any, training: bool = True, **kwargs: Any) -> None:
-        if not (training and net._runtime.updated):
+    def on_batch_end(self, net: NeuralNet, training: bool = True, **kwargs: object) -> None:
+        """Move the average towards the weights, if this batch has updated them.
+
+        Parameters
+        ----------
+        net : skorch.NeuralNet
+            The net that is training.
+        training : bool, default=True
+            Whether the batch is for training, as opposed to validation.
+        **kwargs : dict
+            The hook's other arguments, which are ignored.
+        """
+        if not training or ((fit := running_fit(net)) and not fit.progress.updated):
             return
         if self.average_ is None:
             self.average_ = [param.detach().clone() for param in self._params_]
         for average, param in zip(self.average_, self._params_, strict=True):
             average.lerp_(param, 1 - self.decay)
 
-    def on_epoch_end(self, net: Any, **kwargs: Any) -> None:
+    def on_epoch_end(self, net: NeuralNet, **kwargs: object) -> None:
+        """Put the average into the module, if validation has not already done so.
+
+        Parameters
+        ----------
+        net : skorch.NeuralNet
+            The net that is training.
+        **kwargs : dict
+            The hook's other arguments, which are ignored.
+        """
         self._use_average(net)
 
-    def on_train_end(self, net: Any, **kwargs: Any) -> None:
+    def on_train_end(self, net: NeuralNet, **kwargs: object) -> None:
+        """Leave the average in the module, so that the fitted net predicts with it.
+
+        Parameters
+        ----------
+        net : skorch.NeuralNet
+            The net that is training.
+        **kwargs : dict
+            The hook's other arguments, which are ignored.
+        """
         self._use_average(net)
 
-    def _follow(self, params: list[torch.Tensor], converters: list[Callable[[Any], Any]]) -> None:
+    def _traits(self, assumed: Traits) -> Traits:
+        return assumed.harmless()
+
+    def _after_fit(self, net: NeuralNet) -> None:
+        self._use_average(net)
+
+    def _follow(self, params: Tensors, converters: list[Callable[[Any], Any]]) -> None:
         """Keep the copies in the form of the weights, when those are sharded or gathered."""
         self._params_ = params
         for copies in (self.average_, self.raw_):
@@ -95,13 +180,13 @@ class EMA(Callback):
                 copies[index] = convert(copies[index])  # type: ignore[index]
 
     @torch.no_grad()
-    def _use_average(self, net: Any) -> None:
+    def _use_average(self, net: NeuralNet) -> None:
         if self.average_ is not None and self.raw_ is None:
             params = [param for _, param in net.get_all_learnable_params()]
             self.raw_ = [param.detach().clone() for param in params]
             _assign(params, self.average_)
 
 
-def _assign(params: list[torch.Tensor], values: list[torch.Tensor]) -> None:
+def _assign(params: Tensors, values: Tensors) -> None:
     for param, value in zip(params, values, strict=True):
         param.copy_(value)

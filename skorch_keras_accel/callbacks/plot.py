@@ -4,7 +4,6 @@ import base64
 import importlib.util
 import io
 import math
-import os
 import sys
 import time
 import uuid
@@ -12,17 +11,18 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from skorch.callbacks import Callback
+from skorch import NeuralNet
 
-from .._history import figures
-from .._state.files import replacing
+from .._step import OwnCallback, Traits
+from .._utils.files import PathLike, replacing
+from .._utils.history import figures
 
 DEFAULT_FILE = "live_plot.png"
 FORMATS = (".png", ".svg", ".pdf")
 PANELS_PER_ROW = 3
 
 
-class LivePlot(Callback):
+class LivePlot(OwnCallback):
     """Draw the loss and the metrics of each epoch: under the cell in a notebook, else to a file.
 
     The training and the validation curve of a metric share a panel. It needs matplotlib.
@@ -38,17 +38,24 @@ class LivePlot(Callback):
         The fewest seconds between two drawings. The end of a fit is always drawn.
     """
 
+    # It goes last, so that it sees every score.
+    _order = 1
+
     def __init__(
-        self,
-        keys: Sequence[str] | None = None,
-        path: str | os.PathLike[str] | None = None,
-        interval: float = 1.0,
+        self, keys: Sequence[str] | None = None, path: PathLike | None = None, interval: float = 1.0
     ) -> None:
         self.keys = keys
         self.path = path
         self.interval = interval
 
     def initialize(self) -> Self:
+        """Check the parameters, and that matplotlib is installed.
+
+        Returns
+        -------
+        self : LivePlot
+            This callback.
+        """
         if importlib.util.find_spec("matplotlib") is None:
             raise ImportError("LivePlot needs matplotlib. Install it with pip install matplotlib.")
         if self.keys is not None and not (isinstance(self.keys, list | tuple) and self.keys):
@@ -60,25 +67,68 @@ class LivePlot(Callback):
         return self
 
     def state_dict(self) -> dict[str, Any]:
-        return {}  # A resumed fit has a cell of its own to draw in.
+        """Return the state to save with the net.
+
+        Returns
+        -------
+        state : dict
+            An empty dict, because a resumed fit has a cell of its own to draw in.
+        """
+        return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        pass
+        """Do nothing, because the plot is drawn from the net's history alone.
 
-    def on_train_begin(self, net: Any, **kwargs: Any) -> None:
+        Parameters
+        ----------
+        state : dict
+            What `state_dict` returned.
+        """
+
+    def on_train_begin(self, net: NeuralNet, **kwargs: object) -> None:
+        """Reserve the plot's place in a notebook, and create the folder of its file.
+
+        Parameters
+        ----------
+        net : skorch.NeuralNet
+            The net that is training.
+        **kwargs : dict
+            The hook's other arguments, which are ignored.
+        """
         self._display_id_, self._due_ = uuid.uuid4().hex, -math.inf
         if _in_notebook():  # Takes its place now, so as not to come between the lines of the log.
             _show({"text/plain": ""}, self._display_id_, update=False)
         if (path := self._file()) is not None:
             path.parent.mkdir(parents=True, exist_ok=True)
 
-    def on_epoch_end(self, net: Any, **kwargs: Any) -> None:
+    def on_epoch_end(self, net: NeuralNet, **kwargs: object) -> None:
+        """Draw the curves, unless the last drawing is less than `interval` seconds old.
+
+        Parameters
+        ----------
+        net : skorch.NeuralNet
+            The net that is training.
+        **kwargs : dict
+            The hook's other arguments, which are ignored.
+        """
         if time.monotonic() >= self._due_:
             self._draw(net.history)
             self._due_ = time.monotonic() + self.interval
 
-    def on_train_end(self, net: Any, **kwargs: Any) -> None:
+    def on_train_end(self, net: NeuralNet, **kwargs: object) -> None:
+        """Draw the final curves.
+
+        Parameters
+        ----------
+        net : skorch.NeuralNet
+            The net that is training.
+        **kwargs : dict
+            The hook's other arguments, which are ignored.
+        """
         self._draw(net.history)
+
+    def _traits(self, assumed: Traits) -> Traits:
+        return assumed.harmless(only_logs=True, stays_with_caller=True, affects_result=False)
 
     def _file(self) -> Path | None:
         return None if self.path is None and _in_notebook() else Path(self.path or DEFAULT_FILE)

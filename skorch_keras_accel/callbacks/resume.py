@@ -2,15 +2,20 @@
 
 import os
 import warnings
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
+from skorch import NeuralNet
 from skorch.callbacks import Callback
 
-from .._state.files import read_state
-from .._state.fingerprint import fingerprint
-from .plot import LivePlot
+from .._step import OwnCallback, Traits
+from .._storage.files import read_state
+from .._storage.fingerprint import fingerprint
+from .._training.context import FitContext, running_fit
+from .._utils.types import Params
 
 #: Parameters that do not change what a fit computes, or that the key holds in another form.
 NOT_IN_KEY = {
@@ -19,7 +24,7 @@ NOT_IN_KEY = {
 }
 
 
-class ResumeCheckpoint(Callback):
+class ResumeCheckpoint(OwnCallback):
     """Save the training state after each epoch, and go on from it when the same fit runs again.
 
     The fit then ends as an unbroken one would have, after `max_epochs` epochs in all. Each file
@@ -38,24 +43,38 @@ class ResumeCheckpoint(Callback):
         The file of the latest fit.
     """
 
+    # It goes last, so that it saves what the other callbacks have done in the epoch.
+    _order = 1
+
     def __init__(self, dirname: str | os.PathLike[str]) -> None:
         self.dirname = dirname
 
-    def on_train_begin(self, net: Any, **kwargs: Any) -> None:
-        runtime, group = net._runtime, net._runtime.group
+    def on_train_begin(self, net: NeuralNet, **kwargs: object) -> None:
+        """Load the checkpoint of this fit, if an earlier run has left one.
+
+        Parameters
+        ----------
+        net : skorch.NeuralNet
+            The net that is being fitted.
+        **kwargs
+            The hook's other arguments, which are not used.
+        """
+        fit = _fit_of(net)
         # The first process speaks for all, so other machines need not see its files.
-        is_first = group is None or group.rank == 0
-        keys: Any = (_settings_key(net), _start_key(net)) if is_first else None
-        settings, start = keys if group is None else group.first("a checkpoint's name", keys)
-        self.path_ = Path(self.dirname) / f"{settings}-{start}-{runtime.epochs}.safetensors"
-        if _writes(net):
+        is_first, from_first = fit.hooks.is_first, fit.strategy.from_first
+        keys = (_settings_key(fit), _start_key(fit)) if is_first else ("", "")
+        settings, start = from_first("a checkpoint's name", keys)
+        self.path_ = Path(self.dirname) / f"{settings}-{start}-{fit.progress.epochs}.safetensors"
+        if fit.hooks.writes:
             self._prepare_directory()
-        state = self._earlier_state(net, settings, start) if is_first else None
-        state = state if group is None else group.first("a checkpoint", state)
-        if state is not None:
+        state = self._earlier_state(fit, settings, start) if is_first else None
+        if (state := from_first("a checkpoint", state)) is not None:
             before = len(net.history)
             net.load_state_dict(state)
-            runtime.resumed_epochs = len(net.history) - before
+            fit.progress.resumed_epochs = len(net.history) - before
+
+    def _traits(self, assumed: Traits) -> Traits:
+        return replace(assumed, affects_result=False)
 
     def _prepare_directory(self) -> None:
         directory = self.path_.parent
@@ -63,13 +82,11 @@ class ResumeCheckpoint(Callback):
         for leftover in directory.glob(f"{self.path_.name}.*.tmp"):
             leftover.unlink(missing_ok=True)
 
-    def _earlier_state(self, net: Any, settings: str, start: str) -> dict[str, Any] | None:
-        directory, runtime = self.path_.parent, net._runtime
-        runs = {
-            int(p.stem.rpartition("-")[2]): p
-            for p in directory.glob(f"{settings}-{start}-*.safetensors")
-        }
-        if usable := [epochs for epochs in runs if epochs <= runtime.epochs]:
+    def _earlier_state(self, fit: FitContext, settings: str, start: str) -> Params | None:
+        directory, net = self.path_.parent, fit.net
+        files = directory.glob(f"{settings}-{start}-*.safetensors")
+        runs = {int(file.stem.rpartition("-")[2]): file for file in files}
+        if usable := [epochs for epochs in runs if epochs <= fit.progress.epochs]:
             return read_state(runs[max(usable)])
         if not runs and not net.history and any(directory.glob(f"{settings}-*.safetensors")):
             warnings.warn(
@@ -80,73 +97,75 @@ class ResumeCheckpoint(Callback):
             )
         return None
 
-    def on_epoch_end(self, net: Any, **kwargs: Any) -> None:
+    def on_epoch_end(self, net: NeuralNet, **kwargs: object) -> None:
+        """Replace the checkpoint by the net's current state.
+
+        Parameters
+        ----------
+        net : skorch.NeuralNet
+            The net that is being fitted.
+        **kwargs
+            The hook's other arguments, which are not used.
+        """
         # An epoch that ends the fit is run again on resuming, and so ends it again.
-        if _writes(net) and not getattr(net.module_, "stop_training", False):
+        if (fit := _fit_of(net)).hooks.writes and not fit.adapter.wants_stop():
             net.save_state(self.path_)
 
 
-def _writes(net: Any) -> bool:
-    return net._runtime.group is None or net._runtime.group.writes
+def _fit_of(net: NeuralNet) -> FitContext:
+    if (fit := running_fit(net)) is None:
+        raise ValueError("ResumeCheckpoint works only in the fit of a net with AccelerateMixin.")
+    return fit
 
 
-def _settings_key(net: Any) -> str:
-    runtime = net._runtime
-    params = {
-        name: value
-        for name, value in net.get_params(deep=False).items()
-        if name not in NOT_IN_KEY and not name.startswith("callbacks")
-    }
+def _settings_key(fit: FitContext) -> str:
+    """Hash all that decides the result of a fit. The nesting is part of stored file names."""
+    net, simplify = fit.net, _simplifier(fit)
+    given = net.get_params(deep=False).items()
+    params = {k: v for k, v in given if k not in NOT_IN_KEY and not k.startswith("callbacks")}
     if isinstance(net.module, torch.nn.Module):
         params["module"] = type(net.module)  # The start key has the rest.
-    seed = None if net.random_state is None else net._seed()
-    resolved = [runtime.precision, runtime.accumulation, net._scaler_settings(runtime.precision)]
+    seed = None if net.random_state is None else fit.settings.seed()
+    resolved = [fit.precision.name, fit.setup.accumulation, fit.settings.initial_scaler()]
     callbacks = [
         [type(getattr(callback, "callback", callback)), callback.get_params(deep=False)]
-        for _, callback in net.callbacks_
-        if not _only_watches(callback)
+        for callback in fit.hooks.having("affects_result").values()
     ]
     # The lists and objects that a callback's code names tend to be its logs.
-    hashed = fingerprint(callbacks, _simplifier(net), follow_mutable=False)
+    hashed = fingerprint(callbacks, simplify, follow_mutable=False)
     try:
-        return fingerprint(
-            [type(net), params, seed, resolved, hashed, runtime.data], _simplifier(net)
-        )
+        return fingerprint([type(net), params, seed, resolved, hashed, fit.data], simplify)
     except TypeError as error:
-        name = next((k for k, v in params.items() if not _is_hashable(v, net)), "the data")
+        name = next((k for k, v in params.items() if not _is_hashable(v, simplify)), "the data")
         raise TypeError(
             f"ResumeCheckpoint cannot tell this fit from others: in {name}, {error}. Replace it "
             "with plain data, or remove the callback."
         ) from error
 
 
-def _is_hashable(value: Any, net: Any) -> bool:
+def _is_hashable(value: object, simplify: Callable[[object], object]) -> bool:
     try:
-        fingerprint(value, _simplifier(net))
+        fingerprint(value, simplify)
     except TypeError:
         return False
     return True
 
 
-def _start_key(net: Any) -> str:
+def _start_key(fit: FitContext) -> str:
     """Hash where the fit starts from, if the settings do not say."""
+    net = fit.net
     start: list[Any] = [net.module] if isinstance(net.module, torch.nn.Module) else []
     if net.history:
         start = [len(net.history), net.state_dict()["parts"]]
-    return fingerprint(start, _simplifier(net))[:12]
+    return fingerprint(start, _simplifier(fit))[:12]
 
 
-def _only_watches(callback: Any) -> bool:
-    is_logger = type(callback).__module__ == "skorch.callbacks.logging"
-    return is_logger or isinstance(callback, LivePlot | ResumeCheckpoint)
-
-
-def _simplifier(net: Any) -> Any:
-    def simplify(value: Any) -> Any:
-        if value is net:
+def _simplifier(fit: FitContext) -> Callable[[object], object]:
+    def simplify(value: object) -> object:
+        if value is fit.net:
             return ()
         if isinstance(value, Callback):  # As the owner of a bound method: less what it has learnt.
             return [type(value), value.get_params(deep=False)]
-        return net._hashable(value)
+        return fit.adapter.hashable(value)
 
     return simplify

@@ -1,0 +1,80 @@
+"""`Engine`: the interface, and the engine of a torch module."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from skorch.dataset import unpack_data
+
+from .._step import FitSetup, ModelAdapter
+from .._utils.types import Params, Step
+
+#: Takes the losses of some training batches, and the number of rows that each has.
+RecordLosses = Callable[[list[float], int], None]
+
+
+class Engine:
+    """How the steps of one fit are computed. A new engine gets a line in `select.py`."""
+
+    #: Whether the loop calls `whole_step` instead of the net's step methods.
+    makes_whole_steps = False
+
+    @property
+    def outcome(self) -> tuple[str, str | None]:
+        """What the net reports as `engine_` and `engine_reason_`."""
+        return "eager", None
+
+    def train_step(self, batch: Any, options: Params) -> Step:
+        """Compute the loss of one batch, and add its gradient to the parameters' `.grad`."""
+        raise NotImplementedError
+
+    def eval_step(self, batch: Any, options: Params) -> Step:
+        """Compute the loss of one validation batch, for a net that does not leave it to skorch."""
+        raise NotImplementedError
+
+    def whole_step(self, batch: Any, training: bool) -> Step:
+        """Make a whole step, which in training includes the update."""
+        raise NotImplementedError
+
+    def train_chunks(self, batches: Iterable[Any], record: RecordLosses) -> Iterable[Any]:
+        """Train on many batches at once where that is possible, and yield the others in between."""
+        return batches
+
+    def begin_pass(self) -> None:
+        """Called before the training batches of an epoch, and before its validation batches."""
+
+    def before_batch(self) -> None:
+        """Called after `on_batch_begin`, in which a callback may have changed the model."""
+
+    def after_step(self, batch: Any, step: Step) -> None:
+        """Called with each step's result, whoever has computed it. This may happen twice."""
+
+    def metrics(self) -> Params:
+        """Return the metrics of the current pass so far."""
+        return {}
+
+    def forget_weights(self) -> None:
+        """Hold on to no weights until the next pass, since they may be replaced."""
+
+
+class Engines(NamedTuple):
+    """The engines of a fit's training and validation passes. They are usually the same."""
+
+    train: Engine
+    valid: Engine
+
+
+class TorchEngine(Engine):
+    """skorch's training step, under autocast and with the batch's share of the window."""
+
+    def __init__(self, setup: FitSetup[ModelAdapter]) -> None:
+        self.setup = setup
+
+    def train_step(self, batch: Any, options: Params) -> Step:
+        net, precision, window = self.setup.net, self.setup.precision, self.setup.progress.window
+        self.setup.adapter.set_training(True)
+        Xi, yi = unpack_data(batch)
+        with precision.autocast():
+            y_pred = net.infer(Xi, **options)
+            loss = net.get_loss(y_pred, yi, X=Xi, training=True)
+        precision.backward(loss if window is None else loss * window.share)
+        return {"loss": loss, "y_pred": y_pred}

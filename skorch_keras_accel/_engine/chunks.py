@@ -1,0 +1,153 @@
+"""When no callback acts between batches, many steps run in one tight loop, or in a stack."""
+
+import math
+from collections.abc import Iterable
+
+import keras
+import torch
+from skorch.history import History
+
+from .._data import Batch, Loader
+from .._keras.object_graph import is_library
+from .._keras.optimizer import KerasOptimizer
+from .._model.adapter import KerasAdapter
+from .._step import BATCH_HOOKS, MOST_BYTES, FitSetup, Savepoint, needs_closure
+from .._utils.seeding import set_torch_state, torch_state
+from .._utils.types import Tensors
+from .base import RecordLosses
+from .stacking.schedule import Fit
+from .stacking.stack import Member
+from .tracing.chunk import Chunk
+from .tracing.graph import Replay
+
+#: The net's methods that a chunk does not call.
+LOOP_METHODS = (*BATCH_HOOKS, "notify", "get_train_step_accumulator", "_step_optimizer")
+#: Copying and checking this much state takes about as long as a chunk saves on each step.
+BYTES_PER_STEP = 2**19
+
+
+class ChunkTrainer:
+    """Trains the chunks of one fit: with those of other nets inside `vectorized`, else alone."""
+
+    def __init__(self, setup: FitSetup[KerasAdapter], is_shared: bool) -> None:
+        self.setup, self.adapter, self.is_shared = setup, setup.adapter, is_shared
+        self._was_stacked = False
+        self._unstacked_because = "it had too few steps"
+
+    def outcome(self) -> tuple[str, str | None]:
+        if self._was_stacked:
+            return "stacked", None
+        return "traced", None if Fit.current() is None else self._unstacked_because
+
+    def can_take(self, batches: Iterable[Batch]) -> bool:
+        """Tell whether nothing has to happen between two of these training batches."""
+        if reason := self._between_batches(batches):
+            self._unstacked_because = reason
+        return not reason
+
+    def _between_batches(self, batches: Iterable[Batch]) -> str | None:
+        setup, net, (optimizer, *others) = self.setup, self.setup.net, self.adapter.optimizers()
+        for name in setup.hooks.having("acts_per_batch"):
+            return f"the callback {name} acts on every batch"
+        for name in self.adapter.overridden(LOOP_METHODS):
+            return f"{type(net).__name__} overrides {name}"
+        if type(batches) is not Loader or batches.batch_size is None:
+            return "its batches come from a dataset or a custom iterator"
+        if setup.accumulation > 1 or setup.precision.scaler is not None:
+            return "it uses gradient accumulation or a GradScaler"
+        if self.is_shared:
+            return "it trains on several processes"
+        if others or not is_library(optimizer) or needs_closure(optimizer):
+            return "its optimizer may need a closure"
+        if type(net.history) is not History:
+            return f"its history is a {type(net.history).__name__}"
+        return "a callback has stopped it" if setup.progress.stopping else None
+
+    def make(self, replay: Replay, data: Tensors, params: Tensors, has_user_code: bool) -> Chunk:
+        """Return a chunk that replays a step on `data`, and applies its gradients to `params`."""
+        optimizer = self.setup.net.optimizer_
+        fused = optimizer.fused(params) if isinstance(optimizer, KerasOptimizer) else None
+
+        def update(gradients: Tensors) -> None:
+            if fused is not None:
+                with torch.no_grad():
+                    return fused(gradients)
+            for param, gradient in zip(params, gradients, strict=True):
+                param.grad = gradient
+            with keras.device(str(self.setup.device)):  # A stack calls from outside the fit.
+                self.adapter.step_optimizers(None)
+            self.adapter.zero_grad()
+
+        bare = fused if fused is not None and fused.is_bare() else None
+        # A bare update counts its steps afterwards, and in a stack it works on copies of its state.
+        # So it will not do for a step that reads the optimizer's variables.
+        if bare is not None and has_user_code:
+            state = {each.value.data_ptr() for each in optimizer.optimizer.variables}
+            bare = bare if state.isdisjoint(each.data_ptr() for each in replay.variables) else None
+        wants_outputs = bool(self.setup.hooks.having("collects_outputs"))
+        return Chunk(replay, data, params, update, bare, [] if wants_outputs else None)
+
+    def train(
+        self, chunks: list[Chunk], batches: Iterable[Batch], epoch_length: int, record: RecordLosses
+    ) -> bool:
+        """Train without checking each step. Return False, with nothing changed, if that fails.
+
+        The batches then go through the ordinary steps, which stop at the very one that is to blame.
+        """
+        fit, device = Fit.current(), self.setup.device
+        member = None if fit is None else self._member(chunks)
+        tensors = self.adapter.trained_tensors()
+        tensors.update((id(each), each) for chunk in chunks for each in chunk.written())
+        budget = min(MOST_BYTES, BYTES_PER_STEP * sum(chunk.left for chunk in chunks))
+        if member is None and sum(each.nbytes for each in tensors.values()) > budget:
+            return False
+        saved = Savepoint(lambda: tensors, self.adapter.optimizers())
+        random_state = torch_state(device)
+        error: BaseException | None = None
+        try:
+            if fit is not None and member is not None:
+                self._offer(member, chunks[0], fit, epoch_length)
+            for chunk in chunks:
+                chunk.finish()
+        except BaseException as caught:
+            error = caught
+        is_finite = math.isfinite(sum(sum(c.losses) for c in chunks)) and not saved.is_spoiled()
+        if is_finite:
+            for chunk in chunks:
+                record(chunk.losses, chunk.data[0].shape[1])
+        else:
+            saved.restore()
+            set_torch_state(random_state, device)
+            self.adapter.zero_grad()
+        # An error that follows from values which are not finite would only hide its cause.
+        if error is not None and (is_finite or not isinstance(error, Exception)):
+            raise error
+        if is_finite and chunks[0].outputs is not None:
+            self._show_outputs(chunks, batches)
+        return is_finite
+
+    def _member(self, chunks: list[Chunk]) -> Member | None:
+        """Return the chunks as a candidate for a stack, or None if they are better off alone."""
+        member, writers = Member(chunks, self.setup.device), self.setup.hooks.having("shares_files")
+        clashes = (f"the callback {name} would share its files with other fits" for name in writers)
+        if reason := next(clashes, None) or member.obstacle():
+            self._unstacked_because = reason
+            return None
+        return member
+
+    def _offer(self, member: Member, first: Chunk, fit: Fit, epoch_length: int) -> None:
+        """Wait for the other fits of a search, and train with those that are like this one."""
+        data_bytes = epoch_length * sum(each[0].nbytes for each in first.data)
+        fit.offer(member, data_bytes + sum(each.nbytes for each in first.replay.variables))
+        set_torch_state(member.random_state, member.device)
+        self._was_stacked |= member.stacked
+        self._unstacked_because = member.reason
+        if member.error is not None:
+            raise member.error
+
+    def _show_outputs(self, chunks: list[Chunk], batches: Iterable[Batch]) -> None:
+        collectors = self.setup.hooks.having("collects_outputs").values()
+        outputs = [c.replay.program.note.pack(each) for c in chunks for each in c.outputs or ()]
+        for y_pred, batch in zip(outputs, batches, strict=False):
+            for callback in collectors:
+                callback.on_batch_end(self.setup.net, batch=batch, training=True, y_pred=y_pred)

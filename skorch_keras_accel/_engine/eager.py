@@ -1,0 +1,153 @@
+"""`EagerEngine`: runs a Keras model's Python on every batch. It is the reference for the others."""
+
+from functools import cached_property
+from typing import Any
+
+import keras
+import torch
+from accelerate.utils import convert_to_fp32
+
+from .._compat import keras as keras_compat
+from .._data import Batch
+from .._keras import losses, variables
+from .._model.adapter import KerasAdapter
+from .._step import FitSetup
+from .._utils.types import Nested, Params, Step, Tensors
+from .base import Engine
+
+
+class EagerEngine(Engine):
+    """The forward pass, loss, metrics and backward pass of a Keras net.
+
+    Attributes
+    ----------
+    reason : str or None
+        Why the fit is not traced.
+    is_vigilant : bool
+        Whether any code may change the model between two batches.
+    """
+
+    def __init__(self, setup: FitSetup[KerasAdapter], is_vigilant: bool = False) -> None:
+        self.setup, self.net, self.model = setup, setup.net, setup.adapter.model
+        self.reason: str | None = None
+        self.is_vigilant = is_vigilant
+        self.survey()
+
+    @property
+    def outcome(self) -> tuple[str, str | None]:
+        return "eager", self.reason
+
+    def survey(self) -> None:
+        """Find out what there is to train and to measure."""
+        self.variables = list(variables.learnable(self.model).values())
+        self.has_metrics = keras_compat.has_metrics(self.model)
+        self.forget_weights()
+        self.follow_freezing()
+
+    def follow_freezing(self) -> None:
+        """Catch up with callbacks. skorch's `Freezer` tells torch only, and not Keras."""
+        for variable in self.variables:
+            if variable.trainable != variable.value.requires_grad:
+                variable.trainable = variable.value.requires_grad
+        vars(self).pop("params", None)
+
+    @cached_property
+    def learnable(self) -> Tensors:
+        return self.setup.adapter.learnable()
+
+    @cached_property
+    def params(self) -> Tensors:
+        """The weights that are not frozen."""
+        return [each for each in self.learnable if each.requires_grad and self.model.trainable]
+
+    def forget_weights(self) -> None:
+        for name in ("learnable", "params"):
+            vars(self).pop(name, None)
+
+    def begin_pass(self) -> None:
+        self.survey()
+        self.reset_metrics()
+
+    def before_batch(self) -> None:
+        if self.is_vigilant:
+            self.follow_freezing()
+
+    def train_step(self, batch: Batch, options: Params) -> Step:
+        loss, y_pred = self.forward(batch, True, options)
+        if self.is_trainable(loss):
+            self.setup.precision.backward(self.objective(loss, *self.factors()))
+        return {"loss": loss.detach(), "y_pred": for_callbacks(y_pred)}
+
+    def eval_step(self, batch: Batch, options: Params) -> Step:
+        with torch.no_grad():
+            loss, y_pred = self.forward(batch, False, options)
+        return {"loss": loss, "y_pred": for_callbacks(y_pred)}
+
+    def after_step(self, batch: Batch, step: Step) -> None:
+        self._measure(batch, step.get("y_pred"))  # In case the user has written the step.
+
+    def reset_metrics(self) -> None:
+        if self.has_metrics:
+            self.model.reset_metrics()
+
+    def metrics(self) -> Params:
+        results = scalars(self.model.get_metrics_result()) if self.has_metrics else {}
+        return {name: value for name, value in results.items() if name != "loss"}
+
+    def forward(self, batch: Batch, training: bool, options: Params) -> tuple[torch.Tensor, Any]:
+        """Return the loss and the model's output, and update the metrics."""
+        self.setup.adapter.set_training(training)
+        with self.setup.precision.autocast():
+            y_pred = self.net.infer(batch[0], **options)
+            loss = self.net.get_loss(y_pred, batch.target, X=batch[0], training=training)
+        self._measure(batch, y_pred)
+        return loss, y_pred
+
+    def factors(self) -> tuple[float, ...]:
+        """Return the batch's share of its window and, if its penalties' differs, by how much.
+
+        Penalties are means over rows, even where the loss proper is a mean over unmasked positions.
+        """
+        if (window := self.setup.progress.window) is None:
+            return (1.0,)
+        extra = window.row_shares[window.position] - window.share
+        return (window.share, extra) if extra else (window.share,)
+
+    def objective(self, loss: torch.Tensor, *factors: float | torch.Tensor) -> torch.Tensor:
+        """Return what to differentiate, given none, one or both of the `factors`."""
+        objective = loss * factors[0] if factors else loss
+        return objective + losses.penalty(self.model) * factors[1] if factors[1:] else objective
+
+    def is_trainable(self, loss: torch.Tensor) -> bool:
+        if self.params and not loss.requires_grad:
+            raise ValueError(
+                "The loss has no gradient for any trainable weight. Compute it from the model's "
+                "output with differentiable Keras or torch operations, not with argmax or NumPy."
+            )
+        return bool(self.params)
+
+    def _measure(self, batch: Batch, y_pred: Any) -> None:
+        """Update the model's metrics, once per batch."""
+        if self.has_metrics and not batch.measured:
+            targets = self.setup.adapter.model_state.targets
+            with torch.no_grad(), targets.serving_metrics(self.model, converted=True):
+                target, y_pred = targets.for_metrics(batch.target, y_pred)
+                weight = keras_compat.maskable(batch.weight, y_pred)
+                self.model.compute_metrics(batch[0], target, y_pred, weight)
+            batch.measured = True
+
+
+def for_callbacks(y_pred: Nested[torch.Tensor]) -> Nested[torch.Tensor]:
+    """Detach an output and widen it to float32, since NumPy and so every scorer lacks bfloat16."""
+    return convert_to_fp32(keras.tree.map_structure(torch.Tensor.detach, y_pred))
+
+
+def scalars(logs: Params | None) -> Params:
+    """Return Keras logs as Python numbers, or lists of them for a per-class metric."""
+    flat = {}
+    for name, value in (logs or {}).items():
+        if isinstance(value, dict):
+            flat.update(scalars(value))
+        else:
+            flat[name] = keras.ops.convert_to_tensor(value).tolist()
+    return flat

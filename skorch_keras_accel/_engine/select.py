@@ -1,0 +1,120 @@
+"""The one place that chooses the engine of a Keras net."""
+
+import warnings
+from collections.abc import Iterable
+from functools import partial
+from operator import length_hint
+
+import numpy as np
+import torch
+from accelerate import Accelerator
+
+from .._compat.torch import missing_compiler
+from .._data import Batch
+from .._keras import compiling
+from .._keras.optimizer import KerasOptimizer
+from .._model.adapter import KerasAdapter
+from .._step import FitSetup, is_summed
+from .._strategy.base import Strategy
+from .._utils.overrides import overrides
+from .._utils.types import Params
+from .base import Engine, Engines
+from .chunks import LOOP_METHODS, ChunkTrainer
+from .custom_step import CustomStepEngine, check_custom_step
+from .eager import EagerEngine
+from .traced import TracedEngine
+from .tracing.tracer import Tracer
+
+#: Recording costs about as much as this many eager steps save.
+FEWEST_STEPS = 16
+#: A subclass of the net that overrides one of these may run Python that a replay would skip.
+STEP_METHODS = ("train_step", "train_step_single", "validation_step", "infer", "get_loss")
+
+
+def select_engines(
+    setup: FitSetup[KerasAdapter], strategy: Strategy, batches: Iterable[Batch], options: Params
+) -> Engines:
+    """Return the engines for a fit on some training batches. `options` go to the model's `call`."""
+    net, adapter = setup.net, setup.adapter
+    trains_itself, tests_itself = adapter.has_own("train_step"), adapter.has_own("test_step")
+    if options and (trains_itself or tests_itself):
+        raise TypeError(
+            f"The fit argument {next(iter(options))!r} cannot reach a model that has its own "
+            "train_step or test_step. Make it an attribute of the model."
+        )
+    if trains_itself:
+        check_custom_step(setup, adapter.overridden(STEP_METHODS))
+    if isinstance(net.optimizer_, KerasOptimizer):
+        net.optimizer_.fuse = net.engine != "eager"
+    is_vigilant = (
+        getattr(batches, "batch_size", None) is None  # A dataset's code runs between steps.
+        or bool(adapter.overridden(LOOP_METHODS) or setup.hooks.having("may_change_model"))
+    )
+    eager = EagerEngine(setup, is_vigilant)
+    if not eager.params:
+        warnings.warn("The model has no trainable weights.", stacklevel=2)
+
+    demand = "engine='traced'" if net.engine == "traced" else None
+    demand = "compile=True" if net.compile else demand
+    tracer = Tracer(partial(_roots, eager, options), demand, _compile_options(setup))
+    usual: Engine = TracedEngine(eager, tracer, ChunkTrainer(setup, strategy.is_shared))
+    if reason := _why_not_traced(setup, strategy) or (not demand and _too_short(setup, batches)):
+        tracer.give_up(reason)  # It raises if the user has ruled out the eager engine.
+        usual, eager.reason = eager, reason
+    if not (trains_itself or tests_itself):
+        return Engines(usual, usual)
+    custom = CustomStepEngine(setup, is_vigilant)
+    custom.reason = eager.reason
+    return Engines(custom if trains_itself else usual, custom if tests_itself else usual)
+
+
+def _why_not_traced(setup: FitSetup[KerasAdapter], strategy: Strategy) -> str | None:
+    net, model = setup.net, setup.adapter.model
+    if net.engine == "eager":
+        return "the net has engine='eager'"
+    if model.run_eagerly:
+        return "the model was compiled with run_eagerly=True"
+    if setup.adapter.has_own("train_step"):
+        return f"{type(model).__name__} overrides train_step"
+    for name in setup.adapter.overridden(STEP_METHODS):
+        return f"{type(net).__name__} overrides {name}"
+    if net.accelerator is not None and overrides(net.accelerator, "backward", Accelerator):
+        return "the accelerator overrides backward"
+    if strategy.is_sharded:
+        return "its weights are sharded"
+    if strategy.is_shared and is_summed(compiling.flat_losses(net.criterion_)):
+        return "several processes need the penalties of a summed loss apart"
+    if torch.is_autocast_enabled(setup.device.type):
+        return "fit was called inside torch.autocast"
+    return None
+
+
+def _too_short(setup: FitSetup[KerasAdapter], batches: Iterable[Batch]) -> str | None:
+    length = length_hint(batches) or FEWEST_STEPS  # A stream of batches has no length.
+    if setup.progress.epochs * length >= FEWEST_STEPS:
+        return None
+    return f"a fit of fewer than {FEWEST_STEPS} steps is over before tracing pays"
+
+
+def _compile_options(setup: FitSetup[KerasAdapter]) -> Params | None:
+    if not setup.net.compile:
+        return None
+    options = setup.net.get_params_for("compile")
+    is_default = options.get("backend", "inductor") == "inductor"
+    if is_default and (missing := missing_compiler(setup.device)):
+        warnings.warn(
+            f"compile=True needs {missing}, but torch finds none, so the traced step runs without "
+            "being compiled. Install one, or set compile=False.",
+            stacklevel=2,
+        )
+        return None
+    return options
+
+
+def _roots(eager: EagerEngine, options: Params) -> list[object]:
+    """Return the model and its loss, and what the net's own part of a step depends on."""
+    precision, targets = eager.setup.precision, eager.setup.adapter.model_state.targets
+    form = {k: v.shape if isinstance(v, np.ndarray) else v for k, v in vars(targets).items()}
+    numerics = precision.name, precision.autocast_options, precision.device
+    ours = {"targets": (type(targets), form), "precision": numerics, "weights": eager.params}
+    return [eager.model, eager.net.criterion_, options, ours]

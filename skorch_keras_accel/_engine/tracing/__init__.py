@@ -1,0 +1,1 @@
+"""Records a step once, guards the recording, and replays it."""

@@ -1,0 +1,214 @@
+"""Turns a recording into a fast function."""
+
+import copy
+import hashlib
+from collections.abc import Callable, Container, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import fx
+
+from ..._compat.torch import below_autograd, set_grad_mode
+from .recorder import Recording, aten
+
+Function = Callable[..., list[torch.Tensor]]
+
+#: Operators that return their input as it is when shape, strides and type stay the same.
+VIEWS = {aten.detach, aten.alias, aten.view, aten._unsafe_view, aten.expand, aten.slice}
+RESHAPES = {aten.view.default, aten._unsafe_view.default}
+#: Operators whose function in `torch` takes the same arguments, at half the cost of a call.
+FUNCTIONS = {
+    *("add", "sub", "mul", "div", "neg", "pow", "sqrt", "rsqrt", "exp", "log", "clamp"),
+    *("eq", "ne", "ge", "gt", "le", "lt", "where", "sum", "mean", "relu", "sigmoid", "tanh"),
+    *("_softmax", "_log_softmax", "_softmax_backward_data", "_log_softmax_backward_data"),
+    *("mm", "bmm", "addmm", "t", "transpose", "permute", "unsqueeze", "select", "cat", "stack"),
+    *("gather", "scatter_add", "squeeze", "var", "clone", "empty_like"),
+}
+#: The same for methods of a tensor.
+METHODS = {"add_", "sub_", "mul_", "div_", "rsqrt_", "copy_", "bernoulli_", "expand"}
+#: Operators known to give other results without grad mode, which is off in compiled code.
+NEEDS_GRAD_MODE = {aten.mkldnn_rnn_layer.default}
+
+
+@dataclass(eq=False)
+class Program:
+    """A step as a function of `(*inputs, *variables, *constants)`.
+
+    Variables are arguments, so models of the same architecture can share one program.
+
+    Attributes
+    ----------
+    written
+        For each variable, whether the step changes it, as it does batch-norm statistics.
+    note
+        Plain data that the recorded step returned to describe its outputs.
+    """
+
+    graph: fx.Graph
+    function: Function
+    constants: list[torch.Tensor]
+    written: list[bool]
+    note: Any
+    compile_options: dict[str, Any] | None
+
+
+@dataclass(eq=False)
+class Replay:
+    """A program bound to the variables of one model."""
+
+    program: Program
+    variables: list[torch.Tensor]
+
+    def __call__(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
+        program = self.program
+        no_autograd: Any = below_autograd if program.compile_options is None else torch.no_grad
+        with no_autograd():  # The backward pass is part of the graph.
+            return program.function(*inputs, *self.variables, *program.constants)
+
+
+def signature_of(recording: Recording, positions: Mapping[int, int]) -> bytes:
+    """Hash the operators and literals of a step, and its variables by their positions."""
+    digest = hashlib.blake2b()
+    for node in recording.graph.nodes:
+        call = node.target, node.args, node.kwargs, node.meta.get("grad_mode")
+        digest.update(repr(call).encode())
+    for node, tensor in recording.captured.items():
+        if node in recording.constants:
+            digest.update(repr((tensor.shape, tensor.dtype)).encode())
+            digest.update(tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().tobytes())
+        else:
+            digest.update(f"variable {positions[id(tensor)]};".encode())
+    return digest.digest()
+
+
+def assemble(recording: Recording, note: object, compile_options: dict[str, Any] | None) -> Replay:
+    """Simplify a recording and turn it into a function of the step's inputs.
+
+    The recording's graph is changed in place, so the recording cannot be used again.
+    """
+    graph, captured = recording.graph, dict(recording.captured)
+    _fold_constants(recording, captured)
+    _remove_aliases(graph)
+    prune(graph, captured)
+    _merge_sums_with_views(graph)
+
+    arguments = graph.find_nodes(op="placeholder")
+    inputs = [node for node in arguments if node not in captured]
+    variables = [node for node in arguments if node in captured and node.meta["memory"].external]
+    constants = [node for node in arguments if node in captured and node not in variables]
+    start = next(node for node in graph.nodes if node.op != "placeholder")
+    for node in (*inputs, *variables, *constants):
+        node.target = node.name
+        start.prepend(node)
+    function = as_function(graph, compile_options)
+    values = [captured[node] for node in constants]
+    written = [node.meta["memory"].written for node in variables]
+    program = Program(graph, function, values, written, note, compile_options)
+    return Replay(program, [captured[node] for node in variables])
+
+
+def prune(graph: fx.Graph, optional: Container[fx.Node]) -> None:
+    """Remove the operators, and the optional arguments, that nothing depends on."""
+    for node in reversed(graph.nodes):
+        removable = node.op == "call_function" or node in optional
+        if removable and not node.users and not node.meta.get("has_effect"):
+            graph.erase_node(node)
+
+
+def as_function(graph: fx.Graph, compile_options: dict[str, Any] | None = None) -> Function:
+    """Generate a Python function from a graph, without changing the graph."""
+    copied = copy.deepcopy(graph)  # The copies of the nodes share the objects in their `meta`.
+    if compile_options is None:
+        _call_directly(copied)
+        _follow_grad_mode(copied)
+        return partial(_keeping_grad_mode, fx.GraphModule(torch.nn.Module(), copied).forward)
+    for node in copied.nodes:
+        if node.target in NEEDS_GRAD_MODE and node.meta["grad_mode"]:
+            node.target, node.args = _in_grad_mode, (node.target, *node.args)
+    function = fx.GraphModule(torch.nn.Module(), copied).forward
+    return torch.compile(function, **{"dynamic": False, **compile_options})
+
+
+def _follow_grad_mode(graph: fx.Graph) -> None:
+    """Run each operator in the grad mode that it was recorded in, because some kernels read it."""
+    current = None
+    for node in graph.nodes:
+        if node.op != "placeholder" and (mode := node.meta.get("grad_mode", current)) != current:
+            with graph.inserting_before(node):
+                graph.call_function(set_grad_mode, (current := mode,))
+
+
+def _keeping_grad_mode(function: Function, *args: torch.Tensor) -> list[torch.Tensor]:
+    """Call a function that switches the grad mode, and restore the caller's mode afterwards."""
+    before = torch.is_grad_enabled()
+    try:
+        return function(*args)
+    finally:
+        set_grad_mode(before)
+
+
+@torch.compiler.disable
+def _in_grad_mode(op: Callable[..., object], *args: object) -> object:
+    with torch.enable_grad(), below_autograd():
+        return op(*args)
+
+
+def _fold_constants(recording: Recording, captured: dict[fx.Node, torch.Tensor]) -> None:
+    """Replace results that are the same on every step by constants.
+
+    A result that is later changed in place, or returned to the caller, must still be computed anew.
+    """
+    for node, value in recording.constants.items():
+        memory = node.meta["memory"]
+        if node.op == "call_function" and not (memory.written or memory.returned):
+            constant = recording.graph.placeholder("constant")
+            constant.meta, captured[constant] = node.meta, value.detach()
+            node.replace_all_uses_with(constant)
+
+
+def _call_directly(graph: fx.Graph) -> None:
+    """Replace ATen operators by the equivalent functions and methods, which are faster to call."""
+    for node in graph.nodes:
+        is_aten = getattr(node.target, "namespace", None) == "aten"
+        name = node.target.overloadpacket.__name__ if is_aten else ""
+        # With a number in first place, as in `1 / x`, the function would find no overload.
+        if name in FUNCTIONS and isinstance(node.args[0], fx.Node | list):
+            node.target = getattr(torch, name)
+        elif name in METHODS:
+            node.op, node.target = "call_method", name
+        elif name == "_to_copy" and node.kwargs.keys() <= {"dtype", "device", "layout"}:
+            place = {key: value for key, value in node.kwargs.items() if key != "layout"}
+            node.op, node.target, node.kwargs = "call_method", "to", {**place, "copy": True}
+        elif node.target in RESHAPES:
+            node.op, node.target = "call_method", "view"
+
+
+def _merge_sums_with_views(graph: fx.Graph) -> None:
+    """Turn `sum(keepdim=True)` and a view that drops those axes into one sum.
+
+    The gradient of every bias has this pattern.
+    """
+    for node in graph.find_nodes(op="call_function", target=aten.sum.dim_IntList):
+        view, shape = next(iter(node.users)), node.meta["layout"].shape
+        if len(node.users) == 1 and view.target in RESHAPES and node.args[2:] == (True,):
+            axes = list(node.args[1] or ())
+            leading = axes and axes == list(range(len(axes)))
+            if leading and view.meta["layout"].shape == shape[len(axes) :]:
+                node.update_arg(2, False)
+                node.meta = view.meta
+                view.replace_all_uses_with(node)
+                graph.erase_node(view)
+
+
+def _remove_aliases(graph: fx.Graph) -> None:
+    """Skip the views that change nothing, and collapse each chain of reshapes into one."""
+    for node in graph.nodes:
+        packet = getattr(node.target, "overloadpacket", None)
+        if packet in VIEWS and not node.meta["memory"].written:
+            source = node.args[0]
+            while node.target in RESHAPES and source.target in RESHAPES:
+                node.update_arg(0, source := source.args[0])
+            if node.meta["layout"] == source.meta["layout"]:
+                node.replace_all_uses_with(source)

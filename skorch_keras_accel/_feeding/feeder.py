@@ -1,0 +1,196 @@
+"""From any dataset to batches: `Reader` reads its rows as arrays, and `Feeder` converts those."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from sklearn.utils import assert_all_finite
+from skorch import NeuralNet
+from torch.utils.data import DataLoader, IterableDataset
+
+from .._data import (
+    Batch,
+    Batched,
+    Block,
+    Loader,
+    Rows,
+    arrays,
+    datasets,
+    leaves,
+    loading,
+    map_arrays,
+    to_tensor,
+)
+from .._keras import losses, probe
+from .._targets import Targets
+from .._utils.checks import check_count
+from .._utils.seeding import without_draw
+from .._utils.types import AnyDataset, Arrays, Params
+from .inputs import InputSpec
+
+#: The options of `iterator_train` and `iterator_valid` that whole-batch loading covers.
+FAST_OPTIONS = {"iterator", "batch_size", "shuffle", "drop_last"}
+TARGETS, WEIGHTS = 1, 2
+
+
+class Reader:
+    """Wherever a method takes `training`, None reads all rows in order, as for a prediction."""
+
+    def __init__(self, net: NeuralNet, in_group: bool) -> None:
+        self.net, self.in_group = net, in_group
+
+    def first_block(self, dataset: AnyDataset) -> Block:
+        if isinstance(dataset, Rows):
+            return dataset.block(np.arange(1))
+        for block in self._blocks(dataset, None)():
+            return block
+        raise ValueError("The dataset has no rows.")
+
+    def has_own_targets(self, dataset: AnyDataset, y: object, weight: object, suffix: str) -> bool:
+        """Tell whether a dataset gives targets. Refuse any that are passed beside it."""
+        if weight is not None:
+            raise ValueError(
+                f"sample_weight{suffix} cannot be matched to the rows of a dataset. Let the "
+                "dataset give (x, y, sample_weight)."
+            )
+        has_targets = self.first_block(dataset)[TARGETS] is not None
+        if y is not None and not has_targets:
+            raise ValueError(f"y{suffix} cannot be matched to a dataset. Let it give (x, y).")
+        return has_targets
+
+    def column(self, dataset: AnyDataset, index: int) -> Any:
+        """Return all `TARGETS` or all `WEIGHTS` of a dataset, or None if it has none."""
+        below, rows = datasets.resolve(dataset)
+        if isinstance(below, Rows):
+            column = (below.X, below.y, below.weight)[index]
+            return column if rows is None else datasets.take(column, rows)
+        if self.first_block(dataset)[index] is None:
+            return None
+        blocks = self._blocks(dataset, None)()
+        return map_arrays(lambda *parts: np.concatenate(parts), *[each[index] for each in blocks])
+
+    def loader(self, dataset: Any, training: bool | None, convert: Callable[..., Batch]) -> Loader:
+        """Return the batches that `convert` makes of features, targets and sample weights."""
+        below, rows = datasets.resolve(dataset)
+        options = self._options(dataset, training)
+        size, drop_last = options["batch_size"], options.get("drop_last", False)
+
+        def count() -> int:
+            whole = len(dataset) / (1 if isinstance(dataset, Batched) else size)
+            return math.floor(whole) if drop_last else math.ceil(whole)
+
+        def checked(x: Arrays, *rest: Arrays | None) -> Batch:
+            for array in leaves(x):
+                assert_all_finite(array, input_name="X")
+            return convert(x, *rest)
+
+        is_plain = options["iterator"] is DataLoader and options.keys() <= FAST_OPTIONS
+        if not (is_plain and isinstance(below, Rows)):
+            return Loader(self._blocks(dataset, training), checked, count)
+        read = partial(loading.blocks, below, rows, size, options.get("shuffle", False), drop_last)
+        return Loader(read, convert, count, size)
+
+    def _options(self, dataset: Any, training: bool | None) -> Params:
+        net, name = self.net, "iterator_train" if training else "iterator_valid"
+        iterator = getattr(net, name)
+        options = {"iterator": iterator, "batch_size": net.batch_size, **net.get_params_for(name)}
+        if options["batch_size"] == -1:
+            options["batch_size"] = len(dataset)
+        check_count(name + "__batch_size", options["batch_size"], 1)
+        if training is None:
+            left_out = ("shuffle", "drop_last", "sampler")
+            return {key: value for key, value in options.items() if key not in left_out}
+        is_stream = isinstance(dataset, IterableDataset) and not isinstance(dataset, Batched)
+        is_loader = isinstance(iterator, type) and issubclass(iterator, DataLoader)
+        if training and is_loader and not is_stream and "sampler" not in options:
+            options.setdefault("shuffle", True)
+        return options
+
+    def _blocks(self, dataset: AnyDataset, training: bool | None) -> Callable[[], Iterator[Block]]:
+        """Return a function that yields a dataset's batches as arrays, through a torch loader."""
+        options = self._options(dataset, training)
+        iterator = options.pop("iterator")
+        if not isinstance(dataset, Batched):
+            loader = iterator(dataset, **options)
+            loader = loader if training else without_draw(loader, self.in_group)
+            return lambda: datasets.unpack(loader, dataset)
+        if unused := options.keys() - {"batch_size", "shuffle"}:
+            raise ValueError(
+                f"The iterator option {unused.pop()!r} cannot be applied to a PyDataset or a "
+                "DataLoader, which makes its own batches."
+            )
+        epoch = partial(dataset.epoch, options.get("shuffle", False), announce=training is not None)
+        return lambda: datasets.unpack(epoch(), dataset)
+
+
+#: From the labels and sample weights of all training rows to a function that weighs labels.
+ClassWeighting = Callable[[np.ndarray, np.ndarray | None], Callable[[np.ndarray], np.ndarray]]
+
+
+@dataclass
+class Feeder:
+    """Makes batches of tensors for one built model, with encoded targets and rescaled weights."""
+
+    reader: Reader
+    inputs: InputSpec
+    targets: Targets
+    device: torch.device | str
+    class_weighting: ClassWeighting | None
+
+    def loader(self, dataset: AnyDataset, training: bool) -> Loader:
+        """Return the batches of a dataset, with weights that have a mean of 1 over all its rows."""
+        weights, labels, by_class = self.reader.column(dataset, WEIGHTS), None, None
+        if weights is not None:
+            arrays.check_weights(weights, len(weights))
+        if training and self.class_weighting is not None:
+            by_class = self.class_weighting(labels := self.reader.column(dataset, TARGETS), weights)
+        load = partial(self.reader.loader, dataset, training)
+        if weights is None and by_class is None:
+            return load(self.batch)
+
+        def combined(y: Any, weight: Any) -> Any:
+            return weight if by_class is None else by_class(y) * (1 if weight is None else weight)
+
+        if not (mean := np.mean(combined(labels, weights), dtype=float)):
+            rows = "training" if training else "validation"
+            raise ValueError(f"The weights of the {rows} rows are all zero. Make some positive.")
+        return load(lambda x, y, weight: self.batch(x, y, combined(y, weight) / mean))
+
+    def prediction_loader(self, dataset: AnyDataset) -> Loader:
+        return self.reader.loader(dataset, None, lambda x, *_: self.features(x))
+
+    def features(self, x: Arrays) -> Batch:
+        return Batch(self.inputs.to_tensors(x, self.device), None)
+
+    def target(self, x: Arrays | None, y: Arrays | None) -> Any:
+        """Return what the loss compares the output with, given y in the user's own labels."""
+        return self._tensors(self.targets.encode(x, y))
+
+    def batch(self, x: Arrays, y: Arrays | None, weight: np.ndarray | None) -> Batch:
+        inputs, target = self.inputs.to_tensors(x, self.device), self.target(x, y)
+        if weight is not None and any(each.ndim > 2 for each in arrays.leaves(self.targets.output)):
+            # Keras would line the weights up with the last axis of a sequence's loss.
+            net = self.reader.net
+            few = map_arrays(lambda tensor: tensor[: probe.n_rows(net.module_)], [inputs, target])
+            rank = losses.unreduced_rank(net.module_, net.criterion_, *few)
+            weight = weight.reshape(-1, *[1] * (rank - 1))
+        return Batch(inputs, y, target, self._tensors(weight, as_float=True))
+
+    def adopt(self, batch: Any, training: bool) -> Batch:
+        """Convert a batch that has not come from `loader`, such as a tuple of arrays."""
+        if training and self.class_weighting is not None:
+            raise ValueError(
+                "class_weight is rescaled over all training rows, so it cannot be applied to a "
+                "batch that does not come from the net's get_iterator. Take the batches from "
+                "there, or give each as (x, y, sample_weight) and set class_weight=None."
+            )
+        x, y, weight = next(datasets.unpack([batch], None))
+        return self.features(x) if len(batch) == 1 else self.batch(x, y, weight)
+
+    def _tensors(self, data: Arrays | None, as_float: bool = False) -> Any:
+        dtype = self.inputs.float_dtype
+        return map_arrays(lambda array: to_tensor(array, dtype, self.device, as_float), data)

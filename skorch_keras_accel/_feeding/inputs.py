@@ -1,0 +1,178 @@
+"""`InputSpec`: what X looked like when the model was built, and how it reaches the model."""
+
+import warnings
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import keras
+import numpy as np
+import torch
+from sklearn.base import BaseEstimator
+from sklearn.utils.validation import validate_data
+
+from .._compat import keras as keras_compat
+from .._data import arrays, integers, map_arrays, to_tensor
+from .._keras import probe
+from .._utils.types import Arrays, Data
+
+#: The attributes in which scikit-learn keeps what it knows of X.
+FEATURES = ("n_features_in_", "feature_names_in_")
+
+
+@dataclass
+class InputSpec:
+    """The inputs of one model. A new model gets a new spec.
+
+    Attributes
+    ----------
+    like
+        Arrays of no rows, shaped like X.
+    column_labels
+        The columns of X as text, if it was a table whose names scikit-learn does not check.
+    input_columns
+        For a table that feeds several inputs: the column of each, by name.
+    dtypes
+        The dtypes that the model declares; see `probe.declared_dtypes`.
+    """
+
+    like: Any = None
+    column_labels: list[str] | None = None
+    input_columns: dict[str, int] | None = None
+    float_dtype: str = "float32"
+    dtypes: dict[str | int | None, str] = field(default_factory=dict)
+
+    # Checking
+
+    def learn(self, net: BaseEstimator, X: Any) -> Any:
+        """Return X as checked arrays, and note its features on the net."""
+        if is_table := hasattr(X, "columns"):
+            validate_data(net, X, skip_check_array=True)
+            self.column_labels = None if hasattr(net, FEATURES[1]) else list(map(str, X.columns))
+        features = arrays.check_features(X, "X")
+        if not is_table and not isinstance(features, dict):
+            validate_data(net, features, skip_check_array=True)
+        return features
+
+    def check(self, net: BaseEstimator, X: Any, name: str = "X", in_fit: bool = False) -> Any:
+        """Return X as checked arrays, if it has the features that the model was built for."""
+        if isinstance(self.like, dict) and hasattr(X, "columns"):
+            X = {column: X[column] for column in X.columns}
+        if is_table := hasattr(X, "columns"):
+            validate_data(net, X, reset=False, skip_check_array=True)
+            self._check_order(list(map(str, X.columns)), name)
+        features = arrays.check_features(X, name)
+        if isinstance(features, dict):
+            if isinstance(self.like, dict) and features.keys() != self.like.keys():
+                raise ValueError(
+                    f"{name} has the keys {list(features)}, but the net was built for "
+                    f"{list(self.like)}."
+                )
+        # In a fit, scoring callbacks hand back rows of a table as the bare array made of it.
+        elif not (is_table or in_fit or _has_width(net, features.shape[1])):
+            validate_data(net, features, reset=False, skip_check_array=True)
+        return features
+
+    def _check_order(self, labels: list[str], name: str) -> None:
+        known = self.column_labels
+        if known is not None and labels != known and sorted(labels) == sorted(known):
+            raise ValueError(
+                f"The feature names of {name} must be in the same order as they were in fit: "
+                f"[{', '.join(known)}]. Reorder its columns."
+            )
+
+    def warn_of_rounding(self, X: Data, checked: Arrays | None) -> None:
+        """Say so if integers reach the model as floating-point numbers that cannot hold them."""
+        for name in integers.large_integers(X, integers.exact_limit(self.float_dtype)):
+            is_own_input = isinstance(checked, dict) or self.input_columns is not None
+            array = checked[name] if isinstance(checked, dict) else checked
+            dtype = self.dtypes.get(name if is_own_input else None) or getattr(array, "dtype", "")
+            if "float" in str(dtype):
+                warnings.warn(
+                    f"{'X' if name is None else f'X[{name!r}]'} has integers that are too large "
+                    f"for {self.float_dtype}, so the model gets them rounded. Scale them or, if "
+                    "they are ids, give them a keras.Input of their own with dtype='int64'.",
+                    stacklevel=2,
+                )
+
+    # Reaching the model
+
+    def bound_to(self, model: keras.Model, columns: list[str]) -> "InputSpec":
+        """Return the spec for a new model, given the names of X's columns if it has any."""
+        declared = probe.declared_inputs(model)
+        used = {each.dtype for each in (*declared, *keras_compat.all_layers(model))}
+        like = probe.describe_declared(model) if self.like is None else self.like
+        if like is None:
+            raise ValueError(
+                "The model declares no input shape. Pass data, as in initialize(X, y), or start "
+                "the model with keras.Input."
+            )
+        is_one_array = isinstance(self.like, np.ndarray)
+        by_column = _input_columns(model, columns) if declared and is_one_array else None
+        float_dtype = "float64" if "float64" in used else "float32"
+        dtypes = probe.declared_dtypes(model)
+        return InputSpec(like, self.column_labels, by_column, float_dtype, dtypes)
+
+    def to_tensors(self, x: Any, device: torch.device | str) -> Any:
+        """Convert checked features to what the model is called with."""
+        if self.input_columns is not None and not isinstance(x, dict):
+            x = {name: x[:, index : index + 1] for name, index in self.input_columns.items()}
+        if type(x) is np.ndarray and x.dtype.kind == "f" and self.dtypes.get(None) == "float32":
+            return to_tensor(x, self.float_dtype, device)  # The usual case, made quick.
+        # A model that was built on floats may not be able to compute with integers.
+        as_float = all(each.dtype.kind == "f" for each in arrays.leaves(self.like))
+
+        def convert(array: np.ndarray, name: str | int | None) -> torch.Tensor:
+            if "int" not in (dtype := self.dtypes.get(name, "")):
+                is_too_wide = bool(dtype) and array.dtype == np.uint64
+                return to_tensor(array, self.float_dtype, device, as_float or is_too_wide)
+            if array.dtype.name != dtype and not (array.dtype.kind == "i" and dtype == "int64"):
+                array = integers.as_integers(array, dtype, "X" if name is None else f"X[{name!r}]")
+            return to_tensor(array, self.float_dtype, device)
+
+        if isinstance(x, dict):
+            return {name: map_arrays(partial(convert, name=name), each) for name, each in x.items()}
+        if isinstance(x, list | tuple):
+            return [map_arrays(partial(convert, name=i), each) for i, each in enumerate(x)]
+        return convert(x, None)
+
+    def described(self) -> Any:
+        """Return arrays of no rows that are shaped like what the model is called with."""
+        return probe.describe(self.to_tensors(self.like, "cpu"))
+
+    def example(self, model: keras.Model) -> Any:
+        """Return a few made-up rows to call a model with."""
+        return probe.example(self.described(), probe.n_rows(model))
+
+
+def forget_features(net: BaseEstimator) -> None:
+    for name in FEATURES:
+        vars(net).pop(name, None)
+
+
+def takes_any_length(model: keras.Model) -> bool:
+    declared = probe.declared_inputs(model)
+    return len(declared) == 1 and declared[0].shape[1:2] == (None,)
+
+
+def _has_width(net: BaseEstimator, width: int) -> bool:
+    """Tell whether an array is sure to pass scikit-learn's check, which is slow, or need not."""
+    is_known = getattr(net, FEATURES[0], None) == width and not hasattr(net, FEATURES[1])
+    return is_known or takes_any_length(net.module_)
+
+
+def _input_columns(model: keras.Model, columns: list[str]) -> dict[str, int] | None:
+    """Match the inputs of a model to the columns of a table, if it has one input for each."""
+    declared = probe.declared_inputs(model)
+    structure = model.input if hasattr(model, "output_names") else None
+    if len(declared) == 1 and not isinstance(structure, dict):
+        return None
+    names = list(structure) if isinstance(structure, dict) else [each.name for each in declared]
+    if sorted(names) == sorted(columns):
+        return {name: columns.index(name) for name in names}
+    if len(declared) > 1:
+        raise ValueError(
+            f"The model has the inputs {names}. Pass X as a dict with those keys, or as a "
+            f"DataFrame with just those columns (it has {columns or 'no names'})."
+        )
+    return None

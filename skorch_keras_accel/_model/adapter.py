@@ -1,0 +1,318 @@
+"""What a Keras net knows of its model, and how the parts of a fit get at that."""
+
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from types import SimpleNamespace
+from typing import Any, ClassVar
+
+import keras
+import torch
+from skorch import NeuralNet
+from skorch.callbacks import Callback, EarlyStopping
+
+from .. import _targets
+from .._compat import keras as keras_compat
+from .._data import Batch
+from .._feeding.feeder import Feeder
+from .._feeding.inputs import InputSpec
+from .._keras import compiling, layer_state, losses, offload, probe, serialization, variables
+from .._keras.blueprint import Recipe
+from .._keras.object_graph import map_container, walk
+from .._keras.optimizer import KerasOptimizer, load_optimizer_state, optimizer_state, unwrapped
+from .._step import Finder, ModelAdapter
+from .._utils.modules import buffer_holders, buffers_by_place
+from .._utils.overrides import overrides
+from .._utils.types import Params, Tensors
+
+
+@dataclass
+class ModelState:
+    """A rollback restores the fields, so they are replaced and never changed in place.
+
+    Attributes
+    ----------
+    targets
+        How y becomes the target of the loss, and back: a `Targets`, once the net has seen data.
+    outdated
+        The components to build again before the next training, after `set_params`.
+    recipe
+        The call that made the model, if repeating it is safe.
+    compiled_with
+        What the model was compiled with before the net's parameters were applied.
+    n_learnable, initial_numbers
+        How many weights could train at the last look, and the layers' first numeric attributes.
+    training
+        The `training` argument of the model's next call. It and the fields below are not stored.
+    batch
+        The batch that `train_step_single` or `validation_step` is working on.
+    predictor
+        The `Predictor` of the model, once it has predicted since its last fit.
+    """
+
+    inputs: InputSpec = field(default_factory=InputSpec)
+    targets: Any = None
+    outdated: frozenset[str] = frozenset()
+    recipe: Recipe | None = None
+    compiled_with: Params = field(default_factory=dict)
+    n_learnable: int = 0
+    initial_numbers: list[Params] = field(default_factory=list)
+    masks_output: bool = False
+    training: bool = False
+    batch: Batch | None = None
+    predictor: Any = None
+
+
+@dataclass
+class KerasAdapter(ModelAdapter):
+    """The adapter of a net whose `module_` is a Keras model. Other parts may be torch modules.
+
+    Attributes
+    ----------
+    task
+        What the estimator is for, as a state file names it.
+    """
+
+    model_state: ModelState
+    feeder: Callable[[], Feeder]
+    task: str
+
+    can_shard: ClassVar[bool] = True
+
+    @property
+    def model(self) -> keras.Model:
+        return self.net.module_
+
+    def has_own(self, method: str) -> bool:
+        """Tell whether the model has replaced a method of `keras.Model`."""
+        return overrides(self.model, method, keras.Model)
+
+    def records(self) -> list[object]:
+        return [self.state, self.model_state]
+
+    def ignoring_distribution(self) -> AbstractContextManager[object]:
+        return keras_compat.without_distribution()
+
+    # Parts and their tensors
+
+    def part(self, name: str) -> Any:
+        part = super().part(name)
+        return variables.PositionalState(part) if isinstance(part, keras.Model) else part
+
+    def part_in_files(self, name: str) -> Any:
+        return self.part(name) if name in self.part_names() else None
+
+    def torch_modules(self) -> list[torch.nn.Module]:
+        return [each for each in super().torch_modules() if each is not self.model]
+
+    def torch_params(self) -> list[tuple[str, torch.Tensor]]:
+        """Return the parameters of torch criteria and modules, which Keras cannot train."""
+        modules = filter(compiling.is_torch_criterion, self.torch_modules())
+        return [named for module in modules for named in module.named_parameters()]
+
+    def weights(self) -> Tensors:
+        return [variable.value for variable in self.model.weights]
+
+    def buffers(self) -> Tensors:
+        learnable = set(map(id, self.learnable()))
+        others = [each for each in variables.tensors(self.model) if id(each) not in learnable]
+        return [*others, *super().buffers()]
+
+    def buffer_finder(self) -> Finder:
+        learnable = set(map(id, variables.learnable(self.model).values()))
+        others: Any = {id(v): v.value for v in self.model.variables if id(v) not in learnable}
+        holders = buffer_holders([*keras_compat.all_layers(self.model), *self.torch_modules()])
+        return lambda: {**others, **buffers_by_place(holders)}
+
+    def trained_tensors(self) -> dict[Hashable, torch.Tensor]:
+        if isinstance(self.net.optimizer_, KerasOptimizer):
+            self.net.optimizer_.prepare()  # So that a savepoint has the initial state too.
+        return super().trained_tensors() | {id(each): each for each in self._slots()}
+
+    def is_constrained(self) -> bool:
+        return any(each.constraint is not None for each in self.model.variables)
+
+    def _slots(self) -> Tensors:
+        return [v.value for each in serialization.optimizers_of(self.model) for v in each.variables]
+
+    # Device and precision
+
+    def scoped_device(self) -> str | None:
+        return keras_compat.scoped_device()
+
+    def move_to(self, device: torch.device) -> None:
+        if offload.is_offloaded(self.model):  # Keras's operations fetch each weight they need.
+            return
+        own = [*variables.tensors(self.model), *self.metric_totals(), *self._slots()]
+        variables.move(own, device)
+        super().move_to(device)
+
+    def initial_scaler(self, precision: str, of_accelerator: dict[str, Params]) -> Params:
+        """Do the loss scaling that Keras would, with a GradScaler."""
+        model = self.model
+        if not self.has_own("train_step"):
+            if model.optimizer is not unwrapped(model.optimizer):
+                scale, steps = model.optimizer.initial_scale, model.optimizer.dynamic_growth_steps
+                return torch.amp.GradScaler("cpu", scale, growth_interval=steps).state_dict()
+            precision = "fp16" if model.dtype_policy.name == "mixed_float16" else precision
+        return super().initial_scaler(precision, of_accelerator)
+
+    # Training
+
+    @contextmanager
+    def building(self) -> Iterator[None]:
+        # A model is built on the CPU, so that a seed gives the same weights for every device.
+        with keras.device("cpu"), keras_compat.own_seed_generator():
+            yield
+
+    @contextmanager
+    def training(self, device: torch.device) -> Iterator[None]:
+        self.model.stop_training, self.model_state.predictor = False, None
+        with (
+            keras.device(str(device)),
+            keras_compat.own_seed_generator(),
+            keras_compat.own_call_context(),
+            keras_compat.without_collectives(self.model),  # A strategy does all communicating.
+        ):
+            yield
+
+    def begin_epoch(self) -> None:
+        keras_compat.reset_seed_generator()
+
+    def begin_pass(self, training: bool) -> None:
+        self.model.train(training)  # As Keras does, whatever a callback has made of the flags.
+        vars(self.model)["stop_evaluating"] = False
+
+    def as_batch(self, batch: Any, training: bool = False) -> Batch:
+        return batch if isinstance(batch, Batch) else self.feeder().adopt(batch, training)
+
+    def loss_divisor(self, batch: Batch) -> float | None:
+        def masks() -> Tensors:
+            has_masks = self.model_state.masks_output
+            return probe.masks(probe.trial(self.model, batch[0])) if has_masks else []
+
+        return losses.divisor(self.net.criterion_, batch, masks)
+
+    def wants_stop(self, training: bool = True) -> bool:
+        return bool(vars(self.model).get("stop_training" if training else "stop_evaluating"))
+
+    def for_callback(self, callback: Callback) -> Callback:
+        if not (isinstance(callback, EarlyStopping) and callback.load_best):
+            return callback
+        return SimpleNamespace(
+            on_epoch_end=lambda net, **kwargs: callback.on_epoch_end(_Positional(net), **kwargs),
+            on_train_end=lambda net, **kwargs: callback.on_train_end(_Positional(net), **kwargs),
+        )
+
+    # Several processes
+
+    def check_shareable(self) -> None:
+        super().check_shareable()
+        for name in ("train_step", "get_metrics_result"):
+            if self.has_own(name):
+                raise ValueError(
+                    f"{type(self.model).__name__} has its own {name}, which cannot be combined "
+                    "with several processes. Set num_processes=1, or override compute_loss instead."
+                )
+
+    def process_settings(self) -> list[Callable[[], object]]:
+        distribution = serialization.serialize(keras_compat.distribution())
+        adopt = partial(keras_compat.adopt_global_settings, keras_compat.global_settings())
+        return [*super().process_settings(), adopt, partial(_set_distribution, distribution)]
+
+    def after_broadcast(self) -> None:
+        variables.refresh_copies(self.model)
+
+    @contextmanager
+    def own_randomness(self, place: int) -> Iterator[None]:
+        # Keras adds the step's number to a layer's seed, so two processes' must be far apart.
+        offset = place * 0x9E3779B1 % 2**30
+        seeds = [each.value.detach()[:1] for each in keras_compat.seed_variables(self.model)]
+        for seed in seeds:
+            seed += offset
+        try:
+            yield
+        finally:
+            for seed in seeds:
+                seed -= offset
+
+    def penalty(self) -> float:
+        with torch.no_grad():
+            return float(losses.penalty(self.model))
+
+    def metric_totals(self) -> Tensors:
+        return [variable.value for variable in self.model.metrics_variables]
+
+    def read_metrics_from(self, totals: Tensors, read: Callable[[], Params]) -> Params:
+        if len(own := self.model.metrics_variables) != len(totals):  # It has never had rows.
+            return {}
+        values = [each.to(self.state.placed_on) for each in totals]
+        with keras.StatelessScope(list(zip(own, values, strict=True))):
+            return read()
+
+    # Storing
+
+    def check_storable(self) -> None:
+        offload.refuse(self.net.module, "saved or loaded")
+
+    def layout(self) -> Params:
+        layers = {f"layer {i}": kind for i, kind in enumerate(layer_state.kinds(self.model))}
+        return {"task": self.task, **layers, **super().layout()}
+
+    def further_state(self) -> Params:
+        state = self.model_state
+        ours = {
+            "like": state.inputs.like,
+            "columns": state.inputs.column_labels,
+            "targets": _targets.to_plain(state.targets),
+            "changes": layer_state.changes(self.model, state.initial_numbers),
+            "optimizers": [optimizer_state(each, self.model) for each in self._other_optimizers()],
+        }
+        return {"keras": ours}
+
+    def load_further_state(self, state: Params) -> None:
+        layer_state.apply_changes(self.model, state["keras"]["changes"])
+        for each, saved in zip(self._other_optimizers(), state["keras"]["optimizers"], strict=True):
+            load_optimizer_state(each, self.model, saved)
+
+    def _other_optimizers(self) -> list[keras.Optimizer]:
+        return [o for o in serialization.optimizers_of(self.model) if o is not self.model.optimizer]
+
+    def describe(self, facts: dict[str, str]) -> dict[str, str]:
+        if (policy := self.model.dtype_policy).compute_dtype != policy.variable_dtype:
+            facts["Precision"] += f", {policy.name}"
+        engine = getattr(self.net, "engine_", "none yet")
+        reason = getattr(self.net, "engine_reason_", None)
+        return {**facts, "Engine": engine if reason is None else f"{engine}, because {reason}"}
+
+    def hashable(self, value: object) -> object:
+        """Serialize a Keras object without its names and addresses, which differ in each run."""
+        kinds = keras.Layer | keras.Optimizer | keras.Loss | keras.Metric
+        if not isinstance(value, kinds):
+            return value
+        reached = (n.obj for n in walk([value, getattr(value, "optimizer", None)], code=False))
+        names = {obj.name: i for i, obj in enumerate(o for o in reached if isinstance(o, kinds))}
+        addresses: dict[int, int] = {}
+
+        def unnamed(item: object) -> object:
+            if type(item) is dict and (address := item.get("shared_object_id")) is not None:
+                item = {**item, "shared_object_id": addresses.setdefault(address, len(addresses))}
+            return names.get(item, item) if isinstance(item, str) else map_container(unnamed, item)
+
+        return unnamed(serialization.serialize(value))
+
+
+class _Positional:
+    """A net whose `module_.state_dict()` really holds all weights, as `EarlyStopping` assumes."""
+
+    def __init__(self, net: NeuralNet) -> None:
+        self.net, self.module_ = net, variables.PositionalState(net.module_)
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self.net, name)
+
+
+def _set_distribution(serialized: Params | None) -> None:
+    if serialized is not None:
+        keras.distribution.set_distribution(serialization.deserialize(serialized))

@@ -1,1 +1,0 @@
-"""The processes of one fit, and starting them."""

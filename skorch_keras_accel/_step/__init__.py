@@ -1,0 +1,11 @@
+"""What the parts of one fit share: precision, accumulation, hooks and the model's adapter."""
+
+from .accumulation import Window, is_summed, n_rows, torch_divisor, windows
+from .adapter import ModelAdapter, needs_closure
+from .finite import MOST_BYTES, Finder, Savepoint, StepGuard, are_moderate
+from .hooks import Hooks, arrange_callbacks, is_default_log
+from .precision import Precision, make_scaler
+from .progress import NetState, Progress
+from .settings import Settings, check_accelerator, fsdp_plugin
+from .setup import FitSetup
+from .traits import BATCH_HOOKS, EPOCH_HOOKS, OwnCallback, Traits, needs_validation, traits_of

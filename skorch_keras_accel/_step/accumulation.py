@@ -1,0 +1,97 @@
+"""Exact gradient accumulation: each batch counts by its share of the whole window's loss."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
+
+import torch
+from skorch.dataset import get_len
+from torch.nn import CrossEntropyLoss, NLLLoss
+
+#: What the loss of a batch is divided by, or None if the loss is a sum.
+Divisor = Callable[[Any], float | None]
+
+
+@dataclass(slots=True)
+class Window:
+    """The batches whose gradients are accumulated for one update.
+
+    Attributes
+    ----------
+    shares
+        The factor for each batch's loss.
+    row_shares
+        Each batch's share of the rows, which is the factor for terms that are means over rows.
+    position
+        The index of the batch in progress.
+    """
+
+    batches: Sequence[Any]
+    shares: Sequence[float] = (1.0,)
+    row_shares: Sequence[float] = (1.0,)
+    position: int = 0
+    losses: list[torch.Tensor] = field(default_factory=list)
+
+    @property
+    def at_end(self) -> bool:
+        return self.position == len(self.batches) - 1
+
+    @property
+    def share(self) -> float:
+        return self.shares[self.position]
+
+    def loss(self) -> torch.Tensor:
+        """Return the loss that one big batch would have had."""
+        if len(self.losses) == 1:
+            return self.losses[0]
+        pairs = zip(self.losses, self.shares, strict=True)
+        return sum((loss.detach() * share for loss, share in pairs if share), torch.zeros(()))
+
+
+def n_rows(batch: object) -> int:
+    """Return the number of rows in a batch."""
+    x = batch[0] if isinstance(batch, tuple | list) else batch
+    return x.shape[0] if isinstance(x, torch.Tensor) else get_len(x)
+
+
+def windows(batches: Iterable[Any], size: int, divisor: Divisor) -> Iterator[Window]:
+    """Group batches into windows of `size`; the last may be shorter."""
+    batches = iter(batches)
+    while group := list(islice(batches, size)):
+        if len(group) == 1:
+            yield Window(group)
+        else:
+            yield Window(group, _shares(map(divisor, group)), _shares(map(n_rows, group)))
+
+
+def _shares(divisors: Iterable[Any]) -> list[float]:
+    """Return each divisor's share of their total, or all ones if the loss is a sum."""
+    divisors = list(divisors)
+    if None in divisors:
+        return [1.0] * len(divisors)
+    total = sum(divisors) or 1
+    return [divisor / total for divisor in divisors]
+
+
+def is_summed(losses: Iterable[object]) -> bool:
+    """Tell whether the losses have `reduction="sum"`. Raise if only some of them do."""
+    kinds = {getattr(loss, "reduction", None) == "sum" for loss in losses}
+    if len(kinds) > 1:
+        raise ValueError(
+            "Several processes or gradient_accumulation_steps cannot be exact when some losses "
+            "have reduction='sum' and others average. Give them all the same reduction."
+        )
+    return kinds == {True}
+
+
+def torch_divisor(criterion: object, y: object) -> float | None:
+    """Return what an averaging torch criterion divides by, or None if that is the row count."""
+    if not isinstance(y, torch.Tensor) or getattr(criterion, "reduction", None) != "mean":
+        return None
+    if not isinstance(criterion, CrossEntropyLoss | NLLLoss) or y.is_floating_point():
+        return y.numel()
+    counted = y[y != criterion.ignore_index]
+    if criterion.weight is None:
+        return counted.numel()
+    return float(criterion.weight[counted.to(criterion.weight.device)].sum())

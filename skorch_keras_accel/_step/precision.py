@@ -1,0 +1,76 @@
+"""Autocast and loss scaling."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from torch.amp import GradScaler
+
+from .._utils.types import Params, Tensors
+
+Action = Callable[[], None]
+HALF_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Precision:
+    """The numeric precision of one fit or prediction."""
+
+    device: torch.device
+    name: str = "no"
+    accelerator: Accelerator | None = None
+    autocast_options: Params = field(default_factory=dict)
+    scaler: GradScaler | None = None
+
+    def autocast(self, **options: bool) -> AbstractContextManager[object]:
+        if self.name == "no":
+            return nullcontext()
+        accelerator = self.accelerator
+        # accelerate leaves native_amp off for fp16 on the CPU, where it would do nothing.
+        is_same = accelerator and accelerator.mixed_precision == self.name and not options
+        if accelerator and is_same and accelerator.native_amp:
+            return accelerator.autocast()
+        dtype = HALF_DTYPES[self.name]
+        return torch.autocast(self.device.type, dtype, **{**self.autocast_options, **options})
+
+    def no_autocast(self) -> AbstractContextManager[object]:
+        if torch.is_autocast_enabled(self.device.type):
+            return torch.autocast(self.device.type, enabled=False)
+        return nullcontext()
+
+    def scale(self, loss: torch.Tensor) -> torch.Tensor:
+        return loss if self.scaler is None else self.scaler.scale(loss)
+
+    def backward(self, loss: torch.Tensor) -> None:
+        """Add the gradient of `loss`, times the loss scale, to the parameters."""
+        accelerator = self.accelerator
+        with self.no_autocast():
+            if accelerator is None or accelerator.scaler is not None:
+                self.scale(loss).backward()
+            else:
+                # accelerate divides by its own step count; our losses are already weighted.
+                accelerator.backward(self.scale(loss) * accelerator.gradient_accumulation_steps)
+
+    def scaled_step(self, params: Tensors, inspect: Action, update: Action) -> None:
+        """Unscale the gradients, call `inspect`, and call `update` unless one has overflowed.
+
+        The scaler sees one stand-in for all optimizers. So shared parameters are unscaled once,
+        and an overflow anywhere skips the whole update.
+        """
+        assert self.scaler is not None
+        stand_in: Any = SimpleNamespace(param_groups=[{"params": params}], step=update)
+        self.scaler.unscale_(stand_in)
+        inspect()
+        if params:
+            self.scaler.step(stand_in)
+            self.scaler.update()
+
+
+def make_scaler(device: torch.device, state: Params) -> GradScaler:
+    scaler = GradScaler(device.type)
+    scaler.load_state_dict(state)
+    return scaler

@@ -1,0 +1,39 @@
+"""`FitSetup`: what an engine or a strategy is given to work with."""
+
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import torch
+from skorch import NeuralNet
+
+from .adapter import ModelAdapter
+from .hooks import Hooks
+from .precision import Precision
+from .progress import Progress
+
+Adapter = TypeVar("Adapter", bound=ModelAdapter, covariant=True)
+
+
+@dataclass(frozen=True)
+class FitSetup(Generic[Adapter]):
+    """The settings of one fit, which stay as they are, and the record of its progress.
+
+    Attributes
+    ----------
+    accumulation
+        How many batches make one update.
+    """
+
+    adapter: Adapter
+    precision: Precision
+    accumulation: int
+    hooks: Hooks
+    progress: Progress
+
+    @property
+    def net(self) -> NeuralNet:
+        return self.adapter.net
+
+    @property
+    def device(self) -> torch.device:
+        return self.precision.device

@@ -1,0 +1,52 @@
+"""Makes skorch's checkpoints write their pickle atomically, so a crash cannot damage the last."""
+
+import functools
+import os
+from contextlib import ExitStack
+from typing import Any
+
+from skorch import NeuralNet
+from skorch.callbacks import Callback, Checkpoint, TrainEndCheckpoint
+
+from .._utils.files import replacing
+
+
+def with_whole_files(callback: Callback) -> Callback:
+    """Return a stand-in for a checkpoint that pickles atomically; other callbacks as they are.
+
+    The stand-in is an instance of a subclass, and shares the callback's `__dict__`. The callback
+    itself is not changed, because it is part of the pickle that it writes.
+    """
+    if not isinstance(callback, Checkpoint | TrainEndCheckpoint) or not callback.f_pickle:
+        return callback
+    cls: type = type(callback)
+    stand_in: Callback = object.__new__(_atomic_class(cls))
+    stand_in.__dict__ = vars(callback)
+    return stand_in
+
+
+@functools.lru_cache(16)
+def _atomic_class(cls: Any) -> type:
+    """Return a subclass of a checkpoint class that writes its pickle through `replacing`."""
+    if issubclass(cls, TrainEndCheckpoint):
+        inner = property(lambda self: with_whole_files(vars(self)["checkpoint_"]))
+        return type(cls.__name__, (cls,), {"checkpoint_": inner})
+
+    class Atomic(cls):
+        __slots__ = ("drafts",)
+
+        def save_model(self, net: NeuralNet) -> None:
+            with ExitStack() as self.drafts:
+                try:
+                    super().save_model(net)
+                finally:
+                    del self.drafts
+
+        def _format_target(self, net: NeuralNet, f: object, idx: int) -> object:
+            target = super()._format_target(net, f, idx)
+            is_saving = f is self.f_pickle and hasattr(self, "drafts")
+            if is_saving and isinstance(target, str | os.PathLike):
+                return self.drafts.enter_context(replacing(target))
+            return target
+
+    return Atomic

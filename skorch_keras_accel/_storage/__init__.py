@@ -1,0 +1,1 @@
+"""How a net is stored: as a pickle, as a training state in a file, and the hash that names that."""

@@ -1,0 +1,74 @@
+"""What callbacks have learnt in the course of training, and how it outlasts `on_train_begin`."""
+
+from collections.abc import Callable, Iterable
+from types import SimpleNamespace
+
+from skorch import NeuralNet
+from skorch.callbacks import Callback, EpochTimer, LRScheduler, PrintLog
+
+from .._step import NetState
+from .._utils.types import Params
+from .plain import from_plain, plain_items, to_plain
+
+#: Training data that scoring callbacks hold during an epoch, and what follows from settings.
+NOT_STATE = {"y_trues_", "y_preds_", "name_", "scoring_"}
+
+Named = Iterable[tuple[str, Callback]]
+
+
+def state_of(callback: Callback) -> Params:
+    """Return a callback's own `state_dict`, or else its data attributes that end in `_`."""
+    if hasattr(callback, "state_dict"):
+        return to_plain(callback.state_dict())
+    if isinstance(callback, EpochTimer | PrintLog):
+        return {}
+    if isinstance(callback, LRScheduler):
+        scheduler = callback.lr_scheduler_
+        return {} if scheduler is None else plain_items(scheduler.state_dict())
+    learnt = (name for name in vars(callback) if name.endswith("_") and name not in NOT_STATE)
+    return plain_items({name: vars(callback)[name] for name in learnt})
+
+
+def restore_all(callbacks: Named, states: dict[str, Params]) -> None:
+    """Give each callback the state that is stored under its name, if there is one."""
+    for callback, state in ((each, from_plain(states[k])) for k, each in callbacks if k in states):
+        if hasattr(callback, "load_state_dict"):
+            callback.load_state_dict(state)
+        elif not isinstance(callback, LRScheduler):
+            vars(callback).update(state)
+        elif state and callback.lr_scheduler_ is not None:
+            callback.lr_scheduler_.load_state_dict(state)
+
+
+def schedules(callbacks: Named, known: dict[str, Params]) -> dict[str, Params]:
+    """Return where each schedule stands. skorch would guess it from the number of epochs."""
+    return {k: state_of(c) or known.get(k, {}) for k, c in callbacks if isinstance(c, LRScheduler)}
+
+
+def forget_schedules(net: NeuralNet, state: NetState, in_fit: bool) -> None:
+    """Leave it to skorch to place each schedule, after a change of history or optimizer."""
+    state.callback_states = {}
+    for _, callback in () if in_fit else getattr(net, "callbacks_", ()):
+        if isinstance(callback, LRScheduler):
+            callback.lr_scheduler_ = None
+
+
+def keeping_rates(state: NetState) -> Callable[[str, Callback], Callback]:
+    """Return a wrapper for `on_train_begin`, in which a new scheduler moves the learning rate.
+
+    That is wrong for a schedule that is about to get its stored state back.
+    """
+
+    def wrap(name: str, callback: Callback) -> Callback:
+        def on_train_begin(net: NeuralNet, **kwargs: object) -> None:
+            groups = net.optimizer_.param_groups
+            before = [{key: group[key] for key in group if key != "params"} for group in groups]
+            callback.on_train_begin(net, **kwargs)
+            for group, values in zip(groups, before, strict=True):
+                for key, value in values.items():
+                    group[key] = value
+
+        is_resumed = isinstance(callback, LRScheduler) and state.callback_states.get(name)
+        return SimpleNamespace(on_train_begin=on_train_begin) if is_resumed else callback
+
+    return wrap

@@ -1,0 +1,97 @@
+"""What only a Keras net stores: its model, and what it knows of its data."""
+
+from collections.abc import Iterator
+
+import keras
+from skorch.callbacks import LRScheduler
+
+from .. import _targets
+from .._feeding.inputs import FEATURES, InputSpec, forget_features
+from .._keras import probe, serialization
+from .._keras.optimizer import KerasOptimizer
+from .._model.adapter import KerasAdapter, ModelState
+from .._utils.types import Params
+from . import pickles
+from .plain import from_plain
+
+#: The fields of `InputSpec` and `ModelState` that are stored under their own names.
+INPUT_FIELDS = ("like", "column_labels", "input_columns", "float_dtype")
+MODEL_FIELDS = ("n_learnable", "initial_numbers", "masks_output")
+PARTS = ("module_", "criterion_", "optimizer_")
+
+
+def encode(adapter: KerasAdapter, in_fit: bool) -> Params:
+    """Return a net's state for a pickle, with plain data in place of its Keras objects."""
+    net, state, built = adapter.net, adapter.model_state, {}
+    attributes = pickles.attributes_of(adapter)
+    if net.initialized_:
+        # A Keras callback is stored without the object that connects it to skorch's loop.
+        attributes["callbacks_"] = [(k, getattr(c, "callback", c)) for k, c in net.callbacks_]
+        model, optimizer = net.module_, net.optimizer_
+        attributes = {name: value for name, value in attributes.items() if name not in PARTS}
+        is_torch = optimizer is not None and not isinstance(optimizer, KerasOptimizer)
+        module, _ = serialization.serialize_model(model, state.recipe, state.inputs.described())
+        built = {
+            "module": module,
+            "criterion": None if model.loss is not None else net.criterion_,
+            # A Keras optimizer is stored with its model, but for what schedulers have noted.
+            "optimizer": optimizer.state_dict() if is_torch else optimizer and optimizer.extras(),
+            "compiled_with": serialization.serialize(state.compiled_with, model),
+            "targets": _targets.to_plain(state.targets),
+            "recipe": serialization.serialize(state.recipe),
+            **{name: getattr(state, name) for name in MODEL_FIELDS},
+        }
+    inputs = {name: getattr(state.inputs, name) for name in INPUT_FIELDS}
+    ours = {"inputs": inputs, "outdated": sorted(state.outdated), "built": built}
+    stored = {**serialization.serialize(attributes), "_keras": ours}
+    return pickles.encode(adapter, in_fit, stored, _substitutes(adapter))
+
+
+def unpack(attributes: Params) -> tuple[ModelState, Params | None]:
+    """Put the Keras objects back among a net's decoded attributes.
+
+    Return its record, and the state of a torch optimizer, which the net must build itself.
+    """
+    ours = attributes.pop("_keras")
+    attributes.update(serialization.deserialize(attributes))
+    state = ModelState(InputSpec(**ours["inputs"]), outdated=frozenset(ours["outdated"]))
+    if not (built := ours["built"]):
+        return state, None
+    model = serialization.deserialize(built["module"])
+    state.inputs.dtypes = probe.declared_dtypes(model)
+    state.targets = _targets.from_plain(built["targets"])
+    state.recipe = serialization.deserialize(built["recipe"])
+    state.compiled_with = serialization.deserialize(built["compiled_with"], model)
+    vars(state).update({name: built[name] for name in MODEL_FIELDS})
+    criterion = built["criterion"] if model.loss is None else model.loss
+    optimizer = None if model.optimizer is None else KerasOptimizer(model)
+    attributes.update(module_=model, criterion_=criterion, optimizer_=optimizer)
+    if optimizer is not None:
+        optimizer.load_extras(built["optimizer"] or {})
+    return state, built["optimizer"] if optimizer is None else None
+
+
+def check_task(state: Params, task: str) -> None:
+    if (stored := state["layout"].get("task", "torch module")) != task:
+        raise ValueError(f"The stored state is that of a {stored}, but this is a {task}.")
+
+
+def adopt_data(adapter: KerasAdapter, state: Params) -> None:
+    """Prepare a net to be built for the data that a training state has seen."""
+    stored, ours = from_plain({**state["keras"], **state["attributes"]}), adapter.model_state
+    ours.inputs = InputSpec(stored["like"], stored.get("columns"))
+    ours.targets = _targets.from_plain(stored["targets"])
+    ours.targets.keep_on_next_bind()
+    forget_features(adapter.net)
+    vars(adapter.net).update({name: stored[name] for name in FEATURES if name in stored})
+
+
+def _substitutes(adapter: KerasAdapter) -> Iterator[tuple[object, object]]:
+    """Yield objects that must not be stored, each with what to store instead."""
+    for _, callback in getattr(adapter.net, "callbacks_", ()):
+        if isinstance(callback, LRScheduler):
+            yield callback.lr_scheduler_, None  # It is made anew when training begins.
+        if isinstance(logger := getattr(callback, "callback", None), keras.callbacks.CSVLogger):
+            yield from ((logger.csv_file, None), (logger.writer, None))
+    if adapter.net.initialized_:
+        yield adapter.model, None  # A Keras callback holds it during a fit.

@@ -1,0 +1,101 @@
+"""What a net's `__getstate__` returns, and the migration of earlier formats.
+
+The net's own attributes keep their names, so a subclass can still add or drop its own. The
+package's private records go under "_training" and "_keras", with names that never change.
+"""
+
+from collections.abc import Iterable, Iterator
+
+import torch
+from skorch.callbacks import EpochScoring
+from skorch.utils import get_map_location
+
+from .._step import ModelAdapter, NetState, Settings, make_scaler
+from .._utils.seeding import CPU
+from .._utils.types import Params
+from . import callbacks
+from .objects import ROOT, Decoder, Encoder
+from .versions import PICKLE_VERSION, check_version
+
+Substitutes = Iterable[tuple[object, object]]
+
+
+def attributes_of(adapter: ModelAdapter) -> Params:
+    """Return the attributes of a net that are stored under their own names."""
+    left_out = (*adapter.RECORDS, "forward_iter")  # A scoring callback caches predictions there.
+    return {k: v for k, v in vars(adapter.net).items() if k not in left_out} | {"accelerator": None}
+
+
+def encode(
+    adapter: ModelAdapter, in_fit: bool, stored: Params | None = None, substitutes: Substitutes = ()
+) -> Params:
+    """Return a net's state as plain data: on the CPU, without accelerator and training data."""
+    net, state, stored = adapter.net, adapter.state, stored or attributes_of(adapter)
+    scaler = stored.pop("scaler_", None)
+    carried = state.callback_states
+    stored["_training"] = {
+        "seed": state.seed,
+        "accelerator": Settings(adapter).defaults(),
+        "callbacks": callbacks.schedules(net.callbacks_, carried) if in_fit else carried,
+        "scaler": None if scaler is None else scaler.state_dict(),
+        # A torch optimizer pickles three attributes and forgets the rest, which LBFGS needs.
+        "optimizers": {
+            name: {k: v for k, v in vars(each).items() if k != "step" and not k.endswith("_hooks")}
+            for name, each in stored.items()
+            if isinstance(each, torch.optim.Optimizer)
+        },
+    }
+    encoder = Encoder([(net, ROOT), *_substitutes(adapter), *substitutes])
+    return {**encoder(stored), "_format_version": PICKLE_VERSION}
+
+
+def decode(stored: Params, net: object) -> tuple[Params, NetState]:
+    """Return the attributes of a stored net, and its state. A Keras net has "_keras" among them."""
+    check_version(stored["_format_version"], PICKLE_VERSION)
+    attributes = _from_format_1(stored) if stored["_format_version"] == 1 else Decoder(net)(stored)
+    del attributes["_format_version"]
+    training = attributes.pop("_training")
+    for name, own in training["optimizers"].items():
+        attributes[name].__dict__.update(own)
+    if training["scaler"] is not None:
+        attributes["scaler_"] = make_scaler(CPU, training["scaler"])
+    device = attributes["device"]
+    if str(device).startswith("cuda") and get_map_location(device) == CPU:
+        attributes["device"] = "cpu"
+    state = NetState(training["seed"], None, training["accelerator"], training["callbacks"])
+    return attributes, state
+
+
+def _substitutes(adapter: ModelAdapter) -> Iterator[tuple[object, object]]:
+    """Yield objects that must not be stored, each with what to store instead."""
+    if (accelerator := adapter.net.accelerator) is not None:
+        yield accelerator, None
+    for _, callback in getattr(adapter.net, "callbacks_", ()):
+        sink = getattr(callback, "sink", None)
+        if accelerator is not None and getattr(sink, "__self__", None) is accelerator:
+            yield sink, print
+        if isinstance(callback, EpochScoring):
+            yield from ((callback.y_trues_, []), (callback.y_preds_, []))
+
+
+def _from_format_1(stored: Params) -> Params:
+    """Format 1 was the net's `__dict__`, with real objects and the private names of that time."""
+    old: Params = {"num_processes": None, **stored}
+    old["_training"] = {
+        "seed": old.pop("_drawn_seed", None),
+        "accelerator": old.pop("_inherited", {}),
+        "callbacks": old.pop("_carried", {}),
+        "scaler": old.pop("scaler_", None),
+        "optimizers": old.pop("_optimizer_attributes"),
+    }
+    for name in ("_has_trained", "_training_mode"):
+        old.pop(name, None)
+    if (built := old.pop("_built", None)) is None:
+        return old
+    inputs = {key: old.pop("_" + key, None) for key in ("like", "column_labels", "input_columns")}
+    inputs["float_dtype"] = old.pop("_float_dtype", "float32")
+    model = {name.strip("_"): value for name, value in built.items()}
+    defaults = {"n_learnable": 0, "initial_numbers": [], "masks_output": False}
+    model |= {name: old.pop("_" + name, default) for name, default in defaults.items()}
+    keras = {"inputs": inputs, "outdated": list(old.pop("_outdated", ())), "built": built and model}
+    return {"distribution": None, **old, "_keras": keras}

@@ -1,0 +1,12 @@
+"""The formats that this release writes. docs/saving.md describes each."""
+
+PICKLE_VERSION = 2
+STATE_VERSION = 1
+
+
+def check_version(version: int, newest: int = STATE_VERSION) -> None:
+    if version > newest:
+        raise ValueError(
+            f"This net was stored in format {version}, but this release reads formats up to "
+            f"{newest}. Upgrade skorch_keras_accel."
+        )

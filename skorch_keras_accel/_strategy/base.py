@@ -1,0 +1,75 @@
+"""`Strategy`: the interface, which is also how a fit runs in a single process."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+
+from .._step import FitSetup, ModelAdapter
+from .._utils.types import Params, Step, StepFunction, T
+
+
+class Strategy:
+    """How one fit is spread over processes. The methods stand in the order that a fit calls them.
+
+    In a single process there is nothing to do. A new strategy overrides what it needs, and gets a
+    line in `select.py`.
+    """
+
+    #: Whether other processes take part, and whether each holds only a part of the weights.
+    is_shared = False
+    is_sharded = False
+
+    def __init__(self, setup: FitSetup[ModelAdapter]) -> None:
+        self.setup, self.adapter = setup, setup.adapter
+
+    def move_to(self, device: torch.device) -> None:
+        """Put the model where it is to train."""
+        self.adapter.move_to(device)
+
+    def session(self, seed: int) -> AbstractContextManager[object]:
+        """Return the scope of the whole fit, given this process's seed."""
+        return nullcontext()
+
+    def check_same_fit(self, data: object) -> None:
+        """Refuse a fit for which the processes were given different data or parameters."""
+
+    def begin_training(self) -> None:
+        """Called after `on_train_begin`, in which a callback may have loaded other weights."""
+
+    def epochs(self) -> AbstractContextManager[object]:
+        """Return the scope of all epochs. After it, each process must have the whole model."""
+        return nullcontext()
+
+    def before_hook(self, hook: str) -> None:
+        """Called before the callbacks of an event, other than those of a batch."""
+
+    def seed_epoch(self, seed: int, epoch: int) -> None:
+        """Seed whatever must differ between the processes."""
+
+    def begin_pass(self, training: bool) -> None:
+        """Called before the training batches of an epoch, and before its validation batches."""
+
+    def compute(self, step_fn: StepFunction, batch: Any, ends_window: bool = False) -> Step:
+        """Return a step's result for a whole batch. At a window's end, so are the gradients."""
+        return step_fn(batch)
+
+    def any_shard(self, found: bool) -> bool:
+        """Tell whether something was found in this process's weights, or in any other's shards."""
+        return found
+
+    def metrics(self, read: Callable[[], Params]) -> Params:
+        """Return the metrics over the rows of all processes, given a function that reads them."""
+        return read()
+
+    def end_epoch(self, stops: bool) -> bool:
+        """Tell whether any process stops after this epoch, given whether this one does."""
+        return stops
+
+    def from_first(self, topic: str, value: T) -> T:
+        """Return the value that the first process has."""
+        return value
+
+    def check_whole(self) -> None:
+        """Raise if the weights cannot be saved or loaded at this moment."""

@@ -1,0 +1,1 @@
+"""One fit: its context, its loop and its updates. Nothing here imports Keras."""

@@ -1,0 +1,219 @@
+"""`FitContext`: all that belongs to one fit, from its start to its end."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from typing import Any
+
+import torch
+from skorch import NeuralNet
+
+from .._engine.base import Engine, Engines
+from .._step import FitSetup, Hooks, ModelAdapter, Progress, Settings, StepGuard, Window, traits
+from .._storage.callbacks import keeping_rates, restore_all, schedules
+from .._strategy.base import Strategy
+from .._strategy.group import find_group
+from .._strategy.select import select_strategy
+from .._utils.checks import check_count
+from .._utils.seeding import Stream, seed_all, seeded
+from .._utils.types import Params, Split
+from . import reporting
+from .interrupts import is_from_signal
+
+#: The fit that each net is in, by the net's id. Being no attribute, it is never copied or stored.
+_running: dict[int, "FitContext"] = {}
+
+
+class DivergenceError(ValueError):
+    """The loss or the weights are no longer finite."""
+
+
+def running_fit(net: NeuralNet) -> "FitContext | None":
+    """Return the fit that a net is in the middle of, if any."""
+    return _running.get(id(net))
+
+
+class FitContext:
+    """Brings the collaborators of one fit together, and takes them through its events.
+
+    Parameters
+    ----------
+    plain_engine : type
+        The `Engine` that computes the steps unless the fit chooses another.
+    is_fit : bool
+        False makes the context of a step or a hook that the user calls outside any fit. It runs
+        in this process alone, in the precision of a prediction.
+    is_silent : bool
+        Whether to leave out the default log.
+
+    Attributes
+    ----------
+    data
+        All that the fit was given. Its nesting is part of the name of a checkpoint.
+    split
+        From a seed to the training and the validation dataset, where the net makes those itself.
+    engines
+        The engines that the fit has chosen, if any. `engine` is that of the current pass.
+    """
+
+    def __init__(
+        self, adapter: ModelAdapter, plain_engine: type, is_fit: bool, is_silent: bool = False
+    ) -> None:
+        net, settings, group = adapter.net, Settings(adapter), None
+        if is_fit:
+            settings.check_for_training()
+            group = find_group(net.accelerator, net.num_processes)
+        self.net, self.adapter, self.settings, self.is_fit = net, adapter, settings, is_fit
+        self.progress = Progress(net.max_epochs)
+        role = (True, True) if group is None else (group.rank == 0, group.writes)
+        self.hooks = Hooks(adapter, self.progress, *role, is_silent)
+        self.precision = settings.precision(training=is_fit)
+        parts = self.precision, settings.accumulation(), self.hooks, self.progress
+        self.setup: FitSetup[Any] = FitSetup(adapter, *parts)
+        self.strategy = select_strategy(self.setup, group) if is_fit else Strategy(self.setup)
+        self.device = settings.place(self.strategy.move_to)
+        self._plain_engine = plain_engine
+        self.engines: Engines | None = None
+        self.data: object = None
+        self.split: Callable[[int], Split] | None = None
+
+    @cached_property
+    def engine(self) -> Engine:
+        return self._plain_engine(self.setup)
+
+    @cached_property
+    def guard(self) -> StepGuard:
+        adapter, any_shard = self.adapter, self.strategy.any_shard
+        tensors = adapter.buffer_finder(), adapter.trained_tensors
+        return StepGuard(*tensors, adapter.optimizers(), adapter.is_constrained(), any_shard)
+
+    def forget(self, name: str) -> None:
+        """Have `engine` or `guard` made anew when it is next needed."""
+        vars(self).pop(name, None)
+
+    # Scopes
+
+    @contextmanager
+    def running(self) -> Iterator["FitContext"]:
+        """Span the whole fit, on seeded generators. Ctrl-C is raised again once it is over."""
+        adapter, progress = self.adapter, self.progress
+        self.net.scaler_ = self.precision.scaler
+        adapter.zero_grad()
+        _running[id(self.net)] = self
+        try:
+            with ExitStack() as stack:
+                stack.enter_context(self.strategy.session(self.settings.seed()))
+                stack.enter_context(seeded(self.settings.seed(), Stream.SPLIT, device=self.device))
+                stack.enter_context(torch.enable_grad())
+                stack.callback(self._release_callbacks)
+                stack.enter_context(adapter.training(self.device))
+                yield self
+            finite = (each.isfinite().all() for each in adapter.learnable())
+            if not progress.stopping and progress.interrupt is None and not all(finite):
+                raise self.divergence("The weights stopped being finite")
+        finally:
+            adapter.zero_grad()
+            del _running[id(self.net)]
+            adapter.state.has_trained = progress.n_updates > 0
+        if progress.interrupt is not None:
+            raise progress.interrupt
+
+    @contextmanager
+    def running_epochs(self, epochs: int | None) -> Iterator[int]:
+        """Span the epochs, and yield how many are left to run."""
+        self._set_epochs(epochs)
+        with self.strategy.epochs():
+            try:
+                yield self.progress.epochs - self.progress.resumed_epochs
+            except KeyboardInterrupt as interrupt:
+                # skorch swallows it. That suits a callback's request to stop, but Ctrl-C must also
+                # end the search or pipeline around this fit.
+                if is_from_signal(interrupt):
+                    self.progress.interrupt = interrupt
+                raise
+
+    @contextmanager
+    def lone_step(self, batch: object) -> Iterator[None]:
+        """Give a step that the loop has not started a window of its own."""
+        is_new = _running.setdefault(id(self.net), self) is self and not self.is_fit
+        self.progress.window = Window([batch])
+        try:
+            yield
+        finally:
+            self.progress.window = None
+            self.forget("guard")
+            if is_new:
+                _running.pop(id(self.net), None)
+
+    def take_arguments(self, data: object, classes: object, fit_params: Params) -> None:
+        """Note what the fit was given, and check that all its processes were given the same."""
+        given = {k: v for k, v in fit_params.items() if k not in ("epochs", "_routing_method")}
+        self.data = data, classes, given
+        self._set_epochs(fit_params.get("epochs"))
+        self.strategy.check_same_fit(self.data)
+
+    def _set_epochs(self, given: int | None) -> None:
+        """Take note of the `epochs` argument, which overrides `max_epochs`."""
+        epochs = self.net.max_epochs if given is None else check_count("epochs", given, 0)
+        self.progress.epochs = epochs
+
+    def divergence(self, symptom: str) -> DivergenceError:
+        return DivergenceError(
+            f"{symptom} in epoch {len(self.net.history)}. Likely causes: a learning rate that is "
+            "too high, unscaled features or targets, a loss without a derivative at some point, or "
+            "an overflow in fp16. Lower lr, scale the data, or clip the gradients."
+        )
+
+    def metrics(self) -> Params:
+        """Return the metrics of the current pass so far, over all processes."""
+        return self.strategy.metrics(self.engine.metrics)
+
+    # Events
+
+    def notify(self, hook: str, kwargs: Params) -> None:
+        """Call a hook on the net and on each callback, with all that must happen around it."""
+        if hook not in traits.BATCH_HOOKS:
+            self.strategy.before_hook(hook)
+        if hook == "on_epoch_begin" and self.is_fit:
+            self._seed_epoch()
+        if hook == "on_train_begin":
+            self._begin_training(kwargs)
+        elif hook == "on_epoch_end":
+            self._end_epoch(kwargs)
+        else:
+            self.hooks.notify(hook, kwargs)
+        if hook != "on_grad_computed":
+            self.progress.stopping = self.adapter.wants_stop()
+
+    def _begin_training(self, kwargs: Params) -> None:
+        state = self.adapter.state
+        reporting.check_trackers(self.net.accelerator)
+        self.hooks.notify("on_train_begin", kwargs, keeping_rates(state))
+        self.strategy.begin_training()
+        restore_all(self.net.callbacks_, state.callback_states)
+
+    def _seed_epoch(self) -> None:
+        # An epoch's stream depends on its number alone, so a copy trains on like the original.
+        seed, epoch = self.settings.seed(), len(self.net.history)
+        seed_all(seed, Stream.EPOCH, epoch, device=self.device)
+        self.strategy.seed_epoch(seed, epoch)
+        self.adapter.begin_epoch()
+
+    def _end_epoch(self, kwargs: Params) -> None:
+        stop = None
+        try:
+            self.hooks.notify("on_epoch_end", kwargs)
+        except KeyboardInterrupt as interrupt:  # As from early stopping, whose last epoch counts.
+            stop = interrupt
+        stops = stop is not None or self.adapter.wants_stop()
+        if self.strategy.end_epoch(stops) and not stops:
+            stop = KeyboardInterrupt()
+        reporting.report_epoch(self.adapter)
+        if stop is not None:
+            raise stop
+
+    def _release_callbacks(self) -> None:
+        state = self.adapter.state
+        state.callback_states = schedules(self.net.callbacks_, state.callback_states)
+        for callback in self.hooks.own():
+            callback._after_fit(self.net)

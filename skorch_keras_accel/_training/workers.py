@@ -1,0 +1,131 @@
+"""`num_processes`: a fit that is made by copies of the net in processes of their own."""
+
+from collections.abc import Callable
+from functools import partial
+from types import SimpleNamespace
+
+import torch
+from accelerate import Accelerator
+from skorch import NeuralNet
+
+from .._compat.accelerate import launched_processes
+from .._step import Hooks, ModelAdapter, Progress, Settings, check_accelerator, is_default_log
+from .._strategy.data_parallel import check_shareable
+from .._strategy.launch import launch
+from .._utils.checks import check_count
+from .._utils.history import Figures, figures
+from .._utils.types import Params
+from . import reporting
+
+#: Seconds that a worker waits for another, unless the accelerator says otherwise.
+TIMEOUT = 600.0
+
+AdapterOf = Callable[[NeuralNet], ModelAdapter]
+Train = Callable[[NeuralNet], object]
+Send = Callable[[str | list[Figures]], object]
+
+
+def are_needed(num_processes: int | None) -> bool:
+    """Tell whether a fit must start its processes itself, since no launcher has."""
+    count = check_count("num_processes", 1 if num_processes is None else num_processes, 1)
+    return count > 1 and launched_processes() == 1
+
+
+def fit_in_workers(adapter: ModelAdapter, adapter_of: AdapterOf, train: Train) -> None:
+    """Call `train` on a copy of an initialized net in each worker, and take over the first copy."""
+    net, device = adapter.net, Settings(adapter).device()
+    check_accelerator(net.accelerator, device)
+    check_shareable(adapter)
+    _check_device(net.device, device, net.num_processes)
+    limit = getattr(getattr(net.accelerator, "init_handler", None), "timeout", None)
+    log = dict(net.callbacks_).get("print_log")
+    # A sink of the user's own is called here, where its list or logger lives.
+    sink = None if is_default_log(log, net.accelerator) else getattr(log, "sink", None)
+    cpu, has_sink = None if net.accelerator is None else device.type == "cpu", sink is not None
+    job = [adapter.process_settings(), partial(_work, net, adapter_of, train, cpu, has_sink)]
+    audience = _Audience(adapter, sink or print)
+    timeout = TIMEOUT if limit is None else limit.total_seconds()
+    _take_over(adapter, adapter_of(launch(job, net.num_processes, device, timeout, audience)))
+    if log is not None and hasattr(log, "sink"):
+        dict(net.callbacks_)["print_log"].sink = log.sink
+    audience.notify("on_train_end", net.history)
+
+
+def _take_over(adapter: ModelAdapter, trained: ModelAdapter) -> None:
+    """Make a net like its trained copy, but keep the user's own objects as its parameters."""
+    net, attributes = adapter.net, vars(trained.net)
+    kept = {*net.get_params(deep=False), *adapter.RECORDS}
+    if isinstance(net.history_, list):  # It may be an object that the user has given.
+        net.history_[:], attributes["history_"] = attributes["history_"], net.history_
+    # A callback may have changed a number, such as `lr`.
+    taken = [k for k, v in attributes.items() if k not in kept or isinstance(v, int | float)]
+    vars(net).update({name: attributes[name] for name in taken})
+    trained.state.accelerator_defaults = adapter.state.accelerator_defaults
+    for ours, theirs in zip(adapter.records(), trained.records(), strict=True):
+        vars(ours).update(vars(theirs))
+    adapter.state.has_trained = True
+
+
+class _Audience:
+    """In the calling process, hands what the first worker says to the log, trackers and plots."""
+
+    def __init__(self, adapter: ModelAdapter, sink: Callable[[str], object]) -> None:
+        self.accelerator, self.sink = adapter.net.accelerator, sink
+        self.plots = Hooks(adapter, Progress(0)).having("stays_with_caller").values()
+        self.epochs: list[Figures] = []
+        reporting.check_trackers(self.accelerator)
+        self.notify("on_train_begin", [])
+
+    def __call__(self, message: str | list[Figures]) -> None:
+        if isinstance(message, str):
+            self.sink(message)
+            return
+        self.epochs += message
+        reporting.track(self.accelerator, message[-1])
+        self.notify("on_epoch_end", self.epochs)
+
+    def notify(self, hook: str, history: list[Figures]) -> None:
+        for plot in self.plots:
+            getattr(plot, hook)(SimpleNamespace(history=history))
+
+
+def _check_device(given: str | torch.device | None, device: torch.device, count: int) -> None:
+    if device.type == "cpu":
+        return
+    if device.type != "cuda" or (given is not None and device.index is not None):
+        raise ValueError(
+            f"num_processes={count} cannot be combined with the device {device}. Set device to "
+            "'cuda' for a GPU each, or to 'cpu'."
+        )
+    if count > torch.cuda.device_count():
+        raise ValueError(
+            f"num_processes={count} needs as many GPUs, but there are {torch.cuda.device_count()}. "
+            "Lower it, or set device='cpu'."
+        )
+
+
+# What runs in a worker
+
+
+def _work(
+    net: NeuralNet, adapter_of: AdapterOf, train: Train, cpu: bool | None, logs: bool, send: Send
+) -> NeuralNet:
+    """Train a net, and send its epochs and, with `logs`, its log to the calling process.
+
+    `cpu` tells whether the caller's accelerator is on the CPU. It is None if there is none.
+    """
+    sent = 0
+
+    def relay(history: list[Params]) -> None:
+        nonlocal sent
+        if not torch.distributed.get_rank():
+            send([figures(epoch) for epoch in list(history)[min(sent, len(history) - 1) :]])
+        sent = len(history)
+
+    net.device, adapter_of(net).state.relay = None, relay
+    if cpu is not None:  # For the user's code. The settings stay those of the caller's.
+        net.accelerator = Accelerator(cpu=cpu)
+    if logs:
+        dict(net.callbacks_)["print_log"].sink = send
+    train(net)
+    return net

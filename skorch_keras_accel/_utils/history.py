@@ -1,0 +1,19 @@
+"""The figures in a net's history, without its bookkeeping."""
+
+from numbers import Real
+from typing import Any
+
+#: One epoch's losses, scores and duration by name, with its number under "epoch".
+Figures = dict[str, float]
+
+
+def is_bookkeeping(key: str) -> bool:
+    """Tell whether an entry of an epoch is skorch's own, and no measurement."""
+    suffixes = ("_best", "_batch_count", "_batch_size")
+    return key == "batches" or key.startswith("event_") or key.endswith(suffixes)
+
+
+def figures(epoch: dict[str, Any]) -> Figures:
+    """Return the measurements in one epoch of a history."""
+    numbers = ((key, value) for key, value in epoch.items() if isinstance(value, Real))
+    return {key: float(value) for key, value in numbers if not is_bookkeeping(key)}

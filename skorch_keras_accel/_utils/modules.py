@@ -1,0 +1,46 @@
+"""Tools for torch modules: their buffers, which a forward pass may change, and deep copies."""
+
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.nn.parameter import is_lazy
+
+
+def buffer_holders(modules: Iterable[torch.nn.Module]) -> list[torch.nn.Module]:
+    """Return those of the modules and their submodules that have buffers of their own."""
+    found = dict.fromkeys(each for module in modules for each in module.modules())
+    return [each for each in found if next(each.buffers(recurse=False), None) is not None]
+
+
+def buffers_by_place(holders: Iterable[torch.nn.Module]) -> dict[Hashable, torch.Tensor]:
+    """Return the buffers by module and name. Those keys stay valid if a buffer is replaced."""
+    named = _own_buffers(holders)
+    return {(holder, name): buffer for holder, name, buffer in named if not is_lazy(buffer)}
+
+
+def _own_buffers(holders: Iterable[torch.nn.Module]) -> list[tuple[Any, str, torch.Tensor]]:
+    return [(each, *named) for each in holders for named in each.named_buffers(recurse=False)]
+
+
+@contextmanager
+def scratch_buffers(modules: Iterable[torch.nn.Module]) -> Iterator[None]:
+    """Let modules work on copies of their buffers, and give them the originals back afterwards."""
+    originals = _own_buffers(buffer_holders(modules))
+    try:
+        for holder, name, buffer in originals:
+            setattr(holder, name, buffer if is_lazy(buffer) else buffer.clone())
+        yield
+    finally:
+        for holder, name, buffer in originals:
+            setattr(holder, name, buffer)
+
+
+class DetachingCopies(torch.overrides.TorchFunctionMode):
+    """Inside this block, `deepcopy` detaches a non-leaf tensor instead of raising an error."""
+
+    def __torch_function__(self, func: Any, _: object, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().to("cpu", copy=True)
+        return func(*args, **kwargs or {})

@@ -1,0 +1,190 @@
+"""Scoped seeding of the global random generators.
+
+Python, NumPy and torch each have one generator for all threads. So a thread seeds them only while
+it holds a lock, which is called its turn. Their state is saved when the turn passes to another
+thread, and restored when it comes back.
+"""
+
+import random
+import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader
+
+from .._compat.python import reserve_python_random
+from .turn_lock import TurnLock
+
+CPU = torch.device("cpu")
+
+
+class Stream(IntEnum):
+    """What a net draws random numbers for. The values fix seeded results: never change them."""
+
+    WEIGHTS = 0
+    SPLIT = 1
+    EPOCH = 2
+    RANK = 3
+
+
+def draw_seed(random_state: object) -> int:
+    """Return the seed that `random_state` stands for; None draws from torch's generator."""
+    if random_state is None:
+        return int(torch.randint(2**31, ()))
+    if isinstance(random_state, np.random.RandomState):
+        return int(random_state.randint(2**31))
+    if isinstance(random_state, int | np.integer) and random_state >= 0:
+        return int(random_state)
+    raise ValueError(
+        "random_state must be None, a non-negative integer or a numpy.random.RandomState, "
+        f"got {random_state!r}."
+    )
+
+
+def seed_all(*key: int, device: torch.device = CPU) -> None:
+    """Seed Python, NumPy and torch from a key; keys that differ give unrelated streams."""
+    _turn.reclaim()
+    python, numpy, pytorch = np.random.SeedSequence(key).generate_state(3).tolist()
+    random.seed(python)
+    np.random.seed(numpy)
+    torch.default_generator.manual_seed(pytorch)
+    if device.type != "cpu":
+        set_torch_state(torch.Generator(device).manual_seed(pytorch).get_state(), device)
+
+
+def own_turn() -> AbstractContextManager[None]:
+    """Keep nets in other threads from using the global generators, for the length of a fit."""
+    return _turn.held(is_fit=True)
+
+
+def brief_turn() -> AbstractContextManager[None]:
+    """Like `own_turn`, for a short job that need not wait for another thread's fit to end."""
+    return _turn.held()
+
+
+def share_turn() -> None:
+    """Let other threads have a turn. Call this often in a fit, and after any code of the user's."""
+    _turn.checkpoint()
+
+
+def without_draw(loader: Any, in_group: bool) -> Any:
+    """Give a prediction loader its own generator, if other threads or processes may be fitting.
+
+    A `DataLoader` draws a seed for its workers even if it has none. Drawn from the global
+    generator, that would shift the random stream of those fits.
+    """
+    plain = type(loader) is DataLoader and loader.generator is None and not loader.num_workers
+    is_main = threading.current_thread() is threading.main_thread()
+    beside_others = not scope_depth() and (not is_main or _turn.is_wanted_by_others())
+    if plain and (beside_others or in_group):
+        loader.generator = torch.Generator()
+    return loader
+
+
+def torch_state(device: torch.device) -> torch.Tensor:
+    """Return the state of the generator that torch's operators use on a device."""
+    if device.type == "cpu":
+        return torch.default_generator.get_state()
+    return torch.get_device_module(device).get_rng_state(device)
+
+
+def set_torch_state(state: torch.Tensor, device: torch.device) -> None:
+    if device.type == "cpu":
+        torch.default_generator.set_state(state)
+    else:
+        torch.get_device_module(device).set_rng_state(state, device)
+
+
+class _GeneratorStates:
+    """A snapshot of the global generators of Python, NumPy and torch."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.thread = device, threading.get_ident()
+        self.save()
+
+    def save(self) -> None:
+        self.python = random.getstate()
+        self.numpy: Any = np.random.get_state(legacy=False)
+        if self.numpy["bit_generator"] == "MT19937":  # `set_state` reads a list 15 times as fast.
+            self.numpy["state"]["key"] = self.numpy["state"]["key"].tolist()
+        self.torch = {each: torch_state(each) for each in {CPU, self.device}}
+
+    def restore(self) -> None:
+        random.setstate(self.python)
+        np.random.set_state(self.numpy)
+        for device, state in self.torch.items():
+            set_torch_state(state, device)
+
+
+#: The states that the open `seeded` blocks will restore, outermost first, for the turn's owner.
+_scopes: list[_GeneratorStates] = []
+
+
+def _set_scopes(scopes: list[_GeneratorStates]) -> None:
+    _scopes[:] = scopes
+    reserve_python_random(scopes[-1].thread if scopes else None)
+
+
+@contextmanager
+def seeded(*key: int, device: torch.device = CPU) -> Iterator[None]:
+    """Run a block on seeded generators, then put the caller's back."""
+    with brief_turn():
+        saved = _GeneratorStates(device)
+        try:
+            _set_scopes([*_scopes, saved])
+            seed_all(*key, device=device)
+            yield
+        finally:
+            try:
+                _turn.reclaim()
+            finally:
+                _set_scopes([each for each in _scopes if each is not saved])
+                saved.restore()
+
+
+class OwnStream:
+    """A random stream for this process alone, separate from the one that all processes share."""
+
+    def __init__(self, *key: int, device: torch.device) -> None:
+        with seeded(*key, device=device):
+            self.saved = _GeneratorStates(device)
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """Make the global generators draw from this stream inside the block."""
+        shared = _GeneratorStates(self.saved.device)
+        self.saved.restore()
+        try:
+            yield
+        finally:
+            self.saved.save()
+            shared.restore()
+
+
+def scope_depth() -> int:
+    """Return how many seeded blocks this thread is in."""
+    return len(_scopes) if _turn.reclaim() else 0
+
+
+@contextmanager
+def suspended(depth: int = 0) -> Iterator[None]:
+    """Leave all but the outer `depth` seeded blocks for a while.
+
+    Meanwhile, other code draws random numbers as if the inner blocks had ended.
+    """
+    inner = _scopes[depth:]
+    with ExitStack() as stack:
+        for scope in reversed(inner):
+            stack.callback(_GeneratorStates(scope.device).restore)
+            stack.callback(scope.save)
+            scope.restore()
+        _set_scopes(_scopes[:depth])
+        stack.callback(lambda: _set_scopes([*_scopes, *inner]))
+        yield
+
+
+_turn = TurnLock(pause=suspended)

@@ -1,1 +1,0 @@
-"""`vectorized`: the joblib backend, and the turns that its fits take."""

@@ -1,0 +1,58 @@
+"""The notebooks, run in a real kernel, and what a net shows in one."""
+
+from pathlib import Path
+
+import nbclient
+import nbformat
+import pytest
+from helpers import environment
+
+FOLDER = Path(__file__).parents[2] / "notebooks"
+#: A last cell for each notebook.
+CHECKS = {
+    "1_quick_start": "assert pipe.score(X_test, y_test) > 0.93 and len(net.history) < 50",
+    "2_table_search": "assert report.stacked == 24 and search.score(X_test, y_test) > 0.8",
+    "3_images": "assert net.scaler_ and net.score(X_test, y_test) > 0.85 and difference < 1e-4",
+    "4_processes": "assert len(net.history) == 8 and difference < 1e-4",
+}
+
+
+def run(sources, folder):
+    """Run cells, and return the outputs of each."""
+    notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, sources)))
+    client = nbclient.NotebookClient(notebook, timeout=300, kernel_name="python3")
+    client.execute(env=environment(OMP_NUM_THREADS="1"), cwd=folder)
+    return [cell.outputs for cell in notebook.cells]
+
+
+def shown(outputs, kind):
+    return [each.data[kind] for each in outputs if kind in each.get("data", ())]
+
+
+def printed(outputs, stream="stdout"):
+    return "".join(each.text for each in outputs if each.get("name") == stream)
+
+
+def test_every_notebook_is_checked():
+    assert sorted(path.stem for path in FOLDER.glob("*.ipynb")) == list(CHECKS)
+
+
+@pytest.mark.parametrize("name", CHECKS)
+def test_a_notebook_runs_with_each_cell_run_twice(name, tmp_path):
+    cells = nbformat.read(FOLDER / f"{name}.ipynb", 4).cells
+    sources = [cell.source for cell in cells if cell.cell_type == "code"]
+    twice = [each for source in sources for each in (source, source.replace('"bf16"', '"fp16"'))]
+    outputs = run([*twice, CHECKS[name]], tmp_path)
+    assert not "".join(printed(each, "stderr") for each in outputs)
+    assert not list(tmp_path.iterdir())
+    plots = [len(shown(each, "image/png")) for each in outputs]
+    assert max(plots) == 1  # A live plot replaces itself.
+    assert plots[:-1:2] == plots[1::2]
+
+    if name == "2_table_search":
+        assert sum(len(shown(x, "application/vnd.jupyter.widget-view+json")) for x in outputs) == 2
+    if name == "4_processes":
+        lines = [line.split() for each in outputs for line in printed(each).splitlines()]
+        epochs = "".join(line[0] for line in lines if line[0].isdigit())
+        assert epochs == "1234" + "1234" + "5678"
+        assert plots == [0, 0, 1, 1, 1, 1, 0, 0, 0]

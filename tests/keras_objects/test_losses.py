@@ -1,0 +1,63 @@
+"""The short form of the cross-entropy against Keras's own, and losses that cannot train."""
+
+from skorch_keras_accel import KerasNet
+from skorch_keras_accel._keras.losses import short_crossentropy
+
+import keras
+import pytest
+import torch
+from helpers import classification, classifier, mlp
+from hypothesis import given
+from hypothesis import strategies as st
+from keras.losses import SparseCategoricalCrossentropy as Loss
+
+
+def compiled(loss, **options):
+    model = mlp((6,), 3)
+    model.compile(loss=loss, **options)
+    return model
+
+
+@given(
+    shape=st.tuples(st.integers(1, 9), st.integers(2, 12)),
+    scale=st.sampled_from([0.1, 3.0, 100.0]),  # At 100 most probabilities are clipped.
+    weighted=st.booleans(),
+    loss=st.sampled_from([Loss(), "sparse_categorical_crossentropy"]),
+)
+def test_value_and_gradient_are_those_of_keras(shape, scale, weighted, loss):
+    logits = (scale * torch.randn(shape)).requires_grad_()
+    y, weight = torch.randint(shape[1], shape[:1]), torch.rand(shape[0]) if weighted else None
+    with keras.device("cpu"):
+        ours = short_crossentropy(compiled(loss), logits.softmax(-1), y, weight)
+        theirs = Loss()(y, logits.softmax(-1), weight)
+    torch.testing.assert_close(ours, theirs, atol=1e-6, rtol=1e-6)
+    gradients = (torch.autograd.grad(each, logits) for each in (ours, theirs))
+    torch.testing.assert_close(*gradients, atol=1e-6, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("loss", "options", "head"),
+    [
+        (Loss(), {}, lambda x: x.softmax(0)),
+        (Loss(), {}, torch.sigmoid),
+        (Loss(), {"loss_weights": 2.0}, None),
+        (Loss(reduction="sum"), {}, None),
+        (Loss(ignore_class=0), {}, None),
+        (Loss(from_logits=True), {}, None),
+        (Loss(dtype="float16"), {}, None),
+        (type("Mine", (Loss,), {})(), {}, None),
+        ("mse", {}, None),
+    ],
+)
+def test_anything_else_is_left_to_keras(loss, options, head):
+    y_pred = (head or (lambda x: x.softmax(1)))(torch.randn(3, 3, requires_grad=True))
+    assert short_crossentropy(compiled(loss, **options), y_pred, torch.arange(3), None) is None
+
+
+def test_a_loss_that_cannot_train_is_refused():
+    X, y = classification(40)
+    with pytest.raises(ValueError, match="no gradient"):
+        classifier(criterion=lambda y, p: keras.ops.cast(y != p.argmax(1), "float32")).fit(X, y)
+    regularized = keras.Sequential([keras.layers.Dense(1, kernel_regularizer="l2")])
+    with pytest.raises(ValueError, match="Set criterion"):
+        KerasNet(regularized).fit(X, y)

@@ -206,9 +206,12 @@ def submodules(obj: object) -> dict[str, torch.nn.Module]:
 
 def tracked(layer: keras.Layer) -> dict[str, list[Any]]:
     """Return a layer's direct sublayers, variables and seed generators, in Keras's order."""
-    trainable, others = list(layer._trainable_variables), list(layer._non_trainable_variables)
-    parts = {"layers": list(layer._layers), "seed_generators": list(layer._seed_generators)}
-    return {**parts, "trainable": trainable, "non_trainable": others}
+    return {
+        "layers": list(layer._layers),
+        "trainable": list(layer._trainable_variables),
+        "non_trainable": list(layer._non_trainable_variables),
+        "seed_generators": list(layer._seed_generators),
+    }
 
 
 def track(layer: keras.Layer, part: object) -> None:

@@ -42,8 +42,7 @@ def _describe(layer: keras.Layer, serialize: Converter) -> Params:
     Where an attribute holds a sublayer, weight or seed generator, its position is stored instead.
     """
     tracked = keras_compat.tracked(layer)
-    kinds = ("layers", "trainable", "non_trainable", "seed_generators")
-    places = {id(part): (kind, i) for kind in kinds for i, part in enumerate(tracked[kind])}
+    places = {id(part): (kind, i) for kind in tracked for i, part in enumerate(tracked[kind])}
 
     def refer(value: object) -> Any:
         return {PART: places[id(value)]} if id(value) in places else map_container(refer, value)

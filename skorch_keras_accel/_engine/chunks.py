@@ -88,7 +88,7 @@ class ChunkTrainer:
         return Chunk(replay, data, params, update, bare, [] if wants_outputs else None)
 
     def train(
-        self, chunks: list[Chunk], batches: Iterable[Batch], epoch_length: int, record: RecordLosses
+        self, chunks: list[Chunk], block: Batch, epoch_length: int, record: RecordLosses
     ) -> bool:
         """Train without checking each step. Return False, with nothing changed, if that fails.
 
@@ -123,7 +123,7 @@ class ChunkTrainer:
         if error is not None and (is_finite or not isinstance(error, Exception)):
             raise error
         if is_finite and chunks[0].outputs is not None:
-            self._show_outputs(chunks, batches)
+            self._show_outputs(chunks, block.split(chunks[0].data[0].shape[1]))
         return is_finite
 
     def _member(self, chunks: list[Chunk]) -> Member | None:

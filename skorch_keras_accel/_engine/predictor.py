@@ -32,7 +32,7 @@ def is_one_batch(adapter: KerasAdapter, X: Any) -> bool:
     is_array = type(X) is np.ndarray and X.dtype.kind in "fiu" and X.ndim > 1
     if not (is_array and type(net.batch_size) is int and len(X) <= net.batch_size):
         return False
-    has_options = any(name in " ".join(vars(net)) for name in ("dataset__", "iterator_valid__"))
+    has_options = "dataset__" in (names := " ".join(vars(net))) or "iterator_valid__" in names
     is_stock = net.dataset is Dataset and net.iterator_valid is DataLoader
     return is_stock and not has_options and not adapter.overridden(["get_dataset"])
 

@@ -92,15 +92,19 @@ class TracedEngine(Engine):
 
     def _train_blocks(self, batches: Loader, size: int, record: RecordLosses) -> Iterator[Batch]:
         for block in batches.blocks():
-            while n_rows(block):
+            while True:
                 share_turn()
                 chunks = list(self._chunks_of(block, size))
                 if not chunks:  # The step has yet to be recorded.
                     yield block.rows(0, size)
-                elif not self.chunks.train(chunks, block.split(size), len(batches), record):
+                elif not self.chunks.train(chunks, block, len(batches), record):
                     yield from block.split(size)
                     break
-                block = block.rows(size * (sum(len(each.losses) for each in chunks) or 1), None)
+                if (done := size * (sum(len(each.losses) for each in chunks) or 1)) >= n_rows(
+                    block
+                ):
+                    break
+                block = block.rows(done, None)
 
     def _chunks_of(self, block: Batch, size: int) -> Iterator[Chunk]:
         """Yield the training on a block's full batches and on its short one, as far as recorded."""

@@ -1,5 +1,6 @@
 """`vectorized`: a joblib backend under which scikit-learn's fits train stacked."""
 
+import gc
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -76,12 +77,28 @@ def vectorized(progress: bool = True) -> Iterator[Report]:
         )
     backend = _Dispatcher(Progress(progress))
     try:
-        with parallel_config(backend):
+        with parallel_config(backend), _sparing_old_objects():
             yield backend.report
     finally:
         for call in list(backend.calls):
             call.terminate()
         backend.progress.close()
+
+
+@contextmanager
+def _sparing_old_objects() -> Iterator[None]:
+    """Keep the garbage collector away from the objects that exist now, such as torch's modules.
+
+    The many models of a search set off full collections, which would take a sixth of its time.
+    """
+    if gc.get_freeze_count():  # The program has frozen objects itself, and they must stay so.
+        yield
+        return
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 class _Dispatcher(ParallelBackendBase):

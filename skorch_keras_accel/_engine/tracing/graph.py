@@ -11,6 +11,7 @@ import torch
 from torch import fx
 
 from ..._compat.torch import below_autograd, set_grad_mode
+from .in_place import in_place
 from .recorder import Recording, aten
 
 Function = Callable[..., list[torch.Tensor]]
@@ -27,7 +28,18 @@ FUNCTIONS = {
     *("gather", "scatter_add", "squeeze", "var", "clone", "empty_like"),
 }
 #: The same for methods of a tensor.
-METHODS = {"add_", "sub_", "mul_", "div_", "rsqrt_", "copy_", "bernoulli_", "expand"}
+METHODS = {
+    "add_",
+    "sub_",
+    "mul_",
+    "div_",
+    "neg_",
+    "relu_",
+    "rsqrt_",
+    "copy_",
+    "bernoulli_",
+    "expand",
+}
 #: Operators known to give other results without grad mode, which is off in compiled code.
 NEEDS_GRAD_MODE = {aten.mkldnn_rnn_layer.default}
 
@@ -102,7 +114,7 @@ def assemble(recording: Recording, note: object, compile_options: dict[str, Any]
     for node in (*inputs, *variables, *constants):
         node.target = node.name
         start.prepend(node)
-    function = as_function(graph, compile_options)
+    function = as_function(in_place(graph) if compile_options is None else graph, compile_options)
     values = [captured[node] for node in constants]
     written = [node.meta["memory"].written for node in variables]
     program = Program(graph, function, values, written, note, compile_options)
@@ -181,6 +193,8 @@ def _call_directly(graph: fx.Graph) -> None:
         elif name == "_to_copy" and node.kwargs.keys() <= {"dtype", "device", "layout"}:
             place = {key: value for key, value in node.kwargs.items() if key != "layout"}
             node.op, node.target, node.kwargs = "call_method", "to", {**place, "copy": True}
+        elif node.target is aten.hardtanh.default and len(node.args) == 3:
+            node.target = torch.clamp
         elif node.target in RESHAPES:
             node.op, node.target = "call_method", "view"
 

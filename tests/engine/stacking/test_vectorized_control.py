@@ -200,3 +200,15 @@ def test_a_generator_of_results_is_refused_inside_vectorized(return_as):
         pytest.raises(ValueError, match=r"return_as.*inside vectorized"),
     ):
         joblib.Parallel(return_as=return_as)
+
+
+@pytest.mark.parametrize("was_frozen", [False, True])
+def test_the_garbage_collector_is_left_as_it_was(was_frozen):
+    if was_frozen:
+        gc.freeze()
+    try:
+        with vectorized(progress=False):
+            assert gc.get_freeze_count()
+        assert bool(gc.get_freeze_count()) == was_frozen
+    finally:
+        gc.unfreeze()

@@ -53,6 +53,7 @@ bench: .venv/.run
 	$(BIN)/python benchmarks/run.py --device $(DEVICE) --json build/speed.json
 	$(BIN)/python benchmarks/chart.py build/speed.json build/speed.png
 	$(BIN)/python benchmarks/digits_search.py --device $(DEVICE)
+	$(BIN)/python benchmarks/large_search.py --device $(DEVICE)
 	$(BIN)/python benchmarks/two_processes.py
 	$(BIN)/python benchmarks/memory.py
 

@@ -51,11 +51,13 @@ class PlainKeras(ClassifierMixin, BaseEstimator):
             return self.model_.predict(X, batch_size=BATCH_SIZE, verbose=0).argmax(1)
 
 
-def search(device, ours, stacked=False, n_jobs=None):
+def search(device, ours, stacked=False, n_jobs=None, validates=False):
     """Return the seconds that the whole search takes, and its best cross-validated accuracy."""
     net = KerasClassifier(
         build, batch_size=BATCH_SIZE, max_epochs=EPOCHS, device=device, random_state=0, verbose=0
     )
+    if validates:  # It is too patient to stop, so that the number of epochs stays the same.
+        net.set_params(callbacks=[keras.callbacks.EarlyStopping(patience=EPOCHS)])
     pipe = Pipeline(
         [("scale", StandardScaler()), ("net", net if ours else PlainKeras(device=device))]
     )
@@ -73,15 +75,17 @@ def main():
     device = parser.parse_args().device
     contenders = {
         "vectorized()": {"ours": True, "stacked": True},
+        "vectorized(), validating": {"ours": True, "stacked": True, "validates": True},
         "Keras fit": {"ours": False},
         "KerasClassifier": {"ours": True},
         "KerasClassifier, n_jobs=2": {"ours": True, "n_jobs": 2},
         "Keras fit, n_jobs=2": {"ours": False, "n_jobs": 2},
     }
     results = {name: [] for name in contenders}
-    # The shortest is the most exposed to a busy machine, so it runs before each of the others.
-    for other in list(contenders)[1:]:
-        for name in ("vectorized()", other):
+    # The shortest are the most exposed to a busy machine, so they run before each of the others.
+    short, long = list(contenders)[:2], list(contenders)[2:]
+    for other in long:
+        for name in (*short, other):
             cache._programs.cache_clear()  # Each search pays for its own tracing.
             results[name].append(search(device, **contenders[name]))
         if "n_jobs" in contenders[other]:  # And for starting its workers.

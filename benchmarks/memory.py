@@ -1,4 +1,4 @@
-"""Peak memory above an idle interpreter: FSDP against data-parallel, and offloaded prediction.
+"""Peak memory above an idle interpreter: FSDP, offloaded prediction, and many classes.
 
 Each figure comes from new processes, and is the peak resident size that Linux reports for them.
 """
@@ -73,9 +73,26 @@ def predict(path, options):
     return found, megabytes("VmHWM")
 
 
+def many_classes(stage):
+    def small(input_shape, n_outputs):
+        layers = keras.layers.Dense(16, "relu"), keras.layers.Dense(n_outputs, "softmax")
+        return keras.Sequential([keras.Input(input_shape), *layers])
+
+    X, y = np.random.default_rng(0).normal(size=(100_000, 3)), np.arange(100_000) % 5000
+    net = KerasClassifier(small, "categorical_crossentropy", max_epochs=1, device="cpu", verbose=0)
+    if stage == "fit":
+        net.fit(X, y)
+    else:
+        net.initialize(X, y).predict(X)
+    return megabytes("VmHWM")
+
+
 def main():
     base = in_new_process(idle)
     print(f"Idle interpreter: {base:.0f} MB")
+    for stage in ("fit", "predict"):
+        peak = in_new_process(many_classes, stage)
+        print(f"5,000 classes, {stage}: {peak - base:.0f} MB, or {peak:.0f} MB in all")
     runs = {name: in_new_process(train, name) for name in (None, "fsdp")}
     for name, (size, peaks, loss) in runs.items():
         (epochs, whole), ratios = peaks - base, (peaks - base) / (runs[None][1] - base)

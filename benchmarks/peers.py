@@ -13,23 +13,31 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
-from workloads import WORKLOADS, keras_model, torch_model
+from workloads import REAL_SIZE, WORKLOADS, keras_model, torch_model
 
 LOSS, PATIENCE = "sparse_categorical_crossentropy", 1000
+#: When each epoch of the current fit has ended.
+epoch_ends = []
 
 
 def ours(work, X, y, device, seed, **params):
     from skorch_keras_accel import KerasClassifier
 
-    params.update(batch_size=work.batch_size, max_epochs=work.epochs, **_validation(work))
+    params.update(batch_size=work.batch_size, max_epochs=work.epochs, **_extras(work))
     build = partial(keras_model, work.kind)
     net = KerasClassifier(build, device=device, random_state=seed, verbose=0, **params)
     return net.fit(X, y).predict_proba
 
 
-def _validation(work):
+def _extras(work):
     import keras
 
+    class Clock(keras.callbacks.Callback):
+        def on_epoch_end(self, epoch, logs=None):
+            epoch_ends.append(time.perf_counter())
+
+    if work.kind in REAL_SIZE:
+        return {"callbacks": [Clock()]}
     stopping = keras.callbacks.EarlyStopping(patience=PATIENCE)
     return {"metrics": ["accuracy"], "callbacks": [stopping]} if work.validates else {}
 
@@ -38,7 +46,7 @@ def keras_fit(work, X, y, device, seed, **options):
     import keras
 
     keras.utils.set_random_seed(seed)
-    model, extra = keras_model(work.kind, X.shape[1:]), _validation(work)
+    model, extra = keras_model(work.kind, X.shape[1:]), _extras(work)
     model.compile("adam", LOSS, metrics=extra.pop("metrics", None), **options)
     split = 0.2 * work.validates
     model.fit(X, y, work.batch_size, work.epochs, verbose=0, validation_split=split, **extra)
@@ -51,7 +59,7 @@ def scikeras(work, X, y, device, seed):
     net = KerasClassifier(
         partial(keras_model, work.kind, X.shape[1:]),
         **{"optimizer": "adam", "loss": LOSS, "validation_split": 0.2 * work.validates},
-        **{"batch_size": work.batch_size, "epochs": work.epochs, **_validation(work)},
+        **{"batch_size": work.batch_size, "epochs": work.epochs, **_extras(work)},
         **{"random_state": seed, "verbose": 0},
     )
     return net.fit(X, y).predict_proba
@@ -86,15 +94,17 @@ def torch_loop(work, X, y, device, seed):
 
     torch.manual_seed(seed)
     model = torch_model(work.kind, X.shape[1:]).to(device)
-    optimizer = torch.optim.Adam(model.parameters(), 1e-3)
+    optimizer = torch.optim.Adam(model.parameters(), 1e-3, fused=True)
     X, y = torch.from_numpy(X).to(device), torch.from_numpy(y).to(device)
     cut, history = int(len(X) * (1 - 0.2 * work.validates)), []
     for _ in range(work.epochs):
         model.train()
         for rows in torch.randperm(cut, device=device).split(work.batch_size):
             optimizer.zero_grad()
-            cross_entropy(model(X[rows]), y[rows]).backward()
+            (loss := cross_entropy(model(X[rows]), y[rows])).backward()
             optimizer.step()
+        loss.item()  # Waits for the device.
+        epoch_ends.append(time.perf_counter())
         model.eval()
         if work.validates:
             with torch.no_grad():
@@ -142,6 +152,7 @@ class Peer:
     #: What it imports, before any clock runs.
     modules: tuple[str, ...] = ("keras",)
     backend: str = "torch"
+    takes_real_size: bool = False
 
     @property
     def is_installed(self):
@@ -151,15 +162,15 @@ class Peer:
 
 OURS = ("skorch_keras_accel.classifier",)
 PEERS = {
-    "keras": Peer(keras_fit),
-    "ours": Peer(ours, OURS),
-    "ours-compile": Peer(partial(ours, compile=True), OURS),
+    "keras": Peer(keras_fit, takes_real_size=True),
+    "ours": Peer(ours, OURS, takes_real_size=True),
+    "ours-compile": Peer(partial(ours, compile=True), OURS, takes_real_size=True),
     "keras-jit": Peer(partial(keras_fit, jit_compile=True)),
-    "jax": Peer(keras_fit, backend="jax"),
+    "jax": Peer(keras_fit, backend="jax", takes_real_size=True),
     "jax-steps": Peer(partial(keras_fit, steps_per_execution=32), backend="jax"),
     "scikeras": Peer(scikeras, ("scikeras.wrappers",)),
     "skorch": Peer(skorch_mixin, ("skorch.hf", "accelerate")),
-    "torch-loop": Peer(torch_loop, ("torch",)),
+    "torch-loop": Peer(torch_loop, ("torch",), takes_real_size=True),
     "sklearn": Peer(sklearn_mlp, ("sklearn.neural_network",)),
     "products": Peer(products, ("torch",)),
 }
@@ -183,12 +194,17 @@ def _data(workload):
 def measure(name, workload, device, seed):
     """Return the seconds of a workload and the training accuracy, or None if it does not apply."""
     work, (X, y) = WORKLOADS[workload], _data(workload)
+    if work.kind in REAL_SIZE and not PEERS[name].takes_real_size:
+        return None
+    epoch_ends.clear()
     start = time.perf_counter()
     if (predict := PEERS[name].fit(work, X, y, device, seed)) is None:
         return None
     if device != "cpu":
         predict(X[:1])  # Waits for the device.
     seconds = time.perf_counter() - start
+    if work.kind in REAL_SIZE:
+        seconds = float(np.median(np.diff(epoch_ends)))
     if work.predicts:
         calls, rows = work.predicts[0], X[np.arange(work.predicts[1]) % len(X)]
         start = time.perf_counter()

@@ -8,8 +8,18 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
+import real_size
 from sklearn.datasets import load_digits
 from sklearn.preprocessing import StandardScaler
+
+#: The rows, batch size and epochs of each workload whose epochs are timed, and not its whole fit.
+REAL_SIZE = {
+    "resnet": (512, 32, 8),
+    "gru": (1024, 64, 8),
+    "long-lstm": (1024, 64, 8),
+    "table": (8192, 256, 8),
+    "transformer": (256, 32, 8),
+}
 
 
 def digits(shape=(64,), rows=None):
@@ -29,7 +39,9 @@ def keras_model(kind, input_shape):
     from keras import layers
 
     x = inputs = keras.Input(input_shape)
-    if kind == "cnn":
+    if kind in REAL_SIZE:
+        x = real_size.keras_body(kind, x)
+    elif kind == "cnn":
         x = layers.MaxPooling2D()(layers.Conv2D(16, 3, activation="relu")(x))
         x = layers.Flatten()(layers.Conv2D(32, 2, activation="relu")(x))
     elif kind == "attention":
@@ -49,15 +61,10 @@ def torch_model(kind, input_shape):
     """Return logits, as a torch user would."""
     from torch import nn
 
-    class Apply(nn.Module):
-        def __init__(self, function, *modules):
-            super().__init__()
-            self.function, self.parts = function, nn.ModuleList(modules)
-
-        def forward(self, x):
-            return self.function(x, *self.parts)
-
-    if kind == "cnn":
+    Apply = real_size.applying()
+    if kind in REAL_SIZE:
+        body, width = real_size.torch_body(kind)
+    elif kind == "cnn":
         first = Apply(lambda x: x.movedim(-1, 1)), nn.Conv2d(1, 16, 3), nn.ReLU(), nn.MaxPool2d(2)
         body, width = [*first, nn.Conv2d(16, 32, 2), nn.ReLU(), nn.Flatten()], 128
     elif kind == "attention":
@@ -88,6 +95,10 @@ class Workload:
 
 
 WORKLOADS = {
+    **{
+        kind: Workload(kind, partial(real_size.data, kind, rows), batch_size, epochs)
+        for kind, (rows, batch_size, epochs) in REAL_SIZE.items()
+    },
     "digits-mlp": Workload(),
     "norm-dropout": Workload("regularized"),
     "validation": Workload(validates=True),

@@ -9,14 +9,20 @@ import torch
 from sklearn.base import ClassifierMixin
 from sklearn.utils import Tags
 from skorch.callbacks import Callback, EpochScoring
+from skorch.utils import to_numpy
 
+from ._data.loading import joined
 from ._feeding.feeder import TARGETS, ClassWeighting
 from ._keras.building import ModelRecipe
 from ._model.parameters import extends
 from ._targets import Labels
 from ._targets.labels import check_labels, class_weights, exact_array
+from ._utils.overrides import overrides
 from ._utils.types import AnyDataset, Data, Nested
 from .net import KerasNet
+
+#: If a subclass overrides one of these, a row's probabilities may depend on all other rows.
+PROBABILITY_METHODS = ("predict_proba", "forward", "_auto_nonlinearity")
 
 
 class KerasClassifier(ClassifierMixin, KerasNet):
@@ -94,8 +100,13 @@ class KerasClassifier(ClassifierMixin, KerasNet):
         ndarray
             A label for each row or, if the fitted y was an indicator matrix, one like it.
         """
-        probabilities = self.predict_proba(X)
-        return self._model_state.targets.decode(probabilities)
+        nonlinearity, targets = self._get_predict_nonlinearity(), self._model_state.targets
+        is_replaced = any(overrides(self, name, KerasClassifier) for name in PROBABILITY_METHODS)
+        if is_replaced or nonlinearity != self._auto_nonlinearity:
+            return targets.decode(self.predict_proba(X))
+        # With many classes, the probabilities of all rows would take far more memory than X.
+        blocks = map(nonlinearity, joined(self.forward_iter(X, training=False, device="cpu")))
+        return np.concatenate([targets.decode(to_numpy(each)) for each in blocks])
 
     def _auto_nonlinearity(self, y_pred: torch.Tensor) -> torch.Tensor:
         return self._model_state.targets.probabilities(y_pred)

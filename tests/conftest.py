@@ -29,7 +29,7 @@ def recordings(monkeypatch):
     """Count the steps that are recorded, with none left over from other tests."""
     cache._programs.cache_clear()
     counted, record = [], tracer.record
-    monkeypatch.setattr(tracer, "record", lambda *args: counted.append(1) or record(*args))
+    monkeypatch.setattr(tracer, "record", lambda *a, **k: counted.append(1) or record(*a, **k))
     return counted
 
 

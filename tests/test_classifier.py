@@ -1,12 +1,18 @@
 """`KerasClassifier` trains and predicts with each kind of head."""
 
+import tracemalloc
+from unittest import mock
+
+from skorch_keras_accel import KerasClassifier
+from skorch_keras_accel._targets import Labels
+
 import keras
 import numpy as np
 import pytest
 from helpers import On, classification, classifier, mlp
 from keras import layers, ops
 from scipy.special import expit, softmax
-from sklearn.metrics import log_loss
+from sklearn.metrics import accuracy_score, log_loss
 
 X, y = classification(90)
 X2, y2 = classification(90, classes=2)
@@ -82,3 +88,41 @@ def test_accuracy_of_a_logit_head_is_that_of_predict(metric):
     net = classifier(with_head, module__units=1, module__head=None, metrics=[metric])
     net.fit(X2, y2, X_val=X2, y_val=y2)
     assert net.history[-1, "valid_accuracy"] == pytest.approx(net.score(X2, y2))
+
+
+def test_memory_follows_the_batch_with_many_classes():
+    X, y = np.random.default_rng(0).normal(size=(20_000, 3)), np.arange(20_000) % 1000
+    net = classifier(criterion="categorical_crossentropy", batch_size=250, max_epochs=1)
+    tracemalloc.start()  # It sees NumPy's arrays, and so the one-hot targets.
+    try:
+        net.fit(X, y)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 20_000 * 1000 * 4 / 4
+    with mock.patch.object(Labels, "decode", autospec=True, side_effect=Labels.decode) as decode:
+        labels = net.predict(X)
+    assert max(len(call.args[1]) for call in decode.call_args_list) <= 1000
+    np.testing.assert_array_equal(labels, net.predict_proba(X).argmax(1))
+
+
+def test_predict_follows_probabilities_that_depend_on_all_rows(monkeypatch):
+    class Balanced(KerasClassifier):
+        def predict_proba(self, X):
+            return (found := super().predict_proba(X)) - found.mean(0)
+
+    monkeypatch.setattr("skorch_keras_accel._data.loading.BLOCK_VALUES", 1)
+    X, y = classification()
+    centered = classifier(predict_nonlinearity=lambda found: found - found.mean(0))
+    for net in (Balanced(**classifier().get_params()), centered):
+        np.testing.assert_array_equal(net.fit(X, y).predict(X), net.predict_proba(X).argmax(1))
+
+
+@pytest.mark.parametrize(
+    "labels", [[0, 1, 2], ["a", "bb", "c"], [0.0, 1.0, 2.0], [True, False, True]], ids=str
+)
+def test_valid_acc_is_scikit_learns_accuracy(labels):
+    X, y = classification(90)
+    y = np.array(labels)[y]
+    net = classifier().fit(X[:50], y[:50], X_val=X[50:], y_val=y[50:])
+    assert net.history[-1, "valid_acc"] == accuracy_score(y[50:], net.predict(X[50:])) < 1

@@ -28,6 +28,9 @@ Call = tuple[keras.Operation, tuple[Any, ...], dict[str, Any], list[keras.KerasT
 HAS_DISTRIBUTION = hasattr(trainer, "BaseTrainer")
 HAS_X64_MODE = hasattr(keras.config, "x64_mode")
 
+#: The method of `MultiHeadAttention` that goes from the projected heads to their outputs.
+ATTENTION_METHOD = "_compute_attention"
+
 #: Keras's bookkeeping attributes, which do not affect what a model computes.
 BOOKKEEPING = frozenset(
     {

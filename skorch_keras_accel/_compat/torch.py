@@ -1,6 +1,6 @@
 """Private API of torch."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
@@ -31,6 +31,11 @@ foreach_mul_ = torch._foreach_mul_
 foreach_sqrt_ = torch._foreach_sqrt_
 
 
+def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    """Like `torch.nn.functional.linear`, for a build of torch that has oneDNN."""
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+
+
 def written_arguments(
     op: torch._ops.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> list[torch.Tensor]:
@@ -57,6 +62,12 @@ def quiet_vmap_fallback() -> Iterator[None]:
         yield
     finally:
         switch(True)
+
+
+def is_transforming() -> bool:
+    """Tell whether `torch.func` or forward-mode autograd is at work, which not all kernels take."""
+    has_duals = torch.autograd.forward_ad._current_level >= 0
+    return has_duals or torch._C._are_functorch_transforms_active()
 
 
 def group_timeout() -> timedelta:
@@ -86,6 +97,17 @@ def missing_compiler(device: torch.device) -> str | None:
     except (exc.InvalidCxxCompiler, RuntimeError):
         return "a C++ compiler"
     return None
+
+
+def compile_for_cpu(
+    module: torch.fx.GraphModule, example: Sequence[torch.Tensor], calls_from_cpp: bool
+) -> Callable[..., list[torch.Tensor]]:
+    """Compile a graph with inductor alone. The result checks nothing about its arguments."""
+    from torch import _inductor  # Slow to import.
+
+    # By default, inductor shares out even the smallest loops among threads.
+    options = {"cpp_wrapper": calls_from_cpp, "size_asserts": False, "cpp.min_chunk_size": 2**15}
+    return _inductor.compile(module, list(example), options)
 
 
 def is_same_generator(first: Any, second: Any) -> bool:

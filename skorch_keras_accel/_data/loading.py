@@ -60,18 +60,39 @@ def _split(data: object, size: int, n_rows: int) -> Iterable[Any]:
 
 
 def blocks(
-    data: Rows, rows: np.ndarray | None, batch_size: int, shuffle: bool, drop_last: bool
+    data: Rows,
+    rows: np.ndarray | None,
+    batch_size: int,
+    shuffle: bool,
+    drop_last: bool,
+    added_width: int,
 ) -> Iterator[Block]:
-    """Yield the chosen rows in blocks of whole batches."""
+    """Yield the chosen rows in blocks of whole batches.
+
+    `added_width` is how many further values the caller will hold for each row of a block.
+    """
     order = np.arange(len(data)) if rows is None else rows
     if shuffle:
         order = order[torch.randperm(len(order)).numpy()]
     if drop_last:
         order = order[: len(order) - len(order) % batch_size]
-    width = sum(math.prod(array.shape[1:]) for array in leaves([data.X, data.y]))
+    width = added_width + sum(math.prod(array.shape[1:]) for array in leaves([data.X, data.y]))
     size = batch_size * max(1, BLOCK_VALUES // (batch_size * width))
     for start in range(0, len(order), size):
         yield data.block(order[start : start + size])
+
+
+def joined(outputs: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
+    """Join the outputs of consecutive batches into blocks."""
+    group: list[torch.Tensor] = []
+    size = 0
+    for output in outputs:
+        if size >= BLOCK_VALUES:
+            yield torch.cat(group)
+            group, size = [], 0
+        group.append(output)
+        size += output.numel()
+    yield torch.cat(group)
 
 
 @dataclass(eq=False, repr=False)

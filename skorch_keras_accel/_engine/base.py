@@ -8,7 +8,7 @@ from skorch.dataset import unpack_data
 from .._step import FitSetup, ModelAdapter
 from .._utils.types import Params, Step
 
-#: Takes the losses of some training batches, and the number of rows that each has.
+#: Takes the losses of some batches, and the number of rows that each has.
 RecordLosses = Callable[[list[float], int], None]
 
 
@@ -35,8 +35,10 @@ class Engine:
         """Make a whole step, which in training includes the update."""
         raise NotImplementedError
 
-    def train_chunks(self, batches: Iterable[Any], record: RecordLosses) -> Iterable[Any]:
-        """Train on many batches at once where that is possible, and yield the others in between."""
+    def run_chunks(
+        self, batches: Iterable[Any], training: bool, record: RecordLosses
+    ) -> Iterable[Any]:
+        """Make many steps at once where that is possible, and yield the other batches in turn."""
         return batches
 
     def begin_pass(self) -> None:

@@ -26,8 +26,8 @@ LOOP_METHODS = (*BATCH_HOOKS, "notify", "get_train_step_accumulator", "_step_opt
 BYTES_PER_STEP = 2**19
 
 
-class ChunkTrainer:
-    """Trains the chunks of one fit: with those of other nets inside `vectorized`, else alone."""
+class ChunkRunner:
+    """Runs the chunks of one fit: with those of other nets inside `vectorized`, else alone."""
 
     def __init__(self, setup: FitSetup[KerasAdapter], is_shared: bool) -> None:
         self.setup, self.adapter, self.is_shared = setup, setup.adapter, is_shared
@@ -39,11 +39,11 @@ class ChunkTrainer:
             return "stacked", None
         return "traced", None if Fit.current() is None else self._unstacked_because
 
-    def can_take(self, batches: Iterable[Batch]) -> bool:
-        """Tell whether nothing has to happen between two of these training batches."""
-        if reason := self._between_batches(batches):
+    def can_take(self, batches: Iterable[Batch], training: bool) -> bool:
+        """Tell whether nothing has to happen between two of these batches."""
+        if (reason := self._between_batches(batches)) and training:
             self._unstacked_because = reason
-        return not reason
+        return not reason and not self.adapter.wants_stop(training)
 
     def _between_batches(self, batches: Iterable[Batch]) -> str | None:
         setup, net, (optimizer, *others) = self.setup, self.setup.net, self.adapter.optimizers()
@@ -63,7 +63,9 @@ class ChunkTrainer:
             return f"its history is a {type(net.history).__name__}"
         return "a callback has stopped it" if setup.progress.stopping else None
 
-    def make(self, replay: Replay, data: Tensors, params: Tensors, has_user_code: bool) -> Chunk:
+    def for_training(
+        self, replay: Replay, data: Tensors, params: Tensors, has_user_code: bool
+    ) -> Chunk:
         """Return a chunk that replays a step on `data`, and applies its gradients to `params`."""
         optimizer = self.setup.net.optimizer_
         fused = optimizer.fused(params) if isinstance(optimizer, KerasOptimizer) else None
@@ -87,6 +89,10 @@ class ChunkTrainer:
         wants_outputs = bool(self.setup.hooks.having("collects_outputs"))
         return Chunk(replay, data, params, update, bare, [] if wants_outputs else None)
 
+    def for_validation(self, replay: Replay, data: Tensors) -> Chunk:
+        wants_outputs = bool(self.setup.hooks.having("collects_valid_outputs"))
+        return Chunk(replay, data, [], None, None, [] if wants_outputs else None)
+
     def train(
         self, chunks: list[Chunk], block: Batch, epoch_length: int, record: RecordLosses
     ) -> bool:
@@ -94,8 +100,7 @@ class ChunkTrainer:
 
         The batches then go through the ordinary steps, which stop at the very one that is to blame.
         """
-        fit, device = Fit.current(), self.setup.device
-        member = None if fit is None else self._member(chunks)
+        member, device = self._member(chunks), self.setup.device
         tensors = self.adapter.trained_tensors()
         tensors.update((id(each), each) for chunk in chunks for each in chunk.written())
         budget = min(MOST_BYTES, BYTES_PER_STEP * sum(chunk.left for chunk in chunks))
@@ -105,10 +110,7 @@ class ChunkTrainer:
         random_state = torch_state(device)
         error: BaseException | None = None
         try:
-            if fit is not None and member is not None:
-                self._offer(member, chunks[0], fit, epoch_length)
-            for chunk in chunks:
-                chunk.finish()
+            self._finish(chunks, member, epoch_length)
         except BaseException as caught:
             error = caught
         is_finite = math.isfinite(sum(sum(c.losses) for c in chunks)) and not saved.is_spoiled()
@@ -122,12 +124,25 @@ class ChunkTrainer:
         # An error that follows from values which are not finite would only hide its cause.
         if error is not None and (is_finite or not isinstance(error, Exception)):
             raise error
-        if is_finite and chunks[0].outputs is not None:
-            self._show_outputs(chunks, block.split(chunks[0].data[0].shape[1]))
+        if is_finite:
+            self._show_outputs(chunks, block, training=True)
         return is_finite
+
+    def validate(
+        self, chunks: list[Chunk], block: Batch, epoch_length: int, record: RecordLosses
+    ) -> bool:
+        """Like `train`, but there is nothing to undo, so the result is always True."""
+        self._finish(chunks, self._member(chunks), epoch_length)
+        for chunk in chunks:
+            record(chunk.losses, chunk.data[0].shape[1])
+        self._show_outputs(chunks, block, training=False)
+        return True
 
     def _member(self, chunks: list[Chunk]) -> Member | None:
         """Return the chunks as a candidate for a stack, or None if they are better off alone."""
+        is_validation = chunks[0].update is None
+        if Fit.current() is None or (is_validation and not self._was_stacked):
+            return None
         member, writers = Member(chunks, self.setup.device), self.setup.hooks.having("shares_files")
         clashes = (f"the callback {name} would share its files with other fits" for name in writers)
         if reason := next(clashes, None) or member.obstacle():
@@ -135,19 +150,25 @@ class ChunkTrainer:
             return None
         return member
 
-    def _offer(self, member: Member, first: Chunk, fit: Fit, epoch_length: int) -> None:
-        """Wait for the other fits of a search, and train with those that are like this one."""
-        data_bytes = epoch_length * sum(each[0].nbytes for each in first.data)
-        fit.offer(member, data_bytes + sum(each.nbytes for each in first.replay.variables))
-        set_torch_state(member.random_state, member.device)
-        self._was_stacked |= member.stacked
-        self._unstacked_because = member.reason
-        if member.error is not None:
-            raise member.error
+    def _finish(self, chunks: list[Chunk], member: Member | None, epoch_length: int) -> None:
+        """Make the steps: as many as possible with like fits of a search, and the rest alone."""
+        if member is not None and (fit := Fit.current()) is not None:
+            data_bytes = epoch_length * sum(each[0].nbytes for each in chunks[0].data)
+            fit.offer(member, data_bytes + sum(each.nbytes for each in chunks[0].replay.variables))
+            set_torch_state(member.random_state, member.device)
+            self._was_stacked |= member.stacked
+            self._unstacked_because = member.reason
+            if member.error is not None:
+                raise member.error
+        for chunk in chunks:
+            chunk.finish()
 
-    def _show_outputs(self, chunks: list[Chunk], batches: Iterable[Batch]) -> None:
-        collectors = self.setup.hooks.having("collects_outputs").values()
+    def _show_outputs(self, chunks: list[Chunk], block: Batch, training: bool) -> None:
+        if chunks[0].outputs is None:
+            return
+        net, trait = self.setup.net, "collects_outputs" if training else "collects_valid_outputs"
+        collectors = self.setup.hooks.having(trait).values()
         outputs = [c.replay.program.note.pack(each) for c in chunks for each in c.outputs or ()]
-        for y_pred, batch in zip(outputs, batches, strict=False):
+        for y_pred, batch in zip(outputs, block.split(chunks[0].data[0].shape[1]), strict=False):
             for callback in collectors:
-                callback.on_batch_end(self.setup.net, batch=batch, training=True, y_pred=y_pred)
+                callback.on_batch_end(net, batch=batch, training=training, y_pred=y_pred)

@@ -32,7 +32,8 @@ class CustomStepEngine(EagerEngine):
         for metric in model.metrics:
             if "loss" in metric.name:
                 metric.reset_state()
-        with torch.set_grad_enabled(training), targets.serving_metrics(model, converted=False):
+        metrics = targets.serving_metrics(model, converted=False)
+        with torch.set_grad_enabled(training), metrics, self.kernels():
             logs = scalars(model.train_step(data) if training else model.test_step(data))
         if not (losses := [value for name, value in logs.items() if "loss" in name]):
             raise ValueError(

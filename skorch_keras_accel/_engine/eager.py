@@ -1,5 +1,6 @@
 """`EagerEngine`: runs a Keras model's Python on every batch. It is the reference for the others."""
 
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -14,6 +15,7 @@ from .._model.adapter import KerasAdapter
 from .._step import FitSetup
 from .._utils.types import Nested, Params, Step, Tensors
 from .base import Engine
+from .kernels import using_kernels
 
 
 class EagerEngine(Engine):
@@ -25,12 +27,16 @@ class EagerEngine(Engine):
         Why the fit is not traced.
     is_vigilant : bool
         Whether any code may change the model between two batches.
+    has_kernels : bool
+        Whether Keras's layers use our kernels.
     """
 
-    def __init__(self, setup: FitSetup[KerasAdapter], is_vigilant: bool = False) -> None:
+    def __init__(
+        self, setup: FitSetup[KerasAdapter], is_vigilant: bool = False, has_kernels: bool = False
+    ) -> None:
         self.setup, self.net, self.model = setup, setup.net, setup.adapter.model
         self.reason: str | None = None
-        self.is_vigilant = is_vigilant
+        self.is_vigilant, self.has_kernels = is_vigilant, has_kernels
         self.survey()
 
     @property
@@ -73,13 +79,14 @@ class EagerEngine(Engine):
             self.follow_freezing()
 
     def train_step(self, batch: Batch, options: Params) -> Step:
-        loss, y_pred = self.forward(batch, True, options)
-        if self.is_trainable(loss):
-            self.setup.precision.backward(self.objective(loss, *self.factors()))
+        with self.kernels():
+            loss, y_pred = self.forward(batch, True, options)
+            if self.is_trainable(loss):
+                self.setup.precision.backward(self.objective(loss, *self.factors()))
         return {"loss": loss.detach(), "y_pred": for_callbacks(y_pred)}
 
     def eval_step(self, batch: Batch, options: Params) -> Step:
-        with torch.no_grad():
+        with torch.no_grad(), self.kernels():
             loss, y_pred = self.forward(batch, False, options)
         return {"loss": loss, "y_pred": for_callbacks(y_pred)}
 
@@ -93,6 +100,10 @@ class EagerEngine(Engine):
     def metrics(self) -> Params:
         results = scalars(self.model.get_metrics_result()) if self.has_metrics else {}
         return {name: value for name, value in results.items() if name != "loss"}
+
+    def kernels(self) -> AbstractContextManager[None]:
+        """Span a step, with its backward pass."""
+        return using_kernels(self.model) if self.has_kernels else nullcontext()
 
     def forward(self, batch: Batch, training: bool, options: Params) -> tuple[torch.Tensor, Any]:
         """Return the loss and the model's output, and update the metrics."""

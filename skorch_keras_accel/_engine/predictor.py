@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import keras
@@ -19,8 +19,9 @@ from .._model.adapter import KerasAdapter
 from .._step import Precision, Settings
 from .._utils.modules import scratch_buffers
 from .._utils.seeding import brief_turn
+from .kernels import using_kernels
 from .traced import Outputs
-from .tracing.tracer import Tracer
+from .tracing.tracer import MANY_OPERATORS, MANY_STEPS, Tracer
 
 #: Recording costs about as much as this many eager calls save.
 FEWEST_CALLS = 16
@@ -59,8 +60,8 @@ def predict(adapter: KerasAdapter, x: Any, training: bool, in_fit: Precision | N
     has_own_step = adapter.has_own("predict_step") and not training
 
     def forward() -> Any:
-        sampling = _sampling(model) if training else nullcontext()
-        with evaluating(adapter, in_fit or Settings(adapter).for_prediction(), training), sampling:
+        scope = _sampling(model) if training else _kernels(adapter)
+        with evaluating(adapter, in_fit or Settings(adapter).for_prediction(), training), scope:
             return convert_to_fp32(model.predict_step(x) if has_own_step else net.infer(x))
 
     is_plain = not (training or has_own_step or model.training or adapter.overridden(["infer"]))
@@ -79,6 +80,12 @@ def evaluating(adapter: KerasAdapter, precision: Precision, training: bool) -> I
     device = str(precision.device)
     with keras.device(device), torch.set_grad_enabled(training), precision.autocast():
         yield
+
+
+def _kernels(adapter: KerasAdapter) -> AbstractContextManager[None]:
+    is_sharded = any(map(keras_compat.source_of, adapter.model.weights))
+    is_wanted = adapter.net.engine != "eager" and not is_sharded
+    return using_kernels(adapter.model) if is_wanted else nullcontext()
 
 
 @contextmanager
@@ -100,12 +107,14 @@ class Predictor:
 
     def __init__(self, model: keras.Model) -> None:
         self.model, self.calls = model, 0
-        self.tracer = Tracer(lambda: [model])
+        self.tracer = Tracer(lambda: [model], most_operators=MANY_OPERATORS)
         self.lock = threading.Lock()
 
     def __call__(self, forward: Callable[[], Any], x: Any, device: torch.device) -> Any:
         """Return what `forward` does, which calls the model on `x`."""
         self.calls += 1
+        if self.calls == MANY_STEPS and self.tracer.obstacle is not None:
+            self.tracer = Tracer(self.tracer.roots)  # By now even a large recording pays.
         tracer = self.tracer
         worthwhile = self.calls > FEWEST_CALLS and tracer.obstacle is None and not _in_scope(device)
         if not worthwhile or not self.lock.acquire(blocking=False):  # Other threads need not wait.

@@ -1,5 +1,6 @@
 """The one place that chooses the engine of a Keras net."""
 
+import math
 import warnings
 from collections.abc import Iterable
 from functools import partial
@@ -19,14 +20,13 @@ from .._strategy.base import Strategy
 from .._utils.overrides import overrides
 from .._utils.types import Params
 from .base import Engine, Engines
-from .chunks import LOOP_METHODS, ChunkTrainer
+from .chunks import LOOP_METHODS, ChunkRunner
 from .custom_step import CustomStepEngine, check_custom_step
 from .eager import EagerEngine
+from .stacking.schedule import Fit
 from .traced import TracedEngine
-from .tracing.tracer import Tracer
+from .tracing.tracer import FEWEST_STEPS, MANY_OPERATORS, MANY_STEPS, Tracer
 
-#: Recording costs about as much as this many eager steps save.
-FEWEST_STEPS = 16
 #: A subclass of the net that overrides one of these may run Python that a replay would skip.
 STEP_METHODS = ("train_step", "train_step_single", "validation_step", "infer", "get_loss")
 
@@ -50,20 +50,25 @@ def select_engines(
         getattr(batches, "batch_size", None) is None  # A dataset's code runs between steps.
         or bool(adapter.overridden(LOOP_METHODS) or setup.hooks.having("may_change_model"))
     )
-    eager = EagerEngine(setup, is_vigilant)
+    has_kernels = net.engine != "eager" and not strategy.is_sharded
+    eager = EagerEngine(setup, is_vigilant, has_kernels)
     if not eager.params:
         warnings.warn("The model has no trainable weights.", stacklevel=2)
 
     demand = "engine='traced'" if net.engine == "traced" else None
     demand = "compile=True" if net.compile else demand
     tracer = Tracer(partial(_roots, eager, options), demand, _compile_options(setup))
-    usual: Engine = TracedEngine(eager, tracer, ChunkTrainer(setup, strategy.is_shared))
-    if reason := _why_not_traced(setup, strategy) or (not demand and _too_short(setup, batches)):
+    # A stream of batches has no length.
+    n_steps = math.inf if demand else setup.progress.epochs * (length_hint(batches) or MANY_STEPS)
+    if n_steps < MANY_STEPS and Fit.current() is None:  # The fits of a search share one recording.
+        tracer.most_operators = MANY_OPERATORS
+    usual: Engine = TracedEngine(eager, tracer, ChunkRunner(setup, strategy.is_shared))
+    if reason := _why_not_traced(setup, strategy) or _too_short(n_steps):
         tracer.give_up(reason)  # It raises if the user has ruled out the eager engine.
         usual, eager.reason = eager, reason
     if not (trains_itself or tests_itself):
         return Engines(usual, usual)
-    custom = CustomStepEngine(setup, is_vigilant)
+    custom = CustomStepEngine(setup, is_vigilant, has_kernels)
     custom.reason = eager.reason
     return Engines(custom if trains_itself else usual, custom if tests_itself else usual)
 
@@ -89,9 +94,8 @@ def _why_not_traced(setup: FitSetup[KerasAdapter], strategy: Strategy) -> str | 
     return None
 
 
-def _too_short(setup: FitSetup[KerasAdapter], batches: Iterable[Batch]) -> str | None:
-    length = length_hint(batches) or FEWEST_STEPS  # A stream of batches has no length.
-    if setup.progress.epochs * length >= FEWEST_STEPS:
+def _too_short(n_steps: float) -> str | None:
+    if n_steps >= FEWEST_STEPS:
         return None
     return f"a fit of fewer than {FEWEST_STEPS} steps is over before tracing pays"
 

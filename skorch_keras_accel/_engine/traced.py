@@ -13,7 +13,7 @@ from .._step import n_rows
 from .._utils.seeding import share_turn
 from .._utils.types import Nested, Params, Step, Tensors
 from .base import Engine, RecordLosses
-from .chunks import ChunkTrainer
+from .chunks import ChunkRunner
 from .eager import EagerEngine, for_callbacks
 from .tracing.chunk import Chunk
 from .tracing.tracer import Tracer
@@ -47,7 +47,7 @@ class Outputs(NamedTuple):
 class TracedEngine(Engine):
     """Hands each step to the tracer, and to the eager engine whenever the tracer declines it."""
 
-    def __init__(self, eager: EagerEngine, tracer: Tracer, chunks: ChunkTrainer) -> None:
+    def __init__(self, eager: EagerEngine, tracer: Tracer, chunks: ChunkRunner) -> None:
         self.eager, self.tracer, self.chunks, self.setup = eager, tracer, chunks, eager.setup
 
     @property
@@ -84,43 +84,51 @@ class TracedEngine(Engine):
     def metrics(self) -> Params:
         return self.eager.metrics()
 
-    def train_chunks(self, batches: Iterable[Batch], record: RecordLosses) -> Iterable[Batch]:
-        if self.tracer.obstacle is not None or not self.chunks.can_take(batches):
+    def run_chunks(
+        self, batches: Iterable[Batch], training: bool, record: RecordLosses
+    ) -> Iterable[Batch]:
+        if self.tracer.obstacle is not None or not self.chunks.can_take(batches, training):
             return batches
-        assert isinstance(batches, Loader) and batches.batch_size is not None
-        return self._train_blocks(batches, batches.batch_size, record)
+        assert isinstance(batches, Loader)
+        return self._run_blocks(batches, training, record)
 
-    def _train_blocks(self, batches: Loader, size: int, record: RecordLosses) -> Iterator[Batch]:
+    def _run_blocks(self, batches: Loader, training: bool, record: RecordLosses) -> Iterator[Batch]:
+        size, run = batches.batch_size, self.chunks.train if training else self.chunks.validate
+        assert size is not None
         for block in batches.blocks():
             while True:
                 share_turn()
-                chunks = list(self._chunks_of(block, size))
+                chunks = list(self._chunks_of(block, size, training))
                 if not chunks:  # The step has yet to be recorded.
                     yield block.rows(0, size)
-                elif not self.chunks.train(chunks, block, len(batches), record):
+                elif not run(chunks, block, len(batches), record):
                     yield from block.split(size)
                     break
-                if (done := size * (sum(len(each.losses) for each in chunks) or 1)) >= n_rows(
-                    block
-                ):
+                done = sum(len(each.losses) for each in chunks) or 1
+                if done * size >= n_rows(block):
                     break
-                block = block.rows(done, None)
+                block = block.rows(done * size, None)
 
-    def _chunks_of(self, block: Batch, size: int) -> Iterator[Chunk]:
-        """Yield the training on a block's full batches and on its short one, as far as recorded."""
-        if any(param.grad is not None for param in self.eager.learnable):
+    def _chunks_of(self, block: Batch, size: int, training: bool) -> Iterator[Chunk]:
+        """Yield the steps on a block's full batches and on its short one, as far as recorded."""
+        if training and any(param.grad is not None for param in self.eager.learnable):
             return
-        self.setup.adapter.set_training(True)
-        inputs = leaves([block[0], block.target, block.weight])
+        self.setup.adapter.set_training(training)
+        inputs, kind = (
+            leaves([block[0], block.target, block.weight]),
+            self._kind(block, training, 0),
+        )
         count = len(inputs[0]) // size
         full = [each[: count * size].view(count, size, *each.shape[1:]) for each in inputs]
         short = [each[None, count * size :] for each in inputs]
         for data in (each for each in (full, short) if each[0].shape[:2].numel()):
-            replay = self.tracer.settled(self._kind(block, True, 0), [each[0] for each in data])
-            if replay is None:
+            if (replay := self.tracer.settled(kind, [each[0] for each in data])) is None:
                 return
-            params = [self.eager.params[position] for position in replay.program.note.trained]
-            yield self.chunks.make(replay, data, params, self._has_user_code())
+            if training:
+                params = [self.eager.params[position] for position in replay.program.note.trained]
+                yield self.chunks.for_training(replay, data, params, self._has_user_code())
+            else:
+                yield self.chunks.for_validation(replay, data)
 
     def _has_user_code(self) -> bool:
         return self.tracer.guards is not None and self.tracer.guards.has_user_code
@@ -152,15 +160,17 @@ class TracedEngine(Engine):
         self, batch: Batch, training: bool, factors: Tensors, options: Params
     ) -> tuple[Tensors, Outputs]:
         """Make the eager step, but return the gradients instead of storing them."""
-        loss, y_pred = self.eager.forward(batch, training, options)
-        gradients = {}
-        if training and self.eager.is_trainable(loss):
-            objective = self.eager.objective(loss, *factors)
-            # Given tensors, `grad` would hide the Python of a custom backward from the recorder.
-            start, *ends = map(get_gradient_edge, (objective, *self.eager.params))
-            ones = torch.ones_like(objective)
-            found = torch.autograd.grad([start], ends, [ones], allow_unused=True)
-            gradients = {position: each for position, each in enumerate(found) if each is not None}
+        with self.eager.kernels():
+            loss, y_pred = self.eager.forward(batch, training, options)
+            is_trained = training and self.eager.is_trainable(loss)
+            gradients = self._gradients(self.eager.objective(loss, *factors)) if is_trained else {}
         y_pred = for_callbacks(y_pred)
         outputs = [loss, *gradients.values(), *keras.tree.flatten(y_pred)]
         return outputs, Outputs.of(list(gradients), y_pred)
+
+    def _gradients(self, objective: torch.Tensor) -> dict[int, torch.Tensor]:
+        """Return the gradient of each trained weight that has one, by the weight's position."""
+        # Given tensors, `grad` would hide the Python of a custom backward from the recorder.
+        start, *ends = map(get_gradient_edge, (objective, *self.eager.params))
+        found = torch.autograd.grad([start], ends, [torch.ones_like(objective)], allow_unused=True)
+        return {position: each for position, each in enumerate(found) if each is not None}

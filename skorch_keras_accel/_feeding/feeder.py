@@ -73,8 +73,13 @@ class Reader:
         blocks = self._blocks(dataset, None)()
         return map_arrays(lambda *parts: np.concatenate(parts), *[each[index] for each in blocks])
 
-    def loader(self, dataset: Any, training: bool | None, convert: Callable[..., Batch]) -> Loader:
-        """Return the batches that `convert` makes of features, targets and sample weights."""
+    def loader(
+        self, dataset: Any, training: bool | None, convert: Callable[..., Batch], width: int = 0
+    ) -> Loader:
+        """Return the batches that `convert` makes of features, targets and sample weights.
+
+        `width` is the number of values in a row of the model's output, and so of an encoded target.
+        """
         below, rows = datasets.resolve(dataset)
         options = self._options(dataset, training)
         size, drop_last = options["batch_size"], options.get("drop_last", False)
@@ -91,7 +96,8 @@ class Reader:
         is_plain = options["iterator"] is DataLoader and options.keys() <= FAST_OPTIONS
         if not (is_plain and isinstance(below, Rows)):
             return Loader(self._blocks(dataset, training), checked, count)
-        read = partial(loading.blocks, below, rows, size, options.get("shuffle", False), drop_last)
+        shuffle = options.get("shuffle", False)
+        read = partial(loading.blocks, below, rows, size, shuffle, drop_last, width)
         return Loader(read, convert, count, size)
 
     def _options(self, dataset: Any, training: bool | None) -> Params:
@@ -148,7 +154,7 @@ class Feeder:
             arrays.check_weights(weights, len(weights))
         if training and self.class_weighting is not None:
             by_class = self.class_weighting(labels := self.reader.column(dataset, TARGETS), weights)
-        load = partial(self.reader.loader, dataset, training)
+        load = partial(self.reader.loader, dataset, training, width=self.targets.output_width())
         if weights is None and by_class is None:
             return load(self.batch)
 

@@ -11,6 +11,7 @@ import inspect
 import pathlib
 import re
 import sys
+import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection, Container, Iterable, Iterator
 from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, MethodType, ModuleType
@@ -25,6 +26,7 @@ from .._compat.python import LRU_CACHE, METADATA, TUPLE_FIELD
 from .._compat.torch import TENSOR_BOOKKEEPING
 from .._utils.introspection import has_slots, native_base, per_class, slot_values
 from .code_names import bindings_of, closure_of
+from .substitutes import Substitute
 
 #: Values that cannot change.
 ATOMS = (
@@ -110,7 +112,7 @@ def is_library(obj: object) -> bool:
 
 def is_opaque(obj: object) -> bool:
     """Tell whether an object may have state that `contents` does not show."""
-    if type(obj) in PLAIN_CONTAINERS or isinstance(obj, FunctionType | ModuleType):
+    if type(obj) in (*PLAIN_CONTAINERS, weakref.ref) or isinstance(obj, FunctionType | ModuleType):
         return False
     if isinstance(obj, type):
         return not is_library(native_base(obj))
@@ -143,12 +145,14 @@ def contents(obj: Any, wanted: Container[object] = ()) -> Contents:
     base, ignored = native_base(type(obj)), _bookkeeping(type(obj))
     if base is LRU_CACHE:
         return [("__wrapped__", obj.__wrapped__), *enumerate(_cache_entries(obj))]
+    if type(obj) is weakref.ref:  # `torch.nn.LSTM` has one for each of its weights.
+        return [("<target>", obj())]
     if base not in _FIELDS and _is_native_function(obj):
         return [("__self__", getattr(obj, "__self__", None))]
     attributes = [*getattr(obj, "__dict__", {}).items(), *slot_values(obj).items()]
     fields = [(name, getattr(obj, name)) for name in _FIELDS.get(base, ())]
     shown = [each for each in attributes if each[0] not in ignored or each[0] in wanted]
-    return [*_items(obj, base), *fields, *shown]
+    return [*_items(obj, base), *fields, *(e for e in shown if type(e[1]) is not Substitute)]
 
 
 def live_views(obj: Any) -> list[Collection[object]] | None:
@@ -220,7 +224,7 @@ def own_attributes(obj: object) -> dict[str, Any]:
     if isinstance(obj, keras.Model):
         ignored |= {"compiled", "loss", "steps_per_execution"}
     found = {**vars(obj), **keras_compat.submodules(obj)}
-    return {key: value for key, value in found.items() if key not in ignored}
+    return {k: v for k, v in found.items() if k not in ignored and type(v) is not Substitute}
 
 
 def map_container(function: Callable[[Any], Any], value: Any) -> Any:

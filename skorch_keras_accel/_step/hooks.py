@@ -10,6 +10,7 @@ from skorch.callbacks import Callback, Checkpoint, LRScheduler, PrintLog
 
 from .._utils.seeding import share_turn
 from .._utils.types import Params
+from .accuracy import with_quick_accuracy
 from .adapter import ModelAdapter
 from .progress import Progress
 from .traits import OwnCallback, Traits, traits_of
@@ -64,7 +65,9 @@ class Hooks:
         getattr(net, hook)(net, **kwargs)
         for name, callback in self._receivers(hook):
             if hook in ("on_epoch_end", "on_train_end"):
-                callback = self.adapter.for_callback(with_whole_files(callback))
+                callback = self.adapter.for_callback(
+                    with_quick_accuracy(with_whole_files(callback))
+                )
             share_turn()
             getattr(wrap(name, callback) if wrap else callback, hook)(net, **kwargs)
         share_turn()

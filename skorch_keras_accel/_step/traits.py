@@ -23,9 +23,11 @@ class Traits:
     Attributes
     ----------
     acts_per_batch, may_change_model
-        Whether it must be called between two training batches, and may change the model there.
+        Whether it must be called between two batches, and may change the model there.
     reads_outputs, collects_outputs
         Whether it looks at the predictions of training batches, and whether it only keeps them.
+    collects_valid_outputs
+        Whether it keeps the predictions of validation batches.
     needs_weights_in
         The hooks in which it may read, save or replace the weights, which must then be whole.
     shares_files
@@ -43,6 +45,7 @@ class Traits:
     uses_gradients: bool = False
     reads_outputs: bool = False
     collects_outputs: bool = False
+    collects_valid_outputs: bool = False
     needs_validation: bool = False
     needs_weights_in: frozenset[str] = frozenset()
     shares_files: bool = False
@@ -80,6 +83,7 @@ def _scoring(callback: ScoringBase, traits: Traits) -> Traits:
 
 def _epoch_scoring(callback: skorch.EpochScoring, traits: Traits) -> Traits:
     outputs = dict.fromkeys(("reads_outputs", "collects_outputs"), callback.on_train)
+    outputs["collects_valid_outputs"] = not callback.on_train
     return _scoring(callback, traits.harmless(acts_per_batch=False, **outputs))
 
 

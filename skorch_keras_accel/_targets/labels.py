@@ -1,5 +1,6 @@
 """Targets that are class labels, and the weights of classes."""
 
+import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -118,6 +119,9 @@ class Labels(Targets):
     def shapes(self) -> dict[str, Any]:
         names = () if self.classes is None else ("n_outputs", "n_classes")
         return {name: len(self.classes) for name in names}
+
+    def output_width(self) -> int:
+        return math.prod(self.output_shape)
 
     def keep_on_next_bind(self) -> None:
         self._keeps_head = True

@@ -1,5 +1,6 @@
 """Targets that are numbers."""
 
+import math
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -31,6 +32,10 @@ class Targets:
     def bind(self, model: keras.Model, x: NestedTensors, y_pred: NestedTensors) -> None:
         """Record what a new model returns for `x`, and raise if that cannot match the targets."""
         raise NotImplementedError
+
+    def output_width(self) -> int:
+        """Return the number of values in one row of the model's output."""
+        return sum(math.prod(each.shape[1:]) for each in leaves(self.output))
 
     def default_loss(self, dtype: str) -> keras.Loss | None:
         """Return the loss to use when the user has set none, if there is one."""

@@ -1,6 +1,7 @@
 """One pass over the training or the validation batches of an epoch."""
 
 import math
+import operator
 from collections.abc import Iterable
 from contextlib import nullcontext
 from functools import partial
@@ -30,6 +31,7 @@ class Pass:
         #: Whether each step goes through our `train_step`, which takes care of autocast and guard.
         self.is_ours = training and self.is_nets_step and not fit.adapter.overridden(["train_step"])
         self.losses: list[float] = []
+        self.sizes: list[int] = []
 
     def run(self, batches: Iterable[object]) -> None:
         fit, training = self.fit, self.training
@@ -39,8 +41,8 @@ class Pass:
             fit.hooks.notify_test("on_test_begin")
         fit.engine.begin_pass()
         fit.forget("guard")  # Callbacks may have changed the modules since the last pass.
-        if training and self.is_nets_step:
-            batches = fit.engine.train_chunks(batches, self._record_chunk)
+        if self.is_nets_step:
+            batches = fit.engine.run_chunks(batches, training, self._record_chunk)
         self._run_steps(fit.adapter.as_batch(batch, training) for batch in batches)
         self.net.history.record(self.prefix + "_batch_count", len(self.losses))
         if training and not fit.progress.stopping:
@@ -52,7 +54,7 @@ class Pass:
             fit.engine.forget_weights()
         if not training:
             fit.strategy.before_hook("on_test_end")
-            fit.hooks.notify_test("on_test_end", metrics)
+            fit.hooks.notify_test("on_test_end", metrics | self._mean_loss())
 
     def _run_steps(self, batches: Iterable[object]) -> None:
         fit, training = self.fit, self.training
@@ -93,6 +95,7 @@ class Pass:
 
     def _record_batch(self, loss: float, size: int) -> None:
         self.losses.append(loss)
+        self.sizes.append(size)
         history, figures = self.net.history, self._figures(loss, size)
         if type(history) is History:
             batch_rows(history)[-1].update(figures)
@@ -102,8 +105,13 @@ class Pass:
 
     def _record_chunk(self, losses: list[float], size: int) -> None:
         self.losses += losses
+        self.sizes += [size] * len(losses)
         batch_rows(self.net.history).extend(self._figures(loss, size) for loss in losses)
-        self.fit.progress.n_updates += len(losses)
+        self.fit.progress.n_updates += self.training * len(losses)
+
+    def _mean_loss(self) -> Params:
+        total = sum(map(operator.mul, self.losses, self.sizes))
+        return {"loss": total / sum(self.sizes)} if any(self.sizes) else {}
 
     def _figures(self, loss: float, size: int) -> Params:
         return {self.prefix + "_loss": loss, self.prefix + "_batch_size": size}

@@ -150,9 +150,8 @@ class KerasCallback(OwnCallback):
         self.index, self.total, self.rows = 0, 0.0, 0.0
         self.callback.on_test_begin({})
 
-    def on_test_end(self, metrics: Params) -> None:
-        loss = {"loss": self.total / self.rows} if self.rows else {}
-        self.callback.on_test_end({**metrics, **loss})
+    def on_test_end(self, logs: Params) -> None:
+        self.callback.on_test_end(dict(logs))
 
     def on_batch_begin(self, net: NeuralNet, training: bool = True, **kwargs: Any) -> None:
         if self.per_batch:
@@ -160,17 +159,16 @@ class KerasCallback(OwnCallback):
             getattr(self.callback, hook)(self.index, {})
 
     def on_batch_end(self, net: NeuralNet, training: bool = True, **kwargs: Any) -> None:
-        if training and not self.per_batch:
+        if not self.per_batch:
             return
         prefix, row = "train" if training else "valid", net.history[-1]["batches"][-1]
         self.total += row[prefix + "_loss"] * row[prefix + "_batch_size"]
         self.rows += row[prefix + "_batch_size"]
-        if self.per_batch:
-            fit = running_fit(net)
-            logs = kwargs.get("logs") or ({} if fit is None else fit.metrics())
-            hook = "on_train_batch_end" if training else "on_test_batch_end"
-            with self._saving_whole_files():  # Keras reports the mean of the epoch so far.
-                getattr(self.callback, hook)(self.index, {**logs, "loss": self.total / self.rows})
+        fit = running_fit(net)
+        logs = kwargs.get("logs") or ({} if fit is None else fit.metrics())
+        hook = "on_train_batch_end" if training else "on_test_batch_end"
+        with self._saving_whole_files():  # Keras reports the mean of the epoch so far.
+            getattr(self.callback, hook)(self.index, {**logs, "loss": self.total / self.rows})
         self.index += 1
 
     @contextmanager

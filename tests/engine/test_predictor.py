@@ -4,6 +4,7 @@ import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 from skorch_keras_accel import KerasNet
+from skorch_keras_accel._engine.kernels import using_kernels
 from skorch_keras_accel._keras import rowwise
 
 import keras
@@ -20,8 +21,13 @@ from sklearn.base import clone
 
 
 def assert_as_keras(net, rows=X[:3]):
-    expected = net.module_(rows, training=False).detach().cpu()
+    """A replay equals the call with kernels bit for bit, and Keras's own code up to rounding."""
+    with torch.no_grad():
+        plain = net.module_(rows, training=False).cpu()
+        with using_kernels(net.module_):
+            expected = net.module_(rows, training=False).cpu()
     np.testing.assert_array_equal(net.forward(rows), expected)
+    np.testing.assert_allclose(expected, plain, atol=1e-5)
 
 
 @settings(max_examples=12)

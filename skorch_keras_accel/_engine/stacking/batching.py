@@ -15,7 +15,7 @@ from torch import fx
 
 from ..._compat.keras import seeded_generator
 from ..._utils.types import Params
-from ..tracing.graph import RESHAPES, Function, Program, as_function, assemble, prune
+from ..tracing.graph import RESHAPES, Function, Program, as_function, assemble, new_argument, prune
 from ..tracing.recorder import Args, aten, record
 
 Draw = Callable[[], torch.Tensor]
@@ -31,7 +31,10 @@ ARITHMETIC = {
     for suffix in ("", "_")
     for overload in ("Tensor", "Scalar")
 }
-PRODUCTS = {aten.mm, aten.bmm, aten.addmm, aten.baddbmm}
+PRODUCTS = {"mm", "bmm", "addmm", "baddbmm", "product"}
+#: Operators that loop over the first axis of their first argument for all nets at once, and how
+#: many simple operators one round is. oneDNN's LSTM is not among them: `vmap` calls it net by net.
+LOOPS, PER_ROUND = {"gru", "gru_backward"}, 8
 #: By this many calls, the overhead of `vmap` has cost about as much as recording it will.
 CALLS_BEFORE_RECORDING = 40
 
@@ -89,7 +92,7 @@ def batched(program: Program, device: torch.device) -> Batched:
         constants=[*program.constants, *numbers],
         draws=draws,
         n_bytes=sum(each.shape.numel() * each.dtype.itemsize for each in layouts),
-        work=sum(map(_work, operators)) / len(operators),
+        work=sum(map(_work, operators)) / sum(map(_count, operators)),
         obstacle=next(filter(None, map(_obstacle, operators)), None),
     )
     return _known[program]
@@ -120,15 +123,6 @@ class _Vectorized:
         if recording.obstacle is None:
             self.replays[size] = assemble(recording, None, None)
         return outputs
-
-
-def _new_argument(graph: fx.Graph, name: str, like: fx.Node | None = None) -> fx.Node:
-    """Add a last argument to a graph, with the `meta` of `like` if that is given."""
-    last = [node for node in graph.nodes if node.op == "placeholder"][-1]
-    with graph.inserting_after(last):
-        node = graph.placeholder(name)
-    node.target, node.meta = node.name, {} if like is None else like.meta
-    return node
 
 
 def _forget_layouts(graph: fx.Graph) -> None:
@@ -185,7 +179,7 @@ def _lift_numbers(graph: fx.Graph, device: torch.device) -> list[torch.Tensor]:
                 wide = torch.promote_types(dtype, torch.float32)
                 numbers.append(torch.tensor(number, dtype=wide, device=device))
                 node.target = ARITHMETIC[node.target]
-                node.update_arg(1, _new_argument(graph, "number"))
+                node.update_arg(1, new_argument(graph, "number"))
     return numbers
 
 
@@ -208,7 +202,7 @@ def _lift_draws(graph: fx.Graph, device: torch.device) -> list[Draw]:
             draws.append(partial(_draw, node.target, blank, node.args[1:], node.kwargs))
         else:
             continue
-        node.replace_all_uses_with(_new_argument(graph, "noise", node))
+        node.replace_all_uses_with(new_argument(graph, "noise", node))
         graph.erase_node(node)
     return draws
 
@@ -217,16 +211,24 @@ def _draw(op: Callable[..., torch.Tensor], blank: Draw, args: Args, kwargs: Para
     return op(blank(), *args, **kwargs)
 
 
+def _name(node: fx.Node) -> str:
+    return getattr(getattr(node.target, "overloadpacket", None), "__name__", "")
+
+
+def _count(node: Any) -> int:
+    """Estimate how many simple operators an operator stands for."""
+    return PER_ROUND * node.args[0].meta["layout"].shape[0] if _name(node) in LOOPS else 1
+
+
 def _work(node: Any) -> float:
     """Estimate what an operator costs, in values written."""
     if node.target is operator.getitem:
         return 0
     results = [node] if "layout" in node.meta else list(node.users)
     size = sum(each.meta["layout"].shape.numel() for each in results if "layout" in each.meta)
-    packet = getattr(node.target, "overloadpacket", None)
-    if packet in PRODUCTS:
+    if _name(node) in PRODUCTS:
         return size * (1 + node.args[-1].meta["layout"].shape[-2] / 32)
-    if packet in (aten.convolution, aten.convolution_backward):
-        kernel = node.args[1 + (packet is aten.convolution_backward)].meta["layout"].shape
+    if _name(node) in ("convolution", "convolution_backward"):
+        kernel = node.args[1 if _name(node) == "convolution" else 2].meta["layout"].shape
         return size * (1 + math.prod(kernel[1:]) / 32)
     return 0 if getattr(node.target, "is_view", False) else size

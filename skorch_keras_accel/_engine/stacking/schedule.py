@@ -26,7 +26,7 @@ class Fit(Task):
 
     def offer(self, member: Member, n_bytes: int) -> None:
         """Switch away until a stack has trained the member's chunks as far as it can."""
-        self.member, self.n_bytes = member, OVERHEAD * n_bytes
+        self.member, self.n_bytes = member, max(self.n_bytes, OVERHEAD * n_bytes)
         try:
             self.wait()
         finally:

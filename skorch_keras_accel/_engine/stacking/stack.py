@@ -14,6 +14,8 @@ from .update import StackedUpdate, settings, stacked
 
 #: On a CPU, operators with more work than this are no slower one net at a time.
 MOST_WORK = 32_000
+#: On a CPU, a stack whose operators have more work than this in all falls out of the cache.
+MOST_JOINT_WORK = 300_000
 #: The most memory that a stack's tensors may take in one step. A larger group is split.
 MOST_BYTES = 2**28
 
@@ -34,7 +36,7 @@ class Member:
     positions
         Where each trained weight is among the step's variables, or -1 if it is not.
     shares_update
-        Whether the stack can make the update. If not, the net's own optimizer makes it.
+        Whether the stack can make the update, if any. If not, the net's own optimizer makes it.
     key
         Equal for members that can share a stack.
     """
@@ -59,8 +61,9 @@ class Member:
         self.step = batched(chunk.replay.program, self.device)
         positions = {id(each): index for index, each in enumerate(chunk.replay.variables)}
         self.positions = tuple(positions.get(id(param), -1) for param in chunk.params)
-        self.shares_update = chunk.fused is not None and -1 not in self.positions
-        self.key: Hashable = self.step.key, self.positions, self.shares_update
+        is_fused = chunk.fused is not None and -1 not in self.positions
+        self.shares_update = is_fused or chunk.update is None
+        self.key: Hashable = self.step.key, self.positions, is_fused, self.shares_update
 
     def obstacle(self) -> str | None:
         """Return why this net should train alone, or None if it can stack."""
@@ -68,8 +71,7 @@ class Member:
             return "the net has compile=True"
         if self.step.obstacle is not None:
             return self.step.obstacle
-        variables = self.chunk.replay.variables
-        if len({each.untyped_storage().data_ptr() for each in variables}) < len(variables):
+        if self.chunk.replay.shares_memory():
             return "two of its tensors share their memory, which their copies in a stack would not"
         too_much = self.device.type == "cpu" and self.step.work > MOST_WORK
         if too_much or 2 * self.step.n_bytes > MOST_BYTES:
@@ -97,8 +99,10 @@ class Stacker:
             members = [each for item in groups.items() for each in self._advance_all(*item)]
 
     def _advance_all(self, key: Hashable, group: list[Member]) -> Iterator[Member]:
-        """Train a group in stacks that fit in `MOST_BYTES`. Yield the members with work left."""
-        count = math.ceil(len(group) * group[0].step.n_bytes / MOST_BYTES)
+        """Train a group in stacks that are not too large. Yield the members with work left."""
+        step, is_cpu = group[0].step, group[0].device.type == "cpu"
+        share = max(step.n_bytes / MOST_BYTES, step.work / MOST_JOINT_WORK if is_cpu else 0)
+        count = math.ceil(len(group) * share)
         for stack in (group[start::count] for start in range(count)):
             if _is_worth_stacking(stack) and key not in self.failed:
                 yield from self._advance(key, stack)
@@ -132,7 +136,7 @@ class _Stack:
         written = self.chunks[0].replay.program.written
         self.changed = {position for position, is_written in enumerate(written) if is_written}
         self.update = None
-        if first.shares_update:
+        if first.shares_update and first.chunk.update is not None:
             weights = [self.variables[position] for position in first.positions]
             self.update = StackedUpdate([each.fused for each in self.chunks if each.fused], weights)
             self.changed.update(first.positions)
@@ -144,7 +148,7 @@ class _Stack:
 
     def train(self) -> None:
         # If the nets make their own updates, the copies are out of date after one step.
-        count = 1 if self.update is None else min(chunk.left for chunk in self.chunks)
+        count = min(chunk.left for chunk in self.chunks) if self.members[0].shares_update else 1
         progress = [(chunk.data, len(chunk.losses)) for chunk in self.chunks]
         pieces = [[each[done : done + count] for each in data] for data, done in progress]
         wants_outputs = any(chunk.outputs is not None for chunk in self.chunks)
@@ -194,7 +198,7 @@ class _Stack:
             chunk.losses += losses[index]
             if chunk.outputs is not None:
                 chunk.outputs += [[each[index] for each in step] for step in self.outputs]
-            if self.update is None:
+            if chunk.update is not None and not member.shares_update:
                 try:
                     chunk.update([each[index].contiguous() for each in self.gradients])
                 except Exception as error:
@@ -215,4 +219,4 @@ def _is_worth_stacking(members: list[Member]) -> bool:
 def _by_update() -> Callable[[Member], int]:
     """Return a sort key that puts nets with equal update settings next to each other."""
     seen: dict[Hashable, int] = {}
-    return lambda m: seen.setdefault(m.shares_update and settings(m.chunk.fused), len(seen))
+    return lambda m: seen.setdefault(m.chunk.fused and settings(m.chunk.fused), len(seen))

@@ -1,7 +1,7 @@
-"""A chunk: several training steps on batches of one shape, made in one tight loop."""
+"""A chunk: several steps on batches of one shape, made in one tight loop."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Generator
+from contextlib import closing, nullcontext
 from dataclasses import dataclass, field
 from itertools import compress
 
@@ -9,12 +9,13 @@ import torch
 
 from ..._keras.fused import FusedUpdate
 from ..._utils.types import Tensors
+from .compiled import can_include_update, whole_steps
 from .graph import Replay
 
 
 @dataclass(eq=False)
 class Chunk:
-    """Everything needed to train one net on some batches, alone or in a stack.
+    """Everything needed to train or validate one net on some batches, alone or in a stack.
 
     No code of the user's runs between the batches.
 
@@ -27,7 +28,7 @@ class Chunk:
     params
         The weights that the step returns gradients for.
     update
-        Applies those gradients.
+        Applies those gradients. It is None in validation.
     fused
         The same update, if it is only a fused kernel at a constant learning rate; else None.
     outputs
@@ -39,14 +40,14 @@ class Chunk:
     replay: Replay
     data: Tensors
     params: Tensors
-    update: Callable[[Tensors], None]
+    update: Callable[[Tensors], None] | None
     fused: FusedUpdate | None
     outputs: list[Tensors] | None
     losses: list[float] = field(default_factory=list)
 
     @property
     def left(self) -> int:
-        """The number of batches that have not been trained on yet."""
+        """The number of batches that have not had their step yet."""
         return len(self.data[0]) - len(self.losses)
 
     def written(self) -> Tensors:
@@ -54,18 +55,30 @@ class Chunk:
         return list(compress(self.replay.variables, self.replay.program.written))
 
     def finish(self) -> None:
-        """Train on the batches that are left. No value is read back until the last is done."""
+        """Make the steps that are left. No value is read back until the last is done."""
         if not self.left:
             return
-        replay, n_params, done = self.replay, len(self.params), len(self.losses)
-        losses = []
+        data, losses = [each[len(self.losses) :] for each in self.data], []
+        if self.fused is not None and can_include_update(self.replay, self.fused):
+            steps = whole_steps(self.replay, self.fused, data, self.outputs is not None)
+        else:
+            steps = self._steps(data)
         try:
-            with nullcontext(self.update) if self.fused is None else self.fused.series() as update:
-                for inputs in zip(*(each[done:] for each in self.data), strict=True):
-                    loss, *rest = replay(*inputs)
-                    if self.outputs is not None:
-                        self.outputs.append(rest[n_params:])
-                    update(rest[:n_params])
+            with closing(steps):
+                for loss, *outputs in steps:
                     losses.append(loss)
+                    if self.outputs is not None:
+                        self.outputs.append(outputs)
         finally:
             self.losses += torch.stack(losses).flatten().tolist() if losses else []
+
+    def _steps(self, data: Tensors) -> Generator[Tensors, None, None]:
+        """Replay and update for each batch, and yield its loss and the model's outputs."""
+        replay, end = self.replay, 1 + len(self.params)
+        with nullcontext(self.update) if self.fused is None else self.fused.series() as update:
+            for inputs in zip(*data, strict=True):
+                results = replay(*inputs)
+                if update is not None:
+                    update(results[1:end])
+                del results[1:end]
+                yield results

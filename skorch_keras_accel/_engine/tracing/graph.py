@@ -73,6 +73,11 @@ class Replay:
     program: Program
     variables: list[torch.Tensor]
 
+    def shares_memory(self) -> bool:
+        """Tell whether two of the variables are views of one storage."""
+        storages = {each.untyped_storage().data_ptr() for each in self.variables}
+        return len(storages) < len(self.variables)
+
     def __call__(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
         program = self.program
         no_autograd: Any = below_autograd if program.compile_options is None else torch.no_grad
@@ -127,6 +132,15 @@ def prune(graph: fx.Graph, optional: Container[fx.Node]) -> None:
         removable = node.op == "call_function" or node in optional
         if removable and not node.users and not node.meta.get("has_effect"):
             graph.erase_node(node)
+
+
+def new_argument(graph: fx.Graph, name: str, like: fx.Node | None = None) -> fx.Node:
+    """Add a last argument to a graph, with the `meta` of `like` if that is given."""
+    last = [node for node in graph.nodes if node.op == "placeholder"][-1]
+    with graph.inserting_after(last):
+        node = graph.placeholder(name)
+    node.target, node.meta = node.name, {} if like is None else like.meta
+    return node
 
 
 def as_function(graph: fx.Graph, compile_options: dict[str, Any] | None = None) -> Function:

@@ -3,7 +3,7 @@
 import inspect
 import operator
 import random
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable, Iterator
 from functools import partial
 from itertools import chain, zip_longest
 from types import FunctionType
@@ -35,6 +35,7 @@ PURE_PACKAGES = {
     *("builtins", "math", "cmath", "operator", "itertools", "functools", "collections", "abc"),
     *("typing", "types", "dataclasses", "enum", "contextlib", "copy", "numbers", "re", "string"),
     *("warnings", "inspect", "fractions", "statistics", "bisect", "heapq", "argparse"),
+    "weakref",
 }
 #: The exceptions within those packages.
 IMPURE_MODULES = ("numpy.random", "scipy.stats", "scipy.io", "torch.distributed")
@@ -71,10 +72,11 @@ class Guards:
 
         views = [(node, object_graph.live_views(node.obj)) for node in self.nodes]
         self._unviewed = [node for node, found in views if found is None]
-        self._viewed = [(node, _Snapshot(found)) for node, found in views if found]
+        self._owners = [node for node, found in views for _ in found or ()]
         self._views = [view for _, found in views for view in found or ()]
-        self._snapshots = {self.modes(): _Snapshot(self._views)}
-        with_dict = (node.obj for node, _ in self._viewed if hasattr(node.obj, "__dict__"))
+        self._latest = _Snapshot(self._views)
+        self._snapshots = {self.modes(): self._latest}
+        with_dict = (node.obj for node, found in views if found and hasattr(node.obj, "__dict__"))
         self._instances = [
             each for each in with_dict if isinstance(each, torch.nn.Module) or not is_library(each)
         ]
@@ -88,15 +90,13 @@ class Guards:
         """Return the name of something that has changed since the snapshot, or None."""
         snapshot, moved = self._snapshots.get(modes := self.modes()), None
         if snapshot is None or not snapshot.is_current():
-            moved = [(node, views) for node, views in self._viewed if not views.is_current()]
-        for node in (*self._unviewed, *(node for node, _ in moved or ())):
+            moved = [self._owners[position] for position in self._latest.changed()]
+        for node in (*self._unviewed, *(moved or ())):
             now = object_graph.contents(node.obj, self._wanted)
             if (name := _difference(node.contents, now)) is not None:
                 return f"{node.label}.{name}"
         if moved is not None:  # The views differ only in bookkeeping that no step reads.
-            self._snapshots[modes] = _Snapshot(self._views)
-            for _, views in moved:
-                views.renew()
+            self._snapshots[modes] = self._latest = _Snapshot(self._views)
         for node, traits in self._traits:
             if _traits(node.obj) != traits:
                 return node.label
@@ -112,10 +112,7 @@ class _Snapshot:
     """The objects in some live views, such as the values of dicts, at one moment."""
 
     def __init__(self, views: list[Collection[object]]) -> None:
-        self._views = views
-        self.renew()
-
-    def renew(self) -> None:
+        self._views, self._lengths = views, list(map(len, views))
         self._empty = [view for view in self._views if not view]  # Most, such as torch's hooks.
         self._filled = [view for view in self._views if view]
         self._sizes = list(map(len, self._filled))
@@ -125,6 +122,14 @@ class _Snapshot:
         same_sizes = not any(self._empty) and list(map(len, self._filled)) == self._sizes
         values = chain.from_iterable(self._filled)
         return same_sizes and all(map(operator.is_, values, self._values))
+
+    def changed(self) -> Iterator[int]:
+        """Yield the position of each view that has changed."""
+        start = 0
+        for position, (view, length) in enumerate(zip(self._views, self._lengths, strict=True)):
+            before = self._values[start : (start := start + length)]
+            if len(view) != length or not all(map(operator.is_, view, before)):
+                yield position
 
 
 def generator_states() -> object:

@@ -5,6 +5,7 @@ turns out not to be replayable is unharmed: no counter has advanced twice, and n
 wasted. `make_fx` cannot promise that, because it raises in the middle of such a step.
 """
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -92,15 +93,16 @@ class Recording:
 
 
 def record(
-    step: Step, inputs: Sequence[torch.Tensor], trusted: bool = False
+    step: Step, inputs: Sequence[torch.Tensor], trusted: bool = False, limit: float = math.inf
 ) -> tuple[list[torch.Tensor], Any, Recording]:
     """Run a step that reads `inputs`, and return its outputs, its note and the recording.
 
     `step` returns tensors and a note, which is any plain data. Each output is made contiguous and
     shares no memory with a variable or another output. `trusted` skips the check for values that
-    leave a tensor, for a step that is known not to read any.
+    leave a tensor, for a step that is known not to read any. The recording is given up beyond
+    `limit` operators.
     """
-    recorder = _Recorder(inputs)
+    recorder = _Recorder(inputs, limit)
     with nullcontext() if trusted else _EscapeWatch(recorder), recorder:
         outputs, note = step()
         owned = [recorder.own(output) for output in outputs]
@@ -124,9 +126,9 @@ class _Recorder(TorchDispatchMode):
         The generator that Keras has just made for a seeded layer's draw, and its node.
     """
 
-    def __init__(self, inputs: Sequence[torch.Tensor]) -> None:
+    def __init__(self, inputs: Sequence[torch.Tensor], limit: float) -> None:
         super().__init__()
-        self.recording = Recording()
+        self.recording, self.limit, self.n_operators = Recording(), limit, 0
         self.nodes: Any = WeakIdKeyDictionary()
         self.memories: Any = WeakIdKeyDictionary()
         self.reads: list[list[Memory]] = []
@@ -190,7 +192,9 @@ class _Recorder(TorchDispatchMode):
         return value
 
     def __torch_dispatch__(self, op: Any, _: object, args: Args = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        kwargs, self.n_operators = kwargs or {}, self.n_operators + 1
+        if self.n_operators > self.limit:
+            self.refuse(f"too few steps are left to pay for recording over {self.limit} operators")
         if self.recording.obstacle is not None:
             return op(*args, **kwargs)
         graph = self.recording.graph

@@ -1,5 +1,6 @@
 """Decides, call by call, whether a step is replayed, recorded or left to run eagerly."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
@@ -20,6 +21,11 @@ MOST_WASTED = 4
 #: Steps needed to record a shape. A net that finds its program in the cache waits as many steps
 #: before it compiles or stacks, which may round differently, so no result depends on earlier fits.
 RECORDINGS = 2
+#: Recording a step costs about as much as this many replays save, as they skip Keras's layers.
+FEWEST_STEPS = 16
+#: A step with more operators than `MANY_OPERATORS` spends little of its time in Keras's layers, but
+#: much in a loop such as a `SimpleRNN`'s. Recording that pays only after `MANY_STEPS`.
+MANY_OPERATORS, MANY_STEPS = 2000, 200
 
 
 class Key(NamedTuple):
@@ -77,6 +83,8 @@ class Tracer:
         Returns the objects from which the step's code can reach all that it depends on.
     demand
         The setting that rules out the eager engine, if any. With one, giving up is an error.
+    most_operators
+        The tracer gives up on a step that has more.
     obstacle
         Why the tracer has given up, if it has.
     _unsettled
@@ -93,6 +101,7 @@ class Tracer:
     roots: Callable[[], Sequence[object]]
     demand: str | None = None
     compile_options: dict[str, Any] | None = None
+    most_operators: float = math.inf
 
     def __post_init__(self) -> None:
         self.obstacle: str | None = None
@@ -180,7 +189,7 @@ class Tracer:
     ) -> tuple[list[torch.Tensor], Any]:
         """Run the step while recording it, and keep the recording if it can be trusted."""
         generators = generator_states()
-        outputs, note, recording = record(step, inputs)
+        outputs, note, recording = record(step, inputs, limit=self.most_operators)
         if change := known.guards.change():
             self._known = None
             # A first call may fill a cache or build a metric. A second change is a counter.

@@ -205,6 +205,12 @@ def test_each_net_keeps_its_own_training(params):
     assert_stacks(seeds(**params))
 
 
+def test_a_group_with_much_work_is_split(sizes, monkeypatch):
+    monkeypatch.setattr("skorch_keras_accel._engine.stacking.batching._work", lambda _: 30_000)
+    assert_stacks(seeds(module__hidden=13, count=12, max_epochs=2))
+    assert max(sizes) == 6
+
+
 def test_half_precision_stacks():
     assert_stacks(seeds(mixed_precision="bf16", optimizer="sgd"), atol=0.02)
 

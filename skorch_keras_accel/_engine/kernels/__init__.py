@@ -1,0 +1,36 @@
+"""Torch's fused operators for Keras's built-in layers. A new kernel gets a line in `KERNELS`."""
+
+from contextlib import AbstractContextManager
+from functools import partial
+
+import keras
+from keras import layers
+
+from ..._compat import keras as keras_compat
+from ..._keras.substitutes import Kernel, Substitute, substituted
+from . import attention, batch_norm, convolution, dense, gru, layer_norm, lstm, pooling, recurrent
+
+_POOLING = [layers.MaxPooling1D, layers.MaxPooling2D, layers.AveragePooling1D]
+_POOLING += [layers.AveragePooling2D]
+
+#: For each exact class, the method that is replaced and its kernel. A subclass may do anything.
+KERNELS: dict[type, tuple[str, Kernel]] = {
+    layers.Dense: ("call", dense.dense),
+    layers.EinsumDense: ("call", dense.einsum_dense),
+    layers.LSTM: ("inner_loop", partial(recurrent.inner_loop, lstm.run)),
+    layers.GRU: ("inner_loop", partial(recurrent.inner_loop, gru.run)),
+    layers.BatchNormalization: ("call", batch_norm.call),
+    layers.LayerNormalization: ("call", layer_norm.call),
+    layers.MultiHeadAttention: (keras_compat.ATTENTION_METHOD, attention.attend),
+    **dict.fromkeys([layers.Conv1D, layers.Conv2D, layers.Conv3D], ("call", convolution.call)),
+    **dict.fromkeys(_POOLING, ("call", pooling.call)),
+}
+
+
+def using_kernels(model: keras.Model) -> AbstractContextManager[None]:
+    """Let a model's layers use their kernels in a block.
+
+    The block must include the backward pass, in which a checkpointed layer is called again.
+    """
+    covered = (each for each in keras_compat.all_layers(model) if type(each) in KERNELS)
+    return substituted([Substitute(layer, *KERNELS[type(layer)]) for layer in covered])

@@ -1,0 +1,95 @@
+"""For `compile=True`: a recorded step and its optimizer's update, compiled as one function."""
+
+import copy
+from collections.abc import Generator, Sequence
+from typing import NamedTuple, cast
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import fx
+
+from ..._compat.keras import seeded_generator
+from ..._compat.torch import compile_for_cpu
+from ..._keras import formulas
+from ..._keras.fused import FusedUpdate
+from ..._utils.types import Tensors
+from .graph import NEEDS_GRAD_MODE, Function, Program, Replay, as_function, new_argument
+
+#: Up to this size, most of a step's time goes into calls, which are cheaper from C++. That takes
+#: too long to compile for a larger one.
+FEW_OPERATORS = 256
+
+
+class _Update(NamedTuple):
+    """All that decides how an update is computed. `positions` are those among the variables."""
+
+    formula: formulas.Formula
+    positions: tuple[int, ...]
+    decays: tuple[bool, ...]
+
+
+_known: WeakKeyDictionary[Program, dict[tuple[_Update, bool], Function]] = WeakKeyDictionary()
+
+
+def can_include_update(replay: Replay, fused: FusedUpdate) -> bool:
+    """Tell whether a step is compiled, reads each trained weight, and has no aliased variables."""
+    if replay.program.compile_options is None or replay.shares_memory():
+        return False
+    return set(map(id, fused.params)) <= set(map(id, replay.variables))
+
+
+def whole_steps(
+    replay: Replay, fused: FusedUpdate, data: Tensors, wants_outputs: bool
+) -> Generator[Tensors, None, None]:
+    """Train on each batch in `data`, and yield its loss, followed by the model's outputs if wanted.
+
+    The update must be bare, and nothing else may use the optimizer meanwhile.
+    """
+    program, optimizer, first = replay.program, fused.optimizer, fused.params[0]
+    places = {id(each): index for index, each in enumerate(replay.variables)}
+    formula, positions = formulas.formula_for(optimizer), [places[id(p)] for p in fused.params]
+    decays = tuple(bool(each and optimizer.weight_decay) for each in fused.decays)
+    state = [each for name in formula.slots for each in fused.slot(name)]
+    tensors = [each.detach() for each in (*replay.variables, *program.constants, *state)]
+    rate, start, done = fused.rate(), fused.count() + 1, 0
+    rows = [formulas.numbers(optimizer, rate, start + step) for step in range(len(data[0]))]
+    batches = list(zip(*data, first.new_tensor(rows), strict=True))
+
+    functions, update = _known.setdefault(program, {}), _Update(formula, tuple(positions), decays)
+    with torch.no_grad():
+        if (function := functions.get((update, wants_outputs))) is None:
+            graph = _with_update(program, len(data), update, wants_outputs)
+            function = _compile(graph, program, [*batches[0], *tensors])
+            functions[update, wants_outputs] = function
+        try:
+            for batch in batches:
+                results, done = function(*batch, *tensors), done + 1
+                yield results
+        finally:
+            fused.advance(done)
+
+
+def _with_update(program: Program, n_inputs: int, update: _Update, wants_outputs: bool) -> fx.Graph:
+    """Return a graph of `(*inputs, numbers, *variables, *constants, *state)`."""
+    graph = copy.deepcopy(program.graph)
+    variables, output = graph.find_nodes(op="placeholder")[n_inputs:], graph.output_node()
+    state = [[new_argument(graph, "state") for _ in update.positions] for _ in update.formula.slots]
+    variables[0].prepend(numbers := new_argument(graph, "numbers"))
+    loss, *rest = cast("list[fx.Node]", output.args[0])
+    output.args = ([loss, *rest[len(update.positions) :]] if wants_outputs else [loss],)
+    with graph.inserting_before(output):
+        for index, (position, decays) in enumerate(zip(*update[1:], strict=True)):
+            if decays:
+                graph.call_function(formulas.decay, (variables[position], numbers))
+            arguments = variables[position], rest[index], numbers, *(each[index] for each in state)
+            graph.call_function(update.formula.function, arguments)
+    return graph
+
+
+def _compile(graph: fx.Graph, program: Program, example: Sequence[torch.Tensor]) -> Function:
+    """Compile without dynamo where possible: its guards repeat ours, at a third of a small step."""
+    needs_dynamo = any(node.target in (seeded_generator, *NEEDS_GRAD_MODE) for node in graph.nodes)
+    if program.compile_options or needs_dynamo or not all(each.is_cpu for each in example):
+        return as_function(graph, program.compile_options)
+    module = fx.GraphModule(torch.nn.Module(), graph)
+    return compile_for_cpu(module, example, calls_from_cpp=len(graph.nodes) <= FEW_OPERATORS)

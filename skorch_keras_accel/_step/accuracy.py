@@ -1,0 +1,28 @@
+"""Computes an epoch's accuracy without scikit-learn's checks, which outlast a small epoch."""
+
+from typing import Any
+
+import numpy as np
+from sklearn.metrics import accuracy_score
+from skorch import NeuralNet
+from skorch.callbacks import Callback, EpochScoring
+
+
+def with_quick_accuracy(callback: Callback) -> Callback:
+    """Return a stand-in that shares the `__dict__` of skorch's accuracy callback; others as is."""
+    if type(callback) is not EpochScoring or callback.scoring_ != "accuracy":
+        return callback
+    stand_in = object.__new__(_QuickAccuracy)
+    stand_in.__dict__ = vars(callback)
+    return stand_in
+
+
+class _QuickAccuracy(EpochScoring):
+    def _scoring(self, net: NeuralNet, X_test: object, y_test: Any) -> float:
+        is_labels = type(y_test) is np.ndarray and y_test.ndim == 1 and y_test.dtype.kind in "biuU"
+        if not is_labels:
+            return super()._scoring(net, X_test, y_test)
+        found = net.predict(X_test)
+        if type(found) is np.ndarray and (found.shape, found.dtype) == (y_test.shape, y_test.dtype):
+            return float(np.count_nonzero(found == y_test) / len(found))
+        return accuracy_score(y_test, found)

@@ -1,0 +1,258 @@
+"""Each kernel against Keras's own code: outputs, gradients and the layer's state."""
+
+from contextlib import nullcontext
+from unittest import mock
+
+from skorch_keras_accel._engine.kernels import KERNELS, dense, using_kernels
+
+import keras
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from keras import layers
+
+# Keras warns of masks that end at a recurrent layer, and of a softmax over one position.
+pytestmark = pytest.mark.filterwarnings("ignore:Layer .* mask", "ignore:You are using a softmax")
+flag, size = st.booleans(), st.integers(1, 4)
+policies = st.sampled_from(["float32", "float32", "mixed_bfloat16", "mixed_float16", "float64"])
+many = settings(max_examples=60)
+
+
+def normal(*shape):
+    return torch.randn(shape).requires_grad_()
+
+
+def random_mask(*shape):
+    return torch.rand(shape) < 0.6
+
+
+def state(layer):
+    """Keras leaves the states of a stateful layer out of its variables."""
+    states = keras.tree.flatten(getattr(layer, "states", None))
+    return [*layer.variables, *(each for each in states if isinstance(each, keras.Variable))]
+
+
+def outcome(layer, start, args, kwargs, scope, order):
+    """Call a layer twice, and return its outputs, their gradients and its variables."""
+    for variable, value in zip(state(layer), start, strict=True):
+        variable.assign(value)
+    torch.manual_seed(0)
+    inputs = [e for e in keras.tree.flatten([args, kwargs]) if getattr(e, "requires_grad", False)]
+    leaves = [*inputs, *(each.value for each in layer.trainable_weights)]
+    with scope:
+        for _ in range(2):
+            found = outputs = keras.tree.flatten(layer(*args, **kwargs))
+        for level in range(order):
+            loss = sum((e.float() * torch.randn(e.shape)).sum() for e in found if e is not None)
+            options = {"allow_unused": True, "materialize_grads": True}
+            found = torch.autograd.grad(loss, leaves, create_graph=level < order - 1, **options)
+    return [*outputs, *found, *(each.value.clone() for each in state(layer))]
+
+
+def check(layer, *args, order=1, tolerance=2e-5, **kwargs):
+    """Compare, and tell whether a kernel has really run."""
+    with torch.no_grad():
+        layer(*args, **kwargs)
+    for variable in layer.weights:
+        low = 0.5 if "variance" in variable.name or "stddev" in variable.name else -0.5
+        variable.assign(low + torch.rand(variable.shape))
+    start, results = [each.value.detach().clone() for each in state(layer)], []
+
+    def spied(kernel):
+        return lambda *args, **kwargs: results.append(kernel(*args, **kwargs)) or results[-1]
+
+    with mock.patch.dict(KERNELS, {k: (name, spied(f)) for k, (name, f) in KERNELS.items()}):
+        ours = outcome(layer, start, args, kwargs, using_kernels(layer), order)
+    theirs = outcome(layer, start, args, kwargs, nullcontext(), order)
+    tolerance = 0.02 if "16" in layer.compute_dtype else tolerance
+    for mine, expected in zip(ours, theirs, strict=True):
+        scale = max(1, expected.abs().max().item())
+        torch.testing.assert_close(mine, expected, rtol=0, atol=tolerance * scale)
+    return any(each is not NotImplemented for each in results)
+
+
+@settings(max_examples=150)
+@given(
+    cls=st.sampled_from([layers.LSTM, layers.GRU]),
+    shape=st.tuples(size, st.integers(1, 6), size),
+    options=st.fixed_dictionaries(
+        dict.fromkeys(("use_bias", "return_sequences", "return_state", "go_backwards"), flag)
+        | dict.fromkeys(("stateful", "zero_output_for_mask", "trainable"), flag)
+        | {"units": size, "dropout": st.sampled_from([0.0, 0.4])}
+    ),
+    merge=st.sampled_from(["one way", "one way", "concat", "mul", None]),
+    training=flag,
+    has_mask=flag,
+    has_state=flag,
+)
+def test_recurrent_layers(cls, shape, options, merge, training, has_mask, has_state):
+    options["go_backwards"] &= merge == "one way"
+    layer, n_states = cls(**options, seed=1), 2 if cls is layers.LSTM else 1
+    if merge != "one way":
+        layer, n_states = layers.Bidirectional(layer, merge), 2 * n_states
+    kwargs = {"mask": random_mask(*shape[:2])} if has_mask else {}
+    if has_state:
+        kwargs["initial_state"] = [normal(shape[0], options["units"]) for _ in range(n_states)]
+    assert check(layer, normal(*shape), training=training, **kwargs)
+
+
+@pytest.mark.parametrize("cls", [layers.LSTM, layers.GRU])
+@pytest.mark.parametrize("has_mask", [False, True])
+def test_a_recurrent_layers_gradient_can_be_differentiated(cls, has_mask):
+    mask = random_mask(3, 5) if has_mask else None
+    assert check(cls(4, return_sequences=True), normal(3, 5, 2), mask=mask, order=2)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: layers.LSTM(3, activation="relu"),
+        lambda: layers.LSTM(3, recurrent_activation="hard_sigmoid"),
+        lambda: layers.LSTM(3, recurrent_dropout=0.3),
+        lambda: layers.LSTM(3, unroll=True),
+        lambda: layers.LSTM(3, use_cudnn=False),
+        lambda: layers.LSTM(3, dtype="mixed_bfloat16"),
+        lambda: layers.GRU(3, dtype="float64"),
+        lambda: layers.GRU(3, reset_after=False),
+        lambda: type("Mine", (layers.GRU,), {})(3),
+        lambda: layers.BatchNormalization(renorm=True),
+        lambda: layers.LayerNormalization(axis=1),
+        lambda: layers.Conv1D(3, 2, data_format="channels_first"),
+        lambda: layers.MaxPooling1D(2, padding="same"),
+    ],
+)
+def test_other_options_and_subclasses_keep_keras_code(make):
+    assert not check(make(), normal(3, 5, 2), training=True, tolerance=0)
+
+
+@many
+@given(
+    shape=st.lists(st.integers(2, 4), min_size=2, max_size=5),
+    axis=st.integers(0, 4),
+    options=st.fixed_dictionaries(
+        dict.fromkeys(("center", "scale", "trainable"), flag)
+        | {"momentum": st.sampled_from([0.0, 0.6, 0.99]), "dtype": policies}
+    ),
+    training=flag,
+    has_mask=flag,
+    is_strided=flag,
+)
+def test_batch_normalization(shape, axis, options, training, has_mask, is_strided):
+    layer = layers.BatchNormalization(-1 if has_mask or axis >= len(shape) else axis, **options)
+    x = normal(*shape[::-1]).permute(*range(len(shape))[::-1]) if is_strided else normal(*shape)
+    mask = torch.arange(np.prod(shape[:-1])).reshape(shape[:-1]) != 1 if has_mask else None
+    is_covered = options["dtype"] != "float64" and not (has_mask and training and layer.trainable)
+    assert check(layer, x, training=training, mask=mask, tolerance=2e-4) == is_covered
+
+
+def always_onednn():
+    return mock.patch.multiple(dense, PREFERS_ONEDNN=True, FEWEST_ROWS=1, FEWEST_PRODUCTS=1)
+
+
+@many
+@given(
+    shape=st.lists(size, min_size=2, max_size=4),
+    options=st.fixed_dictionaries(
+        {"units": size, "use_bias": flag, "trainable": flag, "dtype": policies}
+        | {"activation": st.sampled_from([None, "tanh"]), "lora_rank": st.none() | size}
+    ),
+    is_strided=flag,
+)
+def test_dense(shape, options, is_strided):
+    x = normal(*shape[::-1]).permute(*range(len(shape))[::-1]) if is_strided else normal(*shape)
+    order = 2 if options["activation"] and options["dtype"] == "float32" else 1
+    with always_onednn():
+        assert check(layers.Dense(**options), x, order=order) == (options["dtype"] == "float32")
+
+
+@pytest.mark.parametrize(
+    ("equation", "output_shape", "bias_axes", "is_covered"),
+    [
+        ("abc,cde->abde", (None, 2, 5), "de", True),
+        ("abc,cde->abde", (None, 2, 5), "d", True),
+        ("abc,bcd->ad", (5,), None, True),
+        ("abc,cd->abd", (3, 5), "bd", True),
+        ("abc,cd->adb", (5, 3), "d", False),
+        ("abc,bcd->abd", (3, 5), "d", False),
+        ("...c,cd->...d", (5,), "d", False),
+    ],
+)
+def test_einsum_dense(equation, output_shape, bias_axes, is_covered):
+    layer = layers.EinsumDense(equation, output_shape, "tanh", bias_axes)
+    with always_onednn():
+        assert check(layer, normal(2, 3, 4)) == is_covered
+
+
+@pytest.mark.parametrize("x", [torch.ones(1, 3), torch.full((4, 3), 7.0)])
+def test_batch_normalization_of_one_row_or_of_constants(x):
+    layer = layers.BatchNormalization(momentum=0.0)
+    assert check(layer, x.requires_grad_(), training=True)
+    with using_kernels(layer):
+        layer(x, training=True)
+    assert 0 <= layer.moving_variance.value.min() <= layer.moving_variance.value.max() < 1e-9
+
+
+@many
+@given(
+    shape=st.lists(st.integers(3, 5), min_size=2, max_size=4),
+    n_axes=st.integers(1, 3),
+    options=st.fixed_dictionaries({"center": flag, "scale": flag, "dtype": policies}),
+)
+def test_layer_normalization(shape, n_axes, options):
+    layer = layers.LayerNormalization(list(range(-min(n_axes, len(shape) - 1), 0)), **options)
+    assert check(layer, normal(*shape), tolerance=2e-4) == (options["dtype"] != "float64")
+
+
+@many
+@given(
+    lengths=st.tuples(size, size),
+    options=st.fixed_dictionaries(
+        {"num_heads": size, "key_dim": size, "value_dim": st.none() | size, "use_bias": flag}
+        | {"dropout": st.sampled_from([0.0, 0.0, 0.3]), "use_gate": flag}
+    ),
+    mask=st.sampled_from([None, "value", (), (2,), (1,), (2, 1)]),
+    call=st.fixed_dictionaries({"use_causal_mask": flag, "return_attention_scores": flag}),
+)
+def test_attention(lengths, options, mask, call):
+    layer = layers.MultiHeadAttention(**options, seed=1)
+    if mask == "value":
+        call["value_mask"] = random_mask(2, lengths[1])
+    elif mask is not None:
+        call["attention_mask"] = random_mask(*mask, *lengths)
+    inputs = normal(2, lengths[0], 3), normal(2, lengths[1], 5)
+    is_covered = not (options["dropout"] or call["return_attention_scores"])
+    assert check(layer, *inputs, training=True, **call) == is_covered
+
+
+@settings(max_examples=100)
+@given(
+    axes=st.lists(st.tuples(st.integers(7, 9), size, st.integers(1, 2)), min_size=1, max_size=3),
+    padding=st.sampled_from(["valid", "same", "causal"]),
+    step=st.sampled_from(["strides", "dilation_rate"]),
+    options=st.fixed_dictionaries(
+        {"groups": st.integers(1, 2), "use_bias": flag, "trainable": flag}
+        | {"activation": st.sampled_from([None, "tanh", "softmax"])}
+    ),
+    has_lora=flag,
+)
+def test_convolutions(axes, padding, step, options, has_lora):
+    lengths, kernel_size, steps = zip(*axes, strict=True)
+    padding = "same" if padding == "causal" and len(axes) > 1 else padding
+    options |= {"padding": padding, step: steps, "lora_rank": 2 if has_lora else None}
+    layer = getattr(layers, f"Conv{len(axes)}D")(4, kernel_size, **options)
+    assert check(layer, normal(2, *lengths, 2)) == (max(kernel_size) > 1)
+
+
+@many
+@given(
+    axes=st.lists(st.tuples(st.integers(4, 7), size, size), min_size=1, max_size=2),
+    kind=st.sampled_from(["Max", "Average"]),
+    has_ties=flag,
+)
+def test_pooling(axes, kind, has_ties):
+    lengths, pool_size, strides = zip(*axes, strict=True)
+    x = normal(2, *lengths, 3)
+    x = x.detach().round().requires_grad_() if has_ties else x
+    assert check(getattr(layers, f"{kind}Pooling{len(axes)}D")(pool_size, strides), x)

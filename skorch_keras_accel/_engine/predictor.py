@@ -1,5 +1,6 @@
 """From batches to a Keras model's output, by a replay once a net keeps being asked for it."""
 
+import math
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -113,8 +114,8 @@ class Predictor:
     def __call__(self, forward: Callable[[], Any], x: Any, device: torch.device) -> Any:
         """Return what `forward` does, which calls the model on `x`."""
         self.calls += 1
-        if self.calls == MANY_STEPS and self.tracer.obstacle is not None:
-            self.tracer = Tracer(self.tracer.roots)  # By now even a large recording pays.
+        if self.calls == MANY_STEPS:  # By now even a large recording pays.
+            self.tracer.most_operators, self.tracer.obstacle = math.inf, None
         tracer = self.tracer
         worthwhile = self.calls > FEWEST_CALLS and tracer.obstacle is None and not _in_scope(device)
         if not worthwhile or not self.lock.acquire(blocking=False):  # Other threads need not wait.

@@ -7,14 +7,14 @@ from sklearn.metrics import accuracy_score
 from skorch import NeuralNet
 from skorch.callbacks import Callback, EpochScoring
 
+from .._utils.introspection import viewed_as
+
 
 def with_quick_accuracy(callback: Callback) -> Callback:
     """Return a stand-in that shares the `__dict__` of skorch's accuracy callback; others as is."""
     if type(callback) is not EpochScoring or callback.scoring_ != "accuracy":
         return callback
-    stand_in = object.__new__(_QuickAccuracy)
-    stand_in.__dict__ = vars(callback)
-    return stand_in
+    return viewed_as(callback, _QuickAccuracy)
 
 
 class _QuickAccuracy(EpochScoring):

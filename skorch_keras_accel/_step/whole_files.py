@@ -9,6 +9,7 @@ from skorch import NeuralNet
 from skorch.callbacks import Callback, Checkpoint, TrainEndCheckpoint
 
 from .._utils.files import replacing
+from .._utils.introspection import viewed_as
 
 
 def with_whole_files(callback: Callback) -> Callback:
@@ -20,9 +21,7 @@ def with_whole_files(callback: Callback) -> Callback:
     if not isinstance(callback, Checkpoint | TrainEndCheckpoint) or not callback.f_pickle:
         return callback
     cls: type = type(callback)
-    stand_in: Callback = object.__new__(_atomic_class(cls))
-    stand_in.__dict__ = vars(callback)
-    return stand_in
+    return viewed_as(callback, _atomic_class(cls))
 
 
 @functools.lru_cache(16)

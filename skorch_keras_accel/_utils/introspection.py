@@ -75,3 +75,10 @@ def is_installed(code: object) -> bool:
         return True
     location = PurePath(getattr(sys.modules.get(package), "__file__", None) or "")
     return package != "__main__" and bool({"site-packages", "dist-packages"} & set(location.parts))
+
+
+def viewed_as(obj: object, cls: type[T]) -> T:
+    """Return an instance of another class that shares the `__dict__` of an object."""
+    view = object.__new__(cls)
+    view.__dict__ = vars(obj)
+    return view

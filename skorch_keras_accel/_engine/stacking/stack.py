@@ -59,8 +59,7 @@ class Member:
     def _select(self, chunk: Chunk) -> None:
         self.chunk: Chunk = chunk
         self.step = batched(chunk.replay.program, self.device)
-        positions = {id(each): index for index, each in enumerate(chunk.replay.variables)}
-        self.positions = tuple(positions.get(id(param), -1) for param in chunk.params)
+        self.positions = chunk.replay.positions(chunk.params)
         is_fused = chunk.fused is not None and -1 not in self.positions
         self.shares_update = is_fused or chunk.update is None
         self.key: Hashable = self.step.key, self.positions, is_fused, self.shares_update

@@ -35,7 +35,7 @@ def can_include_update(replay: Replay, fused: FusedUpdate) -> bool:
     """Tell whether a step is compiled, reads each trained weight, and has no aliased variables."""
     if replay.program.compile_options is None or replay.shares_memory():
         return False
-    return set(map(id, fused.params)) <= set(map(id, replay.variables))
+    return -1 not in replay.positions(fused.params)
 
 
 def whole_steps(
@@ -46,8 +46,7 @@ def whole_steps(
     The update must be bare, and nothing else may use the optimizer meanwhile.
     """
     program, optimizer, first = replay.program, fused.optimizer, fused.params[0]
-    places = {id(each): index for index, each in enumerate(replay.variables)}
-    formula, positions = formulas.formula_for(optimizer), [places[id(p)] for p in fused.params]
+    formula, positions = formulas.formula_for(optimizer), replay.positions(fused.params)
     decays = tuple(bool(each and optimizer.weight_decay) for each in fused.decays)
     state = [each for name in formula.slots for each in fused.slot(name)]
     tensors = [each.detach() for each in (*replay.variables, *program.constants, *state)]
@@ -55,7 +54,7 @@ def whole_steps(
     rows = [formulas.numbers(optimizer, rate, start + step) for step in range(len(data[0]))]
     batches = list(zip(*data, first.new_tensor(rows), strict=True))
 
-    functions, update = _known.setdefault(program, {}), _Update(formula, tuple(positions), decays)
+    functions, update = _known.setdefault(program, {}), _Update(formula, positions, decays)
     with torch.no_grad():
         if (function := functions.get((update, wants_outputs))) is None:
             graph = _with_update(program, len(data), update, wants_outputs)

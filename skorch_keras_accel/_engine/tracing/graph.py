@@ -2,7 +2,7 @@
 
 import copy
 import hashlib
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -72,6 +72,11 @@ class Replay:
 
     program: Program
     variables: list[torch.Tensor]
+
+    def positions(self, tensors: Iterable[torch.Tensor]) -> tuple[int, ...]:
+        """Return where each tensor is among the variables, or -1 if the step does not read it."""
+        found = {id(each): index for index, each in enumerate(self.variables)}
+        return tuple(found.get(id(each), -1) for each in tensors)
 
     def shares_memory(self) -> bool:
         """Tell whether two of the variables are views of one storage."""

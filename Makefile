@@ -10,7 +10,7 @@ PYTEST := -m pytest --numprocesses 2 --dist loadgroup
 NEWEST_PYTHON ?= python3.13
 DEVICE ?= cpu
 
-.PHONY: demo test test-cluster test-hub test-install test-oldest test-newest lint docs bench
+.PHONY: demo test test-cluster test-device test-gpu test-hub test-install test-oldest test-newest lint docs bench
 
 demo: .venv/.run
 	$(BIN)/python examples/digits_search.py
@@ -20,6 +20,13 @@ test: .venv/.dev
 
 test-cluster: .venv/.dev
 	$(BIN)/python $(PYTEST) -m cluster
+
+test-device: .venv/.dev
+	$(BIN)/python $(PYTEST) -p pretend_device tests/devices
+
+test-gpu: .venv/.dev
+	$(BIN)/python -c "import torch; assert torch.accelerator.is_available(), 'torch finds no GPU'"
+	$(BIN)/python $(PYTEST) tests/devices
 
 test-hub: .venv-hub/.dev
 	.venv-hub/bin/python $(PYTEST) $(HUB_TESTS)
@@ -49,13 +56,19 @@ lint: .venv/.dev
 	$(BIN)/mypy
 
 bench: .venv/.run
+ifeq ($(DEVICE),cpu)
 	$(INSTALL) ".[peers]"
-	$(BIN)/python benchmarks/run.py --device $(DEVICE) --json build/speed.json
+	$(BIN)/python benchmarks/run.py --json build/speed.json
 	$(BIN)/python benchmarks/chart.py build/speed.json build/speed.png
-	$(BIN)/python benchmarks/digits_search.py --device $(DEVICE)
-	$(BIN)/python benchmarks/large_search.py --device $(DEVICE)
+	$(BIN)/python benchmarks/digits_search.py
+	$(BIN)/python benchmarks/large_search.py
 	$(BIN)/python benchmarks/two_processes.py
 	$(BIN)/python benchmarks/memory.py
+else
+	$(BIN)/python benchmarks/run.py --device $(DEVICE) --json build/speed-$(DEVICE).json \
+		--peers ours ours-graph torch-loop --rounds 2
+	$(BIN)/python benchmarks/digits_search.py --device $(DEVICE) --quick
+endif
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -72,7 +72,8 @@ def search(device, ours, stacked=False, n_jobs=None, validates=False):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu", help="as torch names it, such as cuda")
-    device = parser.parse_args().device
+    parser.add_argument("--quick", action="store_true", help="leave out Keras and n_jobs")
+    device, quick = (args := parser.parse_args()).device, args.quick
     contenders = {
         "vectorized()": {"ours": True, "stacked": True},
         "vectorized(), validating": {"ours": True, "stacked": True, "validates": True},
@@ -81,6 +82,8 @@ def main():
         "KerasClassifier, n_jobs=2": {"ours": True, "n_jobs": 2},
         "Keras fit, n_jobs=2": {"ours": False, "n_jobs": 2},
     }
+    if quick:
+        contenders = {k: v for k, v in contenders.items() if v["ours"] and "n_jobs" not in v}
     results = {name: [] for name in contenders}
     # The shortest are the most exposed to a busy machine, so they run before each of the others.
     short, long = list(contenders)[:2], list(contenders)[2:]
@@ -91,7 +94,7 @@ def main():
         if "n_jobs" in contenders[other]:  # And for starting its workers.
             get_reusable_executor(reuse=True).shutdown()
 
-    reference = np.median(results["Keras fit"], axis=0)[0]
+    reference = np.median(results["KerasClassifier" if quick else "Keras fit"], axis=0)[0]
     print(f"{'':28}{'median s':>10}{'speed-up':>10}{'accuracy':>10}  each run")
     for name, rows in results.items():
         seconds, accuracy = np.median(rows, axis=0)

@@ -29,6 +29,13 @@ def ours(work, X, y, device, seed, **params):
     return net.fit(X, y).predict_proba
 
 
+def ours_graphed(work, X, y, device, seed):
+    from skorch_keras_accel._engine.tracing import cuda_graph
+
+    cuda_graph.ENABLED = True
+    return ours(work, X, y, device, seed) if device.startswith("cuda") else None
+
+
 def _extras(work):
     import keras
 
@@ -165,6 +172,7 @@ PEERS = {
     "keras": Peer(keras_fit, takes_real_size=True),
     "ours": Peer(ours, OURS, takes_real_size=True),
     "ours-compile": Peer(partial(ours, compile=True), OURS, takes_real_size=True),
+    "ours-graph": Peer(ours_graphed, OURS, takes_real_size=True),
     "keras-jit": Peer(partial(keras_fit, jit_compile=True)),
     "jax": Peer(keras_fit, backend="jax", takes_real_size=True),
     "jax-steps": Peer(partial(keras_fit, steps_per_execution=32), backend="jax"),

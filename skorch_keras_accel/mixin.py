@@ -16,7 +16,7 @@ from accelerate import Accelerator
 from accelerate.utils import convert_to_fp32
 from skorch import NeuralNet
 from skorch.history import History
-from skorch.utils import params_for, to_tensor
+from skorch.utils import params_for
 from torch.amp import GradScaler
 
 from ._engine.base import TorchEngine
@@ -27,9 +27,11 @@ from ._storage.files import read_state, write_state
 from ._storage.state import TrainingState
 from ._training import reporting, update, workers
 from ._training.context import FitContext, running_fit
-from ._training.loop import Pass, batch_rows
+from ._training.loop import Pass
 from ._training.rollback import rollback
+from ._utils.devices import to_device
 from ._utils.files import PathLike
+from ._utils.history import batch_rows
 from ._utils.modules import DetachingCopies, scratch_buffers
 from ._utils.overrides import overrides
 from ._utils.seeding import Stream, brief_turn, draw_seed, seed_all, without_draw
@@ -50,8 +52,8 @@ class AccelerateMixin(NetBase):
     Parameters
     ----------
     accelerator : accelerate.Accelerator or None, default=None
-        Supplies device, precision, loss scaler, accumulation, trackers and `print`. The net never
-        changes it, so any number of nets can share one.
+        Supplies device, precision, loss scaler, accumulation, compiling, trackers and `print`.
+        The net leaves nothing in it, so any number of nets can share one.
     device : str, torch.device or None, default=None
         None leaves placement to accelerate.
     mixed_precision : {"no", "bf16", "fp16"} or None, default=None
@@ -320,9 +322,10 @@ class AccelerateMixin(NetBase):
         tensor or container of tensors
             The output. Under mixed precision it is widened to float32.
         """
-        precision = self._precision()
+        precision, fit = self._precision(), running_fit(self)
+        infer = super().infer if fit is None else fit.compiled(super().infer)
         with precision.autocast():
-            y_pred = super().infer(to_tensor(x, self._net_state.placed_on), **fit_params)
+            y_pred = infer(to_device(x, self._net_state.placed_on), **fit_params)
         return y_pred if precision.name == "no" else convert_to_fp32(y_pred)
 
     def get_loss(self, y_pred: object, y_true: object, *args: Any, **kwargs: Any) -> torch.Tensor:
@@ -341,8 +344,9 @@ class AccelerateMixin(NetBase):
         -------
         torch.Tensor
         """
-        y_true = to_tensor(y_true, self._net_state.placed_on)
-        return super().get_loss(y_pred, y_true, *args, **kwargs)
+        y_true, fit = to_device(y_true, self._net_state.placed_on), running_fit(self)
+        with nullcontext() if fit is None else fit.precision.safe_losses():
+            return super().get_loss(y_pred, y_true, *args, **kwargs)
 
     # Predicting
 
@@ -452,6 +456,7 @@ class AccelerateMixin(NetBase):
                     self._adapter().move_to(self._net_state.placed_on)
             if self.initialized_ and "device" in params:
                 Settings(self._adapter()).place()
+                self._adapter().move_training_state()
         return self
 
     def get_params_for(self, prefix: str) -> Params:

@@ -44,7 +44,7 @@ from ._targets import Labels, Reconstruction, Targets, Values
 from ._training import update, workers
 from ._training.context import FitContext, running_fit
 from ._utils.files import PathLike
-from ._utils.seeding import Stream, seeded
+from ._utils.seeding import CPU, Stream, seeded
 from ._utils.types import AnyDataset, Arrays, Data, Device, Nested, Params, Split, Step
 from .callbacks._keras_bridge import bridged
 from .mixin import AccelerateMixin
@@ -467,7 +467,9 @@ torch_load_kwargs
         iterable of (x, y)
             x is on the net's device, and y is in the user's own labels.
         """
-        return self._feeder().loader(dataset, training)
+        fit = running_fit(self)
+        is_constant = fit is not None and not fit.hooks.may_change_data()
+        return self._feeder().loader(dataset, training, is_constant)
 
     # One batch
 
@@ -893,6 +895,7 @@ torch_load_kwargs
         changed = was_compiled or bool(outdated - {"callbacks"})
         if changed and self._net_state.placed_on is not None:
             adapter.move_to(self._net_state.placed_on)
+            adapter.move_training_state()
         state.outdated = outdated & ({"callbacks"} if in_fit else set())
         return changed
 
@@ -956,7 +959,7 @@ torch_load_kwargs
         return Reader(self, self._is_in_group())
 
     def _feeder(self) -> Feeder:
-        state, device = self._model_state, self._net_state.placed_on or "cpu"
+        state, device = self._model_state, self._net_state.placed_on or CPU
         return Feeder(self._reader(), state.inputs, state.targets, device, self._class_weighting())
 
     # What the classifier, the regressor and the transformer override

@@ -3,10 +3,13 @@
 import os
 import sys
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
-from accelerate import PartialState
+from accelerate import Accelerator, PartialState
 from accelerate.utils import get_int_from_env, parse_flag_from_env
 
 _lock = threading.Lock()
@@ -35,22 +38,37 @@ def process_state() -> PartialState:
 
 
 def default_device() -> torch.device:
-    """Return the device that accelerate would choose, without waiting for any other process.
+    """Return the device that accelerate would choose, without creating its state.
 
-    A machine with only a CPU is answered directly, because creating accelerate's state takes as
-    long as predicting a row.
+    That would wait for the other processes of a launcher, and start `nvidia-smi`.
     """
-    has_only_cpu = not torch.accelerator.is_available() and "torch_xla" not in sys.modules
-    has_state = bool(PartialState._shared_state)
-    if has_only_cpu and not has_state and "ACCELERATE_TORCH_DEVICE" not in os.environ:
-        return torch.device("cpu")
-    if has_state or launched_processes() == 1:
+    if found := PartialState._shared_state.get("device") or os.getenv("ACCELERATE_TORCH_DEVICE"):
+        return torch.device(found)
+    if "torch_xla" in sys.modules:  # Its devices are unknown to `torch.accelerator`.
         return process_state().device
     found = torch.accelerator.current_accelerator(check_available=True)
     if found is None or parse_flag_from_env("ACCELERATE_USE_CPU"):
         return torch.device("cpu")
+    if launched_processes() == 1:
+        return found
     index = get_int_from_env(["LOCAL_RANK"], 0) % torch.accelerator.device_count()
     return torch.device(found.type, index)
+
+
+@contextmanager
+def reporting_skipped_step(accelerator: Accelerator) -> Iterator[None]:
+    """In a block, make `optimizer_step_was_skipped` true. It asks the prepared optimizers."""
+    skipped = SimpleNamespace(step_was_skipped=True, state_dict=dict, optimizer=None)
+    accelerator._optimizers.append(skipped)
+    try:
+        yield
+    finally:
+        accelerator._optimizers[:] = (o for o in accelerator._optimizers if o is not skipped)
+
+
+def is_registered(accelerator: Accelerator, obj: object) -> bool:
+    """Tell whether an object was given to `register_for_checkpointing`."""
+    return any(each is obj for each in accelerator._custom_objects)
 
 
 def _has_group() -> bool:

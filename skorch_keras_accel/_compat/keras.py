@@ -14,6 +14,7 @@ from keras.src.backend.common import global_state
 from keras.src.backend.common.masking import get_keras_mask as get_keras_mask
 from keras.src.backend.common.masking import set_keras_mask as set_keras_mask
 from keras.src.backend.common.stateless_scope import in_stateless_scope as in_stateless_scope
+from keras.src.backend.torch.random import get_device as _get_device
 from keras.src.backend.torch.random import torch_seed_generator
 from keras.src.models.functional import Functional
 from keras.src.saving.serialization_lib import ObjectSharingScope as ObjectSharingScope
@@ -117,6 +118,11 @@ def seeded_generator(seed: torch.Tensor, device: torch.device) -> torch.Generato
 def scoped_device() -> str | None:
     """Return the device of the enclosing `keras.device` block, if any."""
     return global_state.get_global_attribute("torch_device")
+
+
+def current_device() -> str:
+    """Return the device on which Keras's operations compute now."""
+    return _get_device()
 
 
 def global_settings() -> list[Any]:

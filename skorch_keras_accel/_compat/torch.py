@@ -6,6 +6,7 @@ from datetime import timedelta
 from typing import Any
 
 import torch
+from torch.utils._foreach_utils import _get_fused_kernels_supported_devices
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
@@ -29,6 +30,23 @@ foreach_copy_ = torch._foreach_copy_
 foreach_norm = torch._foreach_norm
 foreach_mul_ = torch._foreach_mul_
 foreach_sqrt_ = torch._foreach_sqrt_
+
+
+def has_fused_optimizers(device: torch.device) -> bool:
+    return device.type in _get_fused_kernels_supported_devices()
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """Return a number that grows whenever a tensor is changed in place."""
+    return tensor._version
+
+
+def mark_static(tensors: Sequence[torch.Tensor]) -> None:
+    """Let a compiled function's CUDA graph change tensors where they are, instead of on copies."""
+    from torch._dynamo import mark_static_address  # Slow to import.
+
+    for tensor in tensors:
+        mark_static_address(tensor, guard=False)
 
 
 def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:

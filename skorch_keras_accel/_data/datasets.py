@@ -11,6 +11,7 @@ from skorch.dataset import Dataset
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from .._utils.types import Arrays
+from .ahead import read_batches
 from .arrays import count_rows, from_torch, map_arrays
 
 #: Features, targets as the user gave them, and sample weights; the last two may be None.
@@ -70,8 +71,7 @@ class Batched(IterableDataset):
             raise ValueError("An endless PyDataset has no epochs. Give it a `__len__`.")
         if announce:
             source.on_epoch_begin()
-        for index in torch.randperm(count).tolist() if shuffle else range(count):
-            yield source[index]
+        yield from read_batches(source, torch.randperm(count).tolist() if shuffle else range(count))
         if announce:
             source.on_epoch_end()
 

@@ -3,19 +3,22 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import starmap
 from typing import Any, Self
 
 import numpy as np
 import torch
 from numpy.typing import DTypeLike
 
+from .._utils.devices import upload
+from .ahead import ahead
 from .arrays import leaves, map_arrays
 from .datasets import Block, Rows
 from .integers import as_integers
 
 #: Values per block: enough to spread the cost of a conversion, yet little extra memory.
 BLOCK_VALUES = 2**19
+#: The same for a fit on a GPU, whose host waits for it after each block.
+DEVICE_BLOCK_VALUES = 2**24
 
 
 class Batch(tuple[Any, Any]):
@@ -59,27 +62,37 @@ def _split(data: object, size: int, n_rows: int) -> Iterable[Any]:
     return (map_arrays(lambda array, rows=rows: array[rows], data) for rows in windows)
 
 
-def blocks(
-    data: Rows,
-    rows: np.ndarray | None,
-    batch_size: int,
-    shuffle: bool,
-    drop_last: bool,
-    added_width: int,
-) -> Iterator[Block]:
-    """Yield the chosen rows in blocks of whole batches.
+@dataclass(frozen=True)
+class Order:
+    """The order in which an epoch takes rows, in blocks of whole batches."""
 
-    `added_width` is how many further values the caller will hold for each row of a block.
-    """
-    order = np.arange(len(data)) if rows is None else rows
-    if shuffle:
-        order = order[torch.randperm(len(order)).numpy()]
-    if drop_last:
-        order = order[: len(order) - len(order) % batch_size]
+    n_rows: int
+    batch_size: int
+    shuffle: bool
+    drop_last: bool
+    batches_per_block: int
+
+    def draw(self) -> torch.Tensor:
+        """Return the positions of one epoch's rows."""
+        order = torch.randperm(self.n_rows) if self.shuffle else torch.arange(self.n_rows)
+        return order[: self.n_rows - self.n_rows % self.batch_size * self.drop_last]
+
+    def cut(self, order: Any) -> list[Any]:
+        size = self.batch_size * self.batches_per_block
+        return [order[start : start + size] for start in range(0, len(order), size)]
+
+
+def batches_per_block(data: Rows, batch_size: int, added_width: int, on_device: bool) -> int:
+    """`added_width` is how many further values the caller will hold for each row of a block."""
     width = added_width + sum(math.prod(array.shape[1:]) for array in leaves([data.X, data.y]))
-    size = batch_size * max(1, BLOCK_VALUES // (batch_size * width))
-    for start in range(0, len(order), size):
-        yield data.block(order[start : start + size])
+    return max(1, (DEVICE_BLOCK_VALUES if on_device else BLOCK_VALUES) // (batch_size * width))
+
+
+def blocks(data: Rows, rows: np.ndarray | None, order: Order, on_device: bool) -> Iterator[Block]:
+    """Return an epoch's blocks of the chosen rows. For a device, a thread gathers the next one."""
+    positions = order.draw().numpy()
+    parts = order.cut(positions if rows is None else rows[positions])
+    return ahead(data.block, parts, 1, 1) if on_device and parts[1:] else map(data.block, parts)
 
 
 def joined(outputs: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
@@ -99,12 +112,11 @@ def joined(outputs: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
 class Loader:
     """Yields the batches of one epoch, anew on each iteration.
 
-    `read` yields blocks of arrays, `convert` makes a `Batch` of each, and `count` returns the
-    number of batches. With a `batch_size`, each block is cut into batches of that size.
+    `blocks` yields converted blocks, and `count` returns the number of batches. With a
+    `batch_size`, each block is cut into batches of that size. Without, it is one batch.
     """
 
-    read: Callable[[], Iterable[Block]]
-    convert: Callable[..., Batch]
+    blocks: Callable[[], Iterable[Batch]]
     count: Callable[[], int]
     batch_size: int | None = None
 
@@ -112,16 +124,12 @@ class Loader:
         for block in self.blocks():
             yield from [block] if self.batch_size is None else block.split(self.batch_size)
 
-    def blocks(self) -> Iterator[Batch]:
-        """Yield the converted blocks uncut. With a `batch_size`, each holds many batches."""
-        return starmap(self.convert, self.read())
-
     def __len__(self) -> int:
         return self.count()
 
 
 def to_tensor(
-    array: np.ndarray, float_dtype: DTypeLike, device: torch.device | str, as_float: bool = False
+    array: np.ndarray, float_dtype: DTypeLike, device: torch.device, as_float: bool = False
 ) -> torch.Tensor:
     """Convert numbers to a dense tensor. Integers, such as token ids, stay integers."""
     dtype = array.dtype.newbyteorder("=")
@@ -130,4 +138,4 @@ def to_tensor(
     elif dtype.kind == "u" and dtype.itemsize > 1:  # Few torch operators take these.
         array = as_integers(array, dtype := np.dtype(np.int64), "An array of the data")
     array = np.asarray(array, dtype, "C")
-    return torch.from_numpy(array if array.flags.writeable else array.copy()).to(device)
+    return upload(torch.from_numpy(array if array.flags.writeable else array.copy()), device)

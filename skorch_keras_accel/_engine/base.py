@@ -77,6 +77,7 @@ class TorchEngine(Engine):
         Xi, yi = unpack_data(batch)
         with precision.autocast():
             y_pred = net.infer(Xi, **options)
-            loss = net.get_loss(y_pred, yi, X=Xi, training=True)
+            with precision.safe_losses():
+                loss = net.get_loss(y_pred, yi, X=Xi, training=True)
         precision.backward(loss if window is None else loss * window.share)
         return {"loss": loss, "y_pred": y_pred}

@@ -12,7 +12,8 @@ from .._keras.object_graph import is_library
 from .._keras.optimizer import KerasOptimizer
 from .._model.adapter import KerasAdapter
 from .._step import BATCH_HOOKS, MOST_BYTES, FitSetup, Savepoint, needs_closure
-from .._utils.seeding import set_torch_state, torch_state
+from .._utils.devices import download
+from .._utils.seeding import CPU, set_torch_state, torch_state
 from .._utils.types import Tensors
 from .base import RecordLosses
 from .stacking.schedule import Fit
@@ -71,12 +72,12 @@ class ChunkRunner:
         fused = optimizer.fused(params) if isinstance(optimizer, KerasOptimizer) else None
 
         def update(gradients: Tensors) -> None:
-            if fused is not None:
-                with torch.no_grad():
-                    return fused(gradients)
-            for param, gradient in zip(params, gradients, strict=True):
-                param.grad = gradient
             with keras.device(str(self.setup.device)):  # A stack calls from outside the fit.
+                if fused is not None:
+                    with torch.no_grad():
+                        return fused(gradients)
+                for param, gradient in zip(params, gradients, strict=True):
+                    param.grad = gradient
                 self.adapter.step_optimizers(None)
             self.adapter.zero_grad()
 
@@ -104,6 +105,7 @@ class ChunkRunner:
         tensors = self.adapter.trained_tensors()
         tensors.update((id(each), each) for chunk in chunks for each in chunk.written())
         budget = min(MOST_BYTES, BYTES_PER_STEP * sum(chunk.left for chunk in chunks))
+        budget = budget if device == CPU else MOST_BYTES  # A GPU copies faster than it is read.
         if member is None and sum(each.nbytes for each in tensors.values()) > budget:
             return False
         saved = Savepoint(lambda: tensors, self.adapter.optimizers())
@@ -168,7 +170,9 @@ class ChunkRunner:
             return
         net, trait = self.setup.net, "collects_outputs" if training else "collects_valid_outputs"
         collectors = self.setup.hooks.having(trait).values()
-        outputs = [c.replay.program.note.pack(each) for c in chunks for each in c.outputs or ()]
+        steps = [(c.replay.program.note, each) for c in chunks for each in c.outputs or ()]
+        on_host = iter(download([tensor for _, each in steps for tensor in each]))
+        outputs = [note.pack([next(on_host) for _ in each]) for note, each in steps]
         for y_pred, batch in zip(outputs, block.split(chunks[0].data[0].shape[1]), strict=False):
             for callback in collectors:
                 callback.on_batch_end(net, batch=batch, training=training, y_pred=y_pred)

@@ -1,6 +1,7 @@
 """`EagerEngine`: runs a Keras model's Python on every batch. It is the reference for the others."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -13,6 +14,7 @@ from .._data import Batch
 from .._keras import losses, variables
 from .._model.adapter import KerasAdapter
 from .._step import FitSetup
+from .._utils.devices import download
 from .._utils.types import Nested, Params, Step, Tensors
 from .base import Engine
 from .kernels import using_kernels
@@ -79,19 +81,21 @@ class EagerEngine(Engine):
             self.follow_freezing()
 
     def train_step(self, batch: Batch, options: Params) -> Step:
-        with self.kernels():
+        with self.stepping():
             loss, y_pred = self.forward(batch, True, options)
             if self.is_trainable(loss):
                 self.setup.precision.backward(self.objective(loss, *self.factors()))
         return {"loss": loss.detach(), "y_pred": for_callbacks(y_pred)}
 
     def eval_step(self, batch: Batch, options: Params) -> Step:
-        with torch.no_grad(), self.kernels():
+        with torch.no_grad(), self.stepping():
             loss, y_pred = self.forward(batch, False, options)
         return {"loss": loss, "y_pred": for_callbacks(y_pred)}
 
     def after_step(self, batch: Batch, step: Step) -> None:
-        self._measure(batch, step.get("y_pred"))  # In case the user has written the step.
+        if self.has_metrics and not batch.measured:  # The user has written the step.
+            with self.stepping():
+                self._measure(batch, step.get("y_pred"))
 
     def reset_metrics(self) -> None:
         if self.has_metrics:
@@ -101,9 +105,12 @@ class EagerEngine(Engine):
         results = scalars(self.model.get_metrics_result()) if self.has_metrics else {}
         return {name: value for name, value in results.items() if name != "loss"}
 
-    def kernels(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def stepping(self) -> Iterator[None]:
         """Span a step, with its backward pass."""
-        return using_kernels(self.model) if self.has_kernels else nullcontext()
+        kernels = using_kernels(self.model) if self.has_kernels else nullcontext()
+        with kernels, self.setup.adapter.fetching(), self.setup.precision.safe_losses():
+            yield
 
     def forward(self, batch: Batch, training: bool, options: Params) -> tuple[torch.Tensor, Any]:
         """Return the loss and the model's output, and update the metrics."""
@@ -155,10 +162,13 @@ def for_callbacks(y_pred: Nested[torch.Tensor]) -> Nested[torch.Tensor]:
 
 def scalars(logs: Params | None) -> Params:
     """Return Keras logs as Python numbers, or lists of them for a per-class metric."""
-    flat = {}
-    for name, value in (logs or {}).items():
-        if isinstance(value, dict):
-            flat.update(scalars(value))
-        else:
-            flat[name] = keras.ops.convert_to_tensor(value).tolist()
+    flat = _flattened(logs or {})
+    return dict(zip(flat, (each.tolist() for each in download(list(flat.values()))), strict=True))
+
+
+def _flattened(logs: Params) -> dict[str, torch.Tensor]:
+    flat: dict[str, torch.Tensor] = {}
+    for name, value in logs.items():
+        is_nested = isinstance(value, dict)
+        flat.update(_flattened(value) if is_nested else {name: keras.ops.convert_to_tensor(value)})
     return flat

@@ -79,7 +79,12 @@ def evaluating(adapter: KerasAdapter, precision: Precision, training: bool) -> I
     """Span a call of the model for a prediction."""
     adapter.set_training(training)
     device = str(precision.device)
-    with keras.device(device), torch.set_grad_enabled(training), precision.autocast():
+    with (
+        keras.device(device),
+        torch.set_grad_enabled(training),
+        precision.autocast(),
+        adapter.fetching(),
+    ):
         yield
 
 

@@ -15,7 +15,7 @@ from .._data import Batch
 from .._keras import compiling
 from .._keras.optimizer import KerasOptimizer
 from .._model.adapter import KerasAdapter
-from .._step import FitSetup, is_summed
+from .._step import FitSetup, Settings, is_summed
 from .._strategy.base import Strategy
 from .._utils.overrides import overrides
 from .._utils.types import Params
@@ -56,8 +56,10 @@ def select_engines(
         warnings.warn("The model has no trainable weights.", stacklevel=2)
 
     demand = "engine='traced'" if net.engine == "traced" else None
-    demand = "compile=True" if net.compile else demand
-    tracer = Tracer(partial(_roots, eager, options), demand, _compile_options(setup))
+    if (compiling_options := Settings(adapter).compile_options()) is not None:
+        demand = "compile=True" if net.compile else "accelerate's dynamo_backend"
+        compiling_options = _if_possible(compiling_options, demand, setup.device)
+    tracer = Tracer(partial(_roots, eager, options), demand, compiling_options)
     # A stream of batches has no length.
     n_steps = math.inf if demand else setup.progress.epochs * (length_hint(batches) or MANY_STEPS)
     if n_steps < MANY_STEPS and Fit.current() is None:  # The fits of a search share one recording.
@@ -100,15 +102,13 @@ def _too_short(n_steps: float) -> str | None:
     return f"a fit of fewer than {FEWEST_STEPS} steps is over before tracing pays"
 
 
-def _compile_options(setup: FitSetup[KerasAdapter]) -> Params | None:
-    if not setup.net.compile:
-        return None
-    options = setup.net.get_params_for("compile")
+def _if_possible(options: Params, demand: str, device: torch.device) -> Params | None:
+    """Return the options for compiling, or None with a warning if there is no compiler."""
     is_default = options.get("backend", "inductor") == "inductor"
-    if is_default and (missing := missing_compiler(setup.device)):
+    if is_default and (missing := missing_compiler(device)):
         warnings.warn(
-            f"compile=True needs {missing}, but torch finds none, so the traced step runs without "
-            "being compiled. Install one, or set compile=False.",
+            f"{demand} needs {missing}, but torch finds none, so the traced step runs without "
+            "being compiled. Install one, or do without compiling.",
             stacklevel=2,
         )
         return None

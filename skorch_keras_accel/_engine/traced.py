@@ -71,7 +71,7 @@ class TracedEngine(Engine):
     def train_step(self, batch: Batch, options: Params) -> Step:
         precision, numbers, factors = self.setup.precision, self.eager.factors(), []
         if self.tracer.obstacle is None and (numbers != (1,) or precision.scaler is not None):
-            factors = [precision.scale(torch.tensor(n, device=precision.device)) for n in numbers]
+            factors = [precision.scale(torch.full((), n, device=precision.device)) for n in numbers]
         return self._traced(batch, True, factors, options) or self.eager.train_step(batch, options)
 
     def eval_step(self, batch: Batch, options: Params) -> Step:
@@ -160,7 +160,7 @@ class TracedEngine(Engine):
         self, batch: Batch, training: bool, factors: Tensors, options: Params
     ) -> tuple[Tensors, Outputs]:
         """Make the eager step, but return the gradients instead of storing them."""
-        with self.eager.kernels():
+        with self.eager.stepping():
             loss, y_pred = self.eager.forward(batch, training, options)
             is_trained = training and self.eager.is_trainable(loss)
             gradients = self._gradients(self.eager.objective(loss, *factors)) if is_trained else {}

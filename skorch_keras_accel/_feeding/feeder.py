@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import starmap
 from typing import Any
 
 import numpy as np
@@ -25,10 +26,11 @@ from .._data import (
     map_arrays,
     to_tensor,
 )
+from .._data.resident import Resident
 from .._keras import losses, probe
 from .._targets import Targets
 from .._utils.checks import check_count
-from .._utils.seeding import without_draw
+from .._utils.seeding import CPU, without_draw
 from .._utils.types import AnyDataset, Arrays, Params
 from .inputs import InputSpec
 
@@ -74,11 +76,18 @@ class Reader:
         return map_arrays(lambda *parts: np.concatenate(parts), *[each[index] for each in blocks])
 
     def loader(
-        self, dataset: Any, training: bool | None, convert: Callable[..., Batch], width: int = 0
+        self,
+        dataset: Any,
+        training: bool | None,
+        convert: Callable[..., Batch],
+        width: int = 0,
+        device: torch.device = CPU,
+        is_constant: bool = False,
     ) -> Loader:
         """Return the batches that `convert` makes of features, targets and sample weights.
 
         `width` is the number of values in a row of the model's output, and so of an encoded target.
+        `device` is where a fit trains on them. Arrays that are known to be constant may stay there.
         """
         below, rows = datasets.resolve(dataset)
         options = self._options(dataset, training)
@@ -95,10 +104,19 @@ class Reader:
 
         is_plain = options["iterator"] is DataLoader and options.keys() <= FAST_OPTIONS
         if not (is_plain and isinstance(below, Rows)):
-            return Loader(self._blocks(dataset, training), checked, count)
-        shuffle = options.get("shuffle", False)
-        read = partial(loading.blocks, below, rows, size, shuffle, drop_last, width)
-        return Loader(read, convert, count, size)
+            read = self._blocks(dataset, training)
+            return Loader(lambda: starmap(checked, read()), count)
+        on_device = device != CPU
+        per_block = loading.batches_per_block(below, size, width, on_device)
+        order = loading.Order(
+            len(dataset), size, options.get("shuffle", False), drop_last, per_block
+        )
+        if on_device and is_constant and len(dataset):
+            resident = Resident(below, rows, order, convert, device)
+            if resident.fits():
+                return Loader(resident.blocks, count, size)
+        read = partial(loading.blocks, below, rows, order, on_device)
+        return Loader(lambda: starmap(convert, read()), count, size)
 
     def _options(self, dataset: Any, training: bool | None) -> Params:
         net, name = self.net, "iterator_train" if training else "iterator_valid"
@@ -144,17 +162,21 @@ class Feeder:
     reader: Reader
     inputs: InputSpec
     targets: Targets
-    device: torch.device | str
+    device: torch.device
     class_weighting: ClassWeighting | None
 
-    def loader(self, dataset: AnyDataset, training: bool) -> Loader:
+    def loader(self, dataset: AnyDataset, training: bool, is_constant: bool) -> Loader:
         """Return the batches of a dataset, with weights that have a mean of 1 over all its rows."""
         weights, labels, by_class = self.reader.column(dataset, WEIGHTS), None, None
         if weights is not None:
             arrays.check_weights(weights, len(weights))
         if training and self.class_weighting is not None:
             by_class = self.class_weighting(labels := self.reader.column(dataset, TARGETS), weights)
-        load = partial(self.reader.loader, dataset, training, width=self.targets.output_width())
+        width = self.targets.output_width()
+
+        def load(convert: Callable[..., Batch]) -> Loader:
+            return self.reader.loader(dataset, training, convert, width, self.device, is_constant)
+
         if weights is None and by_class is None:
             return load(self.batch)
 

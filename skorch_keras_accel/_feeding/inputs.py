@@ -14,6 +14,7 @@ from sklearn.utils.validation import validate_data
 from .._compat import keras as keras_compat
 from .._data import arrays, integers, map_arrays, to_tensor
 from .._keras import probe
+from .._utils.seeding import CPU
 from .._utils.types import Arrays, Data
 
 #: The attributes in which scikit-learn keeps what it knows of X.
@@ -113,7 +114,7 @@ class InputSpec:
         dtypes = probe.declared_dtypes(model)
         return InputSpec(like, self.column_labels, by_column, float_dtype, dtypes)
 
-    def to_tensors(self, x: Any, device: torch.device | str) -> Any:
+    def to_tensors(self, x: Any, device: torch.device) -> Any:
         """Convert checked features to what the model is called with."""
         if self.input_columns is not None and not isinstance(x, dict):
             x = {name: x[:, index : index + 1] for name, index in self.input_columns.items()}
@@ -138,7 +139,7 @@ class InputSpec:
 
     def described(self) -> Any:
         """Return arrays of no rows that are shaped like what the model is called with."""
-        return probe.describe(self.to_tensors(self.like, "cpu"))
+        return probe.describe(self.to_tensors(self.like, CPU))
 
     def example(self, model: keras.Model) -> Any:
         """Return a few made-up rows to call a model with."""

@@ -13,7 +13,9 @@ import torch
 from .._compat import keras as keras_compat
 from .._compat import torch as torch_compat
 from .._step import are_moderate
+from .._utils.seeding import CPU
 from .._utils.types import Tensors
+from .object_graph import is_library
 from .variables import apply_constraints
 
 _plain_adam = partial(torch_compat.fused_adam, weight_decay=0.0, amsgrad=False, maximize=False)
@@ -30,12 +32,15 @@ class FusedUpdate:
         self.params = [variable.value for variable in variables]
         self.decays = [keras_compat.decays(optimizer, variable) for variable in variables]
         self.iterations: keras.Variable = optimizer.iterations
-        self.counter = torch.zeros((), device=self.params[0].device)
+        self.device = self.params[0].device
+        # The fused kernels read a float32, whatever torch's default is.
+        self.counter = torch.zeros((), dtype=torch.float32, device=self.device)
+        self._known: dict[int, tuple[int, Any]] = {}
         self.slots: dict[str, Tensors] = {}
         self.kernel = _KERNELS.get(type(optimizer))
-        kinds = {(param.dtype, param.device.type) for param in self.params}
-        dtype, device = next(iter(kinds))
-        is_supported = dtype in (torch.float32, torch.float64) and device in ("cpu", "cuda")
+        kinds = {(param.dtype, param.device) for param in self.params}
+        is_float = self.params[0].dtype in (torch.float32, torch.float64)
+        is_supported = is_float and torch_compat.has_fused_optimizers(self.device)
         if len(kinds) > 1 or not is_supported or any(v.overwrite_with_gradient for v in variables):
             self.kernel = None
 
@@ -85,14 +90,32 @@ class FusedUpdate:
         apply_constraints(self.variables)
 
     def rate(self) -> float:
-        rate = self.optimizer.learning_rate
-        return rate.value.item() if isinstance(rate, keras.Variable) else float(rate)
+        source = keras_compat.learning_rate_source(self.optimizer)
+        if isinstance(source, keras.Variable):
+            return self._read(source.value)
+        if self.device == CPU or not is_library(source):
+            return float(self.optimizer.learning_rate)
+        with keras.device("cpu"):  # One of Keras's schedules, which need not wait for the device.
+            return float(source(self.count()))
 
     def count(self) -> int:
-        return self.iterations.value.item()
+        return self._read(self.iterations.value)
 
     def advance(self, steps: int) -> None:
-        self.iterations.value.add_(steps)
+        counter = self.iterations.value
+        before = None if counter.is_cpu else self._read(counter)
+        counter.add_(steps)
+        if before is not None:
+            self._known[id(counter)] = torch_compat.version_of(counter), before + steps
+
+    def _read(self, scalar: torch.Tensor) -> Any:
+        """Return a tensor's value. One on a device is read only if it has changed."""
+        if scalar.is_cpu:
+            return scalar.item()
+        version, known = torch_compat.version_of(scalar), self._known.get(id(scalar))
+        if known is None or known[0] != version:
+            self._known[id(scalar)] = known = version, scalar.item()
+        return known[1]
 
     def apply(self, gradients: Tensors, rate: float, count: int) -> None:
         """Apply weight decay and the kernel. `count` is the number of this step, from 1."""

@@ -177,7 +177,7 @@ class KerasOptimizer(torch.optim.Optimizer):
         active = [param.grad is not None for param in self.params]
         if not any(active):
             return None
-        if self._fused is None or active != self._active:
+        if self._current() is None or active != self._active:
             variables = list(compress(self.variables, active))
             ensure_built(self.optimizer, self.model, variables)
             self._active, self._fused = active, FusedUpdate(self.inner, variables)
@@ -189,10 +189,15 @@ class KerasOptimizer(torch.optim.Optimizer):
 
     def fused(self, params: list[torch.Tensor]) -> FusedUpdate | None:
         """Return the fused update that `step` would use for exactly these parameters, if any."""
-        fused = self._fused
+        fused = self._current()
         if not self.fuse or fused is None or list(map(id, fused.params)) != list(map(id, params)):
             return None
         return fused if fused.applies() else None
+
+    def _current(self) -> FusedUpdate | None:
+        """Return the last update, unless its weights have since moved to another device."""
+        fused = self._fused
+        return fused if fused is not None and fused.device == fused.params[0].device else None
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         for param in self.params:

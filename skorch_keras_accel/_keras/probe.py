@@ -8,8 +8,10 @@ import torch
 
 from .._compat import keras as keras_compat
 from .._data import from_torch, map_arrays
+from .._utils.devices import accelerator_type
 from .._utils.overrides import overrides
 from .._utils.types import Arrays, NestedTensors, Tensors
+from .constants import Fetching
 
 
 def describe(data: object) -> Any:
@@ -84,7 +86,7 @@ def create_variables(model: keras.Model, described: Arrays) -> None:
     unbuilt = any(not layer.built for layer in keras_compat.all_layers(model))
     if unbuilt and overrides(model, "call", keras.Model):
         with torch.no_grad():
-            call(model, example(described, n_rows(model)), training=False)
+            call_anywhere(model, example(described, n_rows(model)))
 
 
 def masks(y_pred: object) -> Tensors:
@@ -103,4 +105,22 @@ def trial(model: keras.Model, x: NestedTensors, **kwargs: object) -> Any:
     """Call a model in inference mode, with autograd on, and without changing its variables."""
     mapping = [(each, each.value.detach().requires_grad_()) for each in float_variables(model)]
     with torch.enable_grad(), keras.StatelessScope(mapping):
+        return call_anywhere(model, x, **kwargs)
+
+
+def call_anywhere(model: keras.Model, x: NestedTensors, **kwargs: object) -> Any:
+    """Call a model in inference mode: on the accelerator, if it cannot run where it is.
+
+    A model is built on the CPU, where an operator such as flash attention does not exist.
+    """
+    if (accelerator := accelerator_type()) is None:
         return call(model, x, training=False, **kwargs)
+    with Fetching():
+        try:
+            return call(model, x, training=False, **kwargs)
+        except (RuntimeError, ValueError):
+            if keras_compat.current_device() != "cpu":
+                raise
+        with keras.device(accelerator):
+            moved = map_arrays(lambda each: each.to(accelerator), x)
+            return call(model, moved, training=False, **kwargs)

@@ -26,7 +26,7 @@ from keras.optimizers import OptimizerMap
 from .._compat import keras as keras_compat
 from .._utils.seeding import seeded
 from .._utils.types import Arrays
-from . import blueprint, variables
+from . import blueprint, constants, variables
 from .blueprint import ByValue, Recipe
 from .object_graph import ATOMS, COLLECTIONS, contents, home, map_container, own_attributes, walk
 from .optimizer import load_optimizer_state, optimizer_state
@@ -165,6 +165,7 @@ def _building() -> Iterator[None]:
         keras_compat.own_seed_generator(),
         keras_compat.without_distribution(),
         keras.device("cpu"),
+        constants.adopting(),
         warnings.catch_warnings(action="ignore"),
     ):
         yield

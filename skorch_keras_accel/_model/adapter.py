@@ -1,7 +1,8 @@
 """What a Keras net knows of its model, and how the parts of a fit get at that."""
 
+import os
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from types import SimpleNamespace
@@ -17,13 +18,23 @@ from .._compat import keras as keras_compat
 from .._data import Batch
 from .._feeding.feeder import Feeder
 from .._feeding.inputs import InputSpec
-from .._keras import compiling, layer_state, losses, offload, probe, serialization, variables
+from .._keras import (
+    compiling,
+    constants,
+    layer_state,
+    losses,
+    offload,
+    probe,
+    serialization,
+    variables,
+)
 from .._keras.blueprint import Recipe
 from .._keras.object_graph import map_container, walk
 from .._keras.optimizer import KerasOptimizer, load_optimizer_state, optimizer_state, unwrapped
 from .._step import Finder, ModelAdapter
 from .._utils.modules import buffer_holders, buffers_by_place
 from .._utils.overrides import overrides
+from .._utils.seeding import CPU
 from .._utils.types import Params, Tensors
 
 
@@ -47,6 +58,8 @@ class ModelState:
         The `training` argument of the model's next call. It and the fields below are not stored.
     batch
         The batch that `train_step_single` or `validation_step` is working on.
+    has_strays
+        Whether the model or loss uses a tensor of the user's that is on another device.
     predictor
         The `Predictor` of the model, once it has predicted since its last fit.
     """
@@ -61,6 +74,7 @@ class ModelState:
     masks_output: bool = False
     training: bool = False
     batch: Batch | None = None
+    has_strays: bool = False
     predictor: Any = None
 
 
@@ -79,6 +93,7 @@ class KerasAdapter(ModelAdapter):
     task: str
 
     can_shard: ClassVar[bool] = True
+    can_be_placed_by_hand: ClassVar[bool] = False
 
     @property
     def model(self) -> keras.Model:
@@ -141,12 +156,38 @@ class KerasAdapter(ModelAdapter):
     def scoped_device(self) -> str | None:
         return keras_compat.scoped_device()
 
+    def default_device(self) -> str | None:
+        return os.getenv("KERAS_TORCH_DEVICE")
+
+    def own_device(self) -> str:
+        return keras_compat.current_device()
+
     def move_to(self, device: torch.device) -> None:
         if offload.is_offloaded(self.model):  # Keras's operations fetch each weight they need.
             return
-        own = [*variables.tensors(self.model), *self.metric_totals(), *self._slots()]
-        variables.move(own, device)
+        variables.move([*variables.tensors(self.model), *self._metric_variables()], device)
         super().move_to(device)
+        self.move_constants(device)
+
+    def move_constants(self, device: torch.device) -> None:
+        roots = self.model, getattr(self.net, "criterion_", None)
+        self.model_state.has_strays = constants.move(roots, device)
+
+    def move_training_state(self) -> None:
+        device = next((each.device for each in self.weights()), self.state.placed_on or CPU)
+        variables.move([each for each in self._slots() if each.device != device], device)
+        super().move_training_state()
+
+    def _metric_variables(self) -> Tensors:
+        """Return the metrics' variables. The model lists compiled ones only after a step."""
+        given = keras_compat.compile_arguments(self.model)
+        metrics = keras.tree.flatten([given.get("metrics"), given.get("weighted_metrics")])
+        compiled = (v for each in metrics if isinstance(each, keras.Metric) for v in each.variables)
+        return [*self.metric_totals(), *(each.value for each in compiled)]
+
+    def fetching(self) -> AbstractContextManager[object]:
+        """Return a scope in which the model and its loss can use tensors on another device."""
+        return constants.Fetching() if self.model_state.has_strays else nullcontext()
 
     def initial_scaler(self, precision: str, of_accelerator: dict[str, Params]) -> Params:
         """Do the loss scaling that Keras would, with a GradScaler."""
@@ -163,12 +204,13 @@ class KerasAdapter(ModelAdapter):
     @contextmanager
     def building(self) -> Iterator[None]:
         # A model is built on the CPU, so that a seed gives the same weights for every device.
-        with keras.device("cpu"), keras_compat.own_seed_generator():
+        with keras.device("cpu"), keras_compat.own_seed_generator(), constants.adopting():
             yield
 
     @contextmanager
     def training(self, device: torch.device) -> Iterator[None]:
         self.model.stop_training, self.model_state.predictor = False, None
+        self.move_constants(device)  # The user may have replaced one since the last call.
         with (
             keras.device(str(device)),
             keras_compat.own_seed_generator(),

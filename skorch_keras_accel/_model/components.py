@@ -12,9 +12,10 @@ from skorch.callbacks import LRScheduler
 
 from .._compat import keras as keras_compat
 from .._data import map_arrays
-from .._keras import compiling, layer_state, offload, probe, variables
+from .._keras import compiling, constants, layer_state, offload, probe, variables
 from .._keras.building import build_model
 from .._keras.optimizer import KerasOptimizer, unwrapped
+from .._utils.devices import resolved
 from .._utils.files import PathLike
 from .._utils.seeding import seeded
 from .._utils.types import Params
@@ -29,7 +30,7 @@ LIVE_OPTIONS = {"beta_1", "beta_2", "epsilon", "rho", "weight_decay"}
 
 def load_trained(source: keras.Model | PathLike, max_memory: Any, folder: PathLike | None) -> Any:
     """Return the model that `from_keras` is given, or that its file holds."""
-    with seeded(0), keras.device("cpu"), keras_compat.without_distribution():
+    with seeded(0), keras.device("cpu"), keras_compat.without_distribution(), constants.adopting():
         if max_memory is not None or folder is not None:
             source = offload.load(source, max_memory, folder)
         elif isinstance(source, str | os.PathLike):
@@ -136,7 +137,8 @@ def set_params(adapter: KerasAdapter, params: Params, in_fit: bool) -> None:
     """Store parameters, and note which built components they outdate."""
     net, outdated = adapter.net, set()
     if net.initialized_ and params.get("device") is not None:
-        adapter.move_to(torch.device(params["device"]))
+        adapter.move_to(resolved(params["device"]))
+        adapter.move_training_state()
         adapter.state.placed_on = None
     for name, value in params.items():
         component, before = COMPONENT_OF.get(name.partition("__")[0]), vars(net).get(name, net)

@@ -1,7 +1,7 @@
 """The loss of one batch, under a Keras or a torch criterion."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -49,7 +49,4 @@ def batch_loss(net: NeuralNet, targets: Targets, batch: Batch, y_pred: Any, trai
         short = losses.short_crossentropy(model, y_pred, target, weight)
         if short is not None:
             return short
-    # CUDA's autocast forbids the kernel behind Keras's binary cross-entropy.
-    is_on = torch.is_autocast_enabled("cuda")
-    with torch.autocast("cuda", enabled=False) if is_on else nullcontext():
-        return keras_compat.compute_loss(model, x, target, y_pred, weight, training)
+    return keras_compat.compute_loss(model, x, target, y_pred, weight, training)

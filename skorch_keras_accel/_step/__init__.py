@@ -1,11 +1,12 @@
 """What the parts of one fit share: precision, accumulation, hooks and the model's adapter."""
 
+from .accelerator import check_accelerator, fsdp_plugin
 from .accumulation import Window, is_summed, n_rows, torch_divisor, windows
 from .adapter import ModelAdapter, needs_closure
 from .finite import MOST_BYTES, Finder, Savepoint, StepGuard, are_moderate
 from .hooks import Hooks, arrange_callbacks, is_default_log
 from .precision import Precision, make_scaler
 from .progress import NetState, Progress
-from .settings import Settings, check_accelerator, fsdp_plugin
+from .settings import Settings
 from .setup import FitSetup
 from .traits import BATCH_HOOKS, EPOCH_HOOKS, OwnCallback, Traits, needs_validation, traits_of

@@ -13,9 +13,11 @@ from skorch import NeuralNet
 from skorch.callbacks import Callback
 from torch.nn.parameter import is_lazy
 
+from .._compat.torch import tree_leaves
 from .._utils.modules import buffer_holders, buffers_by_place
 from .._utils.overrides import overrides
-from .._utils.types import Params, Tensors
+from .._utils.torch_settings import adopt_torch_settings, torch_settings
+from .._utils.types import Device, Params, Tensors
 from .accumulation import is_summed, n_rows, torch_divisor
 from .finite import Finder
 from .progress import NetState
@@ -49,6 +51,7 @@ class ModelAdapter:
     stock: tuple[type, ...] = field(kw_only=True)
 
     can_shard: ClassVar[bool] = False
+    can_be_placed_by_hand: ClassVar[bool] = True
     RECORDS: ClassVar = ("_net_state", "_model_state")
 
     def overridden(self, methods: Iterable[str]) -> list[str]:
@@ -119,11 +122,24 @@ class ModelAdapter:
         """Return the device that a block around the caller asks for, if any."""
         return None
 
+    def default_device(self) -> str | None:
+        """Return the device that the environment names for this kind of model, if any."""
+        return None
+
+    def own_device(self) -> Device | None:
+        """Return where the model is if accelerate places nothing."""
+        weights = (each for module in self.torch_modules() for each in module.parameters())
+        return next((each.device for each in weights), None)
+
     def move_to(self, device: torch.device) -> None:
+        """Move what a prediction needs."""
         for module in self.torch_modules():
             module.to(device)
+
+    def move_training_state(self) -> None:
+        """Move what only training needs, such as the optimizers' state, to the weights' device."""
         for optimizer in self.optimizers():
-            if isinstance(optimizer, torch.optim.Optimizer) and optimizer.state:
+            if isinstance(optimizer, torch.optim.Optimizer) and _is_left_behind(optimizer):
                 optimizer.load_state_dict(optimizer.state_dict())  # Follows the parameters.
 
     def initial_scaler(self, precision: str, of_accelerator: dict[str, Params]) -> Params:
@@ -179,12 +195,7 @@ class ModelAdapter:
 
     def process_settings(self) -> list[Callable[[], object]]:
         """Return functions that give a new process the global settings of this one."""
-        is_deterministic = torch.are_deterministic_algorithms_enabled()
-        return [
-            partial(torch.set_default_dtype, torch.get_default_dtype()),
-            partial(torch.use_deterministic_algorithms, is_deterministic),
-            partial(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision()),
-        ]
+        return [partial(adopt_torch_settings, torch_settings())]
 
     def after_broadcast(self) -> None:
         """Called when the tensors have been overwritten with those of the first process."""
@@ -247,6 +258,12 @@ def needs_closure(optimizer: torch.optim.Optimizer) -> bool:
 def _requires_closure(step: Callable[..., object]) -> bool:
     closure = inspect.signature(step).parameters.get("closure")
     return closure is not None and closure.default is closure.empty
+
+
+def _is_left_behind(optimizer: torch.optim.Optimizer) -> bool:
+    """Tell whether an optimizer has state on another device than the weight that it is for."""
+    found = ((p, each) for p, state in optimizer.state.items() for each in tree_leaves(state))
+    return any(isinstance(each, torch.Tensor) and each.device != p.device for p, each in found)
 
 
 def _uncompiled(part: object) -> object:

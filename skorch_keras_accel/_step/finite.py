@@ -164,7 +164,7 @@ class StepGuard:
         """Call this before the forward pass. `will_ask` promises a call to `allows_update`."""
         self.symptom, self._has_checked_buffers = None, False
         self._before_step, self._before_update = Savepoint(self._changing), None
-        if not (will_ask or self._has_been_asked) and self._is_small():
+        if not (will_ask or self._has_been_asked) and self.is_small():
             self._before_update = self._save_trained()
 
     def allows_update(self, gradients: Sequence[torch.Tensor]) -> bool:
@@ -175,7 +175,7 @@ class StepGuard:
             return False
         is_moderate = total_norm(map(local_part, gradients)) <= LARGEST_GRADIENT
         is_sure = not self.is_constrained and all(map(is_bounded, self.optimizers))
-        needs_copy = self.in_any_process(not is_moderate or (not is_sure and self._is_small()))
+        needs_copy = self.in_any_process(not is_moderate or (not is_sure and self.is_small()))
         if needs_copy and self._before_update is None:
             self._before_update = self._save_trained()
         return True
@@ -216,10 +216,10 @@ class StepGuard:
                 if now is not None and torch.equal(before, local_part(now)):
                     self._constant.add(name)
 
-    def _is_small(self) -> bool:
+    def is_small(self) -> bool:
         """Tell whether the weights and optimizer state are cheap enough to copy on each step."""
         slots = [each for optimizer in self.optimizers for each in state_tensors(optimizer)]
         return sum(each.nbytes for each in (*self.trained().values(), *slots)) <= MOST_BYTES
 
     def _save_trained(self) -> Savepoint:
-        return Savepoint(self.trained, self.optimizers, None if self._is_small() else CPU)
+        return Savepoint(self.trained, self.optimizers, None if self.is_small() else CPU)

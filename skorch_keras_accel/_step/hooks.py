@@ -13,7 +13,7 @@ from .._utils.types import Params
 from .accuracy import with_quick_accuracy
 from .adapter import ModelAdapter
 from .progress import Progress
-from .traits import OwnCallback, Traits, traits_of
+from .traits import BATCH_HOOKS, EPOCH_HOOKS, OwnCallback, Traits, traits_of
 from .whole_files import with_whole_files
 
 #: From a callback and its name to what is called in its place.
@@ -30,6 +30,8 @@ class Hooks:
         Whether this process is the one that logs, and one that writes checkpoints.
     is_silent : bool
         Whether to leave out the default log, whatever the net's `verbose` says.
+    schedules_each_batch : bool
+        Whether a schedule also steps after a batch that has made no update.
     """
 
     adapter: ModelAdapter
@@ -37,6 +39,7 @@ class Hooks:
     is_first: bool = True
     writes: bool = True
     is_silent: bool = False
+    schedules_each_batch: bool = False
 
     def __post_init__(self) -> None:
         self.net = self.adapter.net
@@ -59,6 +62,12 @@ class Hooks:
         needs = (hook in self.traits(each).needs_weights_in for _, each in self.net.callbacks_)
         return any(needs) or bool(self.adapter.overridden([hook]))
 
+    def may_change_data(self) -> bool:
+        """Tell whether code of the user's runs between epochs, which may edit the data in place."""
+        methods = *BATCH_HOOKS, *EPOCH_HOOKS, "notify", "run_single_epoch", "get_iterator"
+        is_edited = bool(self.having("may_change_data"))
+        return is_edited or bool(self.adapter.overridden(methods))
+
     def notify(self, hook: str, kwargs: Params, wrap: Wrapper | None = None) -> None:
         """Call a hook on the net, then on each callback, or on what `wrap` makes of it."""
         net = self.net
@@ -80,7 +89,7 @@ class Hooks:
 
     def _receivers(self, hook: str) -> list[tuple[str, Callback]]:
         found = self.net.callbacks_
-        if hook == "on_batch_end" and not self.progress.updated:  # A schedule steps per update.
+        if hook == "on_batch_end" and not (self.progress.updated or self.schedules_each_batch):
             found = [each for each in found if not isinstance(each[1], LRScheduler)]
         elif hook == "on_epoch_end" and (self.is_silent or not self.net.verbose):
             found = [each for each in found if not is_default_log(each[1], self.net.accelerator)]

@@ -11,6 +11,7 @@ from accelerate import Accelerator
 from torch.amp import GradScaler
 
 from .._utils.types import Params, Tensors
+from .binary_loss import SafeBinaryLoss
 
 Action = Callable[[], None]
 HALF_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -32,6 +33,7 @@ class Precision:
         accelerator = self.accelerator
         # accelerate leaves native_amp off for fp16 on the CPU, where it would do nothing.
         is_same = accelerator and accelerator.mixed_precision == self.name and not options
+        is_same = is_same and accelerator and accelerator.device.type == self.device.type
         if accelerator and is_same and accelerator.native_amp:
             return accelerator.autocast()
         dtype = HALF_DTYPES[self.name]
@@ -41,6 +43,11 @@ class Precision:
         if torch.is_autocast_enabled(self.device.type):
             return torch.autocast(self.device.type, enabled=False)
         return nullcontext()
+
+    def safe_losses(self) -> AbstractContextManager[object]:
+        """Span code that may compute a binary cross-entropy, which a GPU is particular about."""
+        is_plain = self.device.type == "cpu" and self.name != "fp16"
+        return nullcontext() if is_plain else SafeBinaryLoss()
 
     def scale(self, loss: torch.Tensor) -> torch.Tensor:
         return loss if self.scaler is None else self.scaler.scale(loss)

@@ -53,6 +53,8 @@ class Progress:
         The accumulation window of the step that is running.
     updated
         Whether the last training batch ended in an update: not in mid-window, not on overflow.
+    checks_steps
+        Whether each step's loss and gradient are read and checked before its update.
     stopping
         Whether a callback has set the model's `stop_training`.
     interrupt
@@ -63,6 +65,7 @@ class Progress:
     resumed_epochs: int = 0
     window: Window | None = None
     updated: bool = True
+    checks_steps: bool = True
     n_updates: int = 0
     stopping: bool = False
     interrupt: KeyboardInterrupt | None = None

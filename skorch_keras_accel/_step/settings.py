@@ -1,19 +1,17 @@
-"""Settles a net's parameters against its accelerator's, and refuses what it cannot honour."""
+"""Settles a net's parameters against its accelerator's, or its launcher's."""
 
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 
 import numpy as np
 import torch
-from accelerate import Accelerator
-from accelerate.utils import FullyShardedDataParallelPlugin, parse_flag_from_env
-from torch.amp import GradScaler
 
 from .._compat.accelerate import default_device
 from .._utils.checks import check_count
+from .._utils.devices import resolved
 from .._utils.seeding import CPU, Stream, draw_seed, seeded
-from .._utils.types import Params
+from .._utils.types import Device, Params
+from .accelerator import accelerator_defaults, check_accelerator, launcher_defaults
 from .adapter import ModelAdapter, needs_closure
 from .precision import HALF_DTYPES, Precision, make_scaler
 
@@ -26,20 +24,27 @@ class Settings:
 
     def defaults(self) -> Params:
         """Return the accelerator's settings. In a worker they are those of the calling process."""
-        if self.net.accelerator is None or self.state.relay is not None:
+        if self.state.relay is not None:
             return self.state.accelerator_defaults
+        if self.net.accelerator is None:
+            return self.state.accelerator_defaults | launcher_defaults()
         return accelerator_defaults(self.net.accelerator)
 
     def device(self) -> torch.device:
-        net = self.net
+        if (chosen := self.chosen_device()) is not None:
+            return resolved(chosen)
+        if self.state.accelerator_defaults.get("force_cpu"):
+            return CPU
+        return resolved(self.adapter.default_device() or default_device())
+
+    def chosen_device(self) -> Device | None:
+        """Return the device that the user has asked this net to use, if any."""
+        net, accelerator = self.net, self.net.accelerator
         chosen = self.adapter.scoped_device() if net.device is None else net.device
-        if chosen is not None:
-            device = torch.device(chosen)
-        elif net.accelerator is not None:
-            device = net.accelerator.device
-        else:
-            device = CPU if self.state.accelerator_defaults.get("force_cpu") else default_device()
-        return CPU if device.type == "cpu" else device  # Keras cannot build on "cpu:0".
+        if chosen is not None or accelerator is None:
+            return chosen
+        by_hand = None if accelerator.device_placement else self.adapter.own_device()
+        return by_hand or accelerator.device
 
     def check_for_training(self) -> None:
         accelerator, device = self.net.accelerator, self.net.device
@@ -54,7 +59,8 @@ class Settings:
         """Move the net to its device, unless it is there, and return that."""
         net, device = self.net, self.device()
         by_hand = net.accelerator is not None and not net.accelerator.device_placement
-        if device != self.state.placed_on and not (by_hand and net.device is None):
+        is_left_alone = by_hand and net.device is None and self.adapter.can_be_placed_by_hand
+        if device != self.state.placed_on and not is_left_alone:
             (move or self.adapter.move_to)(device)
             self.state.placed_on = device
         return device
@@ -62,6 +68,13 @@ class Settings:
     def accumulation(self) -> int:
         steps = self._chosen("gradient_accumulation_steps", 1)
         return check_count("gradient_accumulation_steps", steps, 1)
+
+    def compile_options(self) -> Params | None:
+        """Return the arguments for `torch.compile`, or None if nothing asks for compiling."""
+        asked = self.defaults().get("compile")
+        if asked is None and not self.net.compile:
+            return None
+        return (asked or {}) | self.net.get_params_for("compile")
 
     def precision_name(self) -> str:
         name = self._chosen("mixed_precision", "no")
@@ -109,68 +122,3 @@ class Settings:
     def _chosen(self, name: str, fallback: object) -> object:
         given = getattr(self.net, name)
         return self.defaults().get(name, fallback) if given is None else given
-
-
-def accelerator_defaults(accelerator: Accelerator) -> Params:
-    """Return, as plain data, what a net takes from its accelerator."""
-    precision = str(accelerator.mixed_precision)
-    scalers = {}
-    if accelerator.scaler_handler is not None:
-        scalers["fp16"] = GradScaler("cpu", **accelerator.scaler_handler.to_kwargs()).state_dict()
-    if accelerator.scaler is not None:
-        scalers[precision] = accelerator.scaler.state_dict()
-    handler = accelerator.autocast_handler
-    return {
-        "mixed_precision": precision,
-        "gradient_accumulation_steps": accelerator.gradient_accumulation_steps,
-        "scalers": scalers,
-        "autocast": {} if handler is None else handler.to_kwargs(),
-        "force_cpu": accelerator.device.type == "cpu" and torch.accelerator.is_available(),
-    }
-
-
-def check_accelerator(accelerator: Accelerator | None, device: torch.device) -> None:
-    """Refuse the accelerator settings that a net cannot honour."""
-    # Without an accelerator, the launcher's variables are all that tells.
-    modes = [m for m in ("DEEPSPEED", "MEGATRON_LM") if parse_flag_from_env(f"ACCELERATE_USE_{m}")]
-    modes += [] if accelerator is None else [accelerator.distributed_type.value]
-    modes += ["XLA"] if device.type == "xla" else []
-    for mode in modes:
-        if mode not in ("NO", "FSDP") and not mode.startswith("MULTI_"):
-            raise NotImplementedError(
-                f"accelerate is set to its {mode} mode, which nets do not support. Create the "
-                "accelerator, or launch the script, without it. To shard a Keras model, use "
-                "distribution='fsdp'."
-            )
-    config = getattr(accelerator, "parallelism_config", None)
-    if config and config.total_size > max(config.dp_replicate_size, config.dp_shard_size):
-        raise NotImplementedError(
-            "The accelerator's parallelism_config is not supported beyond one data-parallel axis. "
-            "Give a Keras net a keras.distribution.ModelParallel as its distribution."
-        )
-    if accelerator is not None and not accelerator.gradient_state.sync_with_dataloader:
-        raise ValueError(
-            "sync_with_dataloader=False is not supported: an accumulation window always ends "
-            "with its epoch. Remove it from the accelerator's GradientAccumulationPlugin."
-        )
-
-
-def fsdp_plugin(accelerator: Accelerator | None) -> FullyShardedDataParallelPlugin | None:
-    """Return the FSDP settings of an accelerator or a launcher; None if they ask for no FSDP."""
-    if accelerator is not None and accelerator.distributed_type.value == "FSDP":
-        plugin = accelerator.state.fsdp_plugin
-    elif parse_flag_from_env("ACCELERATE_USE_FSDP"):  # On a CPU, accelerate keeps only this flag.
-        plugin = FullyShardedDataParallelPlugin(int(os.environ.get("FSDP_VERSION", 2)))
-    else:
-        return None
-    unsupported = {
-        "fsdp_version=1": plugin.fsdp_version != 2,
-        "cpu_offload": hasattr(plugin.cpu_offload, "pin_memory"),
-        "activation_checkpointing": plugin.activation_checkpointing,
-        "ignored_modules": plugin.ignored_modules,
-    }
-    for name in (name for name, applies in unsupported.items() if applies):
-        raise NotImplementedError(
-            f"An FSDP plugin with {name} is not supported. Use fsdp_version=2, without that."
-        )
-    return plugin

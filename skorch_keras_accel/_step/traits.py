@@ -9,6 +9,7 @@ from skorch import callbacks as skorch
 from skorch.callbacks import Callback
 from skorch.callbacks.scoring import ScoringBase
 
+from .._utils.introspection import package_of
 from .._utils.overrides import overrides
 from .._utils.types import Tensors
 
@@ -24,6 +25,8 @@ class Traits:
     ----------
     acts_per_batch, may_change_model
         Whether it must be called between two batches, and may change the model there.
+    may_change_data
+        Whether it may edit the training data in place.
     reads_outputs, collects_outputs
         Whether it looks at the predictions of training batches, and whether it only keeps them.
     collects_valid_outputs
@@ -42,6 +45,7 @@ class Traits:
 
     acts_per_batch: bool = False
     may_change_model: bool = False
+    may_change_data: bool = False
     uses_gradients: bool = False
     reads_outputs: bool = False
     collects_outputs: bool = False
@@ -106,6 +110,7 @@ def traits_of(callback: Callback) -> Traits:
     assumed = Traits(
         acts_per_batch=not hooks.isdisjoint(BATCH_HOOKS),
         may_change_model=not hooks.isdisjoint(BATCH_HOOKS),
+        may_change_data=package_of(type(callback)) not in ("skorch", package_of(Traits)),
         uses_gradients="on_grad_computed" in hooks,
         reads_outputs="on_batch_end" in hooks,
         needs_validation=needs_validation(callback),

@@ -46,7 +46,8 @@ def read_state(path: PathLike) -> dict[str, Any]:
             if not metadata["version"].isdecimal():
                 raise _Damaged("its version is no number")
             check_version(int(metadata["version"]))
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            # Copied, because Windows cannot replace a file while a tensor maps it.
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
         if metadata.get("checksum") not in (None, _checksum(metadata["state"], tensors)):
             raise _Damaged("its checksum is wrong")
         return _decode(json.loads(metadata["state"]), tensors)

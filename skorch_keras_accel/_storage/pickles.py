@@ -4,13 +4,15 @@ The net's own attributes keep their names, so a subclass can still add or drop i
 package's private records go under "_training" and "_keras", with names that never change.
 """
 
+import warnings
 from collections.abc import Iterable, Iterator
 
 import torch
 from skorch.callbacks import EpochScoring
-from skorch.utils import get_map_location
+from skorch.exceptions import DeviceWarning
 
 from .._step import ModelAdapter, NetState, Settings, make_scaler
+from .._utils.devices import is_present
 from .._utils.seeding import CPU
 from .._utils.types import Params
 from . import callbacks
@@ -32,6 +34,8 @@ def encode(
     """Return a net's state as plain data: on the CPU, without accelerator and training data."""
     net, state, stored = adapter.net, adapter.state, stored or attributes_of(adapter)
     scaler = stored.pop("scaler_", None)
+    if isinstance(net.device, torch.device) and net.device.type != "cpu":
+        stored["device"] = str(net.device)  # Another machine may not even know this type.
     carried = state.callback_states
     stored["_training"] = {
         "seed": state.seed,
@@ -59,8 +63,9 @@ def decode(stored: Params, net: object) -> tuple[Params, NetState]:
         attributes[name].__dict__.update(own)
     if training["scaler"] is not None:
         attributes["scaler_"] = make_scaler(CPU, training["scaler"])
-    device = attributes["device"]
-    if str(device).startswith("cuda") and get_map_location(device) == CPU:
+    if (device := attributes["device"]) is not None and not is_present(device):
+        message = f"The net was stored with device={device!r}, which is absent. It uses the CPU."
+        warnings.warn(message, DeviceWarning, stacklevel=2)
         attributes["device"] = "cpu"
     state = NetState(training["seed"], None, training["accelerator"], training["callbacks"])
     return attributes, state

@@ -66,11 +66,12 @@ def _environment(rank: int, count: int, device: torch.device) -> dict[str, str]:
         **{"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count},
         **{"GLOO_SOCKET_IFNAME": LOOPBACK, "NCCL_SOCKET_IFNAME": LOOPBACK},
         **{"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads},
-        "ACCELERATE_USE_CPU": device.type == "cpu",
+        **{"ACCELERATE_USE_CPU": device.type == "cpu", "KERAS_TORCH_DEVICE": device.type},
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
         "FSDP_VERSION": os.environ.get("FSDP_VERSION", 2),  # For a plugin that was given in code.
     }
-    return {**os.environ, **{name: str(value) for name, value in settings.items()}}
+    inherited = {k: v for k, v in os.environ.items() if k != "ACCELERATE_TORCH_DEVICE"}
+    return {**inherited, **{name: str(value) for name, value in settings.items()}}
 
 
 class _Worker:

@@ -98,7 +98,9 @@ def _work(parent: Parent, folder: Path, timeout: float) -> None:
     store = dist.FileStore(str(folder / "rendezvous"), size)
     store.set(f"ready-{rank}", "")
     store.wait([f"ready-{each}" for each in range(size)], timedelta(seconds=max(timeout, START_UP)))
-    backend = "gloo" if os.environ["ACCELERATE_USE_CPU"] == "True" else "cpu:gloo,cuda:nccl"
+    kind = os.environ["KERAS_TORCH_DEVICE"]
+    backend = dist.get_default_backend_for_device(kind)
+    backend = backend if kind == "cpu" else f"cpu:gloo,{kind}:{backend}"
     limit = timedelta(seconds=timeout)
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=limit)
     process_state()

@@ -119,7 +119,7 @@ def _trials(model: keras.Model, x: NestedTensors, y_pred: torch.Tensor) -> Itera
         generator = torch.Generator().manual_seed(0)
         values = [scale * torch.randn(each.shape, generator=generator) for each in nearest]
         with torch.no_grad(), keras.StatelessScope(list(zip(nearest, values, strict=True))):
-            output = probe.call(model, x, training=False)
+            output = probe.call_anywhere(model, x)
         yield output.float().reshape(len(output), -1)
 
 

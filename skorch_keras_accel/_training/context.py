@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from .._utils.checks import check_count
 from .._utils.seeding import Stream, seed_all, seeded
 from .._utils.types import Params, Split
 from . import reporting
+from .accelerator import in_checkpoints
 from .interrupts import is_from_signal
 
 #: The fit that each net is in, by the net's id. Being no attribute, it is never copied or stored.
@@ -66,7 +67,8 @@ class FitContext:
         self.net, self.adapter, self.settings, self.is_fit = net, adapter, settings, is_fit
         self.progress = Progress(net.max_epochs)
         role = (True, True) if group is None else (group.rank == 0, group.writes)
-        self.hooks = Hooks(adapter, self.progress, *role, is_silent)
+        each_batch = settings.defaults().get("schedules_each_batch", False)
+        self.hooks = Hooks(adapter, self.progress, *role, is_silent, each_batch)
         self.precision = settings.precision(training=is_fit)
         parts = self.precision, settings.accumulation(), self.hooks, self.progress
         self.setup: FitSetup[Any] = FitSetup(adapter, *parts)
@@ -87,6 +89,12 @@ class FitContext:
         tensors = adapter.buffer_finder(), adapter.trained_tensors
         return StepGuard(*tensors, adapter.optimizers(), adapter.is_constrained(), any_shard)
 
+    @cached_property
+    def compiled(self) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+        """Compiles a torch net's function if the accelerator asks for that, and skorch has not."""
+        options = None if self.net.compile else self.settings.compile_options()
+        return (lambda function: function) if options is None else cache(torch.compile(**options))
+
     def forget(self, name: str) -> None:
         """Have `engine` or `guard` made anew when it is next needed."""
         vars(self).pop(name, None)
@@ -98,6 +106,7 @@ class FitContext:
         """Span the whole fit, on seeded generators. Ctrl-C is raised again once it is over."""
         adapter, progress = self.adapter, self.progress
         self.net.scaler_ = self.precision.scaler
+        adapter.move_training_state()
         adapter.zero_grad()
         _running[id(self.net)] = self
         try:
@@ -107,6 +116,7 @@ class FitContext:
                 stack.enter_context(torch.enable_grad())
                 stack.callback(self._release_callbacks)
                 stack.enter_context(adapter.training(self.device))
+                stack.enter_context(in_checkpoints(self.net, self.hooks.writes))
                 yield self
             finite = (each.isfinite().all() for each in adapter.learnable())
             if not progress.stopping and progress.interrupt is None and not all(finite):
@@ -136,6 +146,8 @@ class FitContext:
     def lone_step(self, batch: object) -> Iterator[None]:
         """Give a step that the loop has not started a window of its own."""
         is_new = _running.setdefault(id(self.net), self) is self and not self.is_fit
+        if is_new:
+            self.adapter.move_training_state()
         self.progress.window = Window([batch])
         try:
             yield

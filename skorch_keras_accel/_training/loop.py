@@ -2,14 +2,16 @@
 
 import math
 import operator
-from collections.abc import Iterable
-from contextlib import nullcontext
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 
 from skorch.history import History
 
 from .._step import Window, n_rows, windows
+from .._utils.history import batch_rows
 from .._utils.types import Params, Step, StepFunction
+from . import accelerator, unchecked
 from .context import FitContext
 from .update import Outcome, guarded_step
 
@@ -30,6 +32,9 @@ class Pass:
             self.is_nets_step = False
         #: Whether each step goes through our `train_step`, which takes care of autocast and guard.
         self.is_ours = training and self.is_nets_step and not fit.adapter.overridden(["train_step"])
+        methods = ["train_step"] if training else ["validation_step", "get_loss"]
+        #: Whether the user's code may compute a loss outside the engine.
+        self.is_users = not self.is_nets_step or bool(fit.adapter.overridden(methods))
         self.losses: list[float] = []
         self.sizes: list[int] = []
 
@@ -41,9 +46,15 @@ class Pass:
             fit.hooks.notify_test("on_test_begin")
         fit.engine.begin_pass()
         fit.forget("guard")  # Callbacks may have changed the modules since the last pass.
+        left = batches
         if self.is_nets_step:
-            batches = fit.engine.run_chunks(batches, training, self._record_chunk)
-        self._run_steps(fit.adapter.as_batch(batch, training) for batch in batches)
+            left = fit.engine.run_chunks(batches, training, self._record_chunk)
+        size = fit.setup.accumulation if training else 1
+        converted = (fit.adapter.as_batch(batch, training) for batch in left)
+        groups = windows(converted, size, fit.adapter.loss_divisor)
+        if self.is_nets_step and left is batches and unchecked.is_possible(fit, training):
+            groups = unchecked.UncheckedRuns(fit, training, self._unchecked, self._finish)(groups)
+        self._run_steps(groups)
         self.net.history.record(self.prefix + "_batch_count", len(self.losses))
         if training and not fit.progress.stopping:
             self._check_losses()
@@ -56,19 +67,20 @@ class Pass:
             fit.strategy.before_hook("on_test_end")
             fit.hooks.notify_test("on_test_end", metrics | self._mean_loss())
 
-    def _run_steps(self, batches: Iterable[object]) -> None:
+    def _run_steps(self, groups: Iterable[Window]) -> None:
         fit, training = self.fit, self.training
-        size = fit.setup.accumulation if training else 1
-        for window in windows(batches, size, fit.adapter.loss_divisor):
+        for window in groups:
             for position, batch in enumerate(window.batches):
                 window.position = position
                 self.net.notify("on_batch_begin", batch=batch, training=training)
                 fit.engine.before_batch()
                 step, loss, symptom = self._step(window, batch)
                 fit.engine.after_step(batch, step)
-                self._record_batch(loss, n_rows(batch))
                 fit.progress.n_updates += training and fit.progress.updated
-                self.net.notify("on_batch_end", batch=batch, training=training, **step)
+                with (
+                    accelerator.after_step(fit.setup, window.at_end) if training else nullcontext()
+                ):
+                    self._finish(-1, batch, step, loss)
                 if fit.adapter.wants_stop(training):
                     return
                 if training:
@@ -76,32 +88,48 @@ class Pass:
 
     def _step(self, window: Window, batch: object) -> Outcome:
         fit = self.fit
-        fit.progress.window = window
+        with self._stepping(window):
+            if self.training:
+                return guarded_step(fit, partial(self.step_fn, batch), self.is_ours)
+            compute = partial(fit.strategy.compute, self._measured)
+            is_shared = self.is_nets_step and fit.strategy.is_shared
+            step = compute(batch) if is_shared else self.step_fn(batch)
+            return step, step["loss"].item(), None
+
+    def _unchecked(self, window: Window, batch: object) -> Step:
+        self.net.notify("on_batch_begin", batch=batch, training=self.training)
+        self.fit.engine.before_batch()
+        with self._stepping(window):
+            return self._measured(batch)
+
+    @contextmanager
+    def _stepping(self, window: Window) -> Iterator[None]:
+        precision, progress = self.fit.precision, self.fit.progress
+        # Another step method may update weights between two forward passes.
+        autocast = nullcontext() if self.is_ours else precision.autocast(cache_enabled=False)
+        progress.window = window
         try:
-            # Another step method may update weights between two forward passes.
-            with nullcontext() if self.is_ours else fit.precision.autocast(cache_enabled=False):
-                if self.training:
-                    return guarded_step(fit, partial(self.step_fn, batch), self.is_ours)
-                compute = partial(fit.strategy.compute, self._measured)
-                is_shared = self.is_nets_step and fit.strategy.is_shared
-                step = compute(batch) if is_shared else self.step_fn(batch)
-                return step, step["loss"].item(), None
+            with autocast, precision.safe_losses() if self.is_users else nullcontext():
+                yield
         finally:
-            fit.progress.window = None
+            progress.window = None
 
     def _measured(self, rows: object) -> Step:
         self.fit.engine.after_step(rows, step := self.step_fn(rows))
         return step
 
-    def _record_batch(self, loss: float, size: int) -> None:
+    def _finish(self, row: int, batch: object, step: Step, loss: float) -> None:
+        """Record a batch in its row of the history, and show it to the callbacks."""
+        size = n_rows(batch)
         self.losses.append(loss)
         self.sizes.append(size)
         history, figures = self.net.history, self._figures(loss, size)
         if type(history) is History:
-            batch_rows(history)[-1].update(figures)
+            batch_rows(history)[row].update(figures)
         else:
             for name, value in figures.items():
                 history.record_batch(name, value)
+        self.net.notify("on_batch_end", batch=batch, training=self.training, **step)
 
     def _record_chunk(self, losses: list[float], size: int) -> None:
         self.losses += losses
@@ -137,8 +165,3 @@ class Pass:
             )
         if not any(map(math.isfinite, self.losses)):
             raise self.fit.divergence("No batch had a finite training loss")
-
-
-def batch_rows(history: History) -> list[Params]:
-    """Return `history[-1]["batches"]`, without copying the list of all epochs as that does."""
-    return list.__getitem__(history, -1)["batches"]

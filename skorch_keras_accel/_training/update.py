@@ -1,19 +1,18 @@
 """From batches to an update: accumulation, loss scaling, closures, and undoing a bad step."""
 
 import math
-import traceback
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import nullcontext, suppress
 from functools import partial
-from typing import Any
 
 import torch
-from accelerate import Accelerator
 from skorch.utils import TeeGenerator
 
-from .._step import Precision, Window, needs_closure
+from .._step import Window, needs_closure
 from .._utils.types import Params, Step
+from .accelerator import in_step
 from .context import FitContext
+from .user_step import user_step
 
 Closure = Callable[[], torch.Tensor]
 #: A step's result, its loss, and why it was undone if it was.
@@ -28,7 +27,12 @@ def train_step(fit: FitContext, batch: object, options: Params) -> Step:
     """Add the gradient of one batch, and update the weights if its window ends here."""
     if (window := fit.progress.window) is None:
         return _lone_train_step(fit, batch, options)
-    fit.progress.updated = False
+    with in_step(fit.net.accelerator, window.at_end):
+        return _step_in_window(fit, window, batch, options)
+
+
+def _step_in_window(fit: FitContext, window: Window, batch: object, options: Params) -> Step:
+    fit.progress.updated, checks = False, fit.progress.checks_steps
     if not window.at_end:
         return _add_gradient(fit, window, batch, options)
     net, adapter, precision = fit.net, fit.adapter, fit.precision
@@ -39,7 +43,8 @@ def train_step(fit: FitContext, batch: object, options: Params) -> Step:
         net.notify("on_grad_computed", named_parameters=named, batch=batch, training=True)
 
     def check_update() -> None:
-        if not fit.guard.allows_update([p.grad for p in adapter.optimized() if p.grad is not None]):
+        gradients = (p.grad for p in adapter.optimized() if p.grad is not None)
+        if checks and not fit.guard.allows_update(list(gradients)):
             raise _NotFinite
 
     def closure() -> torch.Tensor:
@@ -48,7 +53,7 @@ def train_step(fit: FitContext, batch: object, options: Params) -> Step:
             _restart_window(fit, window, options)
         steps.store_step(_add_gradient(fit, window, batch, options))
         loss = window.loss()
-        if calls == 1 and not math.isfinite(loss.item()):
+        if checks and calls == 1 and not math.isfinite(loss.item()):
             raise _NotFinite
         show_gradients()
         if calls == 1:
@@ -83,8 +88,10 @@ def guarded_step(fit: FitContext, step_fn: Callable[[], Step], is_ours: bool) ->
     try:
         step = step_fn()
         loss = step["loss"].item()
-    except Exception:
+    except Exception as error:
         guard.undo_step()
+        if "input should be between 0 and 1" in str(error):  # Torch's kernel for the CPU says so.
+            raise fit.divergence("A probability in the loss became NaN or left [0, 1]") from error
         raise
     # A batch with nothing to count, such as only ignored labels, has a mean of 0 / 0.
     diverged = not math.isfinite(loss) and not has_scaler and progress.window.share != 0
@@ -119,10 +126,8 @@ def step_optimizers(optimizers: Sequence[torch.optim.Optimizer], closure: Closur
 def _add_gradient(fit: FitContext, window: Window, batch: object, options: Params) -> Step:
     def on_rows(rows: object) -> Step:
         own_window = fit.progress.window or window  # With several processes, that of these rows.
-        with ExitStack() as stack:
-            if fit.adapter.overridden(["train_step_single"]):
-                stack.enter_context(fit.precision.autocast())
-                stack.enter_context(_WeightedBackward(fit.precision, own_window.share))
+        is_users = fit.adapter.overridden(["train_step_single"])
+        with user_step(fit.setup, own_window.share) if is_users else nullcontext():
             step = fit.net.train_step_single(rows, **options)
         if fit.strategy.is_shared:  # Each process measures its own rows.
             fit.engine.after_step(rows, step)
@@ -141,30 +146,3 @@ def _restart_window(fit: FitContext, window: Window, options: Params) -> None:
         window.position = position
         _add_gradient(fit, window, batch, options)
     window.position = len(window.batches) - 1
-
-
-class _WeightedBackward(torch.overrides.TorchFunctionMode):
-    """Gives the `backward` call in a user's step method its share and loss scale.
-
-    Such a method calls `loss.backward()`, `accelerator.backward(loss)` or ours through `super()`.
-    Each applies different factors, and only the call stack tells which it was.
-    """
-
-    def __init__(self, precision: Precision, share: float) -> None:
-        super().__init__()
-        self.precision, self.share = precision, share
-
-    def __torch_function__(self, func: Any, _: object, args: Any = (), kwargs: Any = None) -> Any:
-        if func is not torch.Tensor.backward:
-            return func(*args, **kwargs or {})
-        loss = args[0]
-        callers = {frame.f_code: frame for frame, _ in traceback.walk_stack(None)}
-        if Precision.backward.__code__ not in callers:
-            if frame := callers.get(Accelerator.backward.__code__):
-                accelerator = frame.f_locals["self"]
-                loss = loss * accelerator.gradient_accumulation_steps
-                if accelerator.scaler is not None:
-                    loss = loss / accelerator.scaler.get_scale()
-            loss = self.precision.scale(loss * self.share)
-        with self.precision.no_autocast():
-            return func(loss, *args[1:], **kwargs or {})

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import torch
 from accelerate import Accelerator
+from accelerate.utils import ProjectConfiguration
 from skorch import NeuralNet
 
 from .._compat.accelerate import launched_processes
@@ -13,7 +14,9 @@ from .._step import Hooks, ModelAdapter, Progress, Settings, check_accelerator, 
 from .._strategy.data_parallel import check_shareable
 from .._strategy.launch import launch
 from .._utils.checks import check_count
+from .._utils.devices import collective_backend
 from .._utils.history import Figures, figures
+from .._utils.seeding import CPU
 from .._utils.types import Params
 from . import reporting
 
@@ -33,16 +36,17 @@ def are_needed(num_processes: int | None) -> bool:
 
 def fit_in_workers(adapter: ModelAdapter, adapter_of: AdapterOf, train: Train) -> None:
     """Call `train` on a copy of an initialized net in each worker, and take over the first copy."""
-    net, device = adapter.net, Settings(adapter).device()
-    check_accelerator(net.accelerator, device)
+    net, settings = adapter.net, Settings(adapter)
+    check_accelerator(net.accelerator, settings.device())
     check_shareable(adapter)
-    _check_device(net.device, device, net.num_processes)
+    device = _device_of_workers(settings, net.num_processes)
     limit = getattr(getattr(net.accelerator, "init_handler", None), "timeout", None)
     log = dict(net.callbacks_).get("print_log")
     # A sink of the user's own is called here, where its list or logger lives.
     sink = None if is_default_log(log, net.accelerator) else getattr(log, "sink", None)
-    cpu, has_sink = None if net.accelerator is None else device.type == "cpu", sink is not None
-    job = [adapter.process_settings(), partial(_work, net, adapter_of, train, cpu, has_sink)]
+    project = getattr(net.accelerator, "project_configuration", None)
+    work = partial(_work, net, adapter_of, train, project, sink is not None)
+    job = [adapter.process_settings(), work]
     audience = _Audience(adapter, sink or print)
     timeout = TIMEOUT if limit is None else limit.total_seconds()
     _take_over(adapter, adapter_of(launch(job, net.num_processes, device, timeout, audience)))
@@ -89,30 +93,39 @@ class _Audience:
             getattr(plot, hook)(SimpleNamespace(history=history))
 
 
-def _check_device(given: str | torch.device | None, device: torch.device, count: int) -> None:
-    if device.type == "cpu":
-        return
-    if device.type != "cuda" or (given is not None and device.index is not None):
+def _device_of_workers(settings: Settings, count: int) -> torch.device:
+    """Return the kind of device of which each worker gets one."""
+    device, given = settings.device(), settings.net.device
+    has_backend = collective_backend(device) is not None
+    if device == CPU or (not has_backend and settings.chosen_device() is None):
+        return CPU  # As on a Mac, whose GPU cannot be shared.
+    if not has_backend or (given is not None and torch.device(given).index is not None):
         raise ValueError(
-            f"num_processes={count} cannot be combined with the device {device}. Set device to "
-            "'cuda' for a GPU each, or to 'cpu'."
+            f"num_processes={count} cannot be combined with the device {device}. Ask for 'cuda' "
+            "to have a GPU each, or for the CPU."
         )
-    if count > torch.cuda.device_count():
+    if count > (n_devices := torch.accelerator.device_count()):
         raise ValueError(
-            f"num_processes={count} needs as many GPUs, but there are {torch.cuda.device_count()}. "
-            "Lower it, or set device='cpu'."
+            f"num_processes={count} needs as many GPUs, but there are {n_devices}. Lower it, or "
+            "set device='cpu'."
         )
+    return device
 
 
 # What runs in a worker
 
 
 def _work(
-    net: NeuralNet, adapter_of: AdapterOf, train: Train, cpu: bool | None, logs: bool, send: Send
+    net: NeuralNet,
+    adapter_of: AdapterOf,
+    train: Train,
+    project: ProjectConfiguration | None,
+    logs: bool,
+    send: Send,
 ) -> NeuralNet:
     """Train a net, and send its epochs and, with `logs`, its log to the calling process.
 
-    `cpu` tells whether the caller's accelerator is on the CPU. It is None if there is none.
+    `project` has the folders of the caller's accelerator. It is None if there is no accelerator.
     """
     sent = 0
 
@@ -123,8 +136,8 @@ def _work(
         sent = len(history)
 
     net.device, adapter_of(net).state.relay = None, relay
-    if cpu is not None:  # For the user's code. The settings stay those of the caller's.
-        net.accelerator = Accelerator(cpu=cpu)
+    if project is not None:  # For the user's code. The settings stay those of the caller's.
+        net.accelerator = Accelerator(project_config=project)
     if logs:
         dict(net.callbacks_)["print_log"].sink = send
     train(net)

@@ -17,3 +17,8 @@ def figures(epoch: dict[str, Any]) -> Figures:
     """Return the measurements in one epoch of a history."""
     numbers = ((key, value) for key, value in epoch.items() if isinstance(value, Real))
     return {key: float(value) for key, value in numbers if not is_bookkeeping(key)}
+
+
+def batch_rows(history: list[Any]) -> list[dict[str, Any]]:
+    """Return `history[-1]["batches"]`, without copying the list of all epochs as skorch does."""
+    return list.__getitem__(history, -1)["batches"]

@@ -72,6 +72,7 @@ class KerasCallback(OwnCallback):
         has_file = isinstance(inner, keras.callbacks.ModelCheckpoint | keras.callbacks.CSVLogger)
         return replace(
             assumed.harmless(acts_per_batch=self.per_batch, may_change_model=self.per_batch),
+            may_change_data=not is_library(inner) or type(inner) is keras.callbacks.LambdaCallback,
             needs_validation=needs_validation(inner),
             needs_weights_in=EPOCH_HOOKS | {"on_test_end"} if needs_weights else frozenset(),
             shares_files=has_file,

@@ -199,3 +199,12 @@ def test_softmax_axis():
     x = torch.ones(2, 3, 4, requires_grad=True)
     assert [torch_compat.softmax_axis(x.softmax(axis)) for axis in (0, 1, -1)] == [0, 1, 2]
     assert torch_compat.softmax_axis(x.softmax(1) * 2) is torch_compat.softmax_axis(x) is None
+
+
+def test_versions_of_tensors_and_devices_with_fused_optimizers():
+    before = torch_compat.version_of(tensor := torch.zeros(()))
+    assert torch_compat.version_of(tensor.add_(1)) > before
+    assert torch_compat.has_fused_optimizers(torch.device("cuda"))
+    assert not torch_compat.has_fused_optimizers(torch.device("meta"))
+    with keras.device("meta"):
+        assert keras_compat.current_device() == "meta"

@@ -84,3 +84,13 @@ def test_a_multi_optimizer_is_stored_scheduled_and_extended(make_optimizer, tmp_
 def test_what_a_keras_optimizer_cannot_take_is_refused(params, message):
     with pytest.raises(ValueError, match=message):
         classifier(**params).fit(X, y)
+
+
+def test_the_fused_update_is_right_under_another_default_dtype():
+    expected = classifier(engine="eager").fit(X, y)
+    torch.set_default_dtype(torch.float64)
+    try:
+        net = classifier().fit(X, y)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert_same_weights(net, expected, 1e-5)

@@ -11,7 +11,16 @@ import keras
 import numpy as np
 import pytest
 import torch
-from helpers import On, assert_same_weights, regression, regressor, weights, with_scaler
+from helpers import (
+    On,
+    assert_same_weights,
+    classifier,
+    mlp,
+    regression,
+    regressor,
+    weights,
+    with_scaler,
+)
 from joblib import Parallel, delayed
 from keras import layers, ops
 from skorch import NeuralNetRegressor
@@ -289,3 +298,10 @@ def test_a_last_update_that_overflows_is_an_error():
     X, y = regression()
     with pytest.raises(ValueError, match="weights stopped being finite"):
         regressor(optimizer="sgd", lr=1e37, max_epochs=1, batch_size=-1).fit(X, 1e3 * y)
+
+
+def test_a_nan_that_reaches_the_binary_cross_entropy_is_a_divergence():
+    net = classifier(lambda: mlp((3,), 1, head="sigmoid")).fit(X, y[:, 0] > 1)
+    net.module_.weights[0].assign(np.full((3, 8), np.nan))
+    with pytest.raises(ValueError, match=r"(?i)became nan"):
+        net.partial_fit(X, y[:, 0] > 1)

@@ -1,6 +1,9 @@
 """A load changes all or nothing, whatever has happened to the file."""
 
 import os
+from pathlib import Path
+
+from skorch_keras_accel._storage.files import read_state
 
 import pytest
 import torch
@@ -82,3 +85,11 @@ def test_an_incomplete_state_is_refused_and_changes_nothing(make, key):
     with pytest.raises(ValueError, match="incomplete or damaged"):
         net.load_state_dict(state)
     assert_trains_on_like(net, twin)
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/maps"), reason="needs Linux's list of mappings")
+def test_what_is_read_does_not_map_the_file_which_windows_could_then_not_replace(tmp_path):
+    classifier().fit(*classification()).save_state(path := tmp_path / "net")
+    state = read_state(path)
+    assert str(path) not in Path("/proc/self/maps").read_text()
+    assert state["parts"]["module"]["0"].shape == (6, 8)

@@ -8,6 +8,7 @@ import torch
 from ..._compat.torch import foreach_copy_, quiet_vmap_fallback
 from ..._utils.seeding import set_torch_state, torch_state
 from ..._utils.types import Tensors
+from ..tracing import cuda_graph
 from ..tracing.chunk import Chunk
 from .batching import batched
 from .update import StackedUpdate, settings, stacked
@@ -18,6 +19,8 @@ MOST_WORK = 32_000
 MOST_JOINT_WORK = 300_000
 #: The most memory that a stack's tensors may take in one step. A larger group is split.
 MOST_BYTES = 2**28
+#: A stack is made anew for each chunk, and so is its CUDA graph. That needs some steps to pay.
+FEWEST_GRAPHED_STEPS = 8
 
 
 class Member:
@@ -131,6 +134,7 @@ class _Stack:
         members = sorted(members, key=_by_update())
         self.members, self.chunks, first = members, [each.chunk for each in members], members[0]
         self.step, self.n_params = first.step, len(first.positions)
+        self.n_draws = len(first.step.draws)
         self.variables = stacked([chunk.replay.variables for chunk in self.chunks])
         written = self.chunks[0].replay.program.written
         self.changed = {position for position, is_written in enumerate(written) if is_written}
@@ -153,18 +157,46 @@ class _Stack:
         wants_outputs = any(chunk.outputs is not None for chunk in self.chunks)
         device = self.members[0].device
         generator = torch_state(device)
-        for inputs in zip(*stacked(pieces, axis=1), strict=True):
-            noise = self._noise()
-            loss, *rest = self.step.function(*inputs, *self.variables, *self.constants, *noise)
+        columns = stacked(pieces, axis=1)
+        step: Callable[..., Tensors] = self._step
+        is_long = self.update is not None and count >= FEWEST_GRAPHED_STEPS
+        if (
+            self.update
+            and is_long
+            and cuda_graph.applies(self.chunks[0].replay.program.graph, device)
+        ):
+            columns.insert(0, self.update.numbers(count))
+            self.update.steps += count
+            step = cuda_graph.GraphedStep(self._step_by_formula)
+        for inputs in zip(*columns, strict=True):
+            loss, *outputs = step(*self._noise(), *inputs)
             self.losses.append(loss)
-            self.gradients = rest[: self.n_params]
             if wants_outputs:
-                self.outputs.append(rest[self.n_params :])
-            if self.update is not None:
-                self.update(self.gradients)
+                self.outputs.append(outputs)
         if not torch.equal(generator, torch_state(device)):
             set_torch_state(generator, device)
             raise RuntimeError("it draws random numbers that cannot be drawn net by net")
+
+    def _step(self, *given: torch.Tensor) -> Tensors:
+        """Make a step on the noise and the inputs, and return the loss and the model's outputs."""
+        results = self._differentiate(given[: self.n_draws], given[self.n_draws :])
+        if self.update is not None:
+            self.update(self.gradients)
+        return results
+
+    def _step_by_formula(self, *given: torch.Tensor) -> Tensors:
+        """The same for a CUDA graph, with the numbers of the update between noise and inputs."""
+        assert self.update is not None
+        results = self._differentiate(given[: self.n_draws], given[self.n_draws + 1 :])
+        self.update.by_formula(self.gradients, given[self.n_draws])
+        return results
+
+    def _differentiate(
+        self, noise: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]
+    ) -> Tensors:
+        loss, *rest = self.step.function(*inputs, *self.variables, *self.constants, *noise)
+        self.gradients = rest[: self.n_params]
+        return [loss, *rest[self.n_params :]]
 
     def _noise(self) -> Tensors:
         """Make one step's random draws, each net's from its own stream, and stack them."""

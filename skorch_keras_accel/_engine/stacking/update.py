@@ -8,7 +8,9 @@ from typing import Any
 import torch
 
 from ..._compat import torch as torch_compat
+from ..._keras import formulas
 from ..._keras.fused import FusedUpdate
+from ..._utils.devices import upload
 from ..._utils.types import Tensors
 
 SETTINGS = ("beta_1", "beta_2", "epsilon", "rho", "momentum", "nesterov", "weight_decay")
@@ -60,6 +62,31 @@ class StackedUpdate:
         for joint, operands, rate, count in self.calls:
             joint.apply(operands, rate, count + self.steps)
 
+    def numbers(self, count: int) -> torch.Tensor:
+        """Return the numbers for the next steps of `by_formula`, by step, number and call."""
+        columns = []
+        for joint, _, rate, done in self.calls:
+            steps = range(done + self.steps + 1, done + self.steps + count + 1)
+            columns.append([formulas.numbers(joint.optimizer, rate, step) for step in steps])
+        like = self.gradients[0]
+        table = torch.tensor(columns, dtype=like.dtype).permute(1, 2, 0)
+        return upload(table.contiguous(), like.device)
+
+    def by_formula(self, gradients: Tensors, numbers: torch.Tensor) -> None:
+        """Update with kernels whose arguments are all tensors, as a CUDA graph needs them.
+
+        The caller adds to `steps`, since a graph does not run this code again.
+        """
+        torch_compat.foreach_copy_(self.gradients, gradients)
+        for (joint, operands, _, _), own in zip(self.calls, numbers.unbind(1), strict=True):
+            formula = formulas.formula_for(joint.optimizer)
+            state = [joint.slots[name] for name in formula.slots]
+            columns = joint.decays, joint.params, operands, *state
+            for decays, weight, gradient, *slots in zip(*columns, strict=True):
+                if decays and joint.optimizer.weight_decay:
+                    formulas.decay(weight, own)
+                formula.function(weight, gradient, own, *slots)
+
     def write_back(self) -> None:
         """Give the nets their optimizers' new state."""
         for member, state in zip(self.members, self.states, strict=True):
@@ -74,10 +101,10 @@ def stacked(lists: Sequence[Tensors], axis: int = 0) -> Tensors:
 
 
 def _operands(stacks: Iterable[torch.Tensor]) -> Tensors:
-    """Split into single nets the stacks that a kernel would round differently as a whole.
+    """Split into single nets the stacks that a CPU kernel would round differently as a whole.
 
     A kernel handles the values after a tensor's last full SIMD vector with other code, which can
     round differently. At a high learning rate, one such bit soon grows into a different result.
     """
-    parts = (each.unbind() if each.shape[1:].numel() % VECTOR else [each] for each in stacks)
+    parts = (s.unbind() if s.is_cpu and s.shape[1:].numel() % VECTOR else [s] for s in stacks)
     return list(chain.from_iterable(parts))

@@ -1,7 +1,8 @@
-"""For `compile=True`: a recorded step and its optimizer's update, compiled as one function."""
+"""A recorded step and its optimizer's update as one function, to compile or to capture."""
 
 import copy
 from collections.abc import Generator, Sequence
+from functools import partial
 from typing import NamedTuple, cast
 from weakref import WeakKeyDictionary
 
@@ -9,10 +10,12 @@ import torch
 from torch import fx
 
 from ..._compat.keras import seeded_generator
-from ..._compat.torch import compile_for_cpu
+from ..._compat.torch import compile_for_cpu, mark_static
 from ..._keras import formulas
 from ..._keras.fused import FusedUpdate
+from ..._utils.devices import upload
 from ..._utils.types import Tensors
+from . import cuda_graph
 from .graph import NEEDS_GRAD_MODE, Function, Program, Replay, as_function, new_argument
 
 #: Up to this size, most of a step's time goes into calls, which are cheaper from C++. That takes
@@ -29,11 +32,16 @@ class _Update(NamedTuple):
 
 
 _known: WeakKeyDictionary[Program, dict[tuple[_Update, bool], Function]] = WeakKeyDictionary()
+_graphs: WeakKeyDictionary[Replay, tuple[list[object], Function]] = WeakKeyDictionary()
 
 
 def can_include_update(replay: Replay, fused: FusedUpdate) -> bool:
-    """Tell whether a step is compiled, reads each trained weight, and has no aliased variables."""
-    if replay.program.compile_options is None or replay.shares_memory():
+    """Tell whether a step is compiled or captured, and reads each weight without aliases."""
+    program = replay.program
+    is_wanted = program.compile_options is not None or cuda_graph.applies(
+        program.graph, fused.device
+    )
+    if not is_wanted or replay.shares_memory():
         return False
     return -1 not in replay.positions(fused.params)
 
@@ -52,20 +60,37 @@ def whole_steps(
     tensors = [each.detach() for each in (*replay.variables, *program.constants, *state)]
     rate, start, done = fused.rate(), fused.count() + 1, 0
     rows = [formulas.numbers(optimizer, rate, start + step) for step in range(len(data[0]))]
-    batches = list(zip(*data, first.new_tensor(rows), strict=True))
+    numbers = upload(torch.tensor(rows, dtype=first.dtype), first.device)
+    batches = list(zip(*data, numbers, strict=True))
 
     functions, update = _known.setdefault(program, {}), _Update(formula, positions, decays)
+    if program.compile_options:
+        mark_static(tensors)
     with torch.no_grad():
         if (function := functions.get((update, wants_outputs))) is None:
             graph = _with_update(program, len(data), update, wants_outputs)
             function = _compile(graph, program, [*batches[0], *tensors])
             functions[update, wants_outputs] = function
+        step: Function = partial(_call, function, tensors)
+        if program.compile_options is None:
+            step = _graphed(replay, step, [function, *(each.data_ptr() for each in tensors)])
         try:
             for batch in batches:
-                results, done = function(*batch, *tensors), done + 1
+                results, done = step(*batch), done + 1
                 yield results
         finally:
             fused.advance(done)
+
+
+def _call(function: Function, tensors: Tensors, *batch: torch.Tensor) -> Tensors:
+    return function(*batch, *tensors)
+
+
+def _graphed(replay: Replay, step: Function, key: list[object]) -> Function:
+    """Return a step's CUDA graph. That of the last chunk serves if no tensor has moved since."""
+    if _graphs.get(replay, (None,))[0] != key:
+        _graphs[replay] = key, cuda_graph.GraphedStep(step)
+    return _graphs[replay][1]
 
 
 def _with_update(program: Program, n_inputs: int, update: _Update, wants_outputs: bool) -> fx.Graph:
@@ -88,7 +113,7 @@ def _with_update(program: Program, n_inputs: int, update: _Update, wants_outputs
 def _compile(graph: fx.Graph, program: Program, example: Sequence[torch.Tensor]) -> Function:
     """Compile without dynamo where possible: its guards repeat ours, at a third of a small step."""
     needs_dynamo = any(node.target in (seeded_generator, *NEEDS_GRAD_MODE) for node in graph.nodes)
-    if program.compile_options or needs_dynamo or not all(each.is_cpu for each in example):
+    if program.compile_options != {} or needs_dynamo or not all(each.is_cpu for each in example):
         return as_function(graph, program.compile_options)
     module = fx.GraphModule(torch.nn.Module(), graph)
     return compile_for_cpu(module, example, calls_from_cpp=len(graph.nodes) <= FEW_OPERATORS)

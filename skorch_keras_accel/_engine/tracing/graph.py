@@ -5,6 +5,7 @@ import hashlib
 from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import torch
@@ -73,6 +74,10 @@ class Replay:
     program: Program
     variables: list[torch.Tensor]
 
+    def __post_init__(self) -> None:
+        written = compress(self.variables, self.program.written)
+        self._written_on_device = [each for each in written if not each.is_cpu]
+
     def positions(self, tensors: Iterable[torch.Tensor]) -> tuple[int, ...]:
         """Return where each tensor is among the variables, or -1 if the step does not read it."""
         found = {id(each): index for index, each in enumerate(self.variables)}
@@ -86,6 +91,8 @@ class Replay:
     def __call__(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
         program = self.program
         no_autograd: Any = below_autograd if program.compile_options is None else torch.no_grad
+        if self._written_on_device:  # `FusedUpdate` goes by versions, which a replay would skip.
+            torch.autograd.graph.increment_version(self._written_on_device)
         with no_autograd():  # The backward pass is part of the graph.
             return program.function(*inputs, *self.variables, *program.constants)
 
@@ -159,7 +166,14 @@ def as_function(graph: fx.Graph, compile_options: dict[str, Any] | None = None) 
         if node.target in NEEDS_GRAD_MODE and node.meta["grad_mode"]:
             node.target, node.args = _in_grad_mode, (node.target, *node.args)
     function = fx.GraphModule(torch.nn.Module(), copied).forward
-    return torch.compile(function, **{"dynamic": False, **compile_options})
+    compiled = torch.compile(function, **{"dynamic": False, **compile_options})
+    return partial(_with_own_results, compiled) if compile_options else compiled
+
+
+def _with_own_results(function: Function, *args: torch.Tensor) -> list[torch.Tensor]:
+    """Copy a function's results, since a mode with CUDA graphs overwrites them on the next call."""
+    torch.compiler.cudagraph_mark_step_begin()
+    return [each.clone() for each in function(*args)]
 
 
 def _follow_grad_mode(graph: fx.Graph) -> None:

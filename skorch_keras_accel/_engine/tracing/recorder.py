@@ -154,7 +154,7 @@ class _Recorder(TorchDispatchMode):
         """Note that `node` computes `tensor`."""
         self.nodes[tensor] = node
         node.meta["memory"] = memory = self.memory_of(tensor, Memory(live))
-        node.meta["layout"] = layout_of(tensor)
+        node.meta["layout"], node.meta["device"] = layout_of(tensor), tensor.device
         if not live and not memory.live:
             self.recording.constants[node] = tensor
 
@@ -208,6 +208,12 @@ class _Recorder(TorchDispatchMode):
             node = graph.call_function(seeded_generator, (self.node_of(args[0]), generator.device))
             node.meta["memory"], self.seeded = Memory(live=True), (generator, node)
             self.reads.append([self.memory_of(args[0])])
+            return op(*args)
+
+        if op is aten.set_.source_Storage and not self.memory_of(args[0]).external:
+            # Before cuDNN runs a recurrent layer, torch measures its weights' storage in this way.
+            # The tensor is forgotten, so any use of it but for its size rules out a replay.
+            self.nodes.pop(args[0], None)
             return op(*args)
 
         arguments = tuple(map(self.argument, args))

@@ -121,7 +121,7 @@ class Tracer:
         if self.demand is not None:
             raise ValueError(
                 f"{self.demand} cannot be honoured, because the step cannot be traced: {reason}. "
-                "Leave engine and compile at their defaults to run it eagerly."
+                "Leave that setting at its default to run the step eagerly."
             ) from None
 
     def check(self) -> None:

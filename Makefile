@@ -10,7 +10,7 @@ PYTEST := -m pytest --numprocesses 2 --dist loadgroup
 NEWEST_PYTHON ?= python3.13
 DEVICE ?= cpu
 
-.PHONY: demo test test-cluster test-device test-gpu test-hub test-install test-oldest test-newest lint docs bench
+.PHONY: demo test test-cluster test-deepspeed test-device test-gpu test-xla test-hub test-install test-oldest test-newest lint docs bench
 
 demo: .venv/.run
 	$(BIN)/python examples/digits_search.py
@@ -30,6 +30,13 @@ test-gpu: .venv/.dev
 
 test-hub: .venv-hub/.dev
 	.venv-hub/bin/python $(PYTEST) $(HUB_TESTS)
+
+test-deepspeed: .venv-deepspeed/.dev
+	PATH=$(CURDIR)/.venv-deepspeed/bin:$$PATH python -m pytest tests/strategy/test_prepared.py
+
+# The variable keeps the tests' own, plain fits off XLA.
+test-xla: .venv-xla/.dev
+	USE_TORCH_XLA=0 KERAS_TORCH_DEVICE=cpu .venv-xla/bin/python -m pytest tests/strategy/test_prepared.py
 
 test-install: .venv/.dev
 	$(BIN)/python tests/integration/installed.py
@@ -88,4 +95,22 @@ $(BIN)/python:
 	.venv-hub/bin/python -m pip install --quiet --constraint .venv-hub/constraints.txt \
 		--editable ".[dev]" kagglehub==1.0.2 kagglesdk==0.1.28 regex sentencepiece
 	.venv-hub/bin/python -m pip install --quiet --no-deps keras-hub==0.32.0
+	touch $@
+
+.venv-deepspeed/.dev: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv-deepspeed
+	.venv-deepspeed/bin/python -m pip install --quiet --constraint constraints.txt --editable . \
+		hypothesis pytest pytest-timeout pytest-xdist setuptools transformers wheel
+	DS_ACCELERATOR=cpu .venv-deepspeed/bin/python -m pip install --quiet --no-build-isolation \
+		--constraint constraints.txt deepspeed==0.19.8
+	touch $@
+
+# torch-xla 2.9 needs torch 2.9, which is older than the package asks for.
+.venv-xla/.dev: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv-xla
+	grep -v '^torch==' constraints.txt > .venv-xla/constraints.txt
+	.venv-xla/bin/python -m pip install --quiet --constraint .venv-xla/constraints.txt \
+		torch==2.9.0 torch-xla==2.9.0 accelerate cloudpickle greenlet hypothesis keras pytest \
+		pytest-timeout skorch
+	.venv-xla/bin/python -m pip install --quiet --no-deps --editable .
 	touch $@

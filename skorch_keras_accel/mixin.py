@@ -65,6 +65,8 @@ class AccelerateMixin(NetBase):
         None takes the processes of `accelerate launch` or `torchrun`; 1 trains alone even there.
     random_state : int, numpy.random.RandomState or None, default=None
         Seeds weights, order, split and dropout, and leaves the global generators as they were.
+    sync_batchnorm : bool, default=False
+        With several processes, batch norm uses the statistics of the whole batch.
     unwrap_after_train : bool, default=True
         False keeps mixed precision for prediction.
     callbacks__print_log__sink : callable or "auto", default="auto"
@@ -96,6 +98,7 @@ class AccelerateMixin(NetBase):
         gradient_accumulation_steps: int | None = None,
         num_processes: int | None = None,
         random_state: int | np.random.RandomState | None = None,
+        sync_batchnorm: bool = False,
         unwrap_after_train: bool = True,
         callbacks__print_log__sink: Callable[[str], object] | str = "auto",
         **kwargs: Any,
@@ -108,6 +111,7 @@ class AccelerateMixin(NetBase):
         self.gradient_accumulation_steps = gradient_accumulation_steps
         self.num_processes = num_processes
         self.random_state = random_state
+        self.sync_batchnorm = sync_batchnorm
         self.unwrap_after_train = unwrap_after_train
         self._net_state = NetState()
 

@@ -6,7 +6,7 @@
 import copy
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, nullcontext, suppress
 from operator import methodcaller
 from typing import Any, ClassVar, Self
 
@@ -42,8 +42,9 @@ from ._strategy.sharded.plan import check_distribution
 from ._strategy.sharded.strategy import choose_plan
 from ._targets import Labels, Reconstruction, Targets, Values
 from ._training import update, workers
-from ._training.context import FitContext, running_fit
+from ._training.context import FitContext, running_fit, shared_reading
 from ._utils.files import PathLike
+from ._utils.modules import replaced
 from ._utils.seeding import CPU, Stream, seeded
 from ._utils.types import AnyDataset, Arrays, Data, Device, Nested, Params, Split, Step
 from .callbacks._keras_bridge import bridged
@@ -89,7 +90,7 @@ class KerasNet(AccelerateMixin, NeuralNet):
         layouts of a `ModelParallel`. A function is called in each process, and returns one of
         those. None takes that of `keras.distribution.set_distribution` or the accelerator.
     accelerator, device, mixed_precision, gradient_accumulation_steps, num_processes, \
-random_state, unwrap_after_train
+random_state, sync_batchnorm, unwrap_after_train
         See `AccelerateMixin`.
     iterator_train
         As in `skorch.NeuralNet`, except that training rows are shuffled by default.
@@ -161,6 +162,7 @@ torch_load_kwargs
         gradient_accumulation_steps: int | None = None,
         num_processes: int | None = None,
         random_state: int | np.random.RandomState | None = None,
+        sync_batchnorm: bool = False,
         unwrap_after_train: bool = True,
         iterator_train: Callable[..., Iterable[Any]] = DataLoader,
         iterator_valid: Callable[..., Iterable[Any]] = DataLoader,
@@ -259,7 +261,8 @@ torch_load_kwargs
 
             # Check the data, and build whatever is missing or outdated.
             restart = restart or not self.initialized_ or "module" in self._model_state.outdated
-            dataset, targets = self._examine(train, classes, restart)
+            with self._reading_together(train[0]):
+                dataset, targets = self._examine(train, classes, restart)
             if restart:
                 self.initialize()
             else:
@@ -277,7 +280,8 @@ torch_load_kwargs
 
             # Split now, to refuse a bad split early. A resumed fit asks again with its old seed.
             splits = functools.cache(functools.partial(self._split, dataset, y, valid, groups))
-            splits(Settings(self._adapter()).seed())
+            with self._reading_together(train[0]):
+                splits(Settings(self._adapter()).seed())
 
             if workers.are_needed(self.num_processes):
                 if not callable(self.distribution):  # A function needs the workers' process group.
@@ -317,8 +321,9 @@ torch_load_kwargs
             self.check_data(X, y)
             seed, search = fit.settings.seed(), Fit.current()
             train, valid = fit.split(seed) if fit.split else self.get_split_datasets(X, y)
-            batches = self.get_iterator(train, training=True)
-            tests = None if valid is None else self.get_iterator(valid, training=False)
+            with self._reading_together(X):
+                batches = self.get_iterator(train, training=True)
+                tests = None if valid is None else self.get_iterator(valid, training=False)
             select = functools.partial(select_engines, fit.setup, fit.strategy, batches, fit_params)
             engines = fit.engines = select()
             try:
@@ -956,7 +961,14 @@ torch_load_kwargs
         return FitContext(self._adapter(), EagerEngine, is_fit, Fit.current() is not None)
 
     def _reader(self) -> Reader:
-        return Reader(self, self._is_in_group())
+        return Reader(self, self._is_in_group(), self._model_state.peers)
+
+    @contextmanager
+    def _reading_together(self, X: Data) -> Iterator[None]:
+        """Span code that all processes run, so that they can share a pass over a dataset."""
+        scope = nullcontext() if as_dataset(X) is None else shared_reading(self)
+        with scope as peers, replaced(self._model_state, peers=peers):
+            yield
 
     def _feeder(self) -> Feeder:
         state, device = self._model_state, self._net_state.placed_on or CPU

@@ -9,6 +9,7 @@ import os
 import pickle
 import sys
 import traceback
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -19,14 +20,31 @@ import cloudpickle
 import keras
 import numpy as np
 import torch
+import torch.distributed as dist
 from accelerate import Accelerator, PartialState
-from accelerate.utils import ProjectConfiguration
-from helpers import On, TorchNet, TwoOfEach, classification, classifier, mlp, torch_net, weights
+from accelerate.utils import (
+    DDPCommunicationHookType,
+    DistributedDataParallelKwargs,
+    ProjectConfiguration,
+)
+from helpers import (
+    On,
+    TorchMLP,
+    TorchNet,
+    TwoOfEach,
+    classification,
+    classifier,
+    mlp,
+    torch_net,
+    weights,
+)
 from keras import layers
 from sklearn.metrics import accuracy_score
 from sklearn.model_selection import KFold, cross_val_score
 from skorch import callbacks
 from skorch.dataset import ValidSplit
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils._python_dispatch import TorchDispatchMode
 
 RANK = int(os.environ.get("RANK", 0))
 # Batches of 16 leave one row over. The 21 validation rows go evenly into neither 2 nor 3.
@@ -88,6 +106,141 @@ class OwnBackward(TorchNet):
         return {"loss": loss, "y_pred": y_pred}
 
 
+class Clipping(TorchNet):
+    def train_step_single(self, batch):
+        step = super().train_step_single(batch)
+        self.accelerator.clip_grad_norm_(self.module_.parameters(), 0.2)
+        return step
+
+
+class TwoPasses(TorchNet):
+    def train_step_single(self, batch):
+        super().train_step_single((batch[0] + 1, batch[1]))
+        return super().train_step_single(batch)
+
+
+class Routed(TorchMLP):
+    """Uses one layer only for rare rows, and another never. Adam would move them on zeros."""
+
+    def __init__(self):
+        super().__init__()
+        self.rare, self.unused = torch.nn.Linear(6, 3), torch.nn.Linear(1, 1)
+
+    def forward(self, x):
+        y_pred, is_rare = super().forward(x), x[:, :1] > 3.5
+        return y_pred + is_rare * self.rare(x) if is_rare.any() else y_pred
+
+
+class Adversarial(keras.Model):
+    """Has two optimizers, and logs a loss and a running metric."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = mlp((6,), 6, head=None, norm=True), mlp((6,), 1, head=None)
+        self.optimizers = [keras.optimizers.SGD(0.05, 0.9), keras.optimizers.SGD(0.02)]
+        self.size, self.built = keras.metrics.Mean("size"), True
+
+    def call(self, x):
+        return self.first(x)
+
+    def train_step(self, data):
+        for part, optimizer in zip((self.first, self.second), self.optimizers, strict=True):
+            made = self.first(data[0], training=True)
+            loss = (made - data[0]).square().mean() + self.second(made).square().mean()
+            weights = part.trainable_weights
+            gradients = torch.autograd.grad(loss, [each.value for each in weights])
+            with torch.no_grad():
+                optimizer.apply_gradients(zip(gradients, weights, strict=True))
+        self.size.update_state(made.detach().abs())
+        return {"loss": loss, "size": self.size.result()}
+
+
+def adversarial(**params):
+    params = {**COMMON, "random_state": 0, "verbose": 0, "sync_batchnorm": True, **params}
+    return KerasNet(Adversarial, **params).fit(X[:67], X[:67])
+
+
+class OwnStep(keras.Sequential):
+    def train_step(self, data):
+        return super().train_step(data)
+
+
+def masked_norm(input_shape, n_outputs):
+    steps = layers.Reshape((3, 2)), layers.Masking(), layers.BatchNormalization(momentum=0.5)
+    head = layers.GlobalAveragePooling1D(), layers.Dense(n_outputs)
+    return keras.Sequential([keras.Input(input_shape), *steps, *head])
+
+
+class Normed(TorchMLP):
+    def __init__(self):
+        super().__init__()
+        self.flat = torch.nn.BatchNorm1d(6, momentum=None)
+        self.image = torch.nn.BatchNorm2d(2, affine=False)
+
+    def forward(self, x):
+        return super().forward(self.image(self.flat(x).view(-1, 2, 3, 1) ** 2).flatten(1))
+
+
+#: The rows that this process has read from a lazy dataset.
+READS = []
+
+
+class Lazy(torch.utils.data.Dataset):
+    def __len__(self):
+        return len(X)
+
+    def __getitem__(self, index):
+        READS.append(index)
+        return X[index], y[index]
+
+
+class Batches(keras.utils.PyDataset):
+    def __len__(self):
+        return 7
+
+    def __getitem__(self, index):
+        READS.extend(rows := range(81)[13 * index : 13 * index + 13])
+        return X[rows], np.array(list("abc"))[y[rows]], WEIGHT[rows] + 0.1
+
+
+class Sampling(Batches):
+    """Ignores the index, so that processes which took turns would all load the same batch."""
+
+    def on_epoch_begin(self):
+        self.rng = np.random.default_rng(0)
+
+    def __getitem__(self, index):
+        rows = self.rng.permutation(81)[:16] if hasattr(self, "rng") else range(16)
+        return X[rows], y[rows]
+
+
+def centering(rows):
+    features, labels = torch.utils.data.default_collate(rows)
+    return features - features.mean(0), labels
+
+
+def note_batch(net, batch, y_pred, **_):
+    values = [batch[0][-1, 0], batch[0].sum(), y_pred[-1, 0], len(batch[1])]
+    net.history.record_batch("seen", sum(torch.as_tensor(each).item() for each in values))
+
+
+def with_ddp(**settings):
+    return Accelerator(kwargs_handlers=[DistributedDataParallelKwargs(**settings)])
+
+
+#: Each fits on the 81 rows of a lazy dataset.
+LAZY = {
+    "lazy": lambda **p: net(**p).fit(Lazy()),
+    "lazy loader": lambda **p: net(**p).fit(torch.utils.data.DataLoader(Lazy(), 16, True)),
+    "lazy batches": lambda **p: net(metrics=["acc"], **p).fit(Batches()),
+    "lazy torch": lambda **p: plain(**p).fit(Lazy(), None),
+    "lazy collated": lambda **p: plain(iterator_train__collate_fn=centering, **p).fit(Lazy(), None),
+    "lazy seen": lambda **p: plain(callbacks=[On("on_batch_end", note_batch)], **p).fit(
+        Lazy(), None
+    ),
+}
+
+
 def freezing():
     names = ["hidden/*", "first.*"]
     return [callbacks.Freezer(names), callbacks.Unfreezer(names, at=3)]
@@ -135,12 +288,35 @@ EQUAL = {
     "torch sparse": lambda: plain(module=Sparse).fit(X, y),
     "torch two of each": lambda: plain(cls=TwoOfEach).fit(X, y),
     "torch own backward": lambda: plain(cls=OwnBackward).fit(X, y),
+    "torch clipping": lambda: plain(cls=Clipping, accelerator=Accelerator()).fit(X, y),
+    "torch two passes": lambda: plain(cls=TwoPasses).fit(X, y),
+    "torch unused": lambda: plain(module=Routed, optimizer=torch.optim.AdamW, lr=0.01).fit(X, y),
+    "torch buckets": lambda: plain(
+        accelerator=with_ddp(bucket_cap_mb=1e-5, gradient_as_bucket_view=True),
+        gradient_accumulation_steps=2,
+    ).fit(X, y),
+    "small buckets": lambda: net(accelerator=with_ddp(bucket_cap_mb=1e-5)).fit(X, y),
+    "torch synced": lambda: plain(module=Normed, sync_batchnorm=True).fit(X[:67], y[:67]),
+    "synced": lambda: net(module__norm=True, sync_batchnorm=True).fit(X, y, WEIGHT, **VALID),
+    "synced masks": lambda: net(masked_norm, sync_batchnorm=True).fit(
+        X * (np.arange(6) // 2 <= y[:, None]), y
+    ),
+    "own step": lambda: net(
+        lambda: OwnStep([keras.Input((6,)), layers.Dense(3, "softmax")]), metrics=["acc"]
+    ).fit(X, y, WEIGHT, **VALID),
+    "two optimizers": adversarial,
+    "seen": lambda: net(callbacks=[On("on_batch_end", note_batch)]).fit(X, y, **VALID),
+    "sampling": lambda: net().fit(Sampling()),
+    **LAZY,
     "torch closure": lambda: plain(
         optimizer=torch.optim.LBFGS, optimizer__max_iter=2, max_epochs=1
     ).fit(X[:80], y[:80]),
 }
 HALF = {
     "bf16": lambda: net(mixed_precision="bf16").fit(X, y),
+    "compressed": lambda: net(accelerator=with_ddp(comm_hook=DDPCommunicationHookType.FP16)).fit(
+        X, y
+    ),
     "fp16": lambda: plain(mixed_precision="fp16").fit(X, y),
 }
 
@@ -238,6 +414,10 @@ def predictions(folder):
     return result
 
 
+def same_rate(epoch, rate):
+    return rate
+
+
 def output(folder):
     lines, own = [], folder / f"files-{RANK}"
     own.mkdir()
@@ -247,6 +427,7 @@ def output(folder):
         keras.callbacks.CSVLogger(own / "log.csv"),
         keras.callbacks.ModelCheckpoint(own / "model.keras"),
         ResumeCheckpoint(own / "resume"),
+        keras.callbacks.LearningRateScheduler(same_rate, verbose=1),
     ]
     with contextlib.redirect_stdout(io.StringIO()) as printed:
         net(verbose=1, callbacks=writers, max_epochs=2).fit(X, y)
@@ -296,19 +477,93 @@ def resuming(folder):
     }
 
 
+def calls_of(owner, name, function):
+    with mock.patch.object(owner, name, autospec=True, side_effect=getattr(owner, name)) as spy:
+        function()
+    return spy.call_count
+
+
 def syncs(folder):
-    calls, all_reduce = [], torch.distributed.all_reduce
-    torch.distributed.all_reduce = lambda *a, **k: calls.append(1) or all_reduce(*a, **k)
-    try:
-        net(gradient_accumulation_steps=4, metrics=["acc"]).fit(X, y, **VALID)
-    finally:
-        torch.distributed.all_reduce = all_reduce
-    return len(calls)
+    fits = (
+        net(gradient_accumulation_steps=4, metrics=["acc"], engine=e) for e in ("auto", "eager")
+    )
+    return [calls_of(dist, "all_reduce", partial(each.fit, X, y, **VALID)) for each in fits]
 
 
-class OwnStep(keras.Sequential):
+def wrapped(folder):
+    fits = net(), net(engine="eager"), plain(), plain(gradient_accumulation_steps=3)
+    return [calls_of(DistributedDataParallel, "forward", partial(each.fit, X, y)) for each in fits]
+
+
+def pickled(folder):
+    def count(size):
+        params = {"metrics": ["acc"], "module__norm": True, "callbacks": scoring()}
+        fit = partial(net(batch_size=size, **params).fit, X, y, **VALID)
+        return calls_of(dist, "all_gather_object", fit)
+
+    return count(40), count(8)
+
+
+def overlap(folder):
+    """Note each product and each all-reduce in the last recorded step."""
+    events, all_reduce = [], dist.all_reduce
+
+    class Products(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            events.extend("p" * (op is torch.ops.aten.mm.default))
+            return op(*args, **kwargs or {})
+
+    fitted = net(accelerator=with_ddp(bucket_cap_mb=1e-5)).fit(X[:80], y[:80])
+    spy = mock.patch.object(
+        dist, "all_reduce", lambda *a, **k: events.append("s") or all_reduce(*a, **k)
+    )
+    with spy, Products():
+        fitted.set_params(callbacks=[On("on_batch_begin", lambda *_, **__: events.clear())])
+        fitted.partial_fit(X[:80], y[:80])
+    return fitted.engine_, "".join(events)
+
+
+def reads(folder):
+    found = {}
+    for name, fit in LAZY.items():
+        READS.clear()
+        fit(max_epochs=20)
+        found[name] = len(READS)
+    return found
+
+
+class Failing(torch.autograd.Function):
+    """Fails in one process in the middle of a backward pass, after some buckets have been sent."""
+
+    calls = 0
+
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        Failing.calls += 1
+        if RANK == 1 and Failing.calls == 5:
+            raise OSError("out of memory")
+        return gradient
+
+
+def failing(folder):
+    class Module(TorchMLP):
+        def forward(self, x):
+            return self.last(Failing.apply(self.first(x)))
+
+    error = outcome(
+        lambda: plain(module=Module, accelerator=with_ddp(bucket_cap_mb=1e-5)).fit(X, y)
+    )
+    return error, summary(EQUAL["torch"]())
+
+
+class ByHand(keras.Sequential):
     def train_step(self, data):
-        return super().train_step(data)
+        self.weights[1].assign_add(data[0][0, :3])
+        return {"loss": 1.0}
 
 
 class OwnUpdate(TorchNet):
@@ -316,13 +571,9 @@ class OwnUpdate(TorchNet):
         return self.validation_step(batch)
 
 
-class Rotated(torch.utils.data.Dataset):
-    def __len__(self):
-        return len(X)
-
+class Rotated(Lazy):
     def __getitem__(self, index):
-        index -= torch.distributed.get_rank()
-        return X[index], y[index]
+        return super().__getitem__(index - RANK)
 
 
 def shuffled_folds():
@@ -333,9 +584,14 @@ def shuffled_folds():
 #: What each of these must raise in every process.
 REFUSED = {
     "different data": shuffled_folds,
+    "have different data": lambda: plain().fit(Rotated(), None),
     "different parameters (lr)": lambda: net(lr=0.1 + RANK).fit(X, y),
-    "out of step": lambda: plain().fit(Rotated(), None),
-    "its own train_step": lambda: net(lambda: OwnStep([layers.Dense(3)])).fit(X, y),
+    "out of step": lambda: plain(
+        iterator_train__sampler=torch.utils.data.DistributedSampler(X),
+        iterator_train__shuffle=False,
+    ).fit(X, y),
+    "with different weights": lambda: net(lambda: ByHand([layers.Dense(3)])).fit(X, y),
+    "broadcast_buffers": lambda: plain(accelerator=with_ddp(broadcast_buffers=False)).fit(X, y),
     "steps the optimizers itself": lambda: plain(cls=OwnUpdate).fit(X, y),
     "lazy module": lambda: plain(module=torch.nn.LazyLinear(3)).fit(X, y),
     "already runs as": lambda: net(num_processes=7).fit(X, y),
@@ -357,7 +613,19 @@ def main(folder):
         name: outcome(lambda f=f: summary(f())) for name, f in {**EQUAL, **HALF, **AGREED}.items()
     }
     results.update({name: str(outcome(function)) for name, function in REFUSED.items()})
-    for function in (masks, predictions, output, each_node, resuming, syncs):
+    for function in (
+        masks,
+        predictions,
+        output,
+        each_node,
+        resuming,
+        syncs,
+        wrapped,
+        pickled,
+        overlap,
+        reads,
+        failing,
+    ):
         results[function.__name__ + "()"] = outcome(lambda f=function: f(folder))
     results["search"] = outcome(lambda: cross_val_score(net(), X, y, cv=2, scoring="neg_log_loss"))
     results["alone"] = RANK == 0 and summary(net(num_processes=1, metrics=["acc"]).fit(X, y))

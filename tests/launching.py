@@ -26,7 +26,7 @@ def isolation():
     return ISOLATED
 
 
-def launch(script, count, folder):
+def launch(script, count, folder, **further):
     """Return the directory of a launch, and the results of each of its processes."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -34,7 +34,7 @@ def launch(script, count, folder):
     variables = {"ACCELERATE_USE_CPU": "true", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     with subprocess.Popen(
         [*isolation(), *launcher, script.__file__, folder],
-        env=environment(**variables),
+        env=environment(**variables | further),
         stderr=subprocess.PIPE,
         text=True,
     ) as process:

@@ -66,6 +66,22 @@ def reporting_skipped_step(accelerator: Accelerator) -> Iterator[None]:
         accelerator._optimizers[:] = (o for o in accelerator._optimizers if o is not skipped)
 
 
+@contextmanager
+def forgetting_prepared(accelerator: Accelerator) -> Iterator[None]:
+    """After a block, drop what it has prepared. `free_memory` would drop the user's objects too."""
+    lists = accelerator._models, accelerator._optimizers
+    lengths, engine = list(map(len, lists)), getattr(accelerator, "deepspeed_engine_wrapped", None)
+    accelerator.deepspeed_engine_wrapped = None
+    try:
+        yield
+    finally:
+        for prepared, length in zip(lists, lengths, strict=True):
+            del prepared[length:]
+        if accelerator.deepspeed_engine_wrapped is not None:
+            accelerator.deepspeed_engine_wrapped.engine.destroy()
+        accelerator.deepspeed_engine_wrapped = engine
+
+
 def is_registered(accelerator: Accelerator, obj: object) -> bool:
     """Tell whether an object was given to `register_for_checkpointing`."""
     return any(each is obj for each in accelerator._custom_objects)

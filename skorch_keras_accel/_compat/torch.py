@@ -21,6 +21,9 @@ set_grad_mode = torch._C._set_grad_enabled
 #: Attributes that `torch.compile` sets on the tensors that it has seen.
 TENSOR_BOOKKEEPING = frozenset({"_dynamo_static_input_type"})
 
+#: The base class of torch's batch norms.
+BatchNorm = torch.nn.modules.batchnorm._BatchNorm
+
 fused_adam = torch._fused_adam_
 foreach_add_ = torch._foreach_add_
 foreach_addcdiv_ = torch._foreach_addcdiv_
@@ -92,6 +95,11 @@ def group_timeout() -> timedelta:
     """Return the timeout of the default process group, which a new group would not inherit."""
     world: Any = torch.distributed.group.WORLD
     return world._get_backend(world._device_types[0]).options._timeout
+
+
+def remove_reducer_hooks(module: torch.nn.parallel.DistributedDataParallel) -> None:
+    """Take the wrapper's hooks off its parameters, which outlive it."""
+    module._remove_autograd_hooks()
 
 
 def softmax_axis(tensor: torch.Tensor) -> int | None:

@@ -1,7 +1,7 @@
 """Datasets: arrays that can be read in blocks, and sources that bring their own batches."""
 
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Protocol
 
 import keras
 import numpy as np
@@ -16,6 +16,18 @@ from .arrays import count_rows, from_torch, map_arrays
 
 #: Features, targets as the user gave them, and sample weights; the last two may be None.
 Block = tuple[Any, Any, Any]
+
+
+class Dealer(Protocol):
+    """Lets each of several processes load its share of the data; see `_strategy/dealing.py`."""
+
+    def read(self, loader: Any) -> Iterable[Any]: ...
+    def own_rows(self, keys: Any) -> tuple[list[int], Any]: ...
+    def counted(self, counts: Iterable[list[int]], batches: Iterable[Any]) -> Iterator[Any]: ...
+    def check_order(self, keys: object) -> None: ...
+    def in_turns(
+        self, read: Callable[..., Iterable[Any]], keys: Sequence[Any]
+    ) -> Iterator[Any]: ...
 
 
 def take(data: Arrays | None, rows: np.ndarray) -> Any:
@@ -55,28 +67,41 @@ def _first_row(array: np.ndarray) -> Any:
 class Batched(IterableDataset):
     """A `keras.utils.PyDataset` or a `DataLoader`, which make batches themselves."""
 
-    def __init__(self, source: keras.utils.PyDataset | DataLoader[Any]) -> None:
+    def __init__(self, source: keras.utils.PyDataset | Iterable[Any]) -> None:
         self.source = source
 
     def __iter__(self) -> Iterator[Any]:
         return self.epoch(shuffle=False, announce=False)
 
-    def epoch(self, shuffle: bool, announce: bool) -> Iterator[Any]:
+    def epoch(self, shuffle: bool, announce: bool, dealer: Dealer | None = None) -> Iterator[Any]:
         """Yield the batches of one epoch. `announce` calls a PyDataset's epoch hooks."""
         source = self.source
         if not isinstance(source, keras.utils.PyDataset):
-            yield from source
+            yield from source if dealer is None else dealer.read(source)
             return
         if (count := source.num_batches) is None:
             raise ValueError("An endless PyDataset has no epochs. Give it a `__len__`.")
         if announce:
             source.on_epoch_begin()
-        yield from read_batches(source, torch.randperm(count).tolist() if shuffle else range(count))
+        order = torch.randperm(count).tolist() if shuffle else range(count)
+        if dealer is None:
+            yield from read_batches(source, order)
+        else:
+            yield from dealer.in_turns(lambda keys: unpack(read_batches(source, keys), None), order)
         if announce:
             source.on_epoch_end()
 
     def __len__(self) -> int:
-        return len(self.source)
+        return len(self.source)  # type: ignore[arg-type]
+
+
+def part_of(dataset: Any, rank: int, size: int) -> Any:
+    """Return one of `size` consecutive parts of a dataset, or None if it cannot be cut."""
+    is_keras = isinstance(dataset, Batched) and isinstance(dataset.source, keras.utils.PyDataset)
+    if not hasattr(dataset, "__len__") or (isinstance(dataset, IterableDataset) and not is_keras):
+        return None
+    keys = range(len(dataset) * rank // size, len(dataset) * (rank + 1) // size)
+    return Batched(read_batches(dataset.source, keys)) if is_keras else Subset(dataset, keys)
 
 
 def as_dataset(X: object) -> Any:

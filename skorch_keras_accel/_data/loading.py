@@ -1,8 +1,10 @@
 """Whole-batch loading: rows are gathered and converted many batches at a time."""
 
 import math
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import accumulate, pairwise, starmap
 from typing import Any, Self
 
 import numpy as np
@@ -12,7 +14,7 @@ from numpy.typing import DTypeLike
 from .._utils.devices import upload
 from .ahead import ahead
 from .arrays import leaves, map_arrays
-from .datasets import Block, Rows
+from .datasets import Block, Dealer, Rows
 from .integers import as_integers
 
 #: Values per block: enough to spread the cost of a conversion, yet little extra memory.
@@ -95,6 +97,21 @@ def blocks(data: Rows, rows: np.ndarray | None, order: Order, on_device: bool) -
     return ahead(data.block, parts, 1, 1) if on_device and parts[1:] else map(data.block, parts)
 
 
+def own_batches(
+    data: Rows, rows: np.ndarray | None, order: Order, convert: Callable[..., Batch], dealer: Dealer
+) -> Iterator[Batch]:
+    """Yield this process's rows of each batch. They too are gathered a block at a time."""
+    positions, size = order.draw().numpy(), order.batch_size
+    chosen = positions if rows is None else rows[positions]
+    dealer.check_order(zlib.crc32(chosen.data))
+    for block in order.cut(chosen):
+        batches = (block[start : start + size] for start in range(0, len(block), size))
+        counts, own = zip(*map(dealer.own_rows, batches), strict=True)
+        converted = convert(*data.block(np.concatenate(own)))
+        ends = pairwise(accumulate(map(len, own), initial=0))
+        yield from dealer.counted(counts, starmap(converted.rows, ends))
+
+
 def joined(outputs: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
     """Join the outputs of consecutive batches into blocks."""
     group: list[torch.Tensor] = []
@@ -113,12 +130,17 @@ class Loader:
     """Yields the batches of one epoch, anew on each iteration.
 
     `blocks` yields converted blocks, and `count` returns the number of batches. With a
-    `batch_size`, each block is cut into batches of that size. Without, it is one batch.
+    `batch_size`, each block is cut into batches of that size. Without, it is one batch. `parts`
+    yields only this process's rows of the batches.
     """
 
     blocks: Callable[[], Iterable[Batch]]
     count: Callable[[], int]
     batch_size: int | None = None
+    parts: Callable[[Dealer], Iterable[Batch]] | None = None
+
+    def dealt(self, dealer: Dealer) -> Iterable[Batch]:
+        return self if self.parts is None else self.parts(dealer)
 
     def __iter__(self) -> Iterator[Batch]:
         for block in self.blocks():

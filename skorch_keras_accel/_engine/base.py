@@ -79,5 +79,5 @@ class TorchEngine(Engine):
             y_pred = net.infer(Xi, **options)
             with precision.safe_losses():
                 loss = net.get_loss(y_pred, yi, X=Xi, training=True)
-        precision.backward(loss if window is None else loss * window.share)
+        self.setup.backward(loss if window is None else loss * window.share)
         return {"loss": loss, "y_pred": y_pred}

@@ -19,6 +19,8 @@ class CustomStepEngine(EagerEngine):
     """Calls the model's own method for each batch, and collects the logs that it returns."""
 
     makes_whole_steps = True
+    #: Whether each process's logs are of its own rows only.
+    is_shared = False
 
     def begin_pass(self) -> None:
         super().begin_pass()
@@ -41,10 +43,13 @@ class CustomStepEngine(EagerEngine):
                 f"with a loss, such as {{'loss': loss}}, but its keys are {list(logs)}."
             )
         loss, batch.measured = torch.tensor(logs.pop("loss", sum(losses))), True
-        self._logs.append((n_rows(batch), logs))
         has_output = not training and self.setup.adapter.has_own("call")
         y_pred = self.setup.net.evaluation_step(batch) if has_output else None  # For scoring.
         return {"loss": loss, "y_pred": y_pred, "logs": logs}
+
+    def after_step(self, batch: Batch, step: Step) -> None:
+        if "logs" in step:
+            self._logs.append((n_rows(batch), step["logs"]))
 
     def metrics(self) -> Params:
         """Average the losses over the batches. The other logs are running values already."""
@@ -53,7 +58,8 @@ class CustomStepEngine(EagerEngine):
         sizes, logs = zip(*self._logs, strict=True)
         losses = [name for name in logs[-1] if "loss" in name]
         means = {k: float(np.average([each[k] for each in logs], weights=sizes)) for k in losses}
-        return {**logs[-1], **means}
+        of_all_rows = super().metrics() if self.is_shared else {}
+        return {name: of_all_rows.get(name, value) for name, value in logs[-1].items()} | means
 
 
 def check_custom_step(setup: FitSetup[KerasAdapter], overridden: list[str]) -> None:

@@ -84,7 +84,7 @@ class EagerEngine(Engine):
         with self.stepping():
             loss, y_pred = self.forward(batch, True, options)
             if self.is_trainable(loss):
-                self.setup.precision.backward(self.objective(loss, *self.factors()))
+                self.setup.backward(self.objective(loss, *self.factors()))
         return {"loss": loss.detach(), "y_pred": for_callbacks(y_pred)}
 
     def eval_step(self, batch: Batch, options: Params) -> Step:

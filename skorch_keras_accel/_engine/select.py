@@ -71,6 +71,7 @@ def select_engines(
     if not (trains_itself or tests_itself):
         return Engines(usual, usual)
     custom = CustomStepEngine(setup, is_vigilant, has_kernels)
+    custom.is_shared = strategy.is_shared
     custom.reason = eager.reason
     return Engines(custom if trains_itself else usual, custom if tests_itself else usual)
 
@@ -87,8 +88,8 @@ def _why_not_traced(setup: FitSetup[KerasAdapter], strategy: Strategy) -> str | 
         return f"{type(net).__name__} overrides {name}"
     if net.accelerator is not None and overrides(net.accelerator, "backward", Accelerator):
         return "the accelerator overrides backward"
-    if strategy.is_sharded:
-        return "its weights are sharded"
+    if reason := strategy.why_not_traced():
+        return reason
     if strategy.is_shared and is_summed(compiling.flat_losses(net.criterion_)):
         return "several processes need the penalties of a summed loss apart"
     if torch.is_autocast_enabled(setup.device.type):

@@ -145,15 +145,31 @@ class TracedEngine(Engine):
         step = partial(self._recordable_step, batch, training, factors, options)
         data = [batch[0], batch.target, batch.weight, factors]
         self.setup.adapter.set_training(training)
+        kind, window = self._kind(batch, training, len(factors)), self.setup.progress.window
+        sync, added = None if window is None else window.sync, set[int]()
+        replay = None if sync is None else self.tracer.settled(kind, leaves(data))
+
+        def add(trained: list[int], index: int, gradient: torch.Tensor) -> None:
+            """Add the step's output with some index to a `.grad`, if it is a gradient."""
+            if 0 < index <= len(trained) and index not in added:
+                added.add(index)
+                param = self.eager.params[trained[index - 1]]
+                param.grad = gradient if param.grad is None else param.grad.add_(gradient)
+                if sync is not None:
+                    sync.ready(param)
+
         with self.setup.precision.no_autocast():  # A recording has its casts in it already.
-            result = self.tracer.run(self._kind(batch, training, len(factors)), step, data)
+            if replay is None:
+                result = self.tracer.run(kind, step, data)
+            else:  # Each gradient is sent to the other processes while the rest are computed.
+                note = replay.program.note
+                result = replay(*leaves(data), report=partial(add, note.trained)), note
         if result is None:
             return None
         batch.measured = True
         (loss, *rest), outputs = result
-        for position, gradient in zip(outputs.trained, rest, strict=False):
-            param = self.eager.params[position]
-            param.grad = gradient if param.grad is None else param.grad.add_(gradient)
+        for index, gradient in enumerate(rest, 1):
+            add(outputs.trained, index, gradient)
         return {"loss": loss, "y_pred": outputs.pack(rest[len(outputs.trained) :])}
 
     def _recordable_step(

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import starmap
+from itertools import chain, starmap
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from .._data import (
     Batch,
     Batched,
     Block,
+    Dealer,
     Loader,
     Rows,
     arrays,
@@ -40,10 +41,13 @@ TARGETS, WEIGHTS = 1, 2
 
 
 class Reader:
-    """Wherever a method takes `training`, None reads all rows in order, as for a prediction."""
+    """Wherever a method takes `training`, None reads all rows in order, as for a prediction.
 
-    def __init__(self, net: NeuralNet, in_group: bool) -> None:
-        self.net, self.in_group = net, in_group
+    `peers` is a group of processes that all make the same calls, and so can share the reading.
+    """
+
+    def __init__(self, net: NeuralNet, in_group: bool, peers: Any) -> None:
+        self.net, self.in_group, self.peers = net, in_group, peers
 
     def first_block(self, dataset: AnyDataset) -> Block:
         if isinstance(dataset, Rows):
@@ -72,8 +76,12 @@ class Reader:
             return column if rows is None else datasets.take(column, rows)
         if self.first_block(dataset)[index] is None:
             return None
-        blocks = self._blocks(dataset, None)()
-        return map_arrays(lambda *parts: np.concatenate(parts), *[each[index] for each in blocks])
+        peers = self.peers
+        own = None if peers is None else datasets.part_of(dataset, peers.rank, peers.size)
+        found = [each[index] for each in self._blocks(dataset if own is None else own, None)()]
+        if own is not None:
+            found = list(chain.from_iterable(peers.exchange("a column of the data", found)))
+        return map_arrays(lambda *parts: np.concatenate(parts), *found)
 
     def loader(
         self,
@@ -105,7 +113,11 @@ class Reader:
         is_plain = options["iterator"] is DataLoader and options.keys() <= FAST_OPTIONS
         if not (is_plain and isinstance(below, Rows)):
             read = self._blocks(dataset, training)
-            return Loader(lambda: starmap(checked, read()), count)
+
+            def converted(dealer: Dealer | None = None) -> Iterator[Batch]:
+                return starmap(checked, read(dealer))
+
+            return Loader(converted, count, None, converted)
         on_device = device != CPU
         per_block = loading.batches_per_block(below, size, width, on_device)
         order = loading.Order(
@@ -115,15 +127,16 @@ class Reader:
             resident = Resident(below, rows, order, convert, device)
             if resident.fits():
                 return Loader(resident.blocks, count, size)
-        read = partial(loading.blocks, below, rows, order, on_device)
-        return Loader(lambda: starmap(convert, read()), count, size)
+        blocks = partial(loading.blocks, below, rows, order, on_device)
+        parts = partial(loading.own_batches, below, rows, order, convert)
+        return Loader(lambda: starmap(convert, blocks()), count, size, parts)
 
     def _options(self, dataset: Any, training: bool | None) -> Params:
         net, name = self.net, "iterator_train" if training else "iterator_valid"
         iterator = getattr(net, name)
         options = {"iterator": iterator, "batch_size": net.batch_size, **net.get_params_for(name)}
         if options["batch_size"] == -1:
-            options["batch_size"] = len(dataset)
+            options["batch_size"] = 1 if isinstance(dataset, Batched) else max(1, len(dataset))
         check_count(name + "__batch_size", options["batch_size"], 1)
         if training is None:
             left_out = ("shuffle", "drop_last", "sampler")
@@ -134,21 +147,23 @@ class Reader:
             options.setdefault("shuffle", True)
         return options
 
-    def _blocks(self, dataset: AnyDataset, training: bool | None) -> Callable[[], Iterator[Block]]:
-        """Return a function that yields a dataset's batches as arrays, through a torch loader."""
+    def _blocks(self, dataset: AnyDataset, training: bool | None) -> Callable[..., Iterator[Block]]:
+        """Return a function of an optional dealer, which yields a dataset's batches as arrays."""
         options = self._options(dataset, training)
         iterator = options.pop("iterator")
         if not isinstance(dataset, Batched):
             loader = iterator(dataset, **options)
             loader = loader if training else without_draw(loader, self.in_group)
-            return lambda: datasets.unpack(loader, dataset)
+            return lambda dealer=None: datasets.unpack(
+                dealer.read(loader) if dealer else loader, dataset
+            )
         if unused := options.keys() - {"batch_size", "shuffle"}:
             raise ValueError(
                 f"The iterator option {unused.pop()!r} cannot be applied to a PyDataset or a "
                 "DataLoader, which makes its own batches."
             )
-        epoch = partial(dataset.epoch, options.get("shuffle", False), announce=training is not None)
-        return lambda: datasets.unpack(epoch(), dataset)
+        epoch = partial(dataset.epoch, options.get("shuffle", False), training is not None)
+        return lambda dealer=None: datasets.unpack(epoch(dealer), dataset)
 
 
 #: From the labels and sample weights of all training rows to a function that weighs labels.

@@ -101,6 +101,16 @@ def unreduced_rank(model: keras.Model, criterion: object, x: NestedTensors, targ
     return unreduced(keras.ops.cast(target, y_pred.dtype), y_pred).ndim
 
 
+def counts_rows(criterion: object) -> bool:
+    """Tell whether `divisor` is the number of rows for any batch without a mask."""
+    for loss in [] if is_torch_criterion(criterion) else flat_losses(criterion):
+        is_sparse = isinstance(loss, keras.losses.SparseCategoricalCrossentropy)
+        ignores = is_sparse and loss.get_config()["ignore_class"] is not None
+        if ignores or getattr(loss, "reduction", None) in ("sum", "mean_with_sample_weight"):
+            return False
+    return not is_torch_criterion(criterion)
+
+
 def divisor(criterion: object, batch: Batch, masks: Callable[[], Tensors]) -> float | None:
     """Return what a criterion divides a batch's loss by, up to a constant; None for a sum.
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from types import SimpleNamespace
@@ -24,6 +24,7 @@ from .._keras import (
     layer_state,
     losses,
     offload,
+    own_updates,
     probe,
     serialization,
     variables,
@@ -32,7 +33,7 @@ from .._keras.blueprint import Recipe
 from .._keras.object_graph import map_container, walk
 from .._keras.optimizer import KerasOptimizer, load_optimizer_state, optimizer_state, unwrapped
 from .._step import Finder, ModelAdapter
-from .._utils.modules import buffer_holders, buffers_by_place
+from .._utils.modules import Owner, buffer_holders, buffers_by_place
 from .._utils.overrides import overrides
 from .._utils.seeding import CPU
 from .._utils.types import Params, Tensors
@@ -60,6 +61,8 @@ class ModelState:
         The batch that `train_step_single` or `validation_step` is working on.
     has_strays
         Whether the model or loss uses a tensor of the user's that is on another device.
+    peers
+        The group of processes that are now reading the data together, if any.
     predictor
         The `Predictor` of the model, once it has predicted since its last fit.
     """
@@ -75,6 +78,7 @@ class ModelState:
     training: bool = False
     batch: Batch | None = None
     has_strays: bool = False
+    peers: Any = None
     predictor: Any = None
 
 
@@ -236,6 +240,9 @@ class KerasAdapter(ModelAdapter):
 
         return losses.divisor(self.net.criterion_, batch, masks)
 
+    def counts_rows(self) -> bool:
+        return not self.model_state.masks_output and losses.counts_rows(self.net.criterion_)
+
     def wants_stop(self, training: bool = True) -> bool:
         return bool(vars(self.model).get("stop_training" if training else "stop_evaluating"))
 
@@ -251,12 +258,11 @@ class KerasAdapter(ModelAdapter):
 
     def check_shareable(self) -> None:
         super().check_shareable()
-        for name in ("train_step", "get_metrics_result"):
-            if self.has_own(name):
-                raise ValueError(
-                    f"{type(self.model).__name__} has its own {name}, which cannot be combined "
-                    "with several processes. Set num_processes=1, or override compute_loss instead."
-                )
+        if self.has_own("get_metrics_result"):
+            raise ValueError(
+                f"{type(self.model).__name__} has its own get_metrics_result, which cannot be "
+                "combined with several processes. Set num_processes=1, or use a keras.Metric."
+            )
 
     def process_settings(self) -> list[Callable[[], object]]:
         distribution = serialization.serialize(keras_compat.distribution())
@@ -279,6 +285,20 @@ class KerasAdapter(ModelAdapter):
             for seed in seeds:
                 seed -= offset
 
+    @contextmanager
+    def using_moments(self, moments: Callable[..., Tensors]) -> Iterator[None]:
+        with ExitStack() as undo:
+            for layer in keras_compat.all_layers(self.model):
+                if isinstance(layer, keras.layers.BatchNormalization):
+                    undo.enter_context(keras_compat.with_moments(layer, moments))
+            yield
+
+    def combining_updates(self, combine: own_updates.Combine) -> AbstractContextManager[object]:
+        return own_updates.combining(self.model, combine)
+
+    def all_modules(self) -> list[torch.nn.Module]:
+        return [*keras_compat.all_layers(self.model), *self.torch_modules()]
+
     def penalty(self) -> float:
         with torch.no_grad():
             return float(losses.penalty(self.model))
@@ -292,6 +312,26 @@ class KerasAdapter(ModelAdapter):
         values = [each.to(self.state.placed_on) for each in totals]
         with keras.StatelessScope(list(zip(own, values, strict=True))):
             return read()
+
+    # A copy that accelerate has prepared
+
+    def as_module(self, mode: str) -> torch.nn.Module:
+        if mode != "DEEPSPEED" or isinstance(self.net.optimizer_, KerasOptimizer):
+            raise NotImplementedError(
+                f"accelerate is set to its {mode} mode. Of such modes a Keras model can take only "
+                "DeepSpeed's, with a torch optimizer such as optimizer=torch.optim.Adam."
+            )
+        return Owner(each.value for each in variables.learnable(self.model).values())
+
+    @contextmanager
+    def using_copy(self, prepared: torch.nn.Module) -> Iterator[None]:
+        pairs = zip(variables.learnable(self.model).values(), prepared.parameters(), strict=True)
+        with ExitStack() as undo:
+            for variable, param in pairs:
+                source = SimpleNamespace(read=lambda p=param: p, write=param.detach().copy_)
+                keras_compat.redirect(variable, source)
+                undo.callback(keras_compat.redirect, variable, None)
+            yield
 
     # Storing
 

@@ -1,7 +1,7 @@
 """What the parts of one fit share: precision, accumulation, hooks and the model's adapter."""
 
 from .accelerator import check_accelerator, fsdp_plugin
-from .accumulation import Window, is_summed, n_rows, torch_divisor, windows
+from .accumulation import GradientSync, Window, is_summed, n_rows, torch_divisor, windows
 from .adapter import ModelAdapter, needs_closure
 from .finite import MOST_BYTES, Finder, Savepoint, StepGuard, are_moderate
 from .hooks import Hooks, arrange_callbacks, is_default_log

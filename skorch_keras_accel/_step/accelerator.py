@@ -10,6 +10,8 @@ from torch.amp import GradScaler
 
 from .._utils.types import Params
 
+MODES_OF_LAUNCHER = ("DEEPSPEED", "MEGATRON_LM", "FSDP")
+
 
 def launcher_defaults() -> Params:
     """Return what `accelerate launch` asks for, in the form of `accelerator_defaults`."""
@@ -53,19 +55,19 @@ def _compiling(plugin: TorchDynamoPlugin) -> Params:
     return {"compile": chosen}
 
 
-def check_accelerator(accelerator: Accelerator | None, device: torch.device) -> None:
-    """Refuse the accelerator settings that a net cannot honour."""
-    # Without an accelerator, the launcher's variables are all that tells.
-    modes = [m for m in ("DEEPSPEED", "MEGATRON_LM") if parse_flag_from_env(f"ACCELERATE_USE_{m}")]
+def prepared_mode(
+    accelerator: Accelerator | None, device: torch.device, precision: str
+) -> str | None:
+    """Name the mode that accelerate is set to, unless that is plain training."""
+    # The launcher's variables count too, since accelerate drops a mode that it cannot enter.
+    modes = [m for m in MODES_OF_LAUNCHER if parse_flag_from_env(f"ACCELERATE_USE_{m}")]
     modes += [] if accelerator is None else [accelerator.distributed_type.value]
-    modes += ["XLA"] if device.type == "xla" else []
-    for mode in modes:
-        if mode not in ("NO", "FSDP") and not mode.startswith("MULTI_"):
-            raise NotImplementedError(
-                f"accelerate is set to its {mode} mode, which nets do not support. Create the "
-                "accelerator, or launch the script, without it. To shard a Keras model, use "
-                "distribution='fsdp'."
-            )
+    modes += ["XLA"] * (device.type == "xla") + ["FP8"] * (precision == "fp8")
+    return next((each for each in modes if each != "NO" and not each.startswith("MULTI_")), None)
+
+
+def check_accelerator(accelerator: Accelerator | None) -> None:
+    """Refuse the accelerator settings that a net cannot honour."""
     config = _parallelism(accelerator)
     if config and config.total_size > max(config.dp_replicate_size, config.dp_shard_size):
         raise NotImplementedError(

@@ -13,6 +13,20 @@ from torch.nn import CrossEntropyLoss, NLLLoss
 Divisor = Callable[[Any], float | None]
 
 
+class GradientSync:
+    """What a strategy does around the backward pass of a step. This base class does nothing."""
+
+    #: What a loss is multiplied by, if the backward pass goes through `accelerator.backward`.
+    accelerates_by: float | None = None
+
+    def backward(self, loss: torch.Tensor, run: Callable[[torch.Tensor], None]) -> None:
+        """Make a backward pass, which `run` does for a single process."""
+        run(loss)
+
+    def ready(self, param: torch.Tensor) -> None:
+        """Called by a step that has no backward pass, when a parameter's gradient is complete."""
+
+
 @dataclass(slots=True)
 class Window:
     """The batches whose gradients are accumulated for one update.
@@ -30,6 +44,7 @@ class Window:
     batches: Sequence[Any]
     shares: Sequence[float] = (1.0,)
     row_shares: Sequence[float] = (1.0,)
+    sync: GradientSync | None = None
     position: int = 0
     losses: list[torch.Tensor] = field(default_factory=list)
 
@@ -51,6 +66,8 @@ class Window:
 
 def n_rows(batch: object) -> int:
     """Return the number of rows in a batch."""
+    if type(batch) not in (tuple, list) and type(known := getattr(batch, "n_rows", None)) is int:
+        return known  # A process holds only a part of this batch.
     x = batch[0] if isinstance(batch, tuple | list) else batch
     return x.shape[0] if isinstance(x, torch.Tensor) else get_len(x)
 

@@ -14,7 +14,7 @@ from skorch.callbacks import Callback
 from torch.nn.parameter import is_lazy
 
 from .._compat.torch import tree_leaves
-from .._utils.modules import buffer_holders, buffers_by_place
+from .._utils.modules import buffer_holders, buffers_by_place, replaced
 from .._utils.overrides import overrides
 from .._utils.torch_settings import adopt_torch_settings, torch_settings
 from .._utils.types import Device, Params, Tensors
@@ -175,6 +175,10 @@ class ModelAdapter:
         divisor = torch_divisor(criteria[0], batch[1]) if len(criteria) == 1 else None
         return n_rows(batch) if divisor is None else divisor
 
+    def counts_rows(self) -> bool:
+        """Tell whether `loss_divisor` is sure to be the number of rows."""
+        return False
+
     def wants_stop(self, training: bool = True) -> bool:
         """Tell whether a callback has told the model to stop training, or to stop validating."""
         return False
@@ -204,6 +208,18 @@ class ModelAdapter:
         """Return a scope in which seeded layers draw differently for each part of a batch."""
         return nullcontext()
 
+    def using_moments(self, moments: Callable[..., Tensors]) -> AbstractContextManager[object]:
+        """Return a scope in which batch norms that are not torch's take their statistics so."""
+        return nullcontext()
+
+    def combining_updates(self, combine: Callable[..., Any]) -> AbstractContextManager[object]:
+        """Return a scope in which the gradients of the model's own updates go through `combine`."""
+        return nullcontext()
+
+    def all_modules(self) -> list[torch.nn.Module]:
+        """Return the modules that hold all torch layers, also those inside a Keras model."""
+        return self.torch_modules()
+
     def penalty(self) -> float:
         """Return the part of the last step's loss that is not a sum over its rows."""
         return 0.0
@@ -215,6 +231,16 @@ class ModelAdapter:
     def read_metrics_from(self, totals: Tensors, read: Callable[[], Params]) -> Params:
         """Call `read` as if the model's metrics had other sums."""
         return read()
+
+    # A copy that accelerate has prepared
+
+    def as_module(self, mode: str) -> torch.nn.Module:
+        """Return one torch module that has all trained weights, for a mode of accelerate."""
+        return self.net.module_
+
+    def using_copy(self, prepared: torch.nn.Module) -> AbstractContextManager[object]:
+        """Return a scope in which the net computes with a prepared copy of `as_module`."""
+        return replaced(self.net, module_=prepared)
 
     # Storing
 

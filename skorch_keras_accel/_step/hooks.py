@@ -1,7 +1,14 @@
 """`Hooks`: which callbacks are called for an event, in which process and in which form."""
 
+import io
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import (
+    AbstractContextManager,
+    ExitStack,
+    contextmanager,
+    nullcontext,
+    redirect_stdout,
+)
 from dataclasses import dataclass
 
 from accelerate import Accelerator
@@ -78,14 +85,21 @@ class Hooks:
                     with_quick_accuracy(with_whole_files(callback))
                 )
             share_turn()
-            getattr(wrap(name, callback) if wrap else callback, hook)(net, **kwargs)
+            with self._muting(callback):
+                getattr(wrap(name, callback) if wrap else callback, hook)(net, **kwargs)
         share_turn()
 
     def notify_test(self, hook: str, *args: Params) -> None:
         """Call `on_test_begin` or `on_test_end`, which only Keras's callbacks have."""
         for _, callback in self._receivers(hook):
             if self.traits(callback).has_test_hooks:
-                getattr(callback, hook)(*args)
+                with self._muting(callback):
+                    getattr(callback, hook)(*args)
+
+    def _muting(self, callback: Callback) -> AbstractContextManager[object]:
+        is_muted = not self.is_first and isinstance(callback, OwnCallback)
+        is_muted = is_muted and self.traits(callback).is_muted
+        return redirect_stdout(io.StringIO()) if is_muted else nullcontext()
 
     def _receivers(self, hook: str) -> list[tuple[str, Callback]]:
         found = self.net.callbacks_

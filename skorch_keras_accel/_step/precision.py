@@ -14,7 +14,7 @@ from .._utils.types import Params, Tensors
 from .binary_loss import SafeBinaryLoss
 
 Action = Callable[[], None]
-HALF_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+HALF_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.bfloat16}
 
 
 @dataclass(frozen=True)

@@ -6,14 +6,14 @@ from contextlib import contextmanager, nullcontext
 import numpy as np
 import torch
 
-from .._compat.accelerate import default_device
+from .._compat.accelerate import default_device, launched_processes
 from .._utils.checks import check_count
 from .._utils.devices import resolved
 from .._utils.seeding import CPU, Stream, draw_seed, seeded
 from .._utils.types import Device, Params
-from .accelerator import accelerator_defaults, check_accelerator, launcher_defaults
+from .accelerator import accelerator_defaults, check_accelerator, launcher_defaults, prepared_mode
 from .adapter import ModelAdapter, needs_closure
-from .precision import HALF_DTYPES, Precision, make_scaler
+from .precision import Precision, make_scaler
 
 
 class Settings:
@@ -31,6 +31,24 @@ class Settings:
         return accelerator_defaults(self.net.accelerator)
 
     def device(self) -> torch.device:
+        """Return where the net's own model is. Under XLA, only a prepared copy leaves the CPU."""
+        return CPU if (device := self._wanted_device()).type == "xla" else device
+
+    def prepared_mode(self) -> str | None:
+        """Name the mode of accelerate for which the model must go through `prepare`, if any."""
+        net, precision = self.net, self.precision_name()
+        mode = prepared_mode(net.accelerator, self._wanted_device(), precision)
+        is_alone = (net.num_processes or launched_processes()) == 1
+        if mode == "FSDP" and (self.adapter.can_shard or is_alone):
+            return "FP8" if precision == "fp8" else None
+        if mode == "MEGATRON_LM":
+            raise NotImplementedError(
+                "accelerate is set to its MEGATRON_LM mode, which needs a training loop of its "
+                "own. Create the accelerator, or launch the script, without it."
+            )
+        return mode
+
+    def _wanted_device(self) -> torch.device:
         if (chosen := self.chosen_device()) is not None:
             return resolved(chosen)
         if self.state.accelerator_defaults.get("force_cpu"):
@@ -48,7 +66,7 @@ class Settings:
 
     def check_for_training(self) -> None:
         accelerator, device = self.net.accelerator, self.net.device
-        check_accelerator(accelerator, self.device())
+        check_accelerator(accelerator)
         if device is not None and getattr(accelerator, "device_placement", False):
             raise ValueError(
                 "When device placement is performed by the accelerator, set device=None, or "
@@ -78,16 +96,17 @@ class Settings:
 
     def precision_name(self) -> str:
         name = self._chosen("mixed_precision", "no")
-        if not isinstance(name, str) or name not in ("no", *HALF_DTYPES):
+        is_accelerates = name == "fp8" and self.net.mixed_precision is None
+        if not is_accelerates and (not isinstance(name, str) or name not in ("no", "bf16", "fp16")):
             raise ValueError(f"mixed_precision must be None, 'no', 'bf16' or 'fp16', got {name!r}.")
-        return name
+        return str(name)
 
     def precision(self, training: bool) -> Precision:
         """Return the precision for a fit, with a scaler if it needs one, or for a prediction."""
         net, name, device, scaler = self.net, self.precision_name(), self.device(), None
         if not training and net.unwrap_after_train:
             return Precision(device, accelerator=net.accelerator)
-        if training and (initial := self.initial_scaler()):
+        if training and (initial := self.initial_scaler()) and self.prepared_mode() is None:
             for optimizer in filter(needs_closure, self.adapter.optimizers()):
                 raise ValueError(
                     f"{type(optimizer).__name__} needs a closure, which a GradScaler does not "

@@ -37,3 +37,11 @@ class FitSetup(Generic[Adapter]):
     @property
     def device(self) -> torch.device:
         return self.precision.device
+
+    def backward(self, loss: torch.Tensor) -> None:
+        """Add the gradient of a loss that is already weighted by its share."""
+        window = self.progress.window
+        if window is None or window.sync is None:
+            self.precision.backward(loss)
+        else:
+            window.sync.backward(loss, self.precision.backward)

@@ -27,6 +27,8 @@ class Traits:
         Whether it must be called between two batches, and may change the model there.
     may_change_data
         Whether it may edit the training data in place.
+    reads_batches
+        Whether it looks at the rows of a batch, other than to keep their targets.
     reads_outputs, collects_outputs
         Whether it looks at the predictions of training batches, and whether it only keeps them.
     collects_valid_outputs
@@ -39,6 +41,8 @@ class Traits:
         With several processes, the first runs it alone if it only logs or only writes files.
     stays_with_caller
         Whether it runs in the calling process when workers make the fit.
+    is_muted
+        Whether what it prints is dropped in all processes but the first.
     has_test_hooks
         Whether it has Keras's `on_test_begin` and `on_test_end`.
     """
@@ -47,6 +51,7 @@ class Traits:
     may_change_model: bool = False
     may_change_data: bool = False
     uses_gradients: bool = False
+    reads_batches: bool = False
     reads_outputs: bool = False
     collects_outputs: bool = False
     collects_valid_outputs: bool = False
@@ -56,13 +61,14 @@ class Traits:
     only_logs: bool = False
     only_writes: bool = False
     stays_with_caller: bool = False
+    is_muted: bool = False
     has_test_hooks: bool = False
     affects_result: bool = True
 
     def harmless(self, **more: bool) -> "Traits":
         """Return the traits of a callback that is known to leave model and outputs alone."""
-        known = {"may_change_model": False, "reads_outputs": False, "needs_weights_in": frozenset()}
-        return replace(self, **{**known, **more})  # type: ignore[arg-type]
+        known = dict.fromkeys(("may_change_model", "reads_batches", "reads_outputs"), False)
+        return replace(self, needs_weights_in=frozenset(), **{**known, **more})
 
 
 class OwnCallback(Callback):
@@ -112,6 +118,7 @@ def traits_of(callback: Callback) -> Traits:
         may_change_model=not hooks.isdisjoint(BATCH_HOOKS),
         may_change_data=package_of(type(callback)) not in ("skorch", package_of(Traits)),
         uses_gradients="on_grad_computed" in hooks,
+        reads_batches=not hooks.isdisjoint(BATCH_HOOKS),
         reads_outputs="on_batch_end" in hooks,
         needs_validation=needs_validation(callback),
         needs_weights_in=EPOCH_HOOKS & hooks,

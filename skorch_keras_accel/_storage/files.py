@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
+from safetensors.torch import load, save
 
 from .._utils.files import PathLike, replacing
 from .versions import check_version
@@ -56,6 +56,18 @@ def read_state(path: PathLike) -> dict[str, Any]:
             f"{path} is not a whole file from save_state: it is cut short, damaged, or of another "
             f"kind ({error})."
         ) from error
+
+
+def to_bytes(value: object) -> bytes:
+    """Encode plain data for another process. Reading that runs no code, unlike a pickle."""
+    tensors: dict[str, torch.Tensor] = {}
+    structure = json.dumps(_encode(value, "", tensors)).encode()
+    return len(structure).to_bytes(8) + structure + save(tensors)
+
+
+def from_bytes(data: bytes) -> Any:
+    end = 8 + int.from_bytes(data[:8])
+    return _decode(json.loads(data[8:end]), load(data[end:]))
 
 
 def _checksum(structure: str, tensors: dict[str, torch.Tensor]) -> str:

@@ -19,6 +19,9 @@ from . import callbacks
 from .objects import ROOT, Decoder, Encoder
 from .versions import PICKLE_VERSION, check_version
 
+#: The parameters that an earlier release did not store, with their defaults.
+ADDED_PARAMETERS: Params = {"sync_batchnorm": False}
+
 Substitutes = Iterable[tuple[object, object]]
 
 
@@ -57,6 +60,7 @@ def decode(stored: Params, net: object) -> tuple[Params, NetState]:
     """Return the attributes of a stored net, and its state. A Keras net has "_keras" among them."""
     check_version(stored["_format_version"], PICKLE_VERSION)
     attributes = _from_format_1(stored) if stored["_format_version"] == 1 else Decoder(net)(stored)
+    attributes = ADDED_PARAMETERS | attributes
     del attributes["_format_version"]
     training = attributes.pop("_training")
     for name, own in training["optimizers"].items():

@@ -1,6 +1,6 @@
 """`Strategy`: the interface, which is also how a fit runs in a single process."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -20,6 +20,8 @@ class Strategy:
     #: Whether other processes take part, and whether each holds only a part of the weights.
     is_shared = False
     is_sharded = False
+    #: Whether the model that trains has gone through `accelerator.prepare`.
+    is_prepared = False
 
     def __init__(self, setup: FitSetup[ModelAdapter]) -> None:
         self.setup, self.adapter = setup, setup.adapter
@@ -48,12 +50,34 @@ class Strategy:
     def seed_epoch(self, seed: int, epoch: int) -> None:
         """Seed whatever must differ between the processes."""
 
-    def begin_pass(self, training: bool) -> None:
-        """Called before the training batches of an epoch, and before its validation batches."""
+    def why_not_traced(self) -> str | None:
+        """Return what this strategy needs an eager step for, if anything."""
+        return None
+
+    def begin_pass(self, training: bool, is_stock: bool, is_recorded: bool) -> None:
+        """Called before the training batches of an epoch, and before its validation batches.
+
+        `is_stock` tells that no code of the user's gets a batch before `compute` does.
+        """
+
+    def batches(self, source: Iterable[Any], training: bool) -> Iterator[Any]:
+        """Yield what the loop takes for each batch."""
+        return (self.adapter.as_batch(batch, training) for batch in source)
+
+    def loss_divisor(self, batch: Any) -> float | None:
+        """Return what the loss of one of those is divided by, or None if it is a sum."""
+        return self.adapter.loss_divisor(batch)
 
     def compute(self, step_fn: StepFunction, batch: Any, ends_window: bool = False) -> Step:
         """Return a step's result for a whole batch. At a window's end, so are the gradients."""
         return step_fn(batch)
+
+    def whole_step(self, step_fn: StepFunction, batch: Any) -> Step:
+        """Like `compute`, for a training step in which the model applies its own gradients."""
+        return step_fn(batch)
+
+    def end_pass(self) -> None:
+        """Called after the last batch of a pass."""
 
     def any_shard(self, found: bool) -> bool:
         """Tell whether something was found in this process's weights, or in any other's shards."""

@@ -1,74 +1,59 @@
-"""`DataParallel`: all processes see every batch, and each computes on a part of its rows."""
+"""`DataParallel`: each process computes on its own rows of every batch."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import Any
+import math
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
+from accelerate.utils import DistributedDataParallelKwargs
 
-from .._step import FitSetup, ModelAdapter, Window, fsdp_plugin, n_rows
+from .._step import BATCH_HOOKS, FitSetup, GradientSync, ModelAdapter, Window, n_rows
 from .._storage.fingerprint import fingerprint
 from .._utils.seeding import OwnStream, Stream
 from .._utils.types import Params, Step, StepFunction, T, Tensors
-from . import portions
+from . import batch_norm, own_step, portions
 from .base import Strategy
+from .buffers import Buffers
+from .dealing import Dealer
+from .gradients import GradientSum
 from .group import Group
+from .portions import Portion
+from .same_data import sampled_fingerprint
 
 #: Parameters that may differ between processes.
 PER_PROCESS = {"verbose", "device", "callbacks__print_log__sink"}
 
 
-@dataclass
-class Part:
-    """What one process has made of its rows of a batch, and sends to the others.
+class Needs(NamedTuple):
+    """What any process needs in a pass, beyond the loss of each batch."""
 
-    Attributes
-    ----------
-    loss, step
-        Its term of the batch's loss, and the rest of the step's result if a callback wants it.
-    gradients
-        Whether each gradient that it has is sparse, by the parameter's position.
-    totals
-        The sums that its metrics keep over the epoch.
-    """
-
-    n_rows: int = 0
-    loss: float = 0.0
-    step: Step = field(default_factory=dict)
-    buffers: dict[int, torch.Tensor] = field(default_factory=dict)
-    gradients: dict[int, bool] = field(default_factory=dict)
-    totals: Tensors = field(default_factory=list)
-
-
-def check_shareable(adapter: ModelAdapter) -> None:
-    """Refuse a net that cannot train on several processes."""
-    if fsdp_plugin(adapter.net.accelerator) is not None and not adapter.can_shard:
-        raise NotImplementedError(
-            "accelerate is set to its FSDP mode, but only Keras nets can be sharded. Create "
-            "the accelerator, or launch the script, without it."
-        )
-    adapter.check_shareable()
+    batches: bool = True
+    outputs: bool = True
+    running_metrics: bool = True
+    eager_steps: bool = True
 
 
 class DataParallel(Strategy):
-    """Callbacks see whole batches and their whole loss, so all processes decide alike."""
+    """Callbacks see the loss of the whole batch, so all processes decide alike."""
 
     is_shared = True
 
     def __init__(self, setup: FitSetup[ModelAdapter], group: Group) -> None:
         super().__init__(setup)
-        self.group = group
+        self.group, self._dealer = group, Dealer(group)
+        self._gradients = GradientSum(group, _ddp_settings(setup))
         self._stream: OwnStream | None = None
-        self._buffers = portions.Buffers([])
-        self._joins_outputs = True
-        #: The sums of all processes' metrics, as of the last batch.
+        self._needs = Needs()
+        #: The sums of all processes' metrics, when they were last asked for.
         self._totals: Tensors | None = None
 
     @contextmanager
     def session(self, seed: int) -> Iterator[None]:
-        with self.group.session(), self.setup.hooks.muted():
-            check_shareable(self.adapter)
+        with self.group.session(), self.setup.hooks.muted(), closing(self._gradients):
+            self.adapter.check_shareable()
             self.adapter.state.seed = self.group.first("the seed", seed)
             self.begin_training()
             yield
@@ -78,7 +63,9 @@ class DataParallel(Strategy):
         plain = {name: value for name, value in params if isinstance(value, int | float | str)}
         shared = {name: plain[name] for name in sorted(plain.keys() - PER_PROCESS)}
         self._agree("parameters", shared)
-        self._agree("data", fingerprint(data, self.adapter.hashable, follow_hidden=False))
+        exact = fingerprint(data, self.adapter.hashable, follow_hidden=False)
+        if len(set(self.group.exchange("the hashes of the data", exact))) > 1:
+            self._agree("data", sampled_fingerprint(data, self.adapter.hashable))
 
     def begin_training(self) -> None:
         tensors = [*self.adapter.learnable(), *self.adapter.buffers()]
@@ -90,79 +77,70 @@ class DataParallel(Strategy):
     def seed_epoch(self, seed: int, epoch: int) -> None:
         key = seed, Stream.RANK, epoch, self.group.place
         self._stream = OwnStream(*key, device=self.setup.device)
+        self._dealer.own_stream = self._stream.active
 
-    def begin_pass(self, training: bool) -> None:
-        readers = [*self.setup.hooks.having("reads_outputs")]
-        readers += self.adapter.overridden(["on_batch_end"])
-        topic = f"the {'train' if training else 'valid'} batches"
-        self._joins_outputs = any(self.group.exchange(topic, bool(readers) or not training))
-        self._buffers, self._totals = portions.Buffers(self.adapter.buffers()), None
+    def why_not_traced(self) -> str | None:
+        if self.setup.net.sync_batchnorm:
+            return "it has sync_batchnorm=True"
+        has_hook = self._gradients.settings.comm_hook.value != "no"
+        return "DistributedDataParallel has a comm_hook" if has_hook else None
+
+    def begin_pass(self, training: bool, is_stock: bool, is_recorded: bool) -> None:
+        having = self.setup.hooks.having
+        is_seen = not is_stock or bool(self.adapter.overridden([*BATCH_HOOKS, "notify"]))
+        keepers = having("collects_outputs" if training else "collects_valid_outputs")
+        readers = keepers if not having("acts_per_batch") else keepers | having("reads_outputs")
+        own = having("reads_batches"), readers, having("acts_per_batch")
+        own_needs = [*(is_seen or bool(each) for each in own), not is_recorded]
+        found = self.group.exchange(f"the {'train' if training else 'valid'} batches", own_needs)
+        self._needs, self._totals = Needs(*map(any, zip(*found, strict=True))), None
+        self._has_computed = self._has_own_updates = False
+        self._survey()
+
+    def batches(self, source: Iterable[Any], training: bool) -> Iterator[Any]:
+        dealer, group = self._dealer, self.group
+        if 1 < group.size == group.places:
+            source = source.dealt(dealer) if hasattr(source, "dealt") else dealer.read(source)
+        for batch in super().batches(source, training):
+            counts, dealer.counts = dealer.counts, None
+            if counts is None:
+                yield batch
+            elif self._needs.batches:
+                parts = group.gather("a whole batch", portions.contents(batch))
+                yield portions.rebuilt(parts[: len(list(filter(None, counts)))], batch)
+            else:
+                yield Portion(batch, counts, self._divisors(batch, counts), f"{sum(counts)} rows")
+
+    def loss_divisor(self, batch: Any) -> float | None:
+        if not isinstance(batch, Portion):
+            return super().loss_divisor(batch)
+        return None if batch.divisors is None else batch.divisors[1]
 
     def compute(self, step_fn: StepFunction, batch: Any, ends_window: bool = False) -> Step:
-        group, device, batch = self.group, self.setup.device, self.adapter.as_batch(batch)
+        portion = batch if isinstance(batch, Portion) else self._cut(self.adapter.as_batch(batch))
+        if self._needs.batches:  # A callback may have changed the model.
+            self._survey()
         self._buffers.remember()
-        part, step = self._own_part(step_fn, batch)
-        part.buffers = self._buffers.changes()
-        part.totals = portions.on_cpu(self.adapter.metric_totals())
-        # Shards get the sums of their gradients in the backward pass.
-        params = self.adapter.learnable() if ends_window and not self.is_sharded else []
-        part.gradients = {i: p.grad.is_sparse for i, p in enumerate(params) if p.grad is not None}
-        parts = group.exchange(_topic(batch), Part() if group.echoes else part)
-
-        active = [each for each in parts if each.n_rows]
-        counts = [each.n_rows for each in active]
-        self._buffers.settle([each.buffers for each in active], counts)
-        kinds = {index: sparse for each in parts for index, sparse in each.gradients.items()}
-        self._sum_gradients({params[index]: kinds[index] for index in sorted(kinds)})
-        # A process that has never had rows has not built its metrics.
-        totals = [each.totals for each in parts if len(each.totals) == len(parts[0].totals)]
-        self._totals = [sum(each[1:], each[0]) for each in zip(*totals, strict=True)]
-        if self._joins_outputs:
-            step = portions.joined([each.step for each in active], counts, device)
+        step, loss = self._own_part(step_fn, portion, sync := self._sync(ends_window))
+        loss = self._settle(portion, loss, sync is self._gradients)
+        self._has_computed = True
+        if self._needs.running_metrics:
+            self._add_up_metrics()
+        step = {key: value for key, value in step.items() if key != "loss"}
+        step = self._joined(step, portion) if self._needs.outputs else step
         if (window := self.setup.progress.window) is not None:  # Each has measured its own rows.
             _mark_measured(window.batches[window.position])
-        loss = torch.tensor(sum(each.loss for each in active), device=device)
-        return {"y_pred": None, **step, "loss": loss}
+        return {"y_pred": None, **step, "loss": torch.full((), loss, device=self.setup.device)}
 
-    def _own_part(self, step_fn: StepFunction, batch: Any) -> tuple[Part, Step]:
-        """Run a step on this process's rows, with its loss weighted by their share of the batch."""
-        progress, divisor, count = self.setup.progress, self.adapter.loss_divisor, n_rows(batch)
-        rows = portions.shard(count, self.group.place, self.group.places)
-        own, outer = _rows_of(batch, rows, count), progress.window
-        part, window = Part(rows.stop - rows.start), outer or Window([batch])
-        if not part.n_rows and not self.is_sharded:
-            return part, {}
-        if not part.n_rows:  # The others need its shards, so it computes a step that counts as 0.
-            _mark_measured(own := _rows_of(batch, slice(0, count), count))
-        whole, row_share = divisor(batch), part.n_rows / count
-        share = 1.0 if whole is None else (divisor(own) or 0) / (whole or 1)
-        share = share if part.n_rows else 0.0
-        row_shares = [window.row_shares[window.position] * row_share]
-        progress.window = Window([own], [window.share * share], row_shares)
-        try:
-            step = self._on_own_rows(step_fn, own)
-        finally:
-            progress.window = outer
-        # Rows with nothing to count, such as only ignored labels, have a mean of 0 / 0.
-        if share or not whole:
-            part.loss = step["loss"].item() * (share or row_share)
-        if whole is None:
-            part.loss += self.adapter.penalty() * (row_share - 1)
-        if self._joins_outputs:
-            part.step = portions.on_cpu({key: step[key] for key in step if key != "loss"})
-        return part, step
+    def whole_step(self, step_fn: StepFunction, batch: Any) -> Step:
+        self._has_own_updates = True
+        return self.compute(partial(own_step.run, self.setup, self.group, step_fn), batch)
 
-    def _on_own_rows(self, step_fn: StepFunction, rows: Any) -> Step:
-        assert self._stream is not None
-        with self._stream.active(), self.adapter.own_randomness(self.group.place):
-            return step_fn(rows)
-
-    def _sum_gradients(self, is_sparse: dict[torch.Tensor, bool]) -> None:
-        own = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in is_sparse]
-        for (param, sparse), total in zip(is_sparse.items(), self.group.summed(own), strict=True):
-            if not sparse and not param.is_contiguous():
-                total = torch.empty_like(param).copy_(total)  # Fused optimizers need its layout.
-            param.grad = total.to_sparse(1) if sparse else total
+    def end_pass(self) -> None:
+        if self._has_computed and not self._needs.running_metrics:
+            self._add_up_metrics()
+        if self._has_own_updates:
+            own_step.check_same_weights(self.adapter, self.group)
 
     def metrics(self, read: Callable[[], Params]) -> Params:
         totals = self._totals
@@ -178,6 +156,117 @@ class DataParallel(Strategy):
     def from_first(self, topic: str, value: T) -> T:
         return self.group.first(topic, value)
 
+    # One batch
+
+    def _survey(self) -> None:
+        """Look up the model's tensors, which takes too long to do for each batch."""
+        self._learnable = list({id(each): each for each in self.adapter.learnable()}.values())
+        self._buffers = Buffers(self.adapter.buffers(), self.group)
+        self._counts_rows = self.adapter.counts_rows()
+        is_synced = self.setup.net.sync_batchnorm
+        self._norms = batch_norm.torch_norms(self.adapter.all_modules()) if is_synced else None
+
+    def _divisors(self, own: Any, counts: list[int]) -> tuple[float, float] | None:
+        """Return the divisors of a batch, of which each process knows only its own rows."""
+        count = counts[self.group.place]
+        if self._counts_rows:
+            return count, sum(counts)
+        if (divisor := self.adapter.loss_divisor(own)) is None:
+            return None
+        divisor = divisor if count else 0
+        return divisor, sum(each for (each,) in self.group.signal("a divisor", divisor))
+
+    def _cut(self, batch: Any) -> Portion:
+        """Return this process's portion of a whole batch."""
+        counts, divisor = portions.counts_of(n_rows(batch), self.group.places), self.loss_divisor
+        own = portions.rows_of(batch, portions.span(counts, self.group.place))
+        whole = divisor(batch)
+        divisors = None if whole is None else (divisor(own) or 0, whole)
+        return Portion(own, counts, divisors, _topic(batch))
+
+    def _sync(self, ends_window: bool) -> GradientSync | None:
+        """Return what is to happen around the next backward pass."""
+        if not ends_window:
+            return None
+        trained = [each for each in self._learnable if each.requires_grad]
+        self._gradients.begin(trained, is_recorded=not self._needs.eager_steps)
+        return self._gradients
+
+    def _own_part(
+        self, step_fn: StepFunction, portion: Portion, sync: GradientSync | None
+    ) -> tuple[Step, float]:
+        """Run a step on this process's rows. Return its result and its term of the batch's loss."""
+        progress, own, divisors = self.setup.progress, portion.own, portion.divisors
+        outer, row_share = progress.window, portion.counts[self.group.place] / portion.n_rows
+        share = 1.0 if divisors is None else divisors[0] / (divisors[1] or 1)
+        if not row_share:  # The others need it in their sums, so it makes a step that counts as 0.
+            share = 0.0
+            _mark_measured(own)
+        window = outer or Window([portion])
+        row_shares = [window.row_shares[window.position] * row_share]
+        progress.window = Window([own], [window.share * share], row_shares, sync)
+        try:
+            step = self._on_own_rows(step_fn, own, bool(row_share))
+        finally:
+            progress.window = outer
+        # Rows with nothing to count, such as only ignored labels, have a mean of 0 / 0.
+        is_all_empty = divisors is not None and not divisors[1]
+        factor = row_share if is_all_empty else share
+        loss = step["loss"].item() * factor if factor else 0.0
+        if divisors is None and row_share:
+            loss += self.adapter.penalty() * (row_share - 1)
+        return step, 0.0 if self.group.echoes else loss
+
+    def _on_own_rows(self, step_fn: StepFunction, rows: Any, counts: bool) -> Step:
+        assert self._stream is not None
+        with ExitStack() as stack:
+            stack.enter_context(self._stream.active())
+            stack.enter_context(self.adapter.own_randomness(self.group.place))
+            if self._norms is not None:
+                window = self.setup.progress.window
+                factor = window.share if window and self._has_own_updates else 1.0
+                moments = batch_norm.Moments(self.group, counts, factor)
+                stack.enter_context(batch_norm.synchronized(self._norms, moments))
+                stack.enter_context(self.adapter.using_moments(moments))
+            return step_fn(rows)
+
+    def _settle(self, portion: Portion, loss: float, sums_gradients: bool) -> float:
+        """Make buffers and gradients those of the whole batch, and return its loss."""
+        group, changes = self.group, self._buffers.changes()
+        flags = changes + (self._gradients.end_step() if sums_gradients else [])
+        may_differ = sums_gradients and self.adapter.overridden(["train_step_single"])
+        checksum = self._gradients.checksum() if may_differ else 0.0
+        found = group.signal(
+            f"a batch of {portion.topic}", loss, zlib.crc32(bytes(flags)), checksum
+        )
+        losses, hashes, checksums = zip(*found, strict=True)
+        if len(set(hashes)) > 1:
+            flags = group.greatest("what has changed", flags)
+        if sums_gradients:
+            are_apart = len(set(checksums)) > 1 and all(map(math.isfinite, checksums))
+            self._gradients.finish(flags[len(changes) :], are_apart)
+        weight = 0 if group.echoes else portion.counts[group.place] / portion.n_rows
+        self._buffers.settle(flags[: len(changes)], weight)
+        return sum(losses)
+
+    def _joined(self, step: Step, portion: Portion) -> Step:
+        """Return a step with the outputs for all rows, and give the portion all targets."""
+        count = 0 if self.group.echoes else portion.counts[self.group.place]
+        y = None if self._needs.batches else portion.own[1]
+        sent = [count, portions.tensors_in(step), y] if count else None
+        found = filter(None, self.group.gather("the outputs", sent))
+        counts, outputs, targets = zip(*found, strict=True)
+        portion[1] = portions.concatenated(targets, y)
+        return portions.joined(step, outputs, counts)
+
+    def _add_up_metrics(self) -> None:
+        found = self.group.gather(
+            "the metrics", [] if self.group.echoes else self.adapter.metric_totals()
+        )
+        # A process that has never had rows has not built its metrics.
+        built: list[Sequence[torch.Tensor]] = [each for each in found if len(each) == len(found[0])]
+        self._totals = [sum(each[1:], each[0]) for each in zip(*built, strict=True)]
+
     def _agree(self, what: str, value: object) -> None:
         first, *others = self.group.exchange(f"the {what}", value)
         if (other := next((each for each in others if repr(each) != repr(first)), None)) is None:
@@ -192,12 +281,16 @@ class DataParallel(Strategy):
         )
 
 
-def _rows_of(batch: Any, rows: slice, count: int) -> Any:
-    if not hasattr(batch, "measured"):
-        return portions.take(batch, rows, count)
-    own = batch.rows(rows.start, rows.stop)  # A Keras net's batch has its weights beside it.
-    own.measured = batch.measured
-    return own
+def _ddp_settings(setup: FitSetup[ModelAdapter]) -> DistributedDataParallelKwargs:
+    settings = (
+        getattr(setup.net.accelerator, "ddp_handler", None) or DistributedDataParallelKwargs()
+    )
+    if settings.dim or not settings.broadcast_buffers:
+        raise ValueError(
+            "DistributedDataParallelKwargs with dim or broadcast_buffers=False is not supported: "
+            "rows are the first axis, and all processes keep the same buffers. Remove that option."
+        )
+    return settings
 
 
 def _mark_measured(batch: object) -> None:
@@ -212,4 +305,4 @@ def _topic(batch: object) -> str:
     # Larger targets, such as masks, may be augmented by a generator of the dataset's own.
     is_small = getattr(y, "ndim", 0) in (1, 2)
     labels = fingerprint(y, lambda each: each)[:8] if is_small else "unknown"
-    return f"a batch of {n_rows(batch)} rows with the targets {labels}"
+    return f"{n_rows(batch)} rows with the targets {labels}"

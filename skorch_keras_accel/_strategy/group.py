@@ -2,9 +2,10 @@
 
 import multiprocessing
 import threading
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, NoReturn
 from weakref import WeakKeyDictionary
 
 import torch
@@ -14,12 +15,17 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from .._compat.accelerate import launched_processes, process_state
 from .._compat.torch import group_timeout
+from .._storage.files import from_bytes, to_bytes
+from .._storage.plain import from_plain, to_plain
 
 #: The topics with which a process leaves a fit. Any other topic means that it is still training.
 DONE, FAILED = "done", "failed"
 
 #: Seconds that a failed process waits for the others, which may be stuck in a sharded step.
 PATIENCE = 30.0
+
+#: How many numbers a signal can carry.
+SIGNAL_WIDTH = 3
 
 #: Process groups are reused by all fits, because they are never freed.
 _channels: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
@@ -46,6 +52,10 @@ def find_group(accelerator: Accelerator | None, num_processes: int | None) -> "G
             "set num_processes=1 on the net."
         )
     state = process_state() if accelerator is None else accelerator
+    # On a CPU, accelerate counts one process under DeepSpeed, although that has joined them all.
+    is_miscounted = state.distributed_type == "DEEPSPEED" and state.num_processes != count
+    if is_miscounted and dist.is_initialized():
+        return Group(dist.get_rank() == 0)
     if state.num_processes != count:
         raise RuntimeError(
             f"This script runs as {count} processes, but accelerate sees {state.num_processes}, "
@@ -55,11 +65,21 @@ def find_group(accelerator: Accelerator | None, num_processes: int | None) -> "G
     return Group(state.is_local_main_process if on_each_node else state.is_main_process)
 
 
+def pack(value: object) -> bytes:
+    """Return a value as a message for `Group.deal`. Raise a `TypeError` unless it is plain data."""
+    return to_bytes(to_plain(value))
+
+
+def _unpack(message: bytes) -> Any:
+    return from_plain(from_bytes(message))
+
+
 class Group:
     """The collective calls of one fit, made so that a failed process leaves no other waiting.
 
-    Every exchange names a topic, and a process that leaves the fit sends `DONE` or `FAILED` as its
-    topic. Topics that differ raise an error where there would otherwise be a hang.
+    Each call begins with a signal of fixed size that names a topic, and a process that leaves the
+    fit sends `DONE` or `FAILED` as its topic. So no process enters a call that another will not
+    join: topics that differ raise an error where there would otherwise be a hang.
 
     Attributes
     ----------
@@ -74,36 +94,55 @@ class Group:
     is_lost
         Whether they lost contact in doing so, which rules out further collective calls.
     channel
-        A gloo group for Python objects and CPU tensors, or None if the default group has gloo.
+        A gloo group for signals and messages, so that they never queue behind gradients.
     """
 
-    def __init__(self, writes: bool) -> None:
-        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+    def __init__(self, writes: bool, is_alone: bool = False) -> None:
+        self.rank, self.size = (0, 1) if is_alone else (dist.get_rank(), dist.get_world_size())
         self.writes = writes
         self.place, self.places, self.echoes = self.rank, self.size, False
         self.is_over = self.is_lost = False
-        # NCCL would send Python objects through the GPU, so they get a gloo group.
-        world = dist.group.WORLD
-        if "gloo" not in dist.get_backend() and world not in _channels:
-            _channels[world] = dist.new_group(backend="gloo", timeout=group_timeout())
-        self.channel = _channels.get(world)
+        if not is_alone and dist.group.WORLD not in _channels:
+            _channels[dist.group.WORLD] = dist.new_group(backend="gloo", timeout=group_timeout())
+        self.channel = None if is_alone else _channels[dist.group.WORLD]
 
-    def exchange(self, topic: Hashable, value: object = None) -> list[Any]:
-        """Send a value and return those of all processes, which must all name the same topic."""
+    def signal(self, topic: str, *numbers: float) -> list[list[float]]:
+        """Send a few numbers and return those of all processes, which must name the same topic."""
+        rows = self._announce(topic, numbers)
+        if any(row[0] != rows[0][0] for row in rows):
+            self._raise_disagreement(*self._gather_objects(topic, None))
+        return [row[1 : 1 + len(numbers)] for row in rows]
+
+    def exchange(self, topic: str, value: object = None) -> list[Any]:
+        """Like `signal`, for any value. It is pickled, so this is not for every batch."""
         topics, values = self._gather(topic, value)
-        if len(set(topics)) == 1:
-            return values
-        self.is_over = True
-        self._raise_failure(topics, values)
-        if DONE in topics:
-            raise KeyboardInterrupt  # A callback has stopped that process by raising the same.
-        raise RuntimeError(
-            f"The processes are out of step: they have come to {topics}. All must make the same "
-            "calls on the same batches. The net shares out the rows itself, so use no "
-            "DistributedSampler or prepared loader, and seed what shuffles."
-        )
+        if len(set(topics)) > 1:
+            self._raise_disagreement(topics, values)
+        return values
 
-    def first(self, topic: Hashable, value: Any) -> Any:
+    def deal(self, topic: str, messages: Sequence[bytes]) -> list[Any]:
+        """Send each process its message from `pack`, and return the value that each has sent."""
+        self.signal(topic)
+        if self.size == 1:
+            return [_unpack(*messages)]
+        sent = list(map(len, messages))
+        data = torch.frombuffer(bytearray().join(messages), dtype=torch.uint8)
+        with self.as_peer_error():
+            sizes = torch.empty(self.size, dtype=torch.int64)
+            dist.all_to_all_single(sizes, torch.tensor(sent), group=self.channel)
+            received = data.new_empty(sum(counts := sizes.tolist()))
+            dist.all_to_all_single(received, data, counts, sent, self.channel)
+        return [_unpack(each.numpy().tobytes()) for each in received.split(counts)]
+
+    def gather(self, topic: str, value: object) -> list[Any]:
+        """Like `exchange`, for tensors, arrays and text in lists and dicts, without pickling."""
+        return self.deal(topic, [pack(value)] * self.size)
+
+    def greatest(self, topic: str, numbers: list[int]) -> list[int]:
+        """Return the greatest number that any process has in each position of a list."""
+        return [max(column) for column in zip(*self.gather(topic, numbers), strict=True)]
+
+    def first(self, topic: str, value: Any) -> Any:
         """Return the value of the first process."""
         return self.exchange(topic, None if self.rank else value)[0]
 
@@ -158,31 +197,56 @@ class Group:
 
     def broadcast(self, tensors: Iterable[torch.Tensor]) -> None:
         """Give tensors the values that they have in the first process."""
-        with self._as_peer_error():
-            for tensor in tensors:
+        with self.as_peer_error():
+            for tensor in tensors if self.size > 1 else ():
                 dense = tensor.detach().to_dense().contiguous()
                 dist.broadcast(dense, 0, self.channel if dense.is_cpu else None)
                 if not tensor.is_sparse:
                     tensor.detach().copy_(dense)
 
-    def summed(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        """Return the sums over all processes, with one transfer for each dtype."""
-        sums = list(tensors)
-        for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
-            chosen = [index for index, tensor in enumerate(tensors) if tensor.dtype == dtype]
-            flat = torch.cat([tensors[index].reshape(-1) for index in chosen])
-            with self._as_peer_error():
-                dist.all_reduce(flat, group=self.channel if flat.is_cpu else None)
-            parts = flat.split([tensors[index].numel() for index in chosen])
-            for index, part in zip(chosen, parts, strict=True):
-                sums[index] = part.view(tensors[index].shape)
-        return sums
+    def start_sum(self, topic: str, tensor: torch.Tensor) -> Callable[[], None]:
+        """Begin to replace a tensor by its sum over all processes. Return what waits for that."""
+        self.signal(topic)
+        if self.size == 1:
+            return lambda: None
+        needs_gloo = tensor.is_cpu and "gloo" not in dist.get_backend()
+        work = dist.all_reduce(tensor, group=self.channel if needs_gloo else None, async_op=True)
+        return self.as_peer_error()(work.wait)
 
-    def _gather(self, topic: Hashable, value: object) -> tuple[list[Any], list[Any]]:
-        found: list[Any] = [None] * self.size
-        with self._as_peer_error():
-            dist.all_gather_object(found, (topic, value), self.channel)
+    def summed(self, topic: str, tensor: torch.Tensor) -> torch.Tensor:
+        self.start_sum(topic, total := tensor.clone(memory_format=torch.contiguous_format))()
+        return total
+
+    def _announce(self, topic: str, numbers: Sequence[float] = ()) -> list[list[float]]:
+        row = [zlib.crc32(topic.encode()), *numbers, *[0.0] * (SIGNAL_WIDTH - len(numbers))]
+        sent = torch.tensor([row] * self.size, dtype=torch.float64)
+        if self.size == 1:
+            return sent.tolist()
+        with self.as_peer_error():  # Unlike a ring, this takes one round for any number.
+            dist.all_to_all_single(received := torch.empty_like(sent), sent, group=self.channel)
+        return received.tolist()
+
+    def _gather(self, topic: str, value: object) -> tuple[list[Any], list[Any]]:
+        self._announce(topic)
+        return self._gather_objects(topic, value)
+
+    def _gather_objects(self, topic: str, value: object) -> tuple[list[Any], list[Any]]:
+        found: list[Any] = [(topic, value)] * self.size
+        if self.size > 1:
+            with self.as_peer_error():
+                dist.all_gather_object(found, (topic, value), self.channel)
         return [each[0] for each in found], [each[1] for each in found]
+
+    def _raise_disagreement(self, topics: list[Any], values: list[Any]) -> NoReturn:
+        self.is_over = True
+        self._raise_failure(topics, values)
+        if DONE in topics:
+            raise KeyboardInterrupt  # A callback has stopped that process by raising the same.
+        raise RuntimeError(
+            f"The processes are out of step: they have come to {topics}. All must make the same "
+            "calls on the same batches. The net shares out the rows itself, so use no "
+            "DistributedSampler or prepared loader, and seed what shuffles."
+        )
 
     def _raise_failure(self, topics: list[Any], values: list[Any]) -> None:
         if FAILED in topics:
@@ -190,7 +254,7 @@ class Group:
             raise PeerError(f"Process {rank} of this fit has failed with {values[rank]}")
 
     @contextmanager
-    def _as_peer_error(self) -> Iterator[None]:
+    def as_peer_error(self) -> Iterator[None]:
         """Turn the failure of a collective call into a `PeerError`, and mark the group as lost."""
         try:
             yield

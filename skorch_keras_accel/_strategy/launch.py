@@ -4,7 +4,6 @@ import itertools
 import mmap
 import os
 import pickle
-import subprocess
 import sys
 import tempfile
 import time
@@ -20,6 +19,7 @@ import cloudpickle
 import numpy as np
 import torch
 
+from .forking import Server, server_for
 from .group import PeerError
 
 #: Seconds to wait for the original error, once a worker has reported that another has failed.
@@ -52,18 +52,17 @@ def launch(job: list[Any], count: int, device: torch.device, timeout: float, sin
                 f"processes, but they cannot be pickled: {error}. Remove what holds an open "
                 "resource, or start the script with accelerate launch."
             ) from error
-        workers = []
+        workers, server = [], server_for(_environment(count, device))
         for rank in range(count):
-            workers.append(_Worker(folder, timeout, _environment(rank, count, device), rank))
+            workers.append(_Worker(server, folder, timeout, rank, count))
             stack.callback(workers[-1].end)
         _supervise(workers, timeout, sink)
         return load(folder / "result")
 
 
-def _environment(rank: int, count: int, device: torch.device) -> dict[str, str]:
+def _environment(count: int, device: torch.device) -> dict[str, str]:
     threads = max(1, torch.get_num_threads() // count)
     settings = {
-        **{"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count},
         **{"GLOO_SOCKET_IFNAME": LOOPBACK, "NCCL_SOCKET_IFNAME": LOOPBACK},
         **{"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads},
         **{"ACCELERATE_USE_CPU": device.type == "cpu", "KERAS_TORCH_DEVICE": device.type},
@@ -77,19 +76,13 @@ def _environment(rank: int, count: int, device: torch.device) -> dict[str, str]:
 class _Worker:
     """The parent's handle on one worker process."""
 
-    def __init__(self, folder: Path, timeout: float, env: dict[str, str], rank: int) -> None:
-        self.rank, self.is_done = rank, False
+    def __init__(self, server: Server, folder: Path, timeout: float, rank: int, count: int) -> None:
+        self.server, self.rank, self.is_done = server, rank, False
         self.error: BaseException | None = None
         self.connection, theirs = Pipe()
+        ranks = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count}
         with theirs:
-            arguments = map(str, (folder, theirs.fileno(), timeout))
-            self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", f"{__package__}.worker", *arguments],
-                env=env,
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,  # Ctrl-C is for the parent, which then ends the workers.
-            )
+            self.pid = server.ask("start", (folder, timeout, ranks, Path.cwd()), theirs.fileno())
 
     @property
     def is_busy(self) -> bool:
@@ -97,13 +90,12 @@ class _Worker:
 
     def listen(self, sink: Sink) -> None:
         """Handle all pending messages from the worker, and notice if it has died."""
-        code = self.process.poll()
+        code = self.server.ask("poll", self.pid)
         while self.is_busy and self.connection.poll():
             try:
                 kind, *details = self.connection.recv()
             except (EOFError, OSError):
-                code = self.process.wait()
-                break
+                break  # It is ending, and the next poll tells how.
             self._handle(kind, details, sink)
         if code is not None and self.is_busy:
             how = f"was killed by {Signals(-code).name}" if code < 0 else f"exited with {code}"
@@ -125,9 +117,11 @@ class _Worker:
             self.is_done = True
 
     def end(self) -> None:
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.process.pid, Signals.SIGKILL)  # Also ends its data loaders' workers.
-        self.process.wait()
+        for kill in (os.kill, os.killpg):  # Its group has its data loaders' workers.
+            with suppress(ProcessLookupError, PermissionError):
+                kill(self.pid, Signals.SIGKILL)
+        with suppress(RuntimeError):
+            self.server.ask("wait", self.pid)
         self.connection.close()
 
 

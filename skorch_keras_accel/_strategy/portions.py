@@ -1,27 +1,91 @@
 """Splits a batch among processes, and joins their results again."""
 
 from collections.abc import Mapping, Sequence
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
 import torch
 
-from .._compat.torch import tree_flatten, tree_map_only, tree_unflatten
-from .._utils.types import T
-
-#: Buffers up to this size are checked for changes after every step, larger ones once per epoch.
-SMALL = 2**16
+from .._compat.torch import tree_leaves, tree_map_only
+from .._step import n_rows
+from .._utils.types import Step, Tensors
 
 
-def shard(n_rows: int, rank: int, size: int) -> slice:
-    """Return the rows that one process takes.
+class Portion(list[Any]):
+    """Stands in the loop for a batch of which this process holds only its own rows.
+
+    As a pair `(x, y)` it is empty, but for a y that is gathered for a callback that keeps it.
+
+    Attributes
+    ----------
+    own
+        This process's rows. If it has none, these are the first process's, and count as nothing.
+    counts
+        How many rows of the batch there are for each place.
+    divisors
+        What the loss of the own rows and that of the whole batch are divided by; None for a sum.
+    topic
+        Names the batch, so that processes that have different ones notice.
+    """
+
+    measured = True  # Each process updates its metrics with `own`.
+
+    def __init__(
+        self, own: Any, counts: list[int], divisors: tuple[float, float] | None, topic: str
+    ) -> None:
+        super().__init__([None, None])
+        self.own, self.counts, self.divisors, self.topic = own, counts, divisors, topic
+        self.n_rows = sum(counts)
+
+
+def counts_of(n_rows: int, places: int) -> list[int]:
+    """Return how many rows of a batch each process takes.
 
     If rows are few, some processes get none rather than one, because batch norm cannot train on a
     single row.
     """
-    active = max(1, min(size, n_rows // 2))
-    start, stop = (min(n_rows, -(-n_rows * each // active)) for each in (rank, rank + 1))
-    return slice(start, stop)
+    active = max(1, min(places, n_rows // 2))
+    ends = [min(n_rows, -(-n_rows * each // active)) for each in range(places + 1)]
+    return [stop - start for start, stop in pairwise(ends)]
+
+
+def span(counts: Sequence[int], place: int) -> slice:
+    """Return the rows that one process computes on: the first's, if it has none of its own."""
+    start = sum(counts[:place])
+    return slice(start, start + counts[place]) if counts[place] else slice(0, counts[0])
+
+
+def rows_of(batch: Any, rows: slice) -> Any:
+    if not hasattr(batch, "measured"):
+        return take(batch, rows, n_rows(batch))
+    own = batch.rows(rows.start, rows.stop)  # A Keras net's batch has its weights beside it.
+    own.measured = batch.measured
+    return own
+
+
+def contents(batch: Any) -> Any:
+    """Return a batch as plain containers, from which `rebuilt` makes it again."""
+    return [*batch, batch.target, batch.weight] if hasattr(batch, "measured") else batch
+
+
+def rebuilt(parts: Sequence[Any], like: Any) -> Any:
+    """Return the batch whose `contents` have been sent in parts."""
+    whole = concatenated(parts, contents(like))
+    return type(like)(*whole) if hasattr(like, "measured") else whole
+
+
+def concatenated(parts: Sequence[Any], like: Any) -> Any:
+    """Undo `take`. Each tensor goes to the device of its counterpart in `like`."""
+    if isinstance(like, Mapping):
+        return {key: concatenated([each[key] for each in parts], like[key]) for key in like}
+    if isinstance(like, list | tuple):
+        if like and all(isinstance(item, str) for item in like):
+            return type(like)(chain.from_iterable(parts))
+        return type(like)(map(concatenated, zip(*parts, strict=True), like))
+    if isinstance(like, torch.Tensor):
+        return torch.cat(list(parts)).to(like.device)
+    return None if like is None else np.concatenate(parts)
 
 
 def take(data: Any, rows: slice, n_rows: int) -> Any:
@@ -45,54 +109,17 @@ def take(data: Any, rows: slice, n_rows: int) -> Any:
     )
 
 
-def on_cpu(value: T) -> T:
-    """Copy the tensors in a structure to the CPU. A view would be pickled with all its storage."""
-    return tree_map_only(torch.Tensor, lambda each: each.detach().to("cpu", copy=True), value)
+def tensors_in(step: Step) -> Tensors:
+    return [each for each in tree_leaves(step) if isinstance(each, torch.Tensor)]
 
 
-def joined(parts: Sequence[Any], counts: Sequence[int], device: torch.device) -> Any:
-    """Concatenate the processes' per-row tensors. Other values come from the first process."""
+def joined(step: Step, parts: Sequence[Tensors], counts: Sequence[int]) -> Step:
+    """Return a step with the processes' `tensors_in`: concatenated if per row, else the first's."""
+    columns = zip(*parts, strict=True)
 
-    def join(*leaves: Any) -> Any:
-        if not isinstance(leaves[0], torch.Tensor):
-            return leaves[0]
-        by_row = [each.shape[:1] for each in leaves] == [(count,) for count in counts]
-        return (torch.cat(leaves) if by_row else leaves[0]).to(device)
+    def join(own: torch.Tensor) -> torch.Tensor:
+        found = next(columns)
+        by_row = [each.shape[:1] for each in found] == [(count,) for count in counts]
+        return (torch.cat(found) if by_row else found[0]).to(own.device)
 
-    flat = [tree_flatten(part) for part in parts]
-    return tree_unflatten(list(map(join, *(leaves for leaves, _ in flat))), flat[0][1])
-
-
-class Buffers:
-    """Keeps buffers, such as batch-norm statistics, equal in all processes."""
-
-    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
-        self.watched = {index: each for index, each in enumerate(tensors) if not each.is_sparse}
-        self.before: dict[int, torch.Tensor] = {}
-
-    def remember(self) -> None:
-        """Copy the buffers before a step."""
-        self.before = {index: each.detach().clone() for index, each in self.watched.items()}
-
-    def changes(self) -> dict[int, torch.Tensor]:
-        """Return the buffers that have changed since `remember`, by position."""
-        pairs = self.watched.items()
-        return on_cpu({i: each for i, each in pairs if not torch.equal(each, self.before[i])})
-
-    def settle(self, changes: Sequence[dict[int, torch.Tensor]], counts: Sequence[int]) -> None:
-        """Set each changed buffer to the processes' mean, weighted by their numbers of rows.
-
-        Integer buffers, such as counters, take the first process's value. Large buffers that no
-        process has changed are not watched any longer.
-        """
-        changed = {index for each in changes for index in each}
-        for index in changed:
-            tensor, before = self.watched[index], self.before[index]
-            values = [each.get(index, before).to(tensor.device) for each in changes]
-            value = values[0]
-            if tensor.is_floating_point():
-                pairs = zip(values[1:], counts[1:], strict=True)
-                value = value + sum((each - value) * (n / sum(counts)) for each, n in pairs)
-            tensor.detach().copy_(value)
-        kept = self.watched.items()
-        self.watched = {i: each for i, each in kept if i in changed or each.numel() <= SMALL}
+    return tree_map_only(torch.Tensor, join, step)

@@ -2,14 +2,17 @@
 
 from typing import Any
 
-from .._step import FitSetup
+from .._step import FitSetup, Settings
 from .base import Strategy
 from .data_parallel import DataParallel
 from .group import Group
+from .prepared import Prepared
 
 
 def select_strategy(setup: FitSetup[Any], group: Group | None) -> Strategy:
     """Return the strategy for a fit on a group of processes, or on this one alone."""
+    if mode := Settings(setup.adapter).prepared_mode():
+        return Prepared(setup, group or Group(writes=True, is_alone=True), mode)
     if setup.adapter.can_shard:
         from .sharded.strategy import Sharded, choose_plan  # It imports Keras.
 

@@ -1,5 +1,6 @@
-"""The program that each process of `num_processes` runs."""
+"""What each process of `num_processes` runs."""
 
+import importlib
 import io
 import operator
 import os
@@ -13,6 +14,13 @@ from contextlib import suppress
 from datetime import timedelta
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import NoReturn
+
+import cloudpickle
+import torch.distributed as dist
+
+from .._compat.accelerate import process_state
+from .launch import dump, load
 
 #: Seconds that the workers wait for each other to start, however short their timeout is.
 START_UP = 300
@@ -32,8 +40,6 @@ class Parent:
 
     def tell_error(self, kind: str, error: BaseException | str, *more: str) -> None:
         """Send an error or a warning, both pickled and as text in case pickling fails."""
-        import cloudpickle
-
         pickled = b""
         with suppress(Exception):
             pickled = cloudpickle.dumps(error)
@@ -77,12 +83,6 @@ class _Sink:
 
 
 def _work(parent: Parent, folder: Path, timeout: float) -> None:
-    # These imports take seconds, so they come after the thread that watches the parent has started.
-    import torch.distributed as dist
-
-    from .._compat.accelerate import process_state
-    from .launch import dump, load
-
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 
     def show(message: Warning | str, *args: object, **kwargs: object) -> None:
@@ -109,19 +109,23 @@ def _work(parent: Parent, folder: Path, timeout: float) -> None:
         dump(result, folder / "result")
 
 
-def main() -> None:
-    folder, parent = Path(sys.argv[1]), Parent(int(sys.argv[2]))
+def main(
+    descriptor: int, folder: Path, timeout: float, ranks: dict[str, int], cwd: Path
+) -> NoReturn:
+    """Make one fit in a process that the server has just forked."""
+    os.setsid()
+    os.chdir(cwd)
+    os.environ.update({name: str(value) for name, value in ranks.items()})
+    importlib.invalidate_caches()
+    parent = Parent(descriptor)
     watcher = threading.Thread(target=parent.exit_with_parent, args=[folder], daemon=True)
     watcher.start()
     sys.stdout, sys.stderr = _Relay(parent, "stdout"), _Relay(parent, "stderr")
     try:
-        _work(parent, folder, float(sys.argv[3]))
+        _work(parent, folder, timeout)
         parent.tell("done")
     except BaseException as error:
         with suppress(OSError):
             parent.tell_error("error", error, traceback.format_exc())
     watcher.join()  # Stay alive, as the other workers may still be receiving from this one.
-
-
-if __name__ == "__main__":
-    main()
+    os._exit(1)

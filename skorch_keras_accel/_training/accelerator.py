@@ -51,15 +51,18 @@ def in_checkpoints(net: NeuralNet, writes: bool) -> Iterator[None]:
 
 
 @contextmanager
-def in_step(accelerator: Accelerator | None, ends_window: bool) -> Iterator[None]:
+def in_step(
+    accelerator: Accelerator | None, ends_window: bool, is_prepared: bool
+) -> Iterator[None]:
     """Span a training step, in which the user's code only ever sees unscaled gradients.
 
-    The net's own scaler does the scaling, so that of the accelerator must not add to it.
+    Unless accelerate has prepared the model, the net's own scaler does the scaling. That of the
+    accelerator must then not add to it.
     """
     with ExitStack() as undo:
         if accelerator is not None:
             undo.enter_context(_setting(accelerator, "sync_gradients", ends_window))
-            if accelerator.scaler is not None:
+            if accelerator.scaler is not None and not is_prepared:
                 undo.enter_context(_setting(accelerator, "scaler", _NO_SCALER))
         yield
 

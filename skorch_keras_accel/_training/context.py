@@ -1,7 +1,7 @@
 """`FitContext`: all that belongs to one fit, from its start to its end."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cache, cached_property
 from typing import Any
 
@@ -12,7 +12,7 @@ from .._engine.base import Engine, Engines
 from .._step import FitSetup, Hooks, ModelAdapter, Progress, Settings, StepGuard, Window, traits
 from .._storage.callbacks import keeping_rates, restore_all, schedules
 from .._strategy.base import Strategy
-from .._strategy.group import find_group
+from .._strategy.group import Group, find_group
 from .._strategy.select import select_strategy
 from .._utils.checks import check_count
 from .._utils.seeding import Stream, seed_all, seeded
@@ -32,6 +32,17 @@ class DivergenceError(ValueError):
 def running_fit(net: NeuralNet) -> "FitContext | None":
     """Return the fit that a net is in the middle of, if any."""
     return _running.get(id(net))
+
+
+@contextmanager
+def shared_reading(net: NeuralNet) -> Iterator[Group | None]:
+    """Yield the processes that train a net together, also before their fit has begun."""
+    if (fit := running_fit(net)) is not None:
+        yield getattr(fit.strategy, "group", None)
+        return
+    group = find_group(net.accelerator, net.num_processes)
+    with nullcontext() if group is None else group.session():
+        yield group
 
 
 class FitContext:
@@ -91,8 +102,9 @@ class FitContext:
 
     @cached_property
     def compiled(self) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-        """Compiles a torch net's function if the accelerator asks for that, and skorch has not."""
-        options = None if self.net.compile else self.settings.compile_options()
+        """Compiles a torch net's function if the accelerator asks for that, and nobody else has."""
+        is_compiled = self.net.compile or self.strategy.is_prepared
+        options = None if is_compiled else self.settings.compile_options()
         return (lambda function: function) if options is None else cache(torch.compile(**options))
 
     def forget(self, name: str) -> None:

@@ -27,9 +27,12 @@ class Pass:
             fit.engine = fit.engines.train if training else fit.engines.valid
         self.step_fn = partial(step_fn, **options)
         self.is_nets_step = step_fn == (fit.net.train_step if training else fit.net.validation_step)
+        self.is_models_step = False
         if self.is_nets_step and fit.engine.makes_whole_steps:
             self.step_fn = partial(fit.engine.whole_step, training=training)
-            self.is_nets_step = False
+            if training:
+                self.step_fn = partial(fit.strategy.whole_step, self.step_fn)
+            self.is_nets_step, self.is_models_step = False, training
         #: Whether each step goes through our `train_step`, which takes care of autocast and guard.
         self.is_ours = training and self.is_nets_step and not fit.adapter.overridden(["train_step"])
         methods = ["train_step"] if training else ["validation_step", "get_loss"]
@@ -40,7 +43,8 @@ class Pass:
 
     def run(self, batches: Iterable[object]) -> None:
         fit, training = self.fit, self.training
-        fit.strategy.begin_pass(training)
+        is_stock = self.is_ours or self.is_models_step if training else self.is_nets_step
+        fit.strategy.begin_pass(training, is_stock, fit.engine.outcome[0] != "eager")
         fit.adapter.begin_pass(training)
         if not training:
             fit.hooks.notify_test("on_test_begin")
@@ -50,11 +54,11 @@ class Pass:
         if self.is_nets_step:
             left = fit.engine.run_chunks(batches, training, self._record_chunk)
         size = fit.setup.accumulation if training else 1
-        converted = (fit.adapter.as_batch(batch, training) for batch in left)
-        groups = windows(converted, size, fit.adapter.loss_divisor)
+        groups = windows(fit.strategy.batches(left, training), size, fit.strategy.loss_divisor)
         if self.is_nets_step and left is batches and unchecked.is_possible(fit, training):
             groups = unchecked.UncheckedRuns(fit, training, self._unchecked, self._finish)(groups)
         self._run_steps(groups)
+        fit.strategy.end_pass()
         self.net.history.record(self.prefix + "_batch_count", len(self.losses))
         if training and not fit.progress.stopping:
             self._check_losses()
@@ -147,7 +151,7 @@ class Pass:
     def _check_step(self, window: Window, symptom: str | None) -> None:
         fit = self.fit
         needs_ours = fit.precision.scaler or fit.setup.accumulation > 1 or fit.strategy.is_shared
-        if needs_ours and not window.losses:
+        if needs_ours and not window.losses and not self.is_models_step:
             raise ValueError(
                 f"{type(self.net).__name__}.train_step steps the optimizers itself, so it cannot "
                 "be combined with gradient_accumulation_steps, a GradScaler "

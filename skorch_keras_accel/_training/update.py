@@ -27,7 +27,7 @@ def train_step(fit: FitContext, batch: object, options: Params) -> Step:
     """Add the gradient of one batch, and update the weights if its window ends here."""
     if (window := fit.progress.window) is None:
         return _lone_train_step(fit, batch, options)
-    with in_step(fit.net.accelerator, window.at_end):
+    with in_step(fit.net.accelerator, window.at_end, fit.strategy.is_prepared):
         return _step_in_window(fit, window, batch, options)
 
 
@@ -127,7 +127,7 @@ def _add_gradient(fit: FitContext, window: Window, batch: object, options: Param
     def on_rows(rows: object) -> Step:
         own_window = fit.progress.window or window  # With several processes, that of these rows.
         is_users = fit.adapter.overridden(["train_step_single"])
-        with user_step(fit.setup, own_window.share) if is_users else nullcontext():
+        with user_step(fit.setup, own_window) if is_users else nullcontext():
             step = fit.net.train_step_single(rows, **options)
         if fit.strategy.is_shared:  # Each process measures its own rows.
             fit.engine.after_step(rows, step)

@@ -2,7 +2,7 @@
 
 import math
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,46 +10,62 @@ import torch
 from accelerate import Accelerator
 
 from .._compat.torch import foreach_mul_
-from .._step import FitSetup, ModelAdapter, Precision
+from .._step import FitSetup, GradientSync, ModelAdapter, Window
 from .._step.finite import local_part
 
 
 @contextmanager
-def user_step(setup: FitSetup[ModelAdapter], share: float) -> Iterator[None]:
-    """Span the user's method. In it, the gradients are unscaled, so that it may clip them."""
-    precision, backward = setup.precision, _WeightedBackward(setup, share)
-    with precision.autocast(), precision.safe_losses(), backward:
-        backward.unscale()
-        yield
-    backward.rescale()
+def user_step(setup: FitSetup[ModelAdapter], window: Window) -> Iterator[None]:
+    """Span the user's method. It sees true gradients after a backward pass, and may clip them."""
+    precision, outer = setup.precision, window.sync
+    window.sync = backward = _WeightedBackward(setup, window.share, outer or GradientSync())
+    try:
+        with precision.autocast(), precision.safe_losses(), backward:
+            backward.unscale()
+            yield
+        backward.rescale()
+    finally:
+        window.sync = outer
 
 
-class _WeightedBackward(torch.overrides.TorchFunctionMode):
-    """Gives each `backward` call its share and loss scale.
+class _WeightedBackward(torch.overrides.TorchFunctionMode, GradientSync):
+    """Gives each backward pass its share and loss scale, and the strategy its say.
 
-    A method calls `loss.backward()`, `accelerator.backward(loss)` or ours through `super()`. Each
-    applies different factors, and only the call stack tells which it was.
+    A method calls ours through `super()`, or `loss.backward()`, or `accelerator.backward(loss)`.
+    The last divides the loss, and only the call stack tells it from the second.
     """
 
-    def __init__(self, setup: FitSetup[ModelAdapter], share: float) -> None:
+    def __init__(self, setup: FitSetup[ModelAdapter], share: float, sync: GradientSync) -> None:
         super().__init__()
         self.adapter, self.precision, self.share = setup.adapter, setup.precision, share
+        self.sync, self.is_weighted = sync, False
         #: What `rescale` multiplies by. It is NaN after an overflow, which clipping would hide.
         self.factor: torch.Tensor | None = None
 
     def __torch_function__(self, func: Any, _: object, args: Any = (), kwargs: Any = None) -> Any:
-        if func is not torch.Tensor.backward:
+        if func is not torch.Tensor.backward or self.is_weighted:
             return func(*args, **kwargs or {})
-        loss = args[0]
+
+        def run(loss: torch.Tensor) -> None:
+            with self.precision.no_autocast():
+                func(self.precision.scale(loss), *args[1:], **kwargs or {})
+
         callers = {frame.f_code: frame for frame, _ in traceback.walk_stack(None)}
-        if Precision.backward.__code__ not in callers:
-            if frame := callers.get(Accelerator.backward.__code__):
-                loss = loss * frame.f_locals["self"].gradient_accumulation_steps
-            loss = self.precision.scale(loss * self.share)
-        with self.precision.no_autocast():
-            self.rescale()
-            func(loss, *args[1:], **kwargs or {})
-            self.unscale()
+        if (frame := callers.get(Accelerator.backward.__code__)) is None:
+            return self.backward(args[0] * self.share, run)
+        if self.sync.accelerates_by is not None:  # The call is already where it must be.
+            return run(args[0] * self.share * self.sync.accelerates_by)
+        steps = frame.f_locals["self"].gradient_accumulation_steps
+        return self.backward(args[0] * self.share * steps, run)
+
+    def backward(self, loss: torch.Tensor, run: Callable[[torch.Tensor], None]) -> None:
+        self.rescale()
+        self.is_weighted = True
+        try:
+            self.sync.backward(loss, run)
+        finally:
+            self.is_weighted = False
+        self.unscale()
 
     def unscale(self) -> None:
         if self.precision.scaler is not None:

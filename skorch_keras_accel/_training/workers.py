@@ -6,12 +6,10 @@ from types import SimpleNamespace
 
 import torch
 from accelerate import Accelerator
-from accelerate.utils import ProjectConfiguration
 from skorch import NeuralNet
 
 from .._compat.accelerate import launched_processes
 from .._step import Hooks, ModelAdapter, Progress, Settings, check_accelerator, is_default_log
-from .._strategy.data_parallel import check_shareable
 from .._strategy.launch import launch
 from .._utils.checks import check_count
 from .._utils.devices import collective_backend
@@ -37,15 +35,19 @@ def are_needed(num_processes: int | None) -> bool:
 def fit_in_workers(adapter: ModelAdapter, adapter_of: AdapterOf, train: Train) -> None:
     """Call `train` on a copy of an initialized net in each worker, and take over the first copy."""
     net, settings = adapter.net, Settings(adapter)
-    check_accelerator(net.accelerator, settings.device())
-    check_shareable(adapter)
+    check_accelerator(net.accelerator)
+    if mode := settings.prepared_mode():
+        raise NotImplementedError(
+            f"num_processes cannot be combined with accelerate's {mode} mode, which is set up as a "
+            "process starts. Remove it, and start the script with accelerate launch."
+        )
+    adapter.check_shareable()
     device = _device_of_workers(settings, net.num_processes)
     limit = getattr(getattr(net.accelerator, "init_handler", None), "timeout", None)
     log = dict(net.callbacks_).get("print_log")
     # A sink of the user's own is called here, where its list or logger lives.
     sink = None if is_default_log(log, net.accelerator) else getattr(log, "sink", None)
-    project = getattr(net.accelerator, "project_configuration", None)
-    work = partial(_work, net, adapter_of, train, project, sink is not None)
+    work = partial(_work, net, adapter_of, train, _for_workers(net.accelerator), sink is not None)
     job = [adapter.process_settings(), work]
     audience = _Audience(adapter, sink or print)
     timeout = TIMEOUT if limit is None else limit.total_seconds()
@@ -93,6 +95,14 @@ class _Audience:
             getattr(plot, hook)(SimpleNamespace(history=history))
 
 
+def _for_workers(accelerator: Accelerator | None) -> Params | None:
+    """Return those arguments of an accelerator that are not among a net's stored defaults."""
+    if accelerator is None:
+        return None
+    handlers = [accelerator.ddp_handler] if accelerator.ddp_handler else None
+    return {"project_config": accelerator.project_configuration, "kwargs_handlers": handlers}
+
+
 def _device_of_workers(settings: Settings, count: int) -> torch.device:
     """Return the kind of device of which each worker gets one."""
     device, given = settings.device(), settings.net.device
@@ -119,13 +129,13 @@ def _work(
     net: NeuralNet,
     adapter_of: AdapterOf,
     train: Train,
-    project: ProjectConfiguration | None,
+    options: Params | None,
     logs: bool,
     send: Send,
 ) -> NeuralNet:
     """Train a net, and send its epochs and, with `logs`, its log to the calling process.
 
-    `project` has the folders of the caller's accelerator. It is None if there is no accelerator.
+    `options` are for an accelerator like the caller's. They are None if there is none.
     """
     sent = 0
 
@@ -136,8 +146,8 @@ def _work(
         sent = len(history)
 
     net.device, adapter_of(net).state.relay = None, relay
-    if project is not None:  # For the user's code. The settings stay those of the caller's.
-        net.accelerator = Accelerator(project_config=project)
+    if options is not None:  # For the user's code. The settings stay those of the caller's.
+        net.accelerator = Accelerator(**options)
     if logs:
         dict(net.callbacks_)["print_log"].sink = send
     train(net)

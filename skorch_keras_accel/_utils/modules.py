@@ -1,4 +1,4 @@
-"""Tools for torch modules: their buffers, which a forward pass may change, and deep copies."""
+"""Tools for torch modules: their buffers, deep copies, and stand-ins for a block."""
 
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
@@ -35,6 +35,31 @@ def scratch_buffers(modules: Iterable[torch.nn.Module]) -> Iterator[None]:
     finally:
         for holder, name, buffer in originals:
             setattr(holder, name, buffer)
+
+
+class Owner(torch.nn.Module):
+    """Owns some parameters, for a wrapper that wants one module. It returns what it is given."""
+
+    def __init__(self, params: Iterable[torch.Tensor]) -> None:
+        super().__init__()
+        self.params = torch.nn.ParameterList(params)
+
+    def forward(self, value: torch.Tensor) -> torch.Tensor:
+        return value
+
+
+@contextmanager
+def replaced(owner: object, **values: object) -> Iterator[None]:
+    """In a block, give an object other attributes or methods, past its own `__setattr__`."""
+    attributes = vars(owner)
+    before = {name: attributes[name] for name in values if name in attributes}
+    attributes.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            del attributes[name]
+        attributes.update(before)
 
 
 class DetachingCopies(torch.overrides.TorchFunctionMode):

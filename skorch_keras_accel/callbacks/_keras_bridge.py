@@ -77,6 +77,7 @@ class KerasCallback(OwnCallback):
             needs_weights_in=EPOCH_HOOKS | {"on_test_end"} if needs_weights else frozenset(),
             shares_files=has_file,
             only_writes=has_file,
+            is_muted=is_library(inner),
             has_test_hooks=True,
         )
 

@@ -14,6 +14,7 @@ from skorch.callbacks import Callback
 from .._step import OwnCallback, Traits
 from .._storage.files import read_state
 from .._storage.fingerprint import fingerprint
+from .._storage.pickles import ADDED_PARAMETERS
 from .._training.context import FitContext, running_fit
 from .._utils.types import Params
 
@@ -123,6 +124,12 @@ def _settings_key(fit: FitContext) -> str:
     net, simplify = fit.net, _simplifier(fit)
     given = net.get_params(deep=False).items()
     params = {k: v for k, v in given if k not in NOT_IN_KEY and not k.startswith("callbacks")}
+    for (
+        name,
+        default,
+    ) in ADDED_PARAMETERS.items():  # Files from before they existed keep their name.
+        if params.get(name, default) is default:
+            params.pop(name, None)
     if isinstance(net.module, torch.nn.Module):
         params["module"] = type(net.module)  # The start key has the rest.
     seed = None if net.random_state is None else fit.settings.seed()

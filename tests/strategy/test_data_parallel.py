@@ -28,7 +28,9 @@ def test_several_processes_give_the_result_of_one(run, name):
     ours, expected = agreed(run, name), one_process(name)
     assert_same_weights(ours["weights"], expected["weights"], 1e-5)
     assert_same_history(ours["history"], expected["history"], 1e-5)
-    assert ours["engine"] == ("eager" if name == "summed" else expected["engine"])
+    assert ours["engine"] == (
+        "eager" if name in ("summed", "synced", "synced masks") else expected["engine"]
+    )
     if "stopping" in name:
         assert 1 < len(ours["history"]) < 30
 
@@ -36,7 +38,7 @@ def test_several_processes_give_the_result_of_one(run, name):
 @pytest.mark.parametrize("name", launched.HALF)
 def test_half_precision(run, name):
     ours = agreed(run, name)["weights"]
-    full = launched.net() if name == "bf16" else launched.plain()
+    full = launched.plain() if name == "fp16" else launched.net()
     assert_same_weights(ours, one_process(name)["weights"], 0.01)
     assert distance(ours, weights(full.fit(launched.X, launched.y))) > 1e-5
 
@@ -77,7 +79,8 @@ def test_callbacks_predict_all_rows_and_one_process_predicts_alone(run):
 
 def test_one_process_prints_and_writes(run):
     first, *others = results(run, "output()")
-    assert len(first["printed"].splitlines()) == len(first["lines"]) == 4
+    assert first["printed"].count("LearningRateScheduler") == 2
+    assert len(first["printed"].splitlines()) - 4 == len(first["lines"]) == 4
     assert {
         "params.pt",
         "net.pkl",
@@ -110,7 +113,36 @@ def test_a_failed_run_resumes_exactly_and_its_file_loads_in_one_process(run):
 
 
 def test_gradients_are_sent_once_per_update(run):
-    assert set(results(run, "syncs()")) == {4 * 2}
+    for counts in results(run, "syncs()"):
+        assert counts == [4 * 2] * 2
+
+
+def test_eager_updates_after_the_first_run_under_distributed_data_parallel(run):
+    for counts in results(run, "wrapped()"):
+        assert counts == [0, 4 * 6 - 1, 4 * 6 - 1, 4 * 2 - 1]
+
+
+def test_a_recorded_step_sends_gradients_before_it_has_computed_all(run):
+    for engine, events in results(run, "overlap()"):
+        assert engine == "traced"
+        assert "sp" in events
+
+
+def test_nothing_is_pickled_for_each_batch(run):
+    for few_batches, many_batches in results(run, "pickled()"):
+        assert few_batches == many_batches
+
+
+@pytest.mark.parametrize("name", launched.LAZY)
+def test_the_rows_of_a_lazy_dataset_are_read_about_once_an_epoch_in_all(run, name):
+    total = sum(each[name] for each in results(run, "reads()"))
+    assert 1 <= total / (20 * 81) <= 1.25
+
+
+def test_a_failure_in_a_backward_pass_reaches_all_and_the_next_fit_is_right(run):
+    for error, after in results(run, "failing()"):
+        assert "OSError: out of memory" in error
+        assert_same_weights(after["weights"], one_process("torch")["weights"], 1e-5)
 
 
 def test_a_search_runs_and_one_process_can_train_alone(run):

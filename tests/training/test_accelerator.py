@@ -164,9 +164,6 @@ def test_the_launchers_settings_apply_without_an_accelerator(make, monkeypatch):
     monkeypatch.setenv("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", "4")
     assert_same_weights(make().fit(X, y), expected)
     assert_same_weights(make(mixed_precision="no", gradient_accumulation_steps=1).fit(X, y), plain)
-    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "fp8")
-    with pytest.raises(ValueError, match="fp8"):
-        make().fit(X, y)
 
 
 @both_nets

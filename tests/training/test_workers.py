@@ -1,5 +1,6 @@
 """`num_processes`: fits in workers that the net starts itself, and the ways that those fail."""
 
+import ast
 import os
 import pickle
 import signal
@@ -11,6 +12,7 @@ import warnings
 from datetime import timedelta
 
 from skorch_keras_accel import AccelerateMixin
+from skorch_keras_accel._strategy import forking
 
 import keras
 import nbclient
@@ -47,9 +49,10 @@ def light(act, **params):
 @pytest.fixture(autouse=True)
 def _no_worker_is_left():
     yield
-    children = psutil.Process().children(recursive=True)
-    commands = [" ".join(each.cmdline()) for each in children if each.status() != "zombie"]
-    assert not [each for each in commands if "_strategy.worker" in each]
+    children = psutil.Process().children()
+    servers = [c for c in children if c.status() != "zombie" and "server" in " ".join(c.cmdline())]
+    assert len(servers) <= 1
+    assert not [worker for each in servers for worker in each.children()]
 
 
 def test_a_search_over_a_pipeline_gives_the_scores_of_one_process(tmp_path):
@@ -87,7 +90,7 @@ def test_the_log_is_live_and_workers_listen_on_loopback_only(tmp_path):
 
     def sink(line):
         lines.append(line)
-        for child in psutil.Process().children():
+        for child in psutil.Process().children(recursive=True):
             addresses.update(
                 each.laddr.ip for each in child.net_connections() if each.status == "LISTEN"
             )
@@ -146,6 +149,30 @@ def test_an_error_comes_back_with_its_traceback_and_costs_no_fitted_net():
     assert "In worker 1" in str(caught.value.__cause__)
     assert "in faulty_line" in str(caught.value.__cause__)
     np.testing.assert_array_equal(net.predict_proba(X), before)
+
+
+def test_a_later_fit_needs_no_new_server_and_finds_nothing_of_the_first(tmp_path, monkeypatch):
+    def act(net, rank):
+        import own_module
+
+        own_module.fits += [len(net.history)]
+        found = os.getppid(), own_module.VALUE, own_module.fits, torch.is_anomaly_enabled()
+        net.history.record("found", repr(found))
+        torch.set_anomaly_enabled(True)
+
+    monkeypatch.syspath_prepend(tmp_path)
+    found, net = [], light(act, num_processes=2, max_epochs=1)
+    for value in ("first", "edited"):
+        (tmp_path / "own_module.py").write_text(f"VALUE, fits = {value!r}, []")
+        found.append(ast.literal_eval(net.fit(X, y).history[-1, "found"]))
+    server = found[0][0]
+    assert found == [(server, "first", [1], False), (server, "edited", [1], False)]
+
+    monkeypatch.setattr(forking, "IDLE_SECONDS", 1.0)
+    monkeypatch.setenv("ANOTHER_SETTING", "1")
+    other = psutil.Process(ast.literal_eval(net.fit(X, y).history[-1, "found"])[0])
+    assert not psutil.pid_exists(server)
+    assert other.wait(30) == 0
 
 
 def test_a_killed_worker_gives_an_error():
@@ -221,6 +248,7 @@ def test_no_worker_outlives_a_script_without_a_main_guard(how, tmp_path):
     ) as parent:
         try:
             workers = [psutil.Process(int(parent.stdout.readline())) for _ in range(2)]
+            workers.append(workers[0].parent())  # The server, which has forked them.
             parent.send_signal(how)
             assert parent.wait(60) == -how
         finally:

@@ -5,12 +5,14 @@ from typing import Any
 import keras
 import torch
 
+from ..._compat import keras as keras_compat
 from .operands import SINGLE_OR_HALF, is_plain, value
 
 
 def call(layer: keras.Layer, inputs: Any, training: bool | None = None, mask: object = None) -> Any:
     learns = bool(training and layer.trainable)
     is_variant = layer.synchronized or getattr(layer, "renorm", False) or mask is not None
+    is_variant = is_variant or keras_compat.has_other_moments(layer)
     is_covered = is_plain(inputs, SINGLE_OR_HALF) and layer.variable_dtype == "float32"
     has_numbers = type(layer.momentum) is type(layer.epsilon) is float and layer.epsilon > 0
     if not (is_covered and has_numbers) or inputs.ndim < 2 or (learns and is_variant):

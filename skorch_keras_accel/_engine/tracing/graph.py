@@ -4,9 +4,9 @@ import copy
 import hashlib
 from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from itertools import compress
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import fx
@@ -16,6 +16,7 @@ from .in_place import in_place
 from .recorder import Recording, aten
 
 Function = Callable[..., list[torch.Tensor]]
+Report = Callable[[int, torch.Tensor], None]
 
 #: Operators that return their input as it is when shape, strides and type stay the same.
 VIEWS = {aten.detach, aten.alias, aten.view, aten._unsafe_view, aten.expand, aten.slice}
@@ -66,6 +67,20 @@ class Program:
     note: Any
     compile_options: dict[str, Any] | None
 
+    @cached_property
+    def reporting(self) -> Function:
+        """Like `function`, but its last argument is called with each output's index and value.
+
+        That happens as soon as the output is complete.
+        """
+        graph = in_place(self.graph)
+        report, end = new_argument(graph, "report"), graph.output_node()
+        for index, node in enumerate(cast("list[fx.Node]", end.args[0])):
+            is_early = node.op != "placeholder" and not node.meta["memory"].written
+            with graph.inserting_after(node) if is_early else graph.inserting_before(end):
+                graph.call_method("__call__", (report, index, node))
+        return as_function(graph)
+
 
 @dataclass(eq=False)
 class Replay:
@@ -88,12 +103,15 @@ class Replay:
         storages = {each.untyped_storage().data_ptr() for each in self.variables}
         return len(storages) < len(self.variables)
 
-    def __call__(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
+    def __call__(self, *inputs: torch.Tensor, report: Report | None = None) -> list[torch.Tensor]:
+        """Return the outputs. Unless the step is compiled, `report` gets each when it is ready."""
         program = self.program
         no_autograd: Any = below_autograd if program.compile_options is None else torch.no_grad
         if self._written_on_device:  # `FusedUpdate` goes by versions, which a replay would skip.
             torch.autograd.graph.increment_version(self._written_on_device)
         with no_autograd():  # The backward pass is part of the graph.
+            if report is not None and program.compile_options is None:
+                return program.reporting(*inputs, *self.variables, *program.constants, report)
             return program.function(*inputs, *self.variables, *program.constants)
 
 

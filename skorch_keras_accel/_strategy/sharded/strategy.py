@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import keras
@@ -48,6 +49,7 @@ def _check_shardable(adapter: KerasAdapter) -> None:
     savers = (getattr(each, "callback", None) for _, each in adapter.net.callbacks_)
     conflicts = {
         "a TorchModuleWrapper": any(isinstance(x, keras.layers.TorchModuleWrapper) for x in layers),
+        "a model that has its own train_step": adapter.has_own("train_step"),
         "a torch criterion that has parameters": adapter.torch_params(),
         "an optimizer that needs a closure": needs_closure(adapter.net.optimizer_),
         "a second optimizer": len(adapter.optimizer_names) > 1,
@@ -105,15 +107,22 @@ class Sharded(DataParallel):
             if any(self.group.exchange(f"the hook {hook}", needs)):
                 self._gather()
 
-    def begin_pass(self, training: bool) -> None:
+    def why_not_traced(self) -> str:
+        return "its weights are sharded"
+
+    def begin_pass(self, training: bool, is_stock: bool, is_recorded: bool) -> None:
         if self._shards is None:
             self._spread()
-        super().begin_pass(training)
+        super().begin_pass(training, is_stock, is_recorded)
 
-    def _on_own_rows(self, step_fn: StepFunction, rows: Any) -> Step:
+    def _sync(self, ends_window: bool) -> None:
+        """Shards get the sums of their gradients in the backward pass."""
+
+    def _on_own_rows(self, step_fn: StepFunction, rows: Any, counts: bool) -> Step:
+        on_rows = partial(super()._on_own_rows, counts=counts)
         if self._shards is None:
-            return super()._on_own_rows(step_fn, rows)
-        return self._shards.compute(super()._on_own_rows, step_fn, rows)
+            return on_rows(step_fn, rows)
+        return self._shards.compute(on_rows, step_fn, rows)
 
     def any_shard(self, found: bool) -> bool:
         return any(self.group.exchange("an update", found))

@@ -1,0 +1,115 @@
+"""A copy of a module and its optimizer that has gone through `accelerator.prepare`."""
+
+import copy
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+
+from .._compat.accelerate import forgetting_prepared
+from .._step import GradientSync
+from .._utils.modules import Owner
+from .._utils.types import Params
+from .group import Group
+
+
+class PreparedCopy(GradientSync):
+    """Trains in place of the originals, which a mode would cut up, cast or rewire for good.
+
+    Attributes
+    ----------
+    keeps_state
+        Whether the optimizer's state can pass to and from the original. A mode that merges or
+        shards the weights rules that out.
+    """
+
+    accelerates_by: float
+
+    def __init__(
+        self,
+        module: torch.nn.Module,
+        optimizer: torch.optim.Optimizer,
+        accelerator: Accelerator,
+        group: Group,
+    ) -> None:
+        self.original, self.original_optimizer = module, optimizer
+        self.accelerator, self.group = accelerator, group
+        with ExitStack() as undo:
+            undo.enter_context(forgetting_prepared(accelerator))
+            undo.enter_context(_with_batch_size(accelerator, group.size))
+            self.module, self.optimizer = accelerator.prepare(*copy.deepcopy((module, optimizer)))
+            self.close = undo.pop_all().close
+        # Each loss is already weighted, but accelerate averages over processes and batches.
+        self.accelerates_by = group.size * accelerator.gradient_accumulation_steps
+        self._inner = self.optimizer
+        while hasattr(self._inner, "optimizer"):
+            self._inner = self._inner.optimizer
+        self.keeps_state = _outline(self._inner) == _outline(optimizer)
+        self._inner.state.clear()
+        if self.keeps_state:
+            self._inner.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+        self._settings = _settings(optimizer)
+
+    def follow_settings(self) -> None:
+        """Pass on what a callback has changed in the original optimizer, such as its rate."""
+        before, self._settings = self._settings, _settings(self.original_optimizer)
+        for group, old, new in zip(self._inner.param_groups, before, self._settings, strict=True):
+            group.update({key: value for key, value in new.items() if value != old.get(key)})
+
+    def backward(self, loss: torch.Tensor, run: Callable[[torch.Tensor], None]) -> None:
+        self.group.signal("a backward pass")
+        if isinstance(self.original, Owner):  # The wrapper has yet to see a forward pass.
+            loss = self.module(loss)
+        with torch.autocast(loss.device.type, enabled=False):
+            self.accelerator.backward(loss * self.accelerates_by)
+
+    def step(self) -> None:
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        if self.accelerator.device.type == "xla":  # It has only noted the operations so far.
+            sys.modules["torch_xla"].sync()
+
+    def write_back(self) -> None:
+        """Give the originals the trained values. All processes must call this."""
+        self.group.signal("gathering the weights")
+        state = self.accelerator.get_state_dict(self.module)
+        if not self.group.rank:  # In some modes, the others get nothing.
+            own = self.original.state_dict()
+            # A mode may add entries, such as the scales of fp8, and compiling renames them.
+            found = {key.replace("_orig_mod.", ""): value for key, value in state.items()}
+            self.original.load_state_dict({k: found[k.replace("_orig_mod.", "")] for k in own})
+        self.group.signal("the gathered weights")
+        self.group.broadcast([*self.original.parameters(), *self.original.buffers()])
+        optimizer = self.original_optimizer
+        trained = copy.deepcopy(self._inner.state_dict()["state"]) if self.keeps_state else {}
+        optimizer.load_state_dict({**optimizer.state_dict(), "state": trained})
+
+
+def _outline(optimizer: torch.optim.Optimizer) -> list[list[object]]:
+    groups = optimizer.param_groups
+    return [[(type(each), each.shape) for each in group["params"]] for group in groups]
+
+
+def _settings(optimizer: torch.optim.Optimizer) -> list[Params]:
+    return [{k: v for k, v in group.items() if k != "params"} for group in optimizer.param_groups]
+
+
+@contextmanager
+def _with_batch_size(accelerator: Accelerator, n_processes: int) -> Iterator[None]:
+    """Complete DeepSpeed's configuration for a block. It wants sizes, but uses them only to log."""
+    if accelerator.distributed_type != "DEEPSPEED":
+        yield
+        return
+    config: Any = accelerator.deepspeed_plugin.deepspeed_config
+    before, steps = copy.deepcopy(config), config["gradient_accumulation_steps"]
+    steps = accelerator.gradient_accumulation_steps if steps == "auto" else steps
+    config.update(train_micro_batch_size_per_gpu=1, train_batch_size=steps * n_processes)
+    config.setdefault("zero_optimization", {})["stage3_gather_16bit_weights_on_model_save"] = True
+    try:
+        yield
+    finally:
+        config.clear()
+        config.update(before)

@@ -1,0 +1,106 @@
+"""Fits in a mode of accelerate, such as DeepSpeed or XLA, which the tests repeat without it.
+
+Run as a script with a directory, into which each process pickles what came of every case.
+"""
+
+import os
+import pickle
+import sys
+import warnings
+from pathlib import Path
+
+import launched
+import torch
+from accelerate import Accelerator
+from helpers import On, TorchNet, weights
+from launched import VALID, WEIGHT, X, net, outcome, plain, summary, y
+from skorch import callbacks
+from skorch.dataset import ValidSplit
+
+ADAM = {"optimizer": torch.optim.Adam, "lr": 0.01}
+
+
+class AsForSkorch(TorchNet):
+    def train_step_single(self, batch):
+        self.module_.train()
+        y_pred = self.infer(batch[0])
+        loss = self.get_loss(y_pred, batch[1])
+        (self.accelerator.backward if self.accelerator else torch.Tensor.backward)(loss)
+        return {"loss": loss, "y_pred": y_pred}
+
+
+def halving():
+    return [callbacks.LRScheduler("StepLR", step_size=1, gamma=0.5)]
+
+
+def scored(net, **_):
+    net.history.record("score", net.score(X, y))
+
+
+#: Each takes an accelerator or None, and gives a fitted net that does not depend on that.
+EQUAL = {
+    "plain": lambda a: plain(accelerator=a, **ADAM).fit(X, y),
+    "validation": lambda a: plain(accelerator=a, train_split=ValidSplit(0.26)).fit(X, y),
+    "accumulation": lambda a: plain(accelerator=a, gradient_accumulation_steps=4).fit(X, y),
+    "schedule": lambda a: plain(accelerator=a, callbacks=halving(), **ADAM).fit(X, y),
+    "class weights": lambda a: plain(
+        accelerator=a, criterion__weight=torch.tensor([1.0, 5, 0.1])
+    ).fit(X, y),
+    "predicting": lambda a: plain(accelerator=a, callbacks=[On("on_epoch_end", scored)]).fit(X, y),
+    "own backward": lambda a: plain(cls=AsForSkorch, accelerator=a).fit(X, y),
+    "batch norm": lambda a: plain(module=launched.Normed, accelerator=a, sync_batchnorm=True).fit(
+        X[:80], y[:80]
+    ),
+}
+KERAS = {
+    "keras": lambda a: net(launched.penalized, accelerator=a, metrics=["acc"], **ADAM).fit(
+        X, y, WEIGHT, **VALID
+    ),
+}
+#: What each of these must raise.
+REFUSED = {
+    "the callback GradientNormClipping": lambda a: plain(
+        accelerator=a, callbacks=[callbacks.GradientNormClipping(1)]
+    ).fit(X, y),
+    "cannot take up in mid-fit": lambda a: plain(
+        accelerator=a, callbacks=[callbacks.Freezer("first.*", at=2)]
+    ).fit(X, y),
+    "with a torch optimizer": lambda a: net(accelerator=a).fit(X, y),
+    "needs a closure": lambda a: plain(accelerator=a, optimizer=torch.optim.LBFGS).fit(X, y),
+}
+
+
+def afterwards(accelerator):
+    """A fitted net is an ordinary one, and its accelerator is as before."""
+    fitted = plain(accelerator=accelerator, **ADAM).fit(X, y)
+    found = {"pickle": pickle.dumps(fitted), "proba": fitted.predict_proba(X)}
+    found["held"] = len(accelerator._models + accelerator._optimizers)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        found["further"] = weights(fitted.partial_fit(X, y))
+    return found | {"warned": any("starts anew" in str(each.message) for each in caught)}
+
+
+def make_accelerator(mode):
+    if mode == "xla":
+        return Accelerator()
+    from accelerate import DeepSpeedPlugin
+
+    config = {"zero_optimization": {"stage": int(mode[-1])}, "gradient_clipping": 0.0}
+    config |= {"train_micro_batch_size_per_gpu": "auto", "gradient_accumulation_steps": 2}
+    return Accelerator(deepspeed_plugin=DeepSpeedPlugin(config))
+
+
+def main(folder, mode):
+    accelerator = make_accelerator(mode)
+    cases = EQUAL | KERAS
+    results = {name: outcome(lambda f=f: summary(f(accelerator))) for name, f in cases.items()}
+    results |= {name: str(outcome(lambda f=f: f(accelerator))) for name, f in REFUSED.items()}
+    results["afterwards"] = outcome(lambda: afterwards(accelerator))
+    results["mode"] = [accelerator.distributed_type.value]
+    (folder / f"{launched.RANK}.pkl").write_bytes(pickle.dumps(results))
+    if torch.distributed.is_initialized():
+        torch.distributed.barrier()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), os.environ["MODE"])

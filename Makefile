@@ -111,6 +111,6 @@ $(BIN)/python:
 	grep -v '^torch==' constraints.txt > .venv-xla/constraints.txt
 	.venv-xla/bin/python -m pip install --quiet --constraint .venv-xla/constraints.txt \
 		torch==2.9.0 torch-xla==2.9.0 accelerate cloudpickle greenlet hypothesis keras pytest \
-		pytest-timeout skorch
+		pytest-timeout pytest-xdist skorch
 	.venv-xla/bin/python -m pip install --quiet --no-deps --editable .
 	touch $@

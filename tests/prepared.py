@@ -7,16 +7,18 @@ import os
 import pickle
 import sys
 import warnings
+from functools import partial
 from pathlib import Path
 
 import launched
 import torch
 from accelerate import Accelerator
 from helpers import On, TorchNet, weights
-from launched import VALID, WEIGHT, X, net, outcome, plain, summary, y
+from launched import VALID, WEIGHT, X, outcome, summary, y
 from skorch import callbacks
 from skorch.dataset import ValidSplit
 
+net, plain = (partial(f, gradient_accumulation_steps=1) for f in (launched.net, launched.plain))
 ADAM = {"optimizer": torch.optim.Adam, "lr": 0.01}
 
 
@@ -39,6 +41,9 @@ def scored(net, **_):
 
 #: Each takes an accelerator or None, and gives a fitted net that does not depend on that.
 EQUAL = {
+    "configured": lambda a: plain(accelerator=a, gradient_accumulation_steps=None if a else 2).fit(
+        X, y
+    ),
     "plain": lambda a: plain(accelerator=a, **ADAM).fit(X, y),
     "validation": lambda a: plain(accelerator=a, train_split=ValidSplit(0.26)).fit(X, y),
     "accumulation": lambda a: plain(accelerator=a, gradient_accumulation_steps=4).fit(X, y),
@@ -82,7 +87,7 @@ def afterwards(accelerator):
 
 def make_accelerator(mode):
     if mode == "xla":
-        return Accelerator()
+        return Accelerator(gradient_accumulation_steps=2)
     from accelerate import DeepSpeedPlugin
 
     config = {"zero_optimization": {"stage": int(mode[-1])}, "gradient_clipping": 0.0}

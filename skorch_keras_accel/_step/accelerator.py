@@ -33,10 +33,13 @@ def accelerator_defaults(accelerator: Accelerator) -> Params:
         scalers["fp16"] = GradScaler("cpu", **accelerator.scaler_handler.to_kwargs()).state_dict()
     if accelerator.scaler is not None:
         scalers[precision] = accelerator.scaler.state_dict()
-    handler = accelerator.autocast_handler
+    handler, steps = accelerator.autocast_handler, accelerator.gradient_accumulation_steps
+    if accelerator.distributed_type == "DEEPSPEED":  # Its configuration wins, as in `prepare`.
+        configured = accelerator.deepspeed_plugin.get_value("gradient_accumulation_steps", "auto")
+        steps = steps if configured == "auto" else configured
     return {
         "mixed_precision": precision,
-        "gradient_accumulation_steps": accelerator.gradient_accumulation_steps,
+        "gradient_accumulation_steps": steps,
         "scalers": scalers,
         "autocast": {} if handler is None else handler.to_kwargs(),
         "force_cpu": accelerator.device.type == "cpu" and torch.accelerator.is_available(),

@@ -11,9 +11,12 @@ from accelerate import Accelerator
 
 from .._compat.accelerate import forgetting_prepared
 from .._step import GradientSync
+from .._step.accelerator import accelerator_defaults
 from .._utils.modules import Owner
 from .._utils.types import Params
 from .group import Group
+
+STEPS = "gradient_accumulation_steps"
 
 
 class PreparedCopy(GradientSync):
@@ -104,9 +107,9 @@ def _with_batch_size(accelerator: Accelerator, n_processes: int) -> Iterator[Non
         yield
         return
     config: Any = accelerator.deepspeed_plugin.deepspeed_config
-    before, steps = copy.deepcopy(config), config["gradient_accumulation_steps"]
-    steps = accelerator.gradient_accumulation_steps if steps == "auto" else steps
+    before, steps = copy.deepcopy(config), accelerator_defaults(accelerator)[STEPS]
     config.update(train_micro_batch_size_per_gpu=1, train_batch_size=steps * n_processes)
+    config[STEPS] = steps
     config.setdefault("zero_optimization", {})["stage3_gather_16bit_weights_on_model_save"] = True
     try:
         yield

@@ -1,4 +1,4 @@
-"""DeepSpeed and XLA, each for real on the CPU. `make test-deepspeed` and `test-xla` install them."""
+"""DeepSpeed and XLA, for real on the CPU. `make test-deepspeed` and `test-xla` install them."""
 
 import pickle
 from importlib.util import find_spec

@@ -48,7 +48,7 @@ class _Sum(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, group: Group, factor: float) -> Tensor:
         ctx.group, ctx.factor = group, factor
-        return group.summed(f"{values.numel()} statistics of a batch norm", values)
+        return group.summed("a batch norm", values)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:

@@ -1,9 +1,9 @@
 """Sums gradients over the processes in buckets, each of which is sent as soon as it is full."""
 
 from collections import deque
-from collections.abc import Callable
 
 import torch
+from torch.distributed import Work
 
 from .._utils.types import Tensors
 from .group import Group
@@ -12,6 +12,8 @@ from .group import Group
 NONE, DENSE, SPARSE = range(3)
 #: The first bucket is small, so that sending begins early. `DistributedDataParallel` does the same.
 FIRST_BUCKET_BYTES = 2**20
+#: On a CPU, copying a gradient of this size into a bucket takes longer than sending it alone.
+LARGE_ON_CPU = 2**20
 
 
 def kind_of(param: torch.Tensor) -> int:
@@ -20,18 +22,20 @@ def kind_of(param: torch.Tensor) -> int:
 
 def make_buckets(params: Tensors, most_bytes: float) -> list[Tensors]:
     """Group parameters from last to first, which is about the order of a backward pass."""
-    buckets: list[Tensors] = []
-    room = 0.0
+    full: list[Tensors] = []
+    filling: dict[object, tuple[Tensors, int]] = {}
     for param in reversed(params):
-        if room <= 0 or (param.dtype, param.device) != (
-            buckets[-1][0].dtype,
-            buckets[-1][0].device,
-        ):
-            room = most_bytes if buckets else min(most_bytes, FIRST_BUCKET_BYTES)
-            buckets.append([])
-        buckets[-1].append(param)
-        room -= param.nbytes
-    return buckets
+        limit = most_bytes if full else min(most_bytes, FIRST_BUCKET_BYTES)
+        if param.nbytes >= (min(limit, LARGE_ON_CPU) if param.is_cpu else limit):
+            full.append([param])
+            continue
+        bucket, size = filling.pop(kind := (param.dtype, param.device), ([], 0))
+        bucket.append(param)
+        if size + param.nbytes >= limit:
+            full.append(bucket)
+        else:
+            filling[kind] = bucket, size + param.nbytes
+    return full + [bucket for bucket, _ in filling.values()]
 
 
 class Sending:
@@ -47,7 +51,7 @@ class Sending:
         self.left, self.group = deque(buckets), group
         self.kinds: dict[int, int] = {}
         self._ready: set[int] = set()
-        self._sent: list[tuple[Tensors, torch.Tensor, Callable[[], None]]] = []
+        self._sent: list[tuple[Tensors, torch.Tensor, Work]] = []
 
     def ready(self, param: torch.Tensor) -> None:
         """Take note that a parameter's gradient is complete."""
@@ -60,9 +64,10 @@ class Sending:
             self._send(self.left.popleft())
 
     def wait(self) -> None:
-        """Give each parameter its sum, which is dense even if there was no gradient."""
-        for params, flat, wait in self._sent:
-            wait()
+        """Give each parameter its sum, dense even if it had none. Call this after a signal."""
+        for params, flat, work in self._sent:
+            with self.group.as_peer_error():
+                work.wait()
             for param, part in zip(params, flat.split([p.numel() for p in params]), strict=True):
                 total = part.view(param.shape)
                 # Fused optimizers need the layout of the parameter.
@@ -73,7 +78,7 @@ class Sending:
 
     def _send(self, params: Tensors) -> None:
         self.kinds.update((id(each), kind_of(each)) for each in params)
-        own = (torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in params)
-        flat = torch.cat([each.detach().reshape(-1) for each in own])
-        wait = self.group.start_sum(f"{len(flat)} values of the gradient", flat)
-        self._sent.append((params, flat, wait))
+        dense = (torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in params)
+        own = [each.detach().reshape(-1) for each in dense]
+        flat = torch.cat(own) if own[1:] else own[0].contiguous()
+        self._sent.append((params, flat, self.group.start_sum(flat)))

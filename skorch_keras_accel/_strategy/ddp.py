@@ -65,20 +65,20 @@ class Wrapper:
         self._kinds[id(param)] = kind_of(param)
 
     def _send(self, state: object, bucket: dist.GradBucket) -> Future[torch.Tensor]:
-        values = bucket.buffer()
-        try:
-            if self._error is None:
-                self.group.signal(f"{len(values)} values of the gradient under DDP")
-        except BaseException as error:  # Raised after the backward pass, which would mangle it.
-            self._error = error
-        if self._error is not None:
-            (unchanged := Future[torch.Tensor]()).set_result(values)
-            return unchanged
-        if self._mean is not None:
-            return self._mean(bucket).then(lambda done: done.value().mul_(self.group.size))
-        return (
-            dist.all_reduce(values, async_op=True).get_future().then(lambda done: done.value()[0])
-        )
+        """Begin a bucket's sum. The module waits for the sums once the last has been begun."""
+        values, result = bucket.buffer(), None
+        if self._error is None and self._mean is None:
+            result = self.group.start_sum(values).get_future().then(lambda done: done.value()[0])
+        if self._error is None and (self._mean is not None or bucket.is_last()):
+            try:
+                self.group.signal("the end of a backward pass under DDP")
+            except BaseException as error:  # Raised after the backward pass, which would mangle it.
+                self._error = error
+        if self._error is None and self._mean is not None:
+            result = self._mean(bucket).then(lambda done: done.value().mul_(self.group.size))
+        if result is None:
+            (result := Future[torch.Tensor]()).set_result(values)
+        return result
 
 
 class _Touch(torch.autograd.Function):

@@ -31,6 +31,7 @@ class GradientSum(GradientSync):
         """Call this before the last step of a window, with the parameters that are trained."""
         if list(map(id, params)) != list(map(id, self.params)):
             self.close()
+            self.group.signal(f"training weights of the sizes {[p.numel() for p in params]}")
             self.params, self._is_dense = params, False
             self._buckets = make_buckets(params, self.settings.bucket_cap_mb * 2**20)
         if self._is_dense and not is_recorded and self._wrapper is None:
@@ -48,6 +49,7 @@ class GradientSum(GradientSync):
             run(loss)
             self._sending.send_rest()
             self._kinds = self._sending.kinds
+            self.group.signal("the end of a backward pass")
             self._sending.wait()
         self._is_summed = True
 
@@ -71,6 +73,7 @@ class GradientSum(GradientSync):
         if are_apart:
             self._undo_sum()
             self._sending.send_rest()
+            self.group.signal("the edited gradients")
         self._sending.wait()
         self._restore(kinds)
         self._is_dense = bool(kinds) and SPARSE not in kinds

@@ -3,7 +3,7 @@
 import multiprocessing
 import threading
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 from weakref import WeakKeyDictionary
@@ -77,9 +77,9 @@ def _unpack(message: bytes) -> Any:
 class Group:
     """The collective calls of one fit, made so that a failed process leaves no other waiting.
 
-    Each call begins with a signal of fixed size that names a topic, and a process that leaves the
-    fit sends `DONE` or `FAILED` as its topic. So no process enters a call that another will not
-    join: topics that differ raise an error where there would otherwise be a hang.
+    No process waits for a call before all have sent a signal of fixed size that names its topic,
+    and a process that leaves the fit sends `DONE` or `FAILED` as its topic. So topics that differ
+    raise an error where there would otherwise be a hang.
 
     Attributes
     ----------
@@ -102,6 +102,8 @@ class Group:
         self.writes = writes
         self.place, self.places, self.echoes = self.rank, self.size, False
         self.is_over = self.is_lost = False
+        #: The sums that this process has begun since the last signal.
+        self._begun: list[tuple[int, torch.dtype, str]] = []
         if not is_alone and dist.group.WORLD not in _channels:
             _channels[dist.group.WORLD] = dist.new_group(backend="gloo", timeout=group_timeout())
         self.channel = None if is_alone else _channels[dist.group.WORLD]
@@ -111,6 +113,7 @@ class Group:
         rows = self._announce(topic, numbers)
         if any(row[0] != rows[0][0] for row in rows):
             self._raise_disagreement(*self._gather_objects(topic, None))
+        self._begun = []
         return [row[1 : 1 + len(numbers)] for row in rows]
 
     def exchange(self, topic: str, value: object = None) -> list[Any]:
@@ -204,24 +207,31 @@ class Group:
                 if not tensor.is_sparse:
                     tensor.detach().copy_(dense)
 
-    def start_sum(self, topic: str, tensor: torch.Tensor) -> Callable[[], None]:
-        """Begin to replace a tensor by its sum over all processes. Return what waits for that."""
-        self.signal(topic)
-        if self.size == 1:
-            return lambda: None
+    def start_sum(self, tensor: torch.Tensor) -> dist.Work:
+        """Begin to replace a tensor by its sum over all processes, without waiting for the others.
+
+        Wait for the result only after a `signal`, which shows that all have begun the same sums.
+        """
+        self._begun.append((tensor.numel(), tensor.dtype, tensor.device.type))
         needs_gloo = tensor.is_cpu and "gloo" not in dist.get_backend()
-        work = dist.all_reduce(tensor, group=self.channel if needs_gloo else None, async_op=True)
-        return self.as_peer_error()(work.wait)
+        return dist.all_reduce(tensor, group=self.channel if needs_gloo else None, async_op=True)
 
     def summed(self, topic: str, tensor: torch.Tensor) -> torch.Tensor:
-        self.start_sum(topic, total := tensor.clone(memory_format=torch.contiguous_format))()
+        self.signal(f"{tensor.numel()} values of {topic}")
+        total = tensor.clone(memory_format=torch.contiguous_format)
+        if self.size > 1:
+            with self.as_peer_error():
+                self.start_sum(total).wait()
+            self._begun = []
         return total
 
     def _announce(self, topic: str, numbers: Sequence[float] = ()) -> list[list[float]]:
-        row = [zlib.crc32(topic.encode()), *numbers, *[0.0] * (SIGNAL_WIDTH - len(numbers))]
-        sent = torch.tensor([row] * self.size, dtype=torch.float64)
+        """Send a signal. If the processes have begun different sums, their topics differ too."""
+        mark = zlib.crc32(f"{topic} {self._begun}".encode())
+        row = [mark, *numbers, *[0.0] * (SIGNAL_WIDTH - len(numbers))]
         if self.size == 1:
-            return sent.tolist()
+            return [row]
+        sent = torch.tensor([row] * self.size, dtype=torch.float64)
         with self.as_peer_error():  # Unlike a ring, this takes one round for any number.
             dist.all_to_all_single(received := torch.empty_like(sent), sent, group=self.channel)
         return received.tolist()
@@ -231,11 +241,16 @@ class Group:
         return self._gather_objects(topic, value)
 
     def _gather_objects(self, topic: str, value: object) -> tuple[list[Any], list[Any]]:
-        found: list[Any] = [(topic, value)] * self.size
-        if self.size > 1:
-            with self.as_peer_error():
-                dist.all_gather_object(found, (topic, value), self.channel)
-        return [each[0] for each in found], [each[1] for each in found]
+        """Return all topics and values. Join the sums that others have begun, so that those end."""
+        found: list[Any] = [(topic, value, self._begun)] * self.size
+        with self.as_peer_error():
+            if self.size > 1:
+                dist.all_gather_object(found, found[0], self.channel)
+            topics, values, begun = map(list, zip(*found, strict=True))
+            for size, dtype, device in max(begun, key=len)[len(self._begun) :]:
+                self.start_sum(torch.zeros(size, dtype=dtype, device=device))
+        self._begun = []
+        return topics, values
 
     def _raise_disagreement(self, topics: list[Any], values: list[Any]) -> NoReturn:
         self.is_over = True

@@ -39,7 +39,7 @@ def _combine(
     dense = [torch.zeros_like(weight) if g is None else g.detach() for weight, g in pairs]
     flat = torch.cat([each.to_dense().reshape(-1) for each in dense]) * share
     are_used = group.greatest("the used weights", [int(each is not None) for each in own])
-    parts = group.summed(f"{len(flat)} values", flat).split([each.numel() for each in dense])
+    parts = group.summed("the gradient", flat).split([each.numel() for each in dense])
     found = zip(parts, dense, are_used, strict=True)
     return [part.view(like.shape).to(like.dtype) if used else None for part, like, used in found]
 

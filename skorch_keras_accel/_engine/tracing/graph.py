@@ -71,13 +71,19 @@ class Program:
     def reporting(self) -> Function:
         """Like `function`, but its last argument is called with each output's index and value.
 
-        That happens as soon as the output is complete.
+        That happens as soon as the step has done with the output, which may then be changed.
         """
         graph = in_place(self.graph)
         report, end = new_argument(graph, "report"), graph.output_node()
+        last_user = {
+            each.meta.get("memory"): node
+            for node in graph.nodes
+            if node is not end
+            for each in (node, *node.all_input_nodes)
+        }
         for index, node in enumerate(cast("list[fx.Node]", end.args[0])):
-            is_early = node.op != "placeholder" and not node.meta["memory"].written
-            with graph.inserting_after(node) if is_early else graph.inserting_before(end):
+            last = last_user[node.meta["memory"]]
+            with graph.inserting_before(end if last.op == "placeholder" else last.next):
                 graph.call_method("__call__", (report, index, node))
         return as_function(graph)
 

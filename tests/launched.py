@@ -5,6 +5,7 @@ Run as a script with a directory, into which each process pickles what came of e
 
 import contextlib
 import io
+import math
 import os
 import pickle
 import sys
@@ -414,10 +415,6 @@ def predictions(folder):
     return result
 
 
-def same_rate(epoch, rate):
-    return rate
-
-
 def output(folder):
     lines, own = [], folder / f"files-{RANK}"
     own.mkdir()
@@ -427,7 +424,7 @@ def output(folder):
         keras.callbacks.CSVLogger(own / "log.csv"),
         keras.callbacks.ModelCheckpoint(own / "model.keras"),
         ResumeCheckpoint(own / "resume"),
-        keras.callbacks.LearningRateScheduler(same_rate, verbose=1),
+        keras.callbacks.LearningRateScheduler(math.hypot, verbose=1),
     ]
     with contextlib.redirect_stdout(io.StringIO()) as printed:
         net(verbose=1, callbacks=writers, max_epochs=2).fit(X, y)
@@ -526,9 +523,10 @@ def overlap(folder):
 def reads(folder):
     found = {}
     for name, fit in LAZY.items():
-        READS.clear()
-        fit(max_epochs=20)
-        found[name] = len(READS)
+        for epochs in (1, 6):
+            READS.clear()
+            fit(max_epochs=epochs)
+            found[name, epochs] = len(READS)
     return found
 
 

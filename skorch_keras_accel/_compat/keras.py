@@ -21,8 +21,6 @@ from keras.src.saving.serialization_lib import ObjectSharingScope as ObjectShari
 from keras.src.trainers import trainer
 from keras.src.utils.python_utils import is_default as is_default
 
-from .._utils.modules import replaced
-
 Variables = list[keras.Variable]
 #: A call in a functional model: the operation, its args, its kwargs and its outputs.
 Call = tuple[keras.Operation, tuple[Any, ...], dict[str, Any], list[keras.KerasTensor]]
@@ -323,15 +321,15 @@ def metric_arguments(model: keras.Model, choose: Callable[[Any, Any, Any], Any])
         del vars(compiled)["update_state"]
 
 
-def with_moments(
+def moments_method(
     layer: keras.layers.BatchNormalization, moments: Callable[..., list[torch.Tensor]]
-) -> AbstractContextManager[None]:
-    """In a block, give a batch norm the first two results of `moments(x, axes, mask)`."""
+) -> dict[str, object]:
+    """Return, by its name, a method that takes a layer's statistics from `moments`."""
 
     def own(x: torch.Tensor, mask: torch.Tensor | None) -> list[torch.Tensor]:
         return moments(x, layer._reduction_axes, None if mask is None else mask[..., None])[:2]
 
-    return replaced(layer, _moments=own)
+    return {"_moments": own}
 
 
 def has_other_moments(layer: keras.layers.BatchNormalization) -> bool:

@@ -33,7 +33,7 @@ from .._keras.blueprint import Recipe
 from .._keras.object_graph import map_container, walk
 from .._keras.optimizer import KerasOptimizer, load_optimizer_state, optimizer_state, unwrapped
 from .._step import Finder, ModelAdapter
-from .._utils.modules import Owner, buffer_holders, buffers_by_place
+from .._utils.modules import Owner, buffer_holders, buffers_by_place, replaced
 from .._utils.overrides import overrides
 from .._utils.seeding import CPU
 from .._utils.types import Params, Tensors
@@ -290,7 +290,9 @@ class KerasAdapter(ModelAdapter):
         with ExitStack() as undo:
             for layer in keras_compat.all_layers(self.model):
                 if isinstance(layer, keras.layers.BatchNormalization):
-                    undo.enter_context(keras_compat.with_moments(layer, moments))
+                    undo.enter_context(
+                        replaced(layer, **keras_compat.moments_method(layer, moments))
+                    )
             yield
 
     def combining_updates(self, combine: own_updates.Combine) -> AbstractContextManager[object]:

@@ -213,8 +213,8 @@ class DataParallel(Strategy):
         is_all_empty = divisors is not None and not divisors[1]
         factor = row_share if is_all_empty else share
         loss = step["loss"].item() * factor if factor else 0.0
-        if divisors is None and row_share:
-            loss += self.adapter.penalty() * (row_share - 1)
+        if divisors is None:  # All processes ask, since that may gather sharded weights.
+            loss += self.adapter.penalty() * (row_share - 1 if row_share else 0)
         return step, 0.0 if self.group.echoes else loss
 
     def _on_own_rows(self, step_fn: StepFunction, rows: Any, counts: bool) -> Step:

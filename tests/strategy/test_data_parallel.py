@@ -135,8 +135,8 @@ def test_nothing_is_pickled_for_each_batch(run):
 
 @pytest.mark.parametrize("name", launched.LAZY)
 def test_the_rows_of_a_lazy_dataset_are_read_about_once_an_epoch_in_all(run, name):
-    total = sum(each[name] for each in results(run, "reads()"))
-    assert 1 <= total / (20 * 81) <= 1.25
+    one, six = (sum(each[name, epochs] for each in results(run, "reads()")) for epochs in (1, 6))
+    assert 1 <= (six - one) / (5 * 81) <= 1.05
 
 
 def test_a_failure_in_a_backward_pass_reaches_all_and_the_next_fit_is_right(run):

@@ -135,13 +135,19 @@ def test_model_parallel_needs_a_later_keras():
         sharded.fit(pair(MLP), num_processes=2)
 
 
-@pytest.mark.parametrize("make", [classifier, torch_net])
-@pytest.mark.parametrize("mode", ["DEEPSPEED", "MEGATRON_LM", "XLA"])
-def test_accelerates_other_modes_are_refused_by_name(make, mode):
+@pytest.mark.parametrize(("make", "mode"), [(torch_net, "MEGATRON_LM"), (classifier, "XLA")])
+def test_a_mode_that_a_net_cannot_take_is_refused_by_name(make, mode):
     accelerator = Accelerator()
-    accelerator.state.distributed_type = DistributedType(mode)  # None of them runs on a CPU.
+    accelerator.state.distributed_type = DistributedType(mode)  # Its package is not installed.
     with pytest.raises(NotImplementedError, match=f"its {mode} mode"):
         make(accelerator=accelerator).fit(X, y)
+
+
+def test_so_is_a_mode_that_accelerate_has_dropped(monkeypatch):
+    accelerator = Accelerator()
+    monkeypatch.setenv("ACCELERATE_USE_DEEPSPEED", "true")
+    with pytest.raises(NotImplementedError, match="its DEEPSPEED mode, but is in NO"):
+        torch_net(accelerator=accelerator).fit(X, y)
 
 
 def test_so_is_a_mode_that_only_the_launcher_has_set(monkeypatch):
@@ -156,7 +162,7 @@ def test_so_is_a_mode_that_only_the_launcher_has_set(monkeypatch):
         (classifier, {"fsdp_version": 1}, "fsdp_version=1"),
         (classifier, {"cpu_offload": True}, "cpu_offload"),
         (classifier, {"activation_checkpointing": True}, "activation_checkpointing"),
-        (torch_net, {}, "only Keras nets"),
+        (torch_net, {}, "num_processes cannot be combined with accelerate's FSDP mode"),
     ],
 )
 def test_fsdp_settings_that_cannot_be_honoured_are_refused(make, options, message):

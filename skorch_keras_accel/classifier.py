@@ -1,6 +1,7 @@
 """`KerasClassifier`: a Keras model that predicts labels."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,7 +17,8 @@ from ._feeding.feeder import TARGETS, ClassWeighting
 from ._keras.building import ModelRecipe
 from ._model.parameters import extends
 from ._targets import Labels
-from ._targets.labels import check_labels, class_weights, exact_array
+from ._targets.class_weights import class_weights
+from ._targets.label_checks import check_labels, counted_labels, exact_array
 from ._utils.overrides import overrides
 from ._utils.types import AnyDataset, Data, Nested
 from .net import KerasNet
@@ -29,12 +31,15 @@ class KerasClassifier(ClassifierMixin, KerasNet):
     """A Keras model as a scikit-learn classifier: binary, multiclass or multilabel.
 
     The model may end in a softmax, in sigmoids or in raw logits, and may have a single unit for
-    two classes. The default loss is the cross-entropy that fits. Labels may be of any type.
+    two classes. The default loss is the cross-entropy that fits. Labels may be of any type. If
+    the output has one more axis than y, each position of y has a label, as a token or a pixel does.
 
     Parameters
     ----------
     class_weight : "balanced", dict or None, default=None
         Weights of the training rows by label; a label that a dict omits has weight 1.
+    ignore_label : label or None, default=None
+        A label, such as padding, that is no class and counts in no loss, metric or score.
     module, criterion, **kwargs
         See `KerasNet`.
 
@@ -62,10 +67,12 @@ class KerasClassifier(ClassifierMixin, KerasNet):
         criterion: object = None,
         *,
         class_weight: str | Mapping[Any, float] | None = None,
+        ignore_label: object = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(module, criterion, **kwargs)
         self.class_weight = class_weight
+        self.ignore_label = ignore_label
 
     @property
     def classes_(self) -> np.ndarray:
@@ -83,7 +90,8 @@ class KerasClassifier(ClassifierMixin, KerasNet):
         Returns
         -------
         ndarray of shape (n_samples, n_classes)
-            The columns are in the order of `classes_`.
+            The columns are in the order of `classes_`. With a label for each position, the axes of
+            the positions come before them.
         """
         return super().predict(X)
 
@@ -98,7 +106,7 @@ class KerasClassifier(ClassifierMixin, KerasNet):
         Returns
         -------
         ndarray
-            A label for each row or, if the fitted y was an indicator matrix, one like it.
+            A label for each row or position, or an indicator matrix if the fitted y was one.
         """
         nonlinearity, targets = self._get_predict_nonlinearity(), self._model_state.targets
         is_replaced = any(overrides(self, name, KerasClassifier) for name in PROBABILITY_METHODS)
@@ -107,6 +115,23 @@ class KerasClassifier(ClassifierMixin, KerasNet):
         # With many classes, the probabilities of all rows would take far more memory than X.
         blocks = map(nonlinearity, joined(self.forward_iter(X, training=False, device="cpu")))
         return np.concatenate([targets.decode(to_numpy(each)) for each in blocks])
+
+    def score(self, X: Data, y: Data, sample_weight: Data | None = None) -> float:
+        """Return the accuracy, over all rows or positions whose label is not `ignore_label`.
+
+        Parameters
+        ----------
+        X, y, sample_weight
+            As in `fit`.
+
+        Returns
+        -------
+        float
+        """
+        self.check_is_fitted()
+        if (targets := self._model_state.targets).is_one_per_row():
+            return super().score(X, y, sample_weight)
+        return targets.accuracy(check_labels(y, targets.ignored), self.predict(X), sample_weight)
 
     def _auto_nonlinearity(self, y_pred: torch.Tensor) -> torch.Tensor:
         return self._model_state.targets.probabilities(y_pred)
@@ -118,17 +143,28 @@ class KerasClassifier(ClassifierMixin, KerasNet):
 
     def _check_y(self, y: Data | None) -> np.ndarray:
         self._require_y(y)
-        return check_labels(y)
+        return check_labels(y, self.ignore_label)
 
     def _targets_for_fitting(self, dataset: AnyDataset) -> np.ndarray:
         y = self._reader().column(dataset, TARGETS)
-        return check_labels(y[:, 0] if getattr(y, "shape", ())[1:] == (1,) else y)
+        return check_labels(
+            y[:, 0] if getattr(y, "shape", ())[1:] == (1,) else y, self.ignore_label
+        )
 
     def _learn_targets(self, y: np.ndarray | None, classes: Any) -> Labels:
-        return Labels() if y is None else Labels.learn(y, classes)
+        ignored = self._ignored()
+        return Labels(ignored=ignored) if y is None else Labels.learn(y, classes, ignored)
 
     def _trained_targets(self, classes: Any) -> Labels:
-        return Labels() if classes is None else Labels.in_order(classes)
+        labels = Labels() if classes is None else Labels.in_order(classes)
+        return replace(labels, ignored=self._ignored())
+
+    def _ignored(self) -> object:
+        """Return `ignore_label` as a plain value."""
+        label: Any = self.ignore_label
+        if label is not None and (np.ndim(label) or label != label):
+            raise ValueError(f"ignore_label must be one label, and not NaN, got {label!r}.")
+        return label.item() if isinstance(label, np.generic) else label
 
     def _bind_targets(self, x: Nested[torch.Tensor], y_pred: object) -> None:
         if self._adapter().has_own("predict_step"):
@@ -139,7 +175,12 @@ class KerasClassifier(ClassifierMixin, KerasNet):
         super()._bind_targets(x, y_pred)
 
     def _check_classes(self, classes: Any) -> None:
-        given = None if classes is None else np.unique(exact_array(classes)).tolist()
+        if (ignored := self._model_state.targets.ignored) != self._ignored():
+            raise ValueError(
+                f"The net was built with ignore_label={ignored!r}. Call fit to change it."
+            )
+        labels = None if classes is None else counted_labels(exact_array(classes), ignored)
+        given = None if labels is None else np.unique(labels).tolist()
         if given not in (None, self.classes_.tolist()):
             raise ValueError(
                 f"classes={classes!r} is not the same as the net's {self.classes_.tolist()}. Call "

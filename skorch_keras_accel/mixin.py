@@ -592,6 +592,7 @@ class AccelerateMixin(NetBase):
         history = self.history_
         with self._rollback(), params_files.loading(self, self._net_state):
             super().load_params(*args, **kwargs)
+        self._adapter().after_loading()
         if running_fit(self) is None:
             self._net_state.placed_on = None
         if self.history_ is not history:

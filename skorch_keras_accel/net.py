@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from accelerate import Accelerator
 from sklearn.base import BaseEstimator, clone
+from sklearn.model_selection import BaseCrossValidator
 from sklearn.utils import Tags
 from skorch import NeuralNet
 from skorch.callbacks import Callback
@@ -26,12 +27,13 @@ from torch.utils.data import DataLoader
 from ._compat import keras as keras_compat
 from ._data import Batch, Loader, Rows, arrays, as_dataset, split
 from ._engine import predictor
+from ._engine.custom_step import CustomStepEngine
 from ._engine.eager import EagerEngine
 from ._engine.select import select_engines
 from ._engine.stacking.schedule import Fit
 from ._feeding.feeder import TARGETS, ClassWeighting, Feeder, Reader
 from ._feeding.inputs import InputSpec, forget_features, takes_any_length
-from ._keras import offload, probe, variables
+from ._keras import adapting, offload, probe, variables
 from ._keras.building import ModelRecipe
 from ._keras.optimizer import KerasOptimizer
 from ._model import components, loss, parameters
@@ -41,7 +43,7 @@ from ._storage import keras_state
 from ._strategy.sharded.plan import check_distribution
 from ._strategy.sharded.strategy import choose_plan
 from ._targets import Labels, Reconstruction, Targets, Values
-from ._training import update, workers
+from ._training import evaluation, update, workers
 from ._training.context import FitContext, running_fit, shared_reading
 from ._utils.files import PathLike
 from ._utils.modules import replaced
@@ -64,7 +66,8 @@ class KerasNet(AccelerateMixin, NeuralNet):
     ----------
     module : callable, keras.Model subclass or keras.Model
         A function or class is called with the `module__*` parameters, and with `input_shape`,
-        `n_features_in`, `n_outputs` and `n_classes` where it names them. A model is copied.
+        `target_shape`, `n_features_in`, `n_outputs`, `n_classes` and `n_categories` where it names
+        them. The last asks for a data frame as numbers and codes. A model is copied.
     criterion : str, class, instance, function or None, default=None
         A Keras loss or a torch criterion. None takes the compiled one, else the task's default.
     optimizer : str, class, instance or None, default=None
@@ -76,8 +79,11 @@ class KerasNet(AccelerateMixin, NeuralNet):
     max_epochs : int, default=10
     batch_size : int, default=128
         -1 takes all rows.
-    train_split : "auto", None, float or callable, default="auto"
-        "auto" holds out 20% of the rows if a callback needs validation scores, else none.
+    train_split : "auto", None, float, splitter or callable, default="auto"
+        "auto" holds out 20% of the rows if a callback needs validation scores, else none. Of a
+        scikit-learn splitter, the last split is used.
+    allow_nan : bool, default=False
+        Whether X and a numeric y may have NaN, for a model or a loss that handles it.
     callbacks : list or None, default=None
         skorch and Keras callbacks.
     engine : {"auto", "eager", "traced"}, default="auto"
@@ -151,7 +157,8 @@ torch_load_kwargs
         metrics: Nested[object] | None = None,
         max_epochs: int = 10,
         batch_size: int = 128,
-        train_split: str | float | Callable[..., object] | None = "auto",
+        train_split: str | float | BaseCrossValidator | Callable[..., object] | None = "auto",
+        allow_nan: bool = False,
         callbacks: list[object] | str | None = None,
         engine: str = "auto",
         compile: bool = False,
@@ -175,10 +182,10 @@ torch_load_kwargs
         callbacks__print_log__sink: Callable[[str], object] | str = "auto",
         **kwargs: Any,
     ) -> None:
-        # The base classes store all named parameters but the three that only a Keras net has.
+        # The base classes store all named parameters but the four that only a Keras net has.
         named = {k: v for k, v in locals().items() if k not in ("self", "kwargs", "__class__")}
         self.metrics, self.engine = named.pop("metrics"), named.pop("engine")
-        self.distribution = named.pop("distribution")
+        self.distribution, self.allow_nan = named.pop("distribution"), named.pop("allow_nan")
         super().__init__(named.pop("module"), named.pop("criterion"), **named, **kwargs)
         self._model_state = ModelState()
         self._params_to_validate.discard("callbacks__print_log__sink")
@@ -210,7 +217,8 @@ torch_load_kwargs
         y : array-like, dict of arrays or None, default=None
             The targets.
         sample_weight : array-like of shape (n_samples,) or None, default=None
-            Rescaled to a mean of 1 over the training rows.
+            Rescaled to a mean of 1 over the training rows. It may also have a value for each
+            position of a sequence or an image.
         X_val, y_val, sample_weight_val : like X, y and sample_weight, default=None
             Validation data, in place of a split.
         **fit_params
@@ -292,6 +300,10 @@ torch_load_kwargs
             with self._fitting() as fit:
                 fit.split = splits
                 fit.take_arguments((dataset, y, valid, groups), None, fit_params)
+                rows = splits(fit.settings.seed())[0]
+                predictor.adapt(
+                    self._adapter(), functools.partial(self._feeder().prediction_loader, rows)
+                )
                 self.notify("on_train_begin", X=X, y=y)
                 with suppress(KeyboardInterrupt):  # This is how a skorch callback stops a fit.
                     self.fit_loop(X, y, **fit_params)
@@ -376,9 +388,10 @@ torch_load_kwargs
         inputs = self._model_state.inputs
         features = inputs.learn(self, X) if is_new else self._check_X(X, "X" + suffix)
         targets = self._check_y(y)
-        n_rows = arrays.count_rows(**{"X" + suffix: features, "y" + suffix: targets})
+        arrays.count_rows(**{"X" + suffix: features, "y" + suffix: targets})
         if weight is not None:
-            weight = arrays.check_weights(weight, n_rows, "sample_weight" + suffix)
+            shape = arrays.leaves([targets, features])[0].shape
+            weight = arrays.check_weights(weight, shape, "sample_weight" + suffix)
         return self._dataset(features, targets, weight)
 
     def _check_X(self, X: Data, name: str = "X") -> Any:
@@ -426,7 +439,9 @@ torch_load_kwargs
         dataset_valid : torch.utils.data.Dataset or None
         """
         dataset, targets = self.get_dataset(X, y), self._model_state.targets
-        is_labels = isinstance(targets, Labels) and targets.indicator_dtype is None
+        is_labels = isinstance(targets, Labels) and not (
+            targets.indicator_dtype or targets.positions
+        )
         strata = functools.partial(self._reader().column, dataset, TARGETS) if is_labels else None
         is_needed = bool(self._needing_validation())
         return split.split_dataset(dataset, y, self.train_split, is_needed, strata, fit_params)
@@ -603,6 +618,30 @@ torch_load_kwargs
         """
         return KerasNet.predict(self, X)
 
+    def evaluate(self, X: Data, y: Data | None = None, sample_weight: Data | None = None) -> Params:
+        """Return the loss and the metrics, as a fit computes them for validation rows.
+
+        Parameters
+        ----------
+        X, y, sample_weight
+            As in `fit`.
+
+        Returns
+        -------
+        dict
+            The "loss", and each metric under Keras's name for it.
+        """
+        adapter = self._ready_to_predict()
+        with seeded(0):
+            dataset = self._read(X, y, sample_weight)
+            if (targets := self._targets_for_fitting(dataset)) is not None:
+                self._model_state.targets.check(targets)
+            batches = self.get_iterator(dataset, training=False)
+        with replaced(self, unwrap_after_train=False):  # Validation is in the precision of a fit.
+            context = self._new_context(is_fit=False)
+        engine = CustomStepEngine if adapter.has_own("test_step") else EagerEngine
+        return evaluation.evaluate(context, engine(context.setup), batches)
+
     def forward(self, X: Data, training: bool = False, device: Device = "cpu") -> Any:
         """Return the model's raw output for all rows.
 
@@ -764,6 +803,7 @@ torch_load_kwargs
         net = cls(model, **params)
         net._model_state.targets = net._trained_targets(classes)
         like = net.initialize()._model_state.inputs.like
+        net._model_state.is_new = False
         if isinstance(like, np.ndarray) and like.ndim > 1 and not takes_any_length(net.module_):
             net.n_features_in_ = like.shape[1]
         trained = getattr(model, "optimizer", None)
@@ -784,7 +824,8 @@ torch_load_kwargs
     def _initialize_module(self, reason: str | None = None) -> Self:
         with self._current_init_context("module"):
             self.initialize_module()
-        self._bind_targets(*components.examine_module(self._adapter()))
+        with adapting.provisional(self.module_):
+            self._bind_targets(*components.examine_module(self._adapter()))
         return self
 
     def initialize_criterion(self) -> Self:
@@ -948,6 +989,7 @@ torch_load_kwargs
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = tags.input_tags.three_d_array = True
+        tags.input_tags.allow_nan = bool(self.allow_nan)
         return tags
 
     # The collaborators
@@ -978,7 +1020,7 @@ torch_load_kwargs
 
     def _check_y(self, y: Data | None) -> Any:
         """Return y as checked arrays."""
-        return None if y is None else arrays.check_targets(y)
+        return None if y is None else arrays.check_targets(y, "y", self.allow_nan)
 
     def _require_y(self, y: Data | None) -> None:
         if y is None:

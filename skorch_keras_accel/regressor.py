@@ -1,6 +1,9 @@
 """`KerasRegressor`: a Keras model that predicts numbers."""
 
+from typing import Any
+
 import numpy as np
+import torch
 from sklearn.base import MultiOutputMixin, RegressorMixin
 from sklearn.utils.metaestimators import available_if
 
@@ -8,8 +11,9 @@ from ._compat import keras as keras_compat
 from ._data import check_targets
 from ._feeding.feeder import TARGETS
 from ._keras import probe
-from ._targets import Regression, metrics
-from ._utils.types import AnyDataset, Arrays, Data
+from ._targets import Regression, WideRegression, metrics
+from ._targets.values import r2_by_output
+from ._utils.types import AnyDataset, Arrays, Data, Nested
 from .net import KerasNet
 
 
@@ -45,11 +49,46 @@ class KerasRegressor(MultiOutputMixin, RegressorMixin, KerasNet):
         y_pred = super().predict(X)
         return self._model_state.targets.decode(y_pred)
 
+    def score(self, X: Data, y: Data, sample_weight: Data | None = None) -> float:
+        """Return R², averaged over all outputs. With `allow_nan`, missing targets are left out.
+
+        Parameters
+        ----------
+        X, y, sample_weight
+            As in `fit`.
+
+        Returns
+        -------
+        float
+        """
+        truth = self._check_y(y)
+        if truth.ndim <= 2 and np.ndim(sample_weight) <= 1 and not np.isnan(truth).any():  # type: ignore[arg-type]
+            return super().score(X, y, sample_weight)
+        return r2_by_output(truth, self.predict(X), sample_weight)
+
     predict_proba = available_if(lambda _: False)(KerasNet.predict_proba)
 
     def _check_y(self, y: Data | None) -> np.ndarray:
         self._require_y(y)
-        return check_targets(y)
+        return check_targets(y, "y", self.allow_nan)
+
+    def _bind_targets(self, x: Nested[torch.Tensor], y_pred: Any) -> None:
+        state, nonlinearity = self._model_state, self.predict_nonlinearity
+        given = self.criterion, state.compiled_with.get("loss")
+        has_loss = any(each is not None for each in given) or self._adapter().has_own(
+            "compute_loss"
+        )
+        like = state.targets.like
+        if (
+            has_loss
+            and callable(nonlinearity)
+            and WideRegression.applies(like, y_pred, nonlinearity)
+        ):
+            mapped = probe.describe(nonlinearity(y_pred.detach()))
+            state.targets = WideRegression(mapped if like is None else like)
+        else:
+            state.targets = Regression(like)
+        super()._bind_targets(x, y_pred)
 
     def _check_targets(self, dataset: AnyDataset, y: Arrays) -> None:
         super()._check_targets(dataset, y)

@@ -21,7 +21,7 @@ from ._keras.building import ModelRecipe
 from ._keras.compiling import flat_losses
 from ._model.parameters import extends
 from ._targets import Labels, Reconstruction, Regression, Targets, Values, heads
-from ._targets.labels import check_labels
+from ._targets.label_checks import check_labels
 from ._utils.types import AnyDataset, Data, Nested
 from .net import KerasNet
 
@@ -130,7 +130,11 @@ class KerasTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KerasN
         values = np.asarray(from_torch(y))
         is_text = values.dtype.kind in "OUS" and _are_labels(y)
         is_integer = values.dtype.kind in "iu" and values.ndim == 1
-        return check_labels(y) if is_text else check_targets(values if is_integer else y)
+        return (
+            check_labels(y)
+            if is_text
+            else check_targets(values if is_integer else y, "y", self.allow_nan)
+        )
 
     def _targets_for_fitting(self, dataset: AnyDataset) -> Any:
         first = super()._targets_for_fitting(dataset)
@@ -195,4 +199,5 @@ class KerasTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KerasN
 
 def _are_labels(y: object) -> bool:
     y = np.asarray(from_torch(y))
-    return y.ndim == 1 and type_of_target(y) in ("binary", "multiclass")
+    has_gaps = y.dtype.kind == "f" and np.isnan(y).any()
+    return y.ndim == 1 and not has_gaps and type_of_target(y) in ("binary", "multiclass")

@@ -20,6 +20,7 @@ from skorch_keras_accel.callbacks import EMA, ResumeCheckpoint
 import cloudpickle
 import keras
 import numpy as np
+import tasks
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator, PartialState
@@ -309,6 +310,7 @@ EQUAL = {
     "seen": lambda: net(callbacks=[On("on_batch_end", note_batch)]).fit(X, y, **VALID),
     "sampling": lambda: net().fit(Sampling()),
     **LAZY,
+    **{f"task {name}": partial(tasks.fitted, name) for name in tasks.TASKS},
     "torch closure": lambda: plain(
         optimizer=torch.optim.LBFGS, optimizer__max_iter=2, max_epochs=1
     ).fit(X[:80], y[:80]),

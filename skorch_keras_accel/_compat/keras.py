@@ -162,7 +162,8 @@ def without_collectives(model: keras.Model) -> Iterator[None]:
         yield
     finally:
         attributes["ddp_model"] = before
-        attributes.pop("get_metrics_result", None)
+        if before is not False:  # Else an outer block has set it.
+            attributes.pop("get_metrics_result", None)
 
 
 def seed_variables(model: keras.Model) -> Variables:
@@ -300,7 +301,7 @@ def wrapped_function(metric: keras.metrics.MeanMetricWrapper) -> tuple[Any, dict
 def metric_arguments(model: keras.Model, choose: Callable[[Any, Any, Any], Any]) -> Iterator[None]:
     """In a block, update each compiled metric with the pair `choose(metric, y, y_pred)`.
 
-    The model must have a single output.
+    The model must have a single output. What its mask hides has the weight 0.
     """
     if (compiled := getattr(model, "_compile_metrics", None)) is None:
         yield
@@ -310,7 +311,10 @@ def metric_arguments(model: keras.Model, choose: Callable[[Any, Any, Any], Any])
         if not compiled.built:
             compiled.build(y_true, y_pred)
         unweighted, weighted = compiled._flat_metrics[0], compiled._flat_weighted_metrics[0]
-        for group, weight in ((unweighted, None), (weighted, sample_weight)):
+        if (shown := get_keras_mask(y_pred)) is not None:
+            shown = shown.float()
+            sample_weight = shown if sample_weight is None else shown * sample_weight
+        for group, weight in ((unweighted, shown), (weighted, sample_weight)):
             for metric in group.metrics if group else ():
                 metric.update_state(*choose(metric, y_true, y_pred), sample_weight=weight)
 

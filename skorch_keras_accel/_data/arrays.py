@@ -1,15 +1,23 @@
 """Checks that turn a user's X, y and weights into arrays, without copying large ones."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from itertools import islice
 from typing import Any
 
 import narwhals.stable.v2 as nw
 import numpy as np
 import torch
 from scipy import sparse
-from sklearn.utils import check_array
+from sklearn.utils import assert_all_finite, check_array
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)
+NAN_ADVICE = (
+    "Drop those rows, fill them with sklearn.impute.SimpleImputer, or set allow_nan=True if the "
+    "model or the loss handles them."
+)
+#: How many rows are searched for the cause of an error.
+MOST_ROWS_LOOKED_AT = 1000
 #: Checked first, since `isinstance(data, Mapping)` takes longer than most mapped functions do.
 _ARRAYS = {np.ndarray, torch.Tensor}
 
@@ -53,7 +61,7 @@ def from_torch(data: object) -> Any:
     return (data.float() if data.dtype == torch.bfloat16 else data).numpy()
 
 
-def check_numeric(data: Any, name: str, ensure_2d: bool = True) -> Any:
+def check_numeric(data: Any, name: str, ensure_2d: bool = True, allow_nan: bool = False) -> Any:
     """Return finite numbers as an ndarray or a CSR matrix, in the dtype that they have.
 
     Small float arrays skip `check_array`, which would take longer than the model. That shortcut
@@ -64,64 +72,128 @@ def check_numeric(data: Any, name: str, ensure_2d: bool = True) -> Any:
         return data
     frame = nw.from_native(data, eager_only=True, pass_through=True)
     if isinstance(frame, nw.DataFrame):
-        data = _frame_values(frame, name)
-    array = check_array(
-        from_torch(data), accept_sparse="csr", allow_nd=True, ensure_2d=ensure_2d, input_name=name
-    )
+        data = _frame_values(frame, name, allow_nan)
+    options = {"accept_sparse": "csr", "allow_nd": True, "ensure_all_finite": False}
+    with explaining(data, name):
+        array = check_array(from_torch(data), ensure_2d=ensure_2d, input_name=name, **options)
     values = array.data if sparse.issparse(array) else array
+    if values.dtype.kind == "O":  # A list with None in it.
+        array = values = values.astype(float)
+    check_finite(values, name, allow_nan)
     if values.dtype.kind == "f" and values.dtype.itemsize > 4 and values.size:
-        largest = max(values.max(), -values.min())
+        largest = max(np.fmax.reduce(values, None), -np.fmin.reduce(values, None))
         if largest > FLOAT32_MAX:
             raise ValueError(f"{name} has a value too large for float32, {largest:g}. Scale it.")
     return array
 
 
-def _frame_values(frame: nw.DataFrame[Any], name: str) -> np.ndarray:
+def check_finite(values: np.ndarray, name: str, allow_nan: bool) -> None:
+    try:
+        assert_all_finite(values, allow_nan=allow_nan, input_name=name)
+    except ValueError as error:
+        if "contains NaN" not in str(error) or "weight" in name:
+            raise
+        raise ValueError(f"Input {name} contains NaN. {NAN_ADVICE}") from None
+
+
+@contextmanager
+def explaining(data: Any, name: str) -> Iterator[None]:
+    """If the block fails on text or on rows of different lengths, say so and name the remedy."""
+    try:
+        yield
+    except (ValueError, TypeError) as error:
+        is_listed = isinstance(data, list | tuple) or getattr(data, "ndim", 0) > 0
+        rows = (
+            list(islice(data, MOST_ROWS_LOOKED_AT))
+            if is_listed and not sparse.issparse(data)
+            else []
+        )
+        lengths = {len(row) for row in rows if isinstance(row, list | tuple) or np.ndim(row)}
+        if len(lengths) > 1 or "inhomogeneous" in str(error):
+            raise ValueError(
+                f"The rows of {name} have different lengths. Pad them to one, as "
+                "keras.utils.pad_sequences does, and mask the padding in the model."
+            ) from error
+        if name[0] == "X" and any(isinstance(x, str | bytes) for r in rows for x in np.ravel(r)):
+            raise ValueError(
+                f"{name} has strings, but a model takes numbers. Encode text first, with a "
+                "TfidfVectorizer or a tokenizer. For categories, pass a data frame to a build "
+                "function that names n_categories."
+            ) from error
+        raise
+
+
+def _frame_values(frame: nw.DataFrame[Any], name: str, allow_nan: bool) -> np.ndarray:
     convertible = (nw.Boolean, nw.Object, nw.Unknown)
     schema = frame.collect_schema().items()
     text = [column for column, dtype in schema if not (dtype.is_numeric() or dtype in convertible)]
     if text:
         raise ValueError(
-            f"{name} has columns that are not numeric: {text}. Encode or drop them first, for "
-            "example with a ColumnTransformer and a OneHotEncoder."
+            f"{name} has columns that are not numeric: {text}. Let the build function name "
+            "n_categories to get codes for them. Or encode or drop them first, for example with a "
+            "ColumnTransformer and a OneHotEncoder."
         )
-    if gaps := [column.name for column in frame.iter_columns() if column.null_count()]:
+    gaps = [column.name for column in frame.iter_columns() if column.null_count()]
+    if gaps and allow_nan:
+        return np.column_stack([as_floats(column) for column in frame.iter_columns()])
+    if gaps:
         raise ValueError(
-            f"Input {name} contains NaN or missing values in the columns {gaps}. Drop those rows, "
-            "or fill them with sklearn.impute.SimpleImputer."
+            f"Input {name} contains NaN or missing values in the columns {gaps}. {NAN_ADVICE}"
         )
     return frame.to_numpy() if len(schema) else np.empty((len(frame), 0))
 
 
-def check_features(X: object, name: str = "X") -> Any:
+def as_floats(column: Any) -> np.ndarray:
+    """Return a column of numbers with NaN for each missing value, however its library marks it."""
+    values, is_missing = np.full(len(column), np.nan), column.is_null()
+    values[~is_missing.to_numpy()] = column.filter(~is_missing).to_numpy()
+    return values
+
+
+def check_features(X: object, name: str = "X", allow_nan: bool = False) -> Any:
     """Return X as one array, or as a dict with an array for each of a model's inputs."""
     if (named := named_arrays(X)) is None:
-        return check_numeric(X, name)
+        return check_numeric(X, name, True, allow_nan)
     if not named:
         raise ValueError(f"{name} is an empty dict. Give it an array for each input of the model.")
-    arrays = {key: check_numeric(each, f"{name}[{key!r}]", False) for key, each in named.items()}
-    return {key: each[:, None] if each.ndim == 1 else each for key, each in arrays.items()}
+
+    def checked(key: str, each: Any) -> Any:
+        if getattr(each, "shape", ())[1:] == (0,):  # A raw table may lack one kind of column.
+            return from_torch(each)
+        array = check_numeric(each, f"{name}[{key!r}]", False, allow_nan)
+        return array[:, None] if array.ndim == 1 else array
+
+    return {key: checked(key, each) for key, each in named.items()}
 
 
-def check_targets(y: object, name: str = "y") -> Any:
+def check_targets(y: object, name: str = "y", allow_nan: bool = False) -> Any:
     """Return numeric targets as one dense array, or as a dict with one for each output."""
     if (named := named_arrays(y)) is not None:
-        return {key: check_targets(each, f"{name}[{key!r}]") for key, each in named.items()}
-    y = check_numeric(y, name, ensure_2d=False)
+        return {k: check_targets(each, f"{name}[{k!r}]", allow_nan) for k, each in named.items()}
+    if isinstance(column := nw.from_native(y, series_only=True, pass_through=True), nw.Series):
+        y = as_floats(column) if column.dtype.is_numeric() and column.null_count() else y
+    y = check_numeric(y, name, False, allow_nan)
     return y.toarray() if sparse.issparse(y) else y
 
 
-def check_weights(weights: Any, n_rows: int, name: str = "sample_weight") -> np.ndarray:
+def check_weights(weights: Any, shape: tuple[int, ...], name: str = "sample_weight") -> np.ndarray:
+    """Return a weight for each row, or for each position, of targets with some shape."""
     if np.isscalar(weights):
-        weights = np.full(n_rows, weights)
+        weights = np.full(shape[0], weights)
     weights = check_numeric(weights, name, ensure_2d=False)
-    if weights.shape != (n_rows,):
+    if weights.shape != shape[: weights.ndim]:
         raise ValueError(
-            f"{name} needs one weight for each of the {n_rows} rows, got shape {weights.shape}."
+            f"{name} needs one weight for each of the {shape[0]} rows, or for each position in "
+            f"their targets, got shape {weights.shape}."
         )
     if (weights < 0).any():
         raise ValueError(f"{name} has negative values, such as {weights.min()}. Use zero or more.")
     return weights
+
+
+def broadcastable(weights: Any, ndim: int) -> Any:
+    """Give the weights of rows or positions further axes of size 1, up to `ndim` in all."""
+    return weights.reshape(*weights.shape, *[1] * (ndim - weights.ndim))
 
 
 def count_rows(**named: object) -> int:

@@ -1,6 +1,6 @@
 """Datasets: arrays that can be read in blocks, and sources that bring their own batches."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any, Protocol
 
 import keras
@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from .._utils.types import Arrays
 from .ahead import read_batches
-from .arrays import count_rows, from_torch, map_arrays
+from .arrays import count_rows, from_torch, leaves, map_arrays
 
 #: Features, targets as the user gave them, and sample weights; the last two may be None.
 Block = tuple[Any, Any, Any]
@@ -65,10 +65,19 @@ def _first_row(array: np.ndarray) -> Any:
 
 
 class Batched(IterableDataset):
-    """A `keras.utils.PyDataset` or a `DataLoader`, which make batches themselves."""
+    """A source that makes batches itself: a `PyDataset`, a `DataLoader` or any other iterable."""
 
     def __init__(self, source: keras.utils.PyDataset | Iterable[Any]) -> None:
         self.source = source
+
+    def check_repeatable(self) -> None:
+        source = self.source
+        if isinstance(source, Iterator) or iter(source) is iter(source):
+            raise TypeError(
+                f"X is a {type(source).__name__} that can be read only once, but a net reads its "
+                "data several times. Pass a list of the batches, a keras.utils.PyDataset, or an "
+                "object whose __iter__ starts anew."
+            )
 
     def __iter__(self) -> Iterator[Any]:
         return self.epoch(shuffle=False, announce=False)
@@ -108,7 +117,23 @@ def as_dataset(X: object) -> Any:
     """Return X as a torch dataset if it is any kind of dataset, else None."""
     if isinstance(X, keras.utils.PyDataset | DataLoader):
         return Batched(X)
-    return X if isinstance(X, torch.utils.data.Dataset) else None
+    if isinstance(X, torch.utils.data.Dataset):
+        return X
+    if type(X) is np.ndarray or not _has_batches(X):
+        return None
+    (dataset := Batched(X)).check_repeatable()
+    return dataset
+
+
+def _has_batches(X: Any) -> bool:
+    """Tell an iterable of batches, such as a grain dataset, from an array-like."""
+    if isinstance(X, list | tuple):  # The parts of a batch differ in shape; those of a row cannot.
+        first = X[0] if X and type(X[0]) is tuple and len(X[0]) in (2, 3) else ()
+        shapes = [getattr(each, "shape", None) for each in leaves(first)]
+        is_named = bool(first) and isinstance(first[0], dict)
+        return None not in shapes and all(shapes) and (is_named or len(set(shapes)) > 1)
+    is_array = any(hasattr(type(X), name) for name in ("shape", "__array__", "columns"))
+    return isinstance(X, Iterable) and not (is_array or isinstance(X, Sequence | Mapping | Set))
 
 
 def resolve(dataset: Any) -> tuple[Any, np.ndarray | None]:

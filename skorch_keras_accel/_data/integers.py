@@ -42,6 +42,7 @@ def large_integers(X: object, limit: int) -> list[Any]:
     frame = nw.from_native(X, eager_only=True, pass_through=True)
     if isinstance(frame, nw.DataFrame):
         columns = (each for each in frame.iter_columns() if each.dtype.is_integer())
+        columns = (each for each in columns if each.null_count() < len(each))
         return [each.name for each in columns if max(-int(each.min()), int(each.max())) > limit]
     found = []
     for name, values in (named_arrays(X) or {None: X}).items():

@@ -1,5 +1,6 @@
 """The choice of validation rows."""
 
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -16,10 +17,11 @@ Strata = Callable[[], np.ndarray] | None
 
 def check_train_split(split: object) -> None:
     is_fraction = isinstance(split, float) and 0 < split < 1
-    if not (split is None or split is False or split == "auto" or is_fraction or callable(split)):
+    is_splitter = callable(split) or hasattr(split, "get_n_splits")
+    if not (split is None or split is False or split == "auto" or is_fraction or is_splitter):
         raise ValueError(
             "train_split must be 'auto', None, a fraction between 0 and 1, or a splitter such as "
-            f"skorch.dataset.ValidSplit, got {split!r}."
+            f"TimeSeriesSplit or skorch.dataset.ValidSplit, got {split!r}."
         )
 
 
@@ -38,10 +40,11 @@ def split_dataset(
     dataset: Any, y: object, train_split: Any, is_needed: bool, strata: Strata, fit_params: Params
 ) -> Split:
     """Split a dataset, with NumPy's global generator. "auto" does so only if that `is_needed`."""
-    if fit_params and not callable(train_split):
+    is_sklearns = hasattr(train_split, "get_n_splits")
+    if fit_params and not (callable(train_split) or is_sklearns):
         raise ValueError(
             f"{', '.join(fit_params)} has no effect with train_split={train_split!r}. "
-            "Use a splitter such as ValidSplit(GroupKFold())."
+            "Use a splitter such as GroupKFold()."
         )
     chosen = (is_needed and AUTO_FRACTION) if isinstance(train_split, str) else train_split
     if not chosen:
@@ -54,6 +57,9 @@ def split_dataset(
     if callable(chosen):
         return chosen(dataset, *(() if y is None else (y,)), **fit_params)
     rows, labels = np.arange(len(dataset)), strata and strata()
+    if is_sklearns:
+        ((train, valid),) = deque(train_split.split(rows[:, None], labels, **fit_params), maxlen=1)
+        return Subset(dataset, train), Subset(dataset, valid)
     try:
         parts = train_test_split(rows, test_size=chosen, stratify=labels)
     except ValueError:  # A class has too few rows to appear on both sides.

@@ -34,7 +34,7 @@ class CustomStepEngine(EagerEngine):
         for metric in model.metrics:
             if "loss" in metric.name:
                 metric.reset_state()
-        metrics = targets.serving_metrics(model, converted=False)
+        metrics = targets.serving_metrics(self.net, converted=False)
         with torch.set_grad_enabled(training), metrics, self.stepping():
             logs = scalars(model.train_step(data) if training else model.test_step(data))
         if not (losses := [value for name, value in logs.items() if "loss" in name]):

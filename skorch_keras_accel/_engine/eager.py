@@ -148,9 +148,9 @@ class EagerEngine(Engine):
         """Update the model's metrics, once per batch."""
         if self.has_metrics and not batch.measured:
             targets = self.setup.adapter.model_state.targets
-            with torch.no_grad(), targets.serving_metrics(self.model, converted=True):
-                target, y_pred = targets.for_metrics(batch.target, y_pred)
-                weight = keras_compat.maskable(batch.weight, y_pred)
+            with torch.no_grad(), targets.serving_metrics(self.net, converted=True):
+                target, y_pred, weight = targets.for_metrics(batch.target, y_pred, batch.weight)
+                weight = keras_compat.maskable(weight, y_pred)
                 self.model.compute_metrics(batch[0], target, y_pred, weight)
             batch.measured = True
 

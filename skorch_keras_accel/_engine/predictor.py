@@ -2,8 +2,10 @@
 
 import math
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import keras
@@ -15,11 +17,11 @@ from torch.utils.data import DataLoader
 
 from .._compat import keras as keras_compat
 from .._data import Batch, Loader, leaves
-from .._keras import rowwise
+from .._keras import adapting, probe, rowwise
 from .._model.adapter import KerasAdapter
 from .._step import Precision, Settings
 from .._utils.modules import scratch_buffers
-from .._utils.seeding import brief_turn
+from .._utils.seeding import brief_turn, seeded
 from .kernels import using_kernels
 from .traced import Outputs
 from .tracing.tracer import MANY_OPERATORS, MANY_STEPS, Tracer
@@ -46,13 +48,37 @@ def outputs(
     size = batches.batch_size
     is_chosen = "batch_size" in adapter.net.get_params_for("iterator_valid")
     may_join = may_join and not (is_chosen or adapter.overridden(["infer", "evaluation_step"]))
-    if may_join and size is not None and len(batches) > 1:
-        batches.batch_size = size * max(1, rowwise.most_rows(adapter.model) // size)
+    batches = _in_larger_batches(adapter.model, batches) if may_join else batches
     for output in map(step, batches):
         if size is None or batches.batch_size == size:
             yield output
         else:
             yield from (part[0] for part in Batch(output, None).split(size))
+
+
+def adapt(adapter: KerasAdapter, batches: Callable[[], Loader]) -> None:
+    """If the model is new, adapt its preprocessing layers to some batches."""
+    model, state = adapter.model, adapter.model_state
+    if state.is_new and (layers := adapting.unadapted(model)):
+        if adapter.has_own("call"):
+            adapter.set_training(False)
+            with seeded(0), adapter.fetching():
+                adapting.adapt(model, partial(_call, model), _in_larger_batches(model, batches()))
+        else:
+            message = f"{layers[0].name} cannot be adapted, as the model has no call. Adapt it."
+            warnings.warn(message, stacklevel=2)
+    state.is_new = False
+
+
+def _call(model: keras.Model, batch: Batch) -> object:
+    return probe.call(model, batch[0], training=False)
+
+
+def _in_larger_batches(model: keras.Model, batches: Loader) -> Loader:
+    """Join batches, as far as the model's rows cannot affect each other."""
+    if (size := batches.batch_size) is not None and len(batches) > 1:
+        batches.batch_size = size * max(1, rowwise.most_rows(model) // size)
+    return batches
 
 
 def predict(adapter: KerasAdapter, x: Any, training: bool, in_fit: Precision | None) -> Any:

@@ -17,6 +17,7 @@ from .._keras.optimizer import KerasOptimizer
 from .._model.adapter import KerasAdapter
 from .._step import FitSetup, Settings, is_summed
 from .._strategy.base import Strategy
+from .._targets import WideRegression
 from .._utils.overrides import overrides
 from .._utils.types import Params
 from .base import Engine, Engines
@@ -41,6 +42,11 @@ def select_engines(
         raise TypeError(
             f"The fit argument {next(iter(options))!r} cannot reach a model that has its own "
             "train_step or test_step. Make it an attribute of the model."
+        )
+    if (trains_itself or tests_itself) and getattr(net, "ignore_label", None) is not None:
+        raise ValueError(
+            "ignore_label cannot be honoured in a model's own train_step or test_step. Override "
+            "compute_loss instead."
         )
     if trains_itself:
         check_custom_step(setup, adapter.overridden(STEP_METHODS))
@@ -122,4 +128,6 @@ def _roots(eager: EagerEngine, options: Params) -> list[object]:
     form = {k: v.shape if isinstance(v, np.ndarray) else v for k, v in vars(targets).items()}
     numerics = precision.name, precision.autocast_options, precision.device
     ours = {"targets": (type(targets), form), "precision": numerics, "weights": eager.params}
+    if isinstance(targets, WideRegression):
+        ours["mapping"] = eager.net.predict_nonlinearity  # The metrics use it.
     return [eager.model, eager.net.criterion_, options, ours]

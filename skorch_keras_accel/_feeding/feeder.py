@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from sklearn.utils import assert_all_finite
 from skorch import NeuralNet
 from torch.utils.data import DataLoader, IterableDataset
 
@@ -81,7 +80,7 @@ class Reader:
         found = [each[index] for each in self._blocks(dataset if own is None else own, None)()]
         if own is not None:
             found = list(chain.from_iterable(peers.exchange("a column of the data", found)))
-        return map_arrays(lambda *parts: np.concatenate(parts), *found)
+        return map_arrays(_concatenated, *found)
 
     def loader(
         self,
@@ -107,7 +106,7 @@ class Reader:
 
         def checked(x: Arrays, *rest: Arrays | None) -> Batch:
             for array in leaves(x):
-                assert_all_finite(array, input_name="X")
+                arrays.check_finite(array, "X", self.net.allow_nan)
             return convert(x, *rest)
 
         is_plain = options["iterator"] is DataLoader and options.keys() <= FAST_OPTIONS
@@ -166,6 +165,15 @@ class Reader:
         return lambda dealer=None: datasets.unpack(epoch(dealer), dataset)
 
 
+def _concatenated(*parts: np.ndarray) -> np.ndarray:
+    if len({each.shape[1:] for each in parts}) > 1:
+        raise ValueError(
+            "The labels or weights in the dataset's batches have different lengths. Pad all "
+            "batches to one length."
+        )
+    return np.concatenate(parts)
+
+
 #: From the labels and sample weights of all training rows to a function that weighs labels.
 ClassWeighting = Callable[[np.ndarray, np.ndarray | None], Callable[[np.ndarray], np.ndarray]]
 
@@ -184,7 +192,7 @@ class Feeder:
         """Return the batches of a dataset, with weights that have a mean of 1 over all its rows."""
         weights, labels, by_class = self.reader.column(dataset, WEIGHTS), None, None
         if weights is not None:
-            arrays.check_weights(weights, len(weights))
+            arrays.check_weights(weights, weights.shape)
         if training and self.class_weighting is not None:
             by_class = self.class_weighting(labels := self.reader.column(dataset, TARGETS), weights)
         width = self.targets.output_width()
@@ -196,12 +204,17 @@ class Feeder:
             return load(self.batch)
 
         def combined(y: Any, weight: Any) -> Any:
-            return weight if by_class is None else by_class(y) * (1 if weight is None else weight)
+            if by_class is None:
+                return weight
+            found = by_class(y)
+            return found if weight is None else found * arrays.broadcastable(weight, found.ndim)
 
-        if not (mean := np.mean(combined(labels, weights), dtype=float)):
+        if not (mean := np.nanmean(combined(labels, weights), dtype=float)):
             rows = "training" if training else "validation"
             raise ValueError(f"The weights of the {rows} rows are all zero. Make some positive.")
-        return load(lambda x, y, weight: self.batch(x, y, combined(y, weight) / mean))
+        return load(
+            lambda x, y, weight: self.batch(x, y, np.nan_to_num(combined(y, weight) / mean))
+        )
 
     def prediction_loader(self, dataset: AnyDataset) -> Loader:
         return self.reader.loader(dataset, None, lambda x, *_: self.features(x))
@@ -215,12 +228,17 @@ class Feeder:
 
     def batch(self, x: Arrays, y: Arrays | None, weight: np.ndarray | None) -> Batch:
         inputs, target = self.inputs.to_tensors(x, self.device), self.target(x, y)
-        if weight is not None and any(each.ndim > 2 for each in arrays.leaves(self.targets.output)):
+        if weight is not None and (weight.ndim > 1 or self.targets.has_inner_axes()):
             # Keras would line the weights up with the last axis of a sequence's loss.
             net = self.reader.net
             few = map_arrays(lambda tensor: tensor[: probe.n_rows(net.module_)], [inputs, target])
             rank = losses.unreduced_rank(net.module_, net.criterion_, *few)
-            weight = weight.reshape(-1, *[1] * (rank - 1))
+            if rank is not None and weight.ndim > max(rank, 1):
+                raise ValueError(
+                    f"The weights have {weight.ndim} axes, but the loss has {rank} before it is "
+                    "averaged. Give one weight for each row, or y a last axis of size 1."
+                )
+            weight = arrays.broadcastable(weight, rank or 1)
         return Batch(inputs, y, target, self._tensors(weight, as_float=True))
 
     def adopt(self, batch: Any, training: bool) -> Batch:

@@ -14,8 +14,10 @@ from sklearn.utils.validation import validate_data
 from .._compat import keras as keras_compat
 from .._data import arrays, integers, map_arrays, to_tensor
 from .._keras import probe
+from .._keras.building import named_parameters
 from .._utils.seeding import CPU
-from .._utils.types import Arrays, Data
+from .._utils.types import Arrays, Data, Params
+from . import tables
 
 #: The attributes in which scikit-learn keeps what it knows of X.
 FEATURES = ("n_features_in_", "feature_names_in_")
@@ -31,6 +33,8 @@ class InputSpec:
         Arrays of no rows, shaped like X.
     column_labels
         The columns of X as text, if it was a table whose names scikit-learn does not check.
+    categories
+        For a raw table, what `tables.learn` has found in it.
     input_columns
         For a table that feeds several inputs: the column of each, by name.
     dtypes
@@ -39,6 +43,7 @@ class InputSpec:
 
     like: Any = None
     column_labels: list[str] | None = None
+    categories: tables.Categories | None = None
     input_columns: dict[str, int] | None = None
     float_dtype: str = "float32"
     dtypes: dict[str | int | None, str] = field(default_factory=dict)
@@ -48,21 +53,22 @@ class InputSpec:
     def learn(self, net: BaseEstimator, X: Any) -> Any:
         """Return X as checked arrays, and note its features on the net."""
         if is_table := hasattr(X, "columns"):
+            self.categories = tables.learn(X) if _wants_raw_table(net, X) else None
             validate_data(net, X, skip_check_array=True)
             self.column_labels = None if hasattr(net, FEATURES[1]) else list(map(str, X.columns))
-        features = arrays.check_features(X, "X")
+        features = self._features(net, X, "X")
         if not is_table and not isinstance(features, dict):
             validate_data(net, features, skip_check_array=True)
         return features
 
     def check(self, net: BaseEstimator, X: Any, name: str = "X", in_fit: bool = False) -> Any:
         """Return X as checked arrays, if it has the features that the model was built for."""
-        if isinstance(self.like, dict) and hasattr(X, "columns"):
+        if isinstance(self.like, dict) and hasattr(X, "columns") and self.categories is None:
             X = {column: X[column] for column in X.columns}
         if is_table := hasattr(X, "columns"):
             validate_data(net, X, reset=False, skip_check_array=True)
             self._check_order(list(map(str, X.columns)), name)
-        features = arrays.check_features(X, name)
+        features = self._features(net, X, name)
         if isinstance(features, dict):
             if isinstance(self.like, dict) and features.keys() != self.like.keys():
                 raise ValueError(
@@ -73,6 +79,24 @@ class InputSpec:
         elif not (is_table or in_fit or _has_width(net, features.shape[1])):
             validate_data(net, features, reset=False, skip_check_array=True)
         return features
+
+    def _features(self, net: BaseEstimator, X: Any, name: str) -> Any:
+        if self.categories is None or isinstance(X, dict):  # Callbacks hand back the two inputs.
+            return arrays.check_features(X, name, net.allow_nan)
+        if not hasattr(X, "columns"):
+            raise TypeError(
+                f"{name} must be a data frame, since the net was fitted on a raw table."
+            )
+        return tables.encode(X, self.categories, name, net.allow_nan)
+
+    def shapes(self) -> Params:
+        """Return the sizes that a build function may ask for."""
+        found: Params = {}
+        if self.like is not None:
+            found["input_shape"] = map_arrays(lambda array: array.shape[1:], self.like)
+        if self.categories is not None:
+            found["n_categories"] = tables.n_categories(self.categories)
+        return found
 
     def _check_order(self, labels: list[str], name: str) -> None:
         known = self.column_labels
@@ -86,8 +110,9 @@ class InputSpec:
         """Say so if integers reach the model as floating-point numbers that cannot hold them."""
         for name in integers.large_integers(X, integers.exact_limit(self.float_dtype)):
             is_own_input = isinstance(checked, dict) or self.input_columns is not None
-            array = checked[name] if isinstance(checked, dict) else checked
-            dtype = self.dtypes.get(name if is_own_input else None) or getattr(array, "dtype", "")
+            key = name if self.categories is None else "numeric"
+            array = checked[key] if isinstance(checked, dict) else checked
+            dtype = self.dtypes.get(key if is_own_input else None) or getattr(array, "dtype", "")
             if "float" in str(dtype):
                 warnings.warn(
                     f"{'X' if name is None else f'X[{name!r}]'} has integers that are too large "
@@ -112,7 +137,7 @@ class InputSpec:
         by_column = _input_columns(model, columns) if declared and is_one_array else None
         float_dtype = "float64" if "float64" in used else "float32"
         dtypes = probe.declared_dtypes(model)
-        return InputSpec(like, self.column_labels, by_column, float_dtype, dtypes)
+        return InputSpec(like, self.column_labels, self.categories, by_column, float_dtype, dtypes)
 
     def to_tensors(self, x: Any, device: torch.device) -> Any:
         """Convert checked features to what the model is called with."""
@@ -154,6 +179,14 @@ def forget_features(net: BaseEstimator) -> None:
 def takes_any_length(model: keras.Model) -> bool:
     declared = probe.declared_inputs(model)
     return len(declared) == 1 and declared[0].shape[1:2] == (None,)
+
+
+def _wants_raw_table(net: BaseEstimator, X: Any) -> bool:
+    """Tell whether the build function asks for codes. It may have its own use for the name."""
+    if (parameter := named_parameters(net.module).get("n_categories")) is None:
+        return False
+    is_needed = parameter.default is parameter.empty and not hasattr(net, "module__n_categories")
+    return is_needed or tables.has_text(X)
 
 
 def _has_width(net: BaseEstimator, width: int) -> bool:

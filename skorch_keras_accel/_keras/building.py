@@ -19,7 +19,7 @@ from .serialization import duplicate
 #: The `module` parameter: a build function, a Model subclass, or a model.
 ModelRecipe = Callable[..., keras.Model]
 
-SHAPE_NAMES = ("input_shape", "n_features_in", "n_outputs", "n_classes")
+SHAPE_NAMES = ("input_shape", "n_features_in", "n_outputs", "n_classes", "target_shape")
 #: The search for existing weights stops here, since a build function may refer to whole libraries.
 MAX_SEARCHED_OBJECTS = 5_000
 
@@ -81,6 +81,7 @@ def _arguments(builder: object, given: Params, shapes: Params) -> Params:
         if name not in arguments and parameter.default is parameter.empty and not is_variadic:
             is_shape = name in SHAPE_NAMES
             why = "these data do not define; pass X and y, or " if is_shape else "has no default; "
+            why = "is for a data frame; pass one as X, or " if name == "n_categories" else why
             raise TypeError(f"{_name(builder)} needs {name!r}, which {why}set module__{name}.")
     return arguments
 

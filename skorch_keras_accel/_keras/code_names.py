@@ -48,7 +48,10 @@ def _look_up(name: str, function: FunctionType, closure: dict[str, object]) -> o
         value = function.__globals__.get(first, getattr(builtins, first, None))
     for attribute in attributes:
         if isinstance(value, ModuleType):
-            value = getattr(value, attribute, None)
+            try:
+                value = getattr(value, attribute)
+            except (AttributeError, ImportError):  # A lazy module may stand for a missing package.
+                value = None
     return value
 
 

@@ -9,7 +9,8 @@ import torch
 
 from .._compat import keras as keras_compat
 from .._compat.torch import softmax_axis
-from .._data import Batch
+from .._data import Batch, leaves
+from .._data.arrays import broadcastable
 from .._step import is_summed, n_rows, torch_divisor
 from .._utils.overrides import overrides
 from .._utils.types import NestedTensors, Tensors
@@ -51,6 +52,30 @@ def short_crossentropy(
     return loss + added if torch.is_tensor(added := penalty(model)) else loss
 
 
+def with_classes_apart(criterion: object, y_pred: Any) -> Any:
+    """Lay images out class by class, without which the sparse cross-entropy has no gradient.
+
+    Keras moves the axis of classes forward, and torch's kernel wants the result to be contiguous.
+    """
+    if not any(getattr(each, "ndim", 0) > 3 for each in leaves(y_pred)):
+        return y_pred
+    names = (
+        getattr(each, "__name__", each if isinstance(each, str) else type(each).__name__)
+        for each in flat_losses(criterion)
+    )
+    if not any("sparse" in name.lower() or name in ("ce", "crossentropy") for name in names):
+        return y_pred
+
+    def apart(output: torch.Tensor) -> torch.Tensor:
+        if output.ndim <= 3:
+            return output
+        copied = output.movedim(-1, 1).contiguous().movedim(1, -1)
+        keras_compat.set_keras_mask(copied, keras_compat.get_keras_mask(output))
+        return copied
+
+    return keras.tree.map_structure(apart, y_pred)
+
+
 def _is_default_crossentropy(loss: Any) -> bool:
     if type(loss) is not keras.losses.SparseCategoricalCrossentropy:
         return loss == "sparse_categorical_crossentropy" and keras.config.floatx() == "float32"
@@ -76,7 +101,7 @@ def torch_loss(criterion: Any, y_pred: Any, target: Any, weight: torch.Tensor | 
     unreduced = copy.copy(criterion)
     unreduced.reduction = "none"
     losses = unreduced(y_pred, target)
-    weighted = (losses.reshape(len(weight), -1) * weight.reshape(-1, 1)).sum()
+    weighted = (losses * broadcastable(weight, losses.ndim)).sum()
     if reduction == "sum":
         return weighted
     ignored = getattr(criterion, "ignore_index", None)
@@ -84,11 +109,13 @@ def torch_loss(criterion: Any, y_pred: Any, target: Any, weight: torch.Tensor | 
     return weighted / (losses.numel() if counts_all else (target != ignored).sum())
 
 
-def unreduced_rank(model: keras.Model, criterion: object, x: NestedTensors, target: Any) -> int:
-    """Return the number of axes that the loss has before it is weighted and averaged."""
+def unreduced_rank(
+    model: keras.Model, criterion: object, x: NestedTensors, target: Any
+) -> int | None:
+    """Return the number of axes that a Keras loss has before it is weighted and averaged."""
     losses = flat_losses(criterion)
     if not losses or is_torch_criterion(criterion):
-        return 1
+        return None
     y_pred = probe.trial(model, x)
     if len(losses) > 1 or not isinstance(y_pred, torch.Tensor):
         raise ValueError(
@@ -98,7 +125,7 @@ def unreduced_rank(model: keras.Model, criterion: object, x: NestedTensors, targ
     unreduced = getattr(losses[0], "call", losses[0])
     if isinstance(unreduced, str):
         return y_pred.ndim - 1
-    return unreduced(keras.ops.cast(target, y_pred.dtype), y_pred).ndim
+    return unreduced(keras.ops.ones_like(target, y_pred.dtype), y_pred).ndim
 
 
 def counts_rows(criterion: object) -> bool:

@@ -11,6 +11,7 @@ from .._data import from_torch, map_arrays
 from .._utils.devices import accelerator_type
 from .._utils.overrides import overrides
 from .._utils.types import Arrays, NestedTensors, Tensors
+from .adapting import provisional
 from .constants import Fetching
 
 
@@ -85,7 +86,7 @@ def create_variables(model: keras.Model, described: Arrays) -> None:
     """Call a model that has not yet seen data, and so may lack variables."""
     unbuilt = any(not layer.built for layer in keras_compat.all_layers(model))
     if unbuilt and overrides(model, "call", keras.Model):
-        with torch.no_grad():
+        with torch.no_grad(), provisional(model):
             call_anywhere(model, example(described, n_rows(model)))
 
 

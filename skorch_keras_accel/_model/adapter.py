@@ -15,10 +15,11 @@ from skorch.callbacks import Callback, EarlyStopping
 
 from .. import _targets
 from .._compat import keras as keras_compat
-from .._data import Batch
+from .._data import Batch, leaves
 from .._feeding.feeder import Feeder
 from .._feeding.inputs import InputSpec
 from .._keras import (
+    adapting,
     compiling,
     constants,
     layer_state,
@@ -55,6 +56,8 @@ class ModelState:
         What the model was compiled with before the net's parameters were applied.
     n_learnable, initial_numbers
         How many weights could train at the last look, and the layers' first numeric attributes.
+    is_new
+        Whether the model has yet to be adapted to its training rows.
     training
         The `training` argument of the model's next call. It and the fields below are not stored.
     batch
@@ -75,6 +78,7 @@ class ModelState:
     n_learnable: int = 0
     initial_numbers: list[Params] = field(default_factory=list)
     masks_output: bool = False
+    is_new: bool = False
     training: bool = False
     batch: Batch | None = None
     has_strays: bool = False
@@ -171,6 +175,8 @@ class KerasAdapter(ModelAdapter):
             return
         variables.move([*variables.tensors(self.model), *self._metric_variables()], device)
         super().move_to(device)
+        with keras.device(str(device)):
+            variables.refresh_copies(self.model)
         self.move_constants(device)
 
     def move_constants(self, device: torch.device) -> None:
@@ -215,6 +221,11 @@ class KerasAdapter(ModelAdapter):
     def training(self, device: torch.device) -> Iterator[None]:
         self.model.stop_training, self.model_state.predictor = False, None
         self.move_constants(device)  # The user may have replaced one since the last call.
+        with self.evaluating(device):
+            yield
+
+    @contextmanager
+    def evaluating(self, device: torch.device) -> Iterator[None]:
         with (
             keras.device(str(device)),
             keras_compat.own_seed_generator(),
@@ -238,10 +249,18 @@ class KerasAdapter(ModelAdapter):
             has_masks = self.model_state.masks_output
             return probe.masks(probe.trial(self.model, batch[0])) if has_masks else []
 
-        return losses.divisor(self.net.criterion_, batch, masks)
+        counted = self.model_state.targets.counted(batch.target)
+        return losses.divisor(self.net.criterion_, batch, lambda: [*masks(), *leaves(counted)])
 
     def counts_rows(self) -> bool:
-        return not self.model_state.masks_output and losses.counts_rows(self.net.criterion_)
+        state = self.model_state
+        has_masks = state.masks_output or getattr(state.targets, "ignored", None) is not None
+        return not has_masks and losses.counts_rows(self.net.criterion_)
+
+    def own_accuracy(self) -> Callable[..., float] | None:
+        targets = self.model_state.targets
+        is_special = isinstance(targets, _targets.Labels) and not targets.is_one_per_row()
+        return targets.accuracy if is_special else None
 
     def wants_stop(self, training: bool = True) -> bool:
         return bool(vars(self.model).get("stop_training" if training else "stop_evaluating"))
@@ -349,13 +368,21 @@ class KerasAdapter(ModelAdapter):
         ours = {
             "like": state.inputs.like,
             "columns": state.inputs.column_labels,
+            "categories": state.inputs.categories,
+            "boundaries": adapting.boundaries(self.model),
+            "is_new": state.is_new,
             "targets": _targets.to_plain(state.targets),
             "changes": layer_state.changes(self.model, state.initial_numbers),
             "optimizers": [optimizer_state(each, self.model) for each in self._other_optimizers()],
         }
         return {"keras": ours}
 
+    def after_loading(self) -> None:
+        self.model_state.is_new = False
+
     def load_further_state(self, state: Params) -> None:
+        self.model_state.is_new = state["keras"].get("is_new", False)
+        adapting.set_boundaries(self.model, state["keras"].get("boundaries", []))
         layer_state.apply_changes(self.model, state["keras"]["changes"])
         for each, saved in zip(self._other_optimizers(), state["keras"]["optimizers"], strict=True):
             load_optimizer_state(each, self.model, saved)

@@ -11,7 +11,6 @@ from skorch import NeuralNet
 from skorch.callbacks import LRScheduler
 
 from .._compat import keras as keras_compat
-from .._data import map_arrays
 from .._keras import compiling, constants, layer_state, offload, probe, variables
 from .._keras.building import build_model
 from .._keras.optimizer import KerasOptimizer, unwrapped
@@ -42,12 +41,20 @@ def load_trained(source: keras.Model | PathLike, max_memory: Any, folder: PathLi
 
 def make_module(adapter: KerasAdapter) -> keras.Model:
     net, state = adapter.net, adapter.model_state
-    shapes = state.targets.shapes()
-    if state.inputs.like is not None:
-        shapes["input_shape"] = map_arrays(lambda array: array.shape[1:], state.inputs.like)
+    shapes, given = state.targets.shapes() | state.inputs.shapes(), net.get_params_for("module")
     if hasattr(net, "n_features_in_"):
         shapes["n_features_in"] = net.n_features_in_
-    model, state.recipe = build_model(net.module, net.get_params_for("module"), shapes)
+    try:
+        model, state.recipe = build_model(net.module, given, shapes)
+    except (AttributeError, TypeError) as error:
+        # A build function that takes `input_shape` for a dict gets an input for each column.
+        if not hasattr(net, "feature_names_in_") or not isinstance(shapes["input_shape"], tuple):
+            raise
+        shapes["input_shape"] = dict.fromkeys(net.feature_names_in_.tolist(), (1,))
+        try:
+            model, state.recipe = build_model(net.module, given, shapes)
+        except Exception:
+            raise error from error.__cause__
     return model
 
 
@@ -65,7 +72,7 @@ def examine_module(adapter: KerasAdapter) -> tuple[Any, Any]:
     x = state.inputs.example(model)
     has_output = adapter.has_own("call") or not adapter.has_own("train_step")
     y_pred = probe.trial(model, x) if has_output else None
-    state.masks_output = bool(probe.masks(y_pred))
+    state.masks_output, state.is_new = bool(probe.masks(y_pred)), True
     return x, y_pred
 
 

@@ -40,8 +40,9 @@ def weight_in_step(state: ModelState, window: Window | None) -> torch.Tensor | N
 def batch_loss(net: NeuralNet, targets: Targets, batch: Batch, y_pred: Any, training: bool) -> Any:
     """Return the weighted loss with the model's penalties."""
     model, criterion = net.module_, net.criterion_
-    x, target, weight = batch[0], batch.target, batch.weight
-    if compiling.is_torch_criterion(criterion):
+    x, is_torch = batch[0], compiling.is_torch_criterion(criterion)
+    target, y_pred, weight = targets.for_loss(batch.target, y_pred, batch.weight, is_torch)
+    if is_torch:
         if getattr(targets, "head", None) == "softmax" and isinstance(criterion, torch.nn.NLLLoss):
             y_pred = (y_pred + torch.finfo(y_pred.dtype).eps).log()  # As skorch does.
         return losses.torch_loss(criterion, y_pred, target, weight) + losses.penalty(model)
@@ -49,4 +50,5 @@ def batch_loss(net: NeuralNet, targets: Targets, batch: Batch, y_pred: Any, trai
         short = losses.short_crossentropy(model, y_pred, target, weight)
         if short is not None:
             return short
+    y_pred = losses.with_classes_apart(criterion, y_pred)
     return keras_compat.compute_loss(model, x, target, y_pred, weight, training)

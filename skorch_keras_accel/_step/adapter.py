@@ -157,6 +157,10 @@ class ModelAdapter:
         """Return the scope in which a fit runs."""
         return nullcontext()
 
+    def evaluating(self, device: torch.device) -> AbstractContextManager[object]:
+        """Return the scope of validation steps outside a fit."""
+        return nullcontext()
+
     def begin_epoch(self) -> None:
         """Called once the global generators have been seeded for an epoch."""
 
@@ -178,6 +182,10 @@ class ModelAdapter:
     def counts_rows(self) -> bool:
         """Tell whether `loss_divisor` is sure to be the number of rows."""
         return False
+
+    def own_accuracy(self) -> Callable[..., float] | None:
+        """Return what replaces scikit-learn's accuracy, if that does not apply to the labels."""
+        return None
 
     def wants_stop(self, training: bool = True) -> bool:
         """Tell whether a callback has told the model to stop training, or to stop validating."""
@@ -262,6 +270,9 @@ class ModelAdapter:
     def further_state(self) -> Params:
         """Return the entries of the training state that only this kind of model has."""
         return {}
+
+    def after_loading(self) -> None:
+        """Called when `load_params` has replaced parts of the net."""
 
     def load_further_state(self, state: Params) -> None:
         """Take on the entries from `further_state`."""

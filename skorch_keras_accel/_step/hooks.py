@@ -82,7 +82,7 @@ class Hooks:
         for name, callback in self._receivers(hook):
             if hook in ("on_epoch_end", "on_train_end"):
                 callback = self.adapter.for_callback(
-                    with_quick_accuracy(with_whole_files(callback))
+                    with_quick_accuracy(with_whole_files(callback), self.adapter)
                 )
             share_turn()
             with self._muting(callback):

@@ -15,8 +15,8 @@ from . import pickles
 from .plain import from_plain
 
 #: The fields of `InputSpec` and `ModelState` that are stored under their own names.
-INPUT_FIELDS = ("like", "column_labels", "input_columns", "float_dtype")
-MODEL_FIELDS = ("n_learnable", "initial_numbers", "masks_output")
+INPUT_FIELDS = ("like", "column_labels", "categories", "input_columns", "float_dtype")
+MODEL_FIELDS = ("n_learnable", "initial_numbers", "masks_output", "is_new")
 PARTS = ("module_", "criterion_", "optimizer_")
 
 
@@ -62,7 +62,7 @@ def unpack(attributes: Params) -> tuple[ModelState, Params | None]:
     state.targets = _targets.from_plain(built["targets"])
     state.recipe = serialization.deserialize(built["recipe"])
     state.compiled_with = serialization.deserialize(built["compiled_with"], model)
-    vars(state).update({name: built[name] for name in MODEL_FIELDS})
+    vars(state).update({name: built[name] for name in MODEL_FIELDS if name in built})
     criterion = built["criterion"] if model.loss is None else model.loss
     optimizer = None if model.optimizer is None else KerasOptimizer(model)
     attributes.update(module_=model, criterion_=criterion, optimizer_=optimizer)
@@ -79,7 +79,7 @@ def check_task(state: Params, task: str) -> None:
 def adopt_data(adapter: KerasAdapter, state: Params) -> None:
     """Prepare a net to be built for the data that a training state has seen."""
     stored, ours = from_plain({**state["keras"], **state["attributes"]}), adapter.model_state
-    ours.inputs = InputSpec(stored["like"], stored.get("columns"))
+    ours.inputs = InputSpec(stored["like"], stored.get("columns"), stored.get("categories"))
     ours.targets = _targets.from_plain(stored["targets"])
     ours.targets.keep_on_next_bind()
     forget_features(adapter.net)

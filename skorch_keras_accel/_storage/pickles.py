@@ -4,6 +4,7 @@ The net's own attributes keep their names, so a subclass can still add or drop i
 package's private records go under "_training" and "_keras", with names that never change.
 """
 
+import inspect
 import warnings
 from collections.abc import Iterable, Iterator
 
@@ -13,6 +14,7 @@ from skorch.exceptions import DeviceWarning
 
 from .._step import ModelAdapter, NetState, Settings, make_scaler
 from .._utils.devices import is_present
+from .._utils.introspection import package_of
 from .._utils.seeding import CPU
 from .._utils.types import Params
 from . import callbacks
@@ -20,7 +22,7 @@ from .objects import ROOT, Decoder, Encoder
 from .versions import PICKLE_VERSION, check_version
 
 #: The parameters that an earlier release did not store, with their defaults.
-ADDED_PARAMETERS: Params = {"sync_batchnorm": False}
+ADDED_PARAMETERS: Params = {"sync_batchnorm": False, "allow_nan": False, "ignore_label": None}
 
 Substitutes = Iterable[tuple[object, object]]
 
@@ -60,7 +62,8 @@ def decode(stored: Params, net: object) -> tuple[Params, NetState]:
     """Return the attributes of a stored net, and its state. A Keras net has "_keras" among them."""
     check_version(stored["_format_version"], PICKLE_VERSION)
     attributes = _from_format_1(stored) if stored["_format_version"] == 1 else Decoder(net)(stored)
-    attributes = ADDED_PARAMETERS | attributes
+    taken = {name for cls in type(net).__mro__ for name in _parameters_of(cls)}
+    attributes = {k: v for k, v in ADDED_PARAMETERS.items() if k in taken} | attributes
     del attributes["_format_version"]
     training = attributes.pop("_training")
     for name, own in training["optimizers"].items():
@@ -73,6 +76,11 @@ def decode(stored: Params, net: object) -> tuple[Params, NetState]:
         attributes["device"] = "cpu"
     state = NetState(training["seed"], None, training["accelerator"], training["callbacks"])
     return attributes, state
+
+
+def _parameters_of(cls: type) -> Iterable[str]:
+    is_ours = package_of(cls) == __name__.partition(".")[0] and "__init__" in vars(cls)
+    return inspect.signature(vars(cls)["__init__"]).parameters if is_ours else ()
 
 
 def _substitutes(adapter: ModelAdapter) -> Iterator[tuple[object, object]]:

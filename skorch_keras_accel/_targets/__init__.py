@@ -5,9 +5,11 @@ from typing import Any
 
 from .labels import Labels
 from .values import Reconstruction, Regression, Targets, Values
+from .wide import WideRegression
 
 #: The name under which each class is stored. Stored files depend on these names.
 KINDS = {cls.__name__.lower(): cls for cls in (Values, Regression, Reconstruction, Labels)}
+KINDS["wide"] = WideRegression
 
 
 def to_plain(targets: Targets) -> dict[str, Any]:

@@ -58,7 +58,7 @@ def detect(model: keras.Model, x: NestedTensors, y_pred: torch.Tensor) -> Guess:
     The last layer's `activation` would not do: subclassed models have no last layer, and an
     average of several softmax heads has no activation.
     """
-    values = y_pred.detach().float().reshape(len(y_pred), -1)
+    values = _as_rows(y_pred.detach())
     tolerance = 1e-4 if y_pred.dtype in (torch.float32, torch.float64) else 2e-2
     if _sums_to_one(values.exp(), tolerance) and (values.max(1).values < 0).all():
         return Guess("log_softmax")
@@ -120,7 +120,12 @@ def _trials(model: keras.Model, x: NestedTensors, y_pred: torch.Tensor) -> Itera
         values = [scale * torch.randn(each.shape, generator=generator) for each in nearest]
         with torch.no_grad(), keras.StatelessScope(list(zip(nearest, values, strict=True))):
             output = probe.call_anywhere(model, x)
-        yield output.float().reshape(len(output), -1)
+        yield _as_rows(output)
+
+
+def _as_rows(output: torch.Tensor) -> torch.Tensor:
+    """Return an output with a row for each label that it predicts."""
+    return output.float().reshape(-1, output.shape[-1] if output.ndim > 1 else 1)
 
 
 def _ends_in_keras_layer(model: keras.Model, x: NestedTensors) -> bool:

@@ -1,67 +1,31 @@
-"""Targets that are class labels, and the weights of classes."""
+"""Targets that are class labels: one for each row or position, or several for a row."""
 
 import math
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import keras
-import narwhals.stable.v2 as nw
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
-from scipy import sparse
-from sklearn.utils import check_array, column_or_1d
-from sklearn.utils.multiclass import check_classification_targets, is_multilabel
+from sklearn.metrics import accuracy_score
+from skorch import NeuralNet
 
 from .._compat import keras as keras_compat
-from .._data import check_weights, exact_limit, from_torch
+from .._data import check_weights, exact_limit
+from .._data.arrays import broadcastable
 from .._keras.compiling import flat_losses, is_torch_criterion
 from .._utils.types import Arrays, NestedTensors
 from . import heads, metrics
+from .label_checks import counted_labels, exact_array, is_indicator
 from .metrics import Predictions
 from .values import Targets
 
-
-def check_labels(y: Any) -> np.ndarray:
-    """Return one label per row, or an indicator matrix of several."""
-    if sparse.issparse(y):
-        y = y.toarray()
-    elif getattr(y, "ndim", None) == 1 and hasattr(y, "to_numpy"):
-        if hasattr(y, "isna") and y.isna().any():
-            raise ValueError("Input y contains NaN or missing labels. Drop those rows.")
-        y = y.to_numpy()  # `check_array` would make floats of nullable integers.
-    elif isinstance(frame := nw.from_native(y, eager_only=True, pass_through=True), nw.DataFrame):
-        if any(column.null_count() for column in frame.iter_columns()):
-            raise ValueError("Input y contains NaN or missing labels. Drop those rows.")
-        y = frame.to_numpy()
-    elif isinstance(y, list | tuple):
-        y = exact_array(y)
-    y = check_array(from_torch(y), dtype=None, ensure_2d=False, input_name="y")
-    if y.ndim == 2 and y.shape[1] == 1:
-        y = column_or_1d(y, warn=True)
-    check_classification_targets(y)
-    if y.ndim == 2 and not (is_multilabel(y) and np.isin(y, (0, 1)).all()):
-        raise ValueError(
-            "A 2-D y must hold only 0 and 1, a column per label. For several outputs with their "
-            "own classes, use KerasNet with a dict of targets, or MultiOutputClassifier."
-        )
-    return y
-
-
-def exact_array(labels: Any) -> np.ndarray:
-    """Return labels as an array. NumPy would make floats of integers on both sides of 2**63."""
-    array = np.asarray(from_torch(labels))
-    is_list = isinstance(labels, list | tuple) and array.ndim == 1 and array.dtype.kind == "f"
-    if not (is_list and labels and all(isinstance(each, int | np.integer) for each in labels)):
-        return array
-    if min(labels) < 0:
-        raise ValueError(
-            f"No integer type holds the labels from {min(labels)} to {max(labels)}. Use text."
-        )
-    return np.array([int(each) for each in labels], np.uint64)
+#: The target of an ignored label. It is the default `ignore_index` of torch's losses.
+IGNORED = -100
 
 
 @dataclass
@@ -74,9 +38,11 @@ class Labels(Targets):
     - `indicator_dtype`: the dtype of y if it is an indicator matrix, else None.
     - `units`: the output unit of each class, if a trained model has them in another order.
     - `head`: what the model's output is, such as logits or a softmax.
-    - `output_shape`: that of one output row: `(n_classes,)`, or `(1,)` or `()` for two classes.
+    - `output_shape`: of the output for one label: `(n_classes,)`, or `(1,)` or `()` if binary.
     - `exclusive`: whether each row has exactly one class.
     - `form`, `metric_form`: how the loss takes labels, and how the metrics do if they all agree.
+    - `positions`: the shape of a row of y, if each position in it has a label.
+    - `ignored`: the label that is no class and counts nowhere, if any.
 
     `_guess` and `_keeps_head` are not stored. They only last from building a model to choosing its
     loss.
@@ -91,22 +57,26 @@ class Labels(Targets):
     form: Literal["index", "one_hot", "binary"] = "index"
     metric_form: str | None = None
     metrics_take_probabilities: bool = False
+    positions: tuple[int, ...] = ()
+    ignored: Any = None
 
     _guess = heads.Guess("logits")
     _keeps_head = False
 
     @classmethod
-    def learn(cls, y: np.ndarray, classes: ArrayLike | None = None) -> "Labels":
+    def learn(
+        cls, y: np.ndarray, classes: ArrayLike | None = None, ignored: Any = None
+    ) -> "Labels":
         """Find the classes in y, unless `classes` names them."""
-        if y.ndim == 2:
-            return cls(np.arange(y.shape[1]), y.dtype.str)
-        classes = np.unique(y if classes is None else exact_array(classes))
+        if is_indicator(y) and ignored not in (0, 1):
+            return cls(np.arange(y.shape[1]), y.dtype.str, ignored=ignored)
+        classes = np.unique(counted_labels(y if classes is None else exact_array(classes), ignored))
         if len(classes) < 2:
             raise ValueError(
                 f"y has only one class, {classes.tolist()}, and a classifier needs two. With "
                 "partial_fit, name them all in `classes`."
             )
-        return cls(classes)
+        return cls(classes, positions=y.shape[1:], ignored=ignored)
 
     @classmethod
     def in_order(cls, labels: Sequence[Any] | np.ndarray) -> "Labels":
@@ -118,25 +88,30 @@ class Labels(Targets):
 
     def shapes(self) -> dict[str, Any]:
         names = () if self.classes is None else ("n_outputs", "n_classes")
-        return {name: len(self.classes) for name in names}
+        shape = self.positions if self.indicator_dtype is None else (len(self.classes),)
+        return {name: len(self.classes) for name in names} | {"target_shape": shape}
 
     def output_width(self) -> int:
-        return math.prod(self.output_shape)
+        return math.prod((*self.positions, *self.output_shape))
+
+    def has_inner_axes(self) -> bool:
+        return bool(self.positions)
+
+    def is_one_per_row(self) -> bool:
+        """Tell whether scikit-learn's scores apply, as they do to an indicator matrix too."""
+        return not self.positions and self.ignored is None
 
     def keep_on_next_bind(self) -> None:
         self._keeps_head = True
 
     def bind(self, model: keras.Model, x: NestedTensors, y_pred: NestedTensors) -> None:
-        if not isinstance(y_pred, torch.Tensor) or y_pred.ndim > 2:
-            raise ValueError(
-                "A classifier's model must have one output, of shape (n, n_classes). Pool or "
-                "flatten before the last layer, or use KerasNet."
-            )
-        self.output_shape = tuple(y_pred.shape[1:])
+        self._bind_positions(y_pred)
+        assert isinstance(y_pred, torch.Tensor)
+        self.output_shape = tuple(y_pred.shape[1 + len(self.positions) :])
         if not vars(self).pop("_keeps_head", False):
             self._guess = heads.detect(model, x, y_pred)
             self.head = self._guess.head
-        width = y_pred[0].numel()
+        width = math.prod(self.output_shape)
         if self.classes is None:
             self.classes = np.arange(max(width, 2))
             if width > 1 and self.head == "sigmoid":
@@ -149,6 +124,29 @@ class Labels(Targets):
             )
         if width == 1 and self.head == "softmax":
             raise ValueError("A softmax over one unit is always 1. Use activation='sigmoid'.")
+
+    def _bind_positions(self, y_pred: NestedTensors) -> None:
+        """Find out from the model's output whether each position of y has a label."""
+        shape = tuple(y_pred.shape[1:]) if isinstance(y_pred, torch.Tensor) else None
+        if shape and self.indicator_dtype is not None and shape[:-1] == (len(self.classes),):
+            self.classes = np.arange(2).astype(self.indicator_dtype)
+            self.positions, self.indicator_dtype = shape[:-1], None
+        elif shape and (self.classes is None or self.units is not None):  # There are no data.
+            self.positions = shape[:-1]
+        if self.positions and (shape is None or shape[:-1] != self.positions):
+            raise ValueError(
+                f"y has a label for each of {self.positions} positions, so the model's output "
+                f"needs that shape and an axis of classes, but it has {shape}. Otherwise a 2-D y "
+                "must hold only 0 and 1, a column per label. For several outputs with their own "
+                "classes, use KerasNet with a dict of targets, or MultiOutputClassifier."
+            )
+        if shape is None or len(shape) > 1 + len(self.positions):
+            raise ValueError(
+                "A classifier's model must have one output, of shape (n, n_classes). Pool or "
+                "flatten before the last layer, give y a label for each position, or use KerasNet."
+            )
+        if self.ignored is not None and self.indicator_dtype is not None:
+            raise ValueError("ignore_label has no meaning for a y with a 0/1 column per label.")
 
     def _is_binary(self) -> bool:
         return len(self.classes) == 2 and self.indicator_dtype is None
@@ -192,6 +190,19 @@ class Labels(Targets):
         else:
             takes_indices = self.exclusive and _takes_indices(loss, len(self.classes))
             self.form = "index" if takes_indices else "one_hot"
+        if self.ignored is not None and not self._can_ignore(loss):
+            raise ValueError(
+                f"The loss {name} cannot leave out the ignore_label. Use one that has a value for "
+                "each label, such as a cross-entropy."
+            )
+
+    def _can_ignore(self, loss: Any) -> bool:
+        if is_torch_criterion(loss):
+            return getattr(loss, "ignore_index", None) == IGNORED
+        labels = (2,) * (1 + len(self.positions))
+        y_pred = keras.ops.full((*labels, *(self.output_shape or (1,))), 0.5)
+        y_true = keras.ops.zeros(labels if self.form == "index" else y_pred.shape)
+        return isinstance(loss, str) or getattr(loss, "call", loss)(y_true, y_pred).shape == labels
 
     def _warn_of(self, guess: heads.Guess) -> None:
         if not (guess.is_unknown or guess.is_confined):
@@ -213,7 +224,41 @@ class Labels(Targets):
         self.metric_form = None if self._one_unit() else metrics.label_form(given)
         self.metrics_take_probabilities = metrics.take_probabilities(given)
 
-    def for_metrics(self, target: torch.Tensor, y_pred: torch.Tensor) -> metrics.Arguments:
+    def counted(self, target: torch.Tensor) -> torch.Tensor | None:
+        if self.ignored is None:
+            return None
+        return (target if target.ndim == 1 + len(self.positions) else target[..., 0]) != IGNORED
+
+    def for_loss(self, target: Any, y_pred: Any, weight: Any, is_torch: bool) -> tuple[Any, ...]:
+        if is_torch:
+            return self._as_rows(target, y_pred, weight)
+        if (counted := self.counted(target)) is None:
+            return target, y_pred, weight
+        mask = keras_compat.get_keras_mask(y_pred)
+        if not self.output_shape:  # Keras would average over the rows, before it looks at a mask.
+            target, y_pred = target[:, None], y_pred[:, None]
+        return (
+            target.clamp(min=0),
+            _masked(y_pred, counted if mask is None else counted & mask),
+            weight,
+        )
+
+    def _as_rows(self, target: Any, y_pred: Any, weight: Any) -> tuple[Any, ...]:
+        """Make a row of each position."""
+        if not (last := len(self.positions)):
+            return target, y_pred, weight
+        if weight is not None:
+            weight = broadcastable(weight, 1 + last).expand(y_pred.shape[:-1]).flatten()
+        mask, rows = keras_compat.get_keras_mask(y_pred), y_pred.flatten(0, last)
+        return (
+            target.flatten(0, last),
+            rows if mask is None else _masked(rows, mask.flatten()),
+            weight,
+        )
+
+    def for_metrics(self, target: Any, y_pred: Any, weight: Any) -> tuple[Any, ...]:
+        target, y_pred, weight = self._as_rows(*self.for_loss(target, y_pred, weight, False))
+        mask = keras_compat.get_keras_mask(y_pred)
         if (self.form, self.metric_form) == ("index", "one_hot"):
             target = metrics.one_hot(target, len(self.classes), y_pred.dtype)
         elif (self.form, self.metric_form) == ("one_hot", "index"):
@@ -221,14 +266,17 @@ class Labels(Targets):
         if self.metrics_take_probabilities and self._has_logits():
             is_single = self._one_unit()
             y_pred = y_pred.sigmoid() if is_single else self._unit_probabilities(y_pred, True)
-        return target, y_pred
+        return target, y_pred if mask is None else _masked(y_pred, mask), weight
 
-    def serving_metrics(self, model: keras.Model, converted: bool) -> AbstractContextManager[None]:
+    def serving_metrics(self, net: NeuralNet, converted: bool) -> AbstractContextManager[None]:
         is_logits = self._has_logits() and not (converted and self.metrics_take_probabilities)
 
         def choose(metric: keras.Metric, y_true: object, y_pred: Any) -> tuple[Any, Any]:
             # A model's own `compute_metrics` may pass on something other than the output.
-            is_output = isinstance(y_pred, torch.Tensor) and y_pred.shape[1:] == self.output_shape
+            is_output = isinstance(y_pred, torch.Tensor) and y_pred.shape[1:] in (
+                self.output_shape,
+                self.output_shape or (1,),
+            )
             if not is_output or not isinstance(y_true, torch.Tensor):
                 return y_true, y_pred
             output = y_pred.reshape(len(y_pred), -1)
@@ -241,19 +289,22 @@ class Labels(Targets):
             batch = Predictions(truth, probabilities, output, is_logits, self.exclusive, positive)
             return batch.arguments_for(metric) or (y_true, y_pred)
 
-        return keras_compat.metric_arguments(model, choose)
+        return keras_compat.metric_arguments(net.module_, choose)
 
     def _has_logits(self) -> bool:
         return self.head in ("logits", "log_softmax")
 
     def check(self, y: np.ndarray) -> None:
-        if y.shape[1:] != (() if self.indicator_dtype is None else (len(self.classes),)):
+        is_matrix = self.indicator_dtype is not None
+        if y.shape[1:] != (len(self.classes),) if is_matrix else y.ndim != 1 + len(self.positions):
             raise ValueError(
                 f"y has shape {y.shape}, which is not what the net was built for. Call fit to "
                 "start anew."
             )
-        if y.ndim == 1:
-            self.indices(np.unique(y))
+        if not is_matrix:
+            self._lookup(np.unique(counted_labels(y, self.ignored)))
+        elif not is_indicator(y):
+            raise ValueError("A 2-D y must hold only 0 and 1, as it did when the net was built.")
         elif self.exclusive and (y.sum(1) != 1).any():
             raise ValueError(
                 "Some rows of y have no label or several, but softmax and categorical losses "
@@ -261,8 +312,16 @@ class Labels(Targets):
             )
 
     def indices(self, y: np.ndarray) -> np.ndarray:
-        """Return the position in `classes` of each label."""
-        y, classes = y.reshape(len(y)), self.classes
+        """Return the position in `classes` of each label, or `IGNORED`."""
+        y = y if self.positions else y.reshape(len(y))
+        if self.ignored is None:
+            return self._lookup(y)
+        indices, counts = np.full(y.shape, IGNORED), y != self.ignored
+        indices[counts] = self._lookup(y[counts])
+        return indices
+
+    def _lookup(self, y: np.ndarray) -> np.ndarray:
+        classes = self.classes
         is_mixed = y.dtype != classes.dtype and {y.dtype.kind, classes.dtype.kind} <= set("iuf")
         if is_mixed and max(map(abs, classes[[0, -1]].tolist())) >= exact_limit(np.float64):
             y, classes = y.astype(object), classes.astype(object)  # NumPy would compare floats.
@@ -270,7 +329,7 @@ class Labels(Targets):
             found = np.searchsorted(classes, y).clip(max=len(classes) - 1)
             unseen = classes[found] != y
         except TypeError:  # Numbers cannot be compared with text labels.
-            unseen = np.ones(len(y), bool)
+            unseen = np.ones(y.shape, bool)
         if unseen.any():
             raise ValueError(
                 f"y has labels that the net was not built for: {np.unique(y[unseen]).tolist()}; "
@@ -282,17 +341,25 @@ class Labels(Targets):
     def encode(self, x: Arrays, y: np.ndarray) -> np.ndarray:
         if self.indicator_dtype is not None:
             return y.argmax(1) if self.form == "index" else y.astype(np.float32)
-        indices = self.indices(y) if self.units is None else np.take(self.units, self.indices(y))
+        indices = self.indices(y)
+        if self.units is not None:
+            indices = np.where(indices < 0, indices, np.take(self.units, indices, mode="clip"))
         if self.form == "binary":
-            return indices.astype(np.float32).reshape(-1, *self.output_shape)
+            return indices.astype(np.float32).reshape(*indices.shape, *self.output_shape)
         if self.form == "one_hot":
-            return (indices[:, None] == np.arange(len(self.classes))).astype(np.float32)
+            columns = (indices[..., None] == np.arange(len(self.classes))).astype(np.float32)
+            columns[indices < 0] = IGNORED
+            return columns
         return indices
 
     def probabilities(self, y_pred: torch.Tensor) -> torch.Tensor:
         """Return a column per class."""
-        by_unit = self._unit_probabilities(y_pred, self._has_logits())
-        return by_unit if self.units is None else by_unit[:, self.units]
+        if self.positions:
+            rows = self._unit_probabilities(y_pred.flatten(0, -2), self._has_logits())
+            by_unit = rows.unflatten(0, y_pred.shape[:-1])
+        else:
+            by_unit = self._unit_probabilities(y_pred, self._has_logits())
+        return by_unit if self.units is None else by_unit[..., self.units]
 
     def _unit_probabilities(self, y_pred: torch.Tensor, is_logits: bool) -> torch.Tensor:
         """Return probabilities in the order of the output units; two columns for a single unit."""
@@ -312,11 +379,27 @@ class Labels(Targets):
 
     def decode(self, probabilities: np.ndarray) -> np.ndarray:
         """Return the predicted labels, in the form that y had."""
-        best = probabilities.argmax(1)
+        best = probabilities.argmax(-1)
         if self.indicator_dtype is None:
             return self.classes[best]
         chosen = best[:, None] == self.classes if self.exclusive else probabilities > 0.5
         return chosen.astype(self.indicator_dtype)
+
+    def accuracy(self, y: np.ndarray, predicted: np.ndarray, weight: Any = None) -> float:
+        """Return the share of right labels among those that count."""
+        if y.shape != predicted.shape:
+            raise ValueError(f"y has shape {y.shape}, but the prediction has {predicted.shape}.")
+        counts = np.ones(y.shape, bool) if self.ignored is None else y != self.ignored
+        if weight is not None:
+            weight = broadcastable(check_weights(weight, y.shape), y.ndim)
+            weight = np.broadcast_to(weight, y.shape)[counts]
+        return accuracy_score(y[counts], predicted[counts], sample_weight=weight)
+
+
+def _masked(y_pred: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    """Return a view of an output with a Keras mask. The output keeps its own."""
+    keras_compat.set_keras_mask(view := y_pred.view(y_pred.shape), mask.bool())
+    return view
 
 
 def _takes_indices(loss: Any, n_classes: int) -> bool:
@@ -338,23 +421,3 @@ def _takes_indices(loss: Any, n_classes: int) -> bool:
     except Exception:
         return False
     return True
-
-
-def class_weights(
-    given: object, targets: Labels, y: np.ndarray, weight: np.ndarray | None
-) -> Callable[[np.ndarray], np.ndarray]:
-    """Return a function from labels to weights, given the labels and weights of all rows."""
-    labels = targets.classes.tolist()
-    if targets.indicator_dtype is not None:
-        raise ValueError("class_weight needs one label per row. For a 2-D y, use sample_weight.")
-    if isinstance(given, str) and given == "balanced":
-        totals = np.bincount(targets.indices(y), weight, len(labels))
-        table = np.divide(1, totals, out=np.zeros(len(labels)), where=totals > 0)
-    elif not isinstance(given, Mapping):
-        raise ValueError(f"class_weight must be 'balanced', a dict or None, got {given!r}.")
-    elif given.keys() - set(labels) and set(labels) - given.keys():
-        # A key for a class that these rows lack is fine, as long as the rest are all there.
-        raise ValueError(f"class_weight has the keys {list(given)}, but the classes are {labels}.")
-    else:
-        table = check_weights([given.get(each, 1) for each in labels], len(labels), "class_weight")
-    return lambda y: table[targets.indices(y)]

@@ -8,8 +8,11 @@ from typing import Any
 import keras
 import numpy as np
 import torch
+from sklearn.metrics import r2_score
+from skorch import NeuralNet
 
-from .._data import check_targets, leaves, map_arrays
+from .._data import check_targets, check_weights, leaves, map_arrays
+from .._data.arrays import broadcastable
 from .._keras import probe
 from .._utils.types import NestedTensors
 from . import metrics
@@ -47,11 +50,23 @@ class Targets:
     def adapt_to_metrics(self, given: object) -> None:
         """Choose the form of target that the metrics need, and raise if they do not fit."""
 
-    def for_metrics(self, target: torch.Tensor, y_pred: torch.Tensor) -> metrics.Arguments:
-        """Convert the arguments of the loss into the form that the metrics have in common."""
-        return target, y_pred
+    def has_inner_axes(self) -> bool:
+        """Tell whether a loss may have more values than one for each row."""
+        return any(each.ndim > 2 for each in leaves(self.output))
 
-    def serving_metrics(self, model: keras.Model, converted: bool) -> AbstractContextManager[None]:
+    def counted(self, target: Any) -> torch.Tensor | None:
+        """Return which rows or positions of a target count, or None if all do."""
+        return None
+
+    def for_loss(self, target: Any, y_pred: Any, weight: Any, is_torch: bool) -> tuple[Any, ...]:
+        """Return target, output and sample weights as a Keras or a torch loss takes them."""
+        return target, y_pred, weight
+
+    def for_metrics(self, target: Any, y_pred: Any, weight: Any) -> tuple[Any, ...]:
+        """Convert the arguments of the loss into the form that the metrics have in common."""
+        return target, y_pred, weight
+
+    def serving_metrics(self, net: NeuralNet, converted: bool) -> AbstractContextManager[None]:
         """Within this block, give each compiled metric the arguments that it is defined on.
 
         `converted` tells whether the caller has already passed them through `for_metrics`.
@@ -83,7 +98,8 @@ class Values(Targets):
     def shapes(self) -> dict[str, Any]:
         if self.like is None:
             return {}
-        return {"n_outputs": map_arrays(lambda y: y.shape[-1] if y.ndim > 1 else 1, self.like)}
+        widths = map_arrays(lambda y: y.shape[-1] if y.ndim > 1 else 1, self.like)
+        return {"n_outputs": widths, "target_shape": map_arrays(lambda y: y.shape[1:], self.like)}
 
     def bind(self, model: keras.Model, x: NestedTensors, y_pred: NestedTensors) -> None:
         self.output = probe.describe(y_pred)
@@ -92,7 +108,9 @@ class Values(Targets):
     def encode(self, x: Any, y: Any) -> Any:
         if y is None:
             return None
-        y = map_arrays(lambda each: each if each.dtype.kind in "fiu" else check_targets(each), y)
+        y = map_arrays(
+            lambda each: each if each.dtype.kind in "fiu" else check_targets(each, "y", True), y
+        )
         if isinstance(y, dict) and not isinstance(self.output, dict):
             names = self.output_names or []
             if set(names) != set(y):
@@ -101,10 +119,10 @@ class Values(Targets):
         is_alike = type(y) is type(self.output) and len(leaves(y)) == len(leaves(self.output))
         if not is_alike or (isinstance(y, dict) and y.keys() != self.output.keys()):
             return y
-        return map_arrays(_aligned, y, self.output)
+        return map_arrays(aligned, y, self.output)
 
 
-def _aligned(y: np.ndarray, output: np.ndarray) -> np.ndarray:
+def aligned(y: np.ndarray, output: np.ndarray) -> np.ndarray:
     """Add or drop a last axis of size 1 to match the output.
 
     A loss would otherwise broadcast `(n,)` and `(n, 1)` to `(n, n)`.
@@ -127,11 +145,12 @@ class Regression(Values):
             )
         if self.like is None and self.output is not None:
             self.like = self.output[:, 0] if self.output.shape[1:] == (1,) else self.output
-        if self.output is not None and _aligned(self.like, self.output).shape != self.output.shape:
+        if self.output is not None and aligned(self.like, self.output).shape != self.output.shape:
             raise ValueError(
-                f"The model's output has shape {_shape(self.output)}, but the target has shape "
-                f"{_shape(self.like)}. Give the last layer n_outputs units, or use KerasNet for a "
-                "loss that compares different shapes."
+                f"The model's output has shape {shape_text(self.output)}, but the target has shape "
+                f"{shape_text(self.like)}. Give the last layer n_outputs units. For a wider "
+                "output, such as quantiles, set criterion and a predict_nonlinearity that maps it "
+                "to the target."
             )
 
     def default_loss(self, dtype: str) -> keras.Loss | None:
@@ -143,10 +162,10 @@ class Regression(Values):
 
     def check(self, y: np.ndarray) -> None:
         output = self.output
-        if output is not None and _aligned(y, output).shape[1:][-1:] != output.shape[1:][-1:]:
+        if output is not None and aligned(y, output).shape[1:][-1:] != output.shape[1:][-1:]:
             raise ValueError(
-                f"y has shape {_shape(y)}, but the net was built for {_shape(self.like)}. Call "
-                "fit to start anew."
+                f"y has shape {shape_text(y)}, but the net was built for "
+                f"{shape_text(self.like)}. Call fit to start anew."
             )
 
     def encode(self, x: Any, y: Any) -> Any:
@@ -154,7 +173,7 @@ class Regression(Values):
         return target if target.dtype.kind == "f" else target.astype(float)
 
     def decode(self, y_pred: np.ndarray) -> np.ndarray:
-        return _aligned(y_pred, self.like)
+        return aligned(y_pred, self.like)
 
 
 @dataclass
@@ -169,5 +188,22 @@ class Reconstruction(Regression):
         return None if self.output is None else super().encode(x, x.copy())
 
 
-def _shape(array: np.ndarray) -> str:
+def r2_by_output(y: np.ndarray, predicted: np.ndarray, weight: Any) -> float:
+    """Return the mean R² of the outputs, each over the rows in which its target is not missing."""
+    if (predicted := aligned(predicted, y)).shape != y.shape:
+        raise ValueError(f"y has shape {y.shape}, but the prediction has {predicted.shape}.")
+    weight = broadcastable(check_weights(1 if weight is None else weight, y.shape), y.ndim)
+    weights = np.where(np.isnan(y), 0, weight)
+    columns = (each.reshape(len(y), -1).T for each in (np.nan_to_num(y), predicted, weights))
+    scores = [
+        r2_score(truth, found, sample_weight=counts)
+        for truth, found, counts in zip(*columns, strict=True)
+        if np.count_nonzero(counts) > 1
+    ]
+    if not scores:
+        raise ValueError("R² needs an output with at least two targets that are not missing.")
+    return float(np.mean(scores))
+
+
+def shape_text(array: np.ndarray) -> str:
     return str(("n", *array.shape[1:])).replace("'", "")

@@ -25,6 +25,9 @@ from .interrupts import is_from_signal
 _running: dict[int, "FitContext"] = {}
 
 
+NAN_HINT = " With allow_nan=True, the model or the loss must itself leave out or replace each NaN."
+
+
 class DivergenceError(ValueError):
     """The loss or the weights are no longer finite."""
 
@@ -157,7 +160,8 @@ class FitContext:
     @contextmanager
     def lone_step(self, batch: object) -> Iterator[None]:
         """Give a step that the loop has not started a window of its own."""
-        is_new = _running.setdefault(id(self.net), self) is self and not self.is_fit
+        is_new = id(self.net) not in _running
+        _running.setdefault(id(self.net), self)
         if is_new:
             self.adapter.move_training_state()
         self.progress.window = Window([batch])
@@ -168,6 +172,16 @@ class FitContext:
             self.forget("guard")
             if is_new:
                 _running.pop(id(self.net), None)
+
+    @contextmanager
+    def in_charge(self) -> Iterator[None]:
+        """Let the net's step methods use this context, even in a callback of a running fit."""
+        outer, _running[id(self.net)] = running_fit(self.net), self
+        try:
+            yield
+        finally:
+            del _running[id(self.net)]
+            _running.update({} if outer is None else {id(self.net): outer})
 
     def take_arguments(self, data: object, classes: object, fit_params: Params) -> None:
         """Note what the fit was given, and check that all its processes were given the same."""
@@ -186,6 +200,7 @@ class FitContext:
             f"{symptom} in epoch {len(self.net.history)}. Likely causes: a learning rate that is "
             "too high, unscaled features or targets, a loss without a derivative at some point, or "
             "an overflow in fp16. Lower lr, scale the data, or clip the gradients."
+            + (NAN_HINT if getattr(self.net, "allow_nan", False) else "")
         )
 
     def metrics(self) -> Params:

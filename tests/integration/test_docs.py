@@ -6,12 +6,14 @@ from contextlib import ExitStack
 from pathlib import Path
 from types import ModuleType
 
+import matplotlib
 import pytest
 import sklearn
 from distributed import LocalCluster
 from helpers import OLD_KERAS
 from sklearn.base import is_classifier
 
+matplotlib.use("agg")
 ROOT = Path(__file__).parents[2]
 
 

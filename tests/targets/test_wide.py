@@ -49,7 +49,9 @@ def test_a_wide_head_trains_as_in_keras_with_the_form_of_y_that_its_loss_needs(l
 
 
 @pytest.mark.parametrize(
-    "change", [{"criterion": None}, {"predict_nonlinearity": torch.exp}], ids=str
+    "change",
+    [{"criterion": None}, {"predict_nonlinearity": torch.exp}],
+    ids=["no loss", "same width"],
 )
 def test_a_wide_head_needs_a_loss_and_a_mapping(change):
     with pytest.raises(ValueError, match="set criterion and a predict_nonlinearity"):

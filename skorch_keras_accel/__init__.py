@@ -8,6 +8,7 @@ from ._backend import select_torch_backend as _select_torch_backend
 if _TYPE_CHECKING:
     from ._engine.stacking.backend import vectorized as vectorized
     from .classifier import KerasClassifier as KerasClassifier
+    from .export import to_onnx as to_onnx
     from .mixin import AccelerateMixin as AccelerateMixin
     from .net import KerasNet as KerasNet
     from .regressor import KerasRegressor as KerasRegressor
@@ -22,6 +23,7 @@ _HOMES = {
     "KerasNet": "net",
     "KerasRegressor": "regressor",
     "KerasTransformer": "transformer",
+    "to_onnx": "export",
     "vectorized": "_engine.stacking.backend",
 }
 __all__ = [*_HOMES, "__version__"]

@@ -8,7 +8,7 @@ import copy
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from operator import methodcaller
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, SupportsIndex
 
 import numpy as np
 import torch
@@ -19,9 +19,10 @@ from skorch.history import History
 from skorch.utils import params_for
 from torch.amp import GradScaler
 
+from ._compat import optuna
 from ._engine.base import TorchEngine
 from ._step import ModelAdapter, NetState, Precision, Settings, arrange_callbacks
-from ._storage import params_files, pickles
+from ._storage import main_module, params_files, pickles
 from ._storage.callbacks import forget_schedules
 from ._storage.files import read_state, write_state
 from ._storage.state import TrainingState
@@ -606,6 +607,17 @@ class AccelerateMixin(NetBase):
 
     # Copying
 
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        make, args, state = super().__reduce_ex__(protocol)[:3]
+        if not (definitions := main_module.definitions([type(self), state])):
+            return make, args, state
+        return main_module.Prelude(self._define_in_main, definitions), (type(self),), state
+
+    @staticmethod
+    def _define_in_main(definitions: Params) -> Callable[[type], object]:
+        """Pickles call this by name, before they look up anything in `__main__`."""
+        return main_module.define(definitions)
+
     def __getstate__(self) -> Params:
         return pickles.encode(self._whole_adapter(), running_fit(self) is not None)
 
@@ -614,13 +626,18 @@ class AccelerateMixin(NetBase):
         self.__dict__.update(attributes)
 
     def __deepcopy__(self, memo: dict[int, object]) -> Self:
-        twin = memo[id(self)] = copy.copy(self)  # The stored state shares nothing with the net.
+        twin = memo[id(self)] = object.__new__(type(self))
+        twin.__setstate__(self.__getstate__())  # The stored state shares nothing with the net.
         twin.accelerator = self.accelerator
         return twin
 
     def __sklearn_clone__(self) -> Self:
+        source: Any = object.__new__(type(self))
+        vars(source).update(vars(self))
+        for name in (name for name in vars(self) if name.partition("__")[0] == "callbacks"):
+            vars(source)[name] = optuna.sharing_trials(vars(self)[name])
         with DetachingCopies():
-            twin = self._unfitted_copy()
+            twin = source._unfitted_copy()
         twin._net_state.accelerator_defaults = self._net_state.accelerator_defaults
         if isinstance(self.history_, History) and type(self.history_) is not History:
             twin.history_ = copy.copy(self.history_)  # The user has chosen its class.

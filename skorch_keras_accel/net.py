@@ -25,6 +25,7 @@ from skorch.utils import to_device, to_numpy
 from torch.utils.data import DataLoader
 
 from ._compat import keras as keras_compat
+from ._compat import skorch as skorch_compat
 from ._data import Batch, Loader, Rows, arrays, as_dataset, split
 from ._engine import predictor
 from ._engine.custom_step import CustomStepEngine
@@ -141,6 +142,7 @@ torch_load_kwargs
     initialized_ = False
     virtual_params_: ClassVar[Params] = {}
     callbacks_: list[tuple[str, Callback]]
+    criterion_ = skorch_compat.BuiltCriterion()
     optimizer_: Any
     engine_: str
     engine_reason_: str | None
@@ -489,7 +491,10 @@ torch_load_kwargs
         """
         fit = running_fit(self)
         is_constant = fit is not None and not fit.hooks.may_change_data()
-        return self._feeder().loader(dataset, training, is_constant)
+        loader = self._feeder().loader(dataset, training, is_constant)
+        if skorch_compat.is_loss_scoring():
+            return Loader(lambda: (Batch(each[0], each.target) for each in loader), loader.count)
+        return loader
 
     # One batch
 

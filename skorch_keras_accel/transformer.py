@@ -101,7 +101,7 @@ class KerasTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KerasN
                 f"{self.layer or 'The model'} has several outputs. Set `layer` to the name of a "
                 "layer that has one."
             )
-        return output.reshape(len(output), -1)
+        return output.reshape(output.shape[0], -1)  # `len` would fix an exported batch size.
 
     def _layer_output(self, batch: Batch) -> Any:
         model, outputs = self.module_, []

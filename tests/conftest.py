@@ -1,3 +1,5 @@
+import os
+
 from skorch_keras_accel._engine.tracing import cache, tracer
 
 import keras
@@ -15,6 +17,7 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 torch.set_num_threads(1)
 keras.utils.set_random_seed(0)  # For models that a test module builds as it is imported.
 

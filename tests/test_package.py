@@ -59,7 +59,7 @@ def test_docstring_examples(name):
 def test_the_public_names():
     estimators = ["KerasClassifier", "KerasNet", "KerasRegressor", "KerasTransformer"]
     expected = {
-        skorch_keras_accel: ["AccelerateMixin", *estimators, "vectorized"],
+        skorch_keras_accel: ["AccelerateMixin", *estimators, "to_onnx", "vectorized"],
         callbacks: ["EMA", "LivePlot", "ResumeCheckpoint"],
     }
     for module, names in expected.items():

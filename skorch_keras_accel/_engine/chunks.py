@@ -162,8 +162,9 @@ class ChunkRunner:
             self._unstacked_because = member.reason
             if member.error is not None:
                 raise member.error
+        bar = self.setup.progress.bar
         for chunk in chunks:
-            chunk.finish()
+            chunk.finish(None if bar is None else bar.tick)
 
     def _show_outputs(self, chunks: list[Chunk], block: Batch, training: bool) -> None:
         if chunks[0].outputs is None:

@@ -50,7 +50,7 @@ def encode(X: Any, categories: Categories, name: str, allow_nan: bool) -> dict[s
     if not (n_rows := len(pairs[0][0]) if pairs else 0):
         raise ValueError(f"{name} has no rows or no columns.")
     numbers = [_numbers(column, name, allow_nan) for column, known in pairs if known is None]
-    codes = [_codes(column, known) for column, known in pairs if known is not None]
+    codes = [codes_of(_names(column), known) for column, known in pairs if known is not None]
     return {
         "numeric": np.column_stack([np.empty((n_rows, 0)), *numbers]),
         "categorical": np.column_stack([np.empty((n_rows, 0), np.int64), *codes]),
@@ -92,11 +92,11 @@ def _name(value: object) -> str:
     return str(value).strip()
 
 
-def _codes(column: Column, known: list[str]) -> np.ndarray:
+def codes_of(names: list[str], known: list[str]) -> np.ndarray:
     spellings = Counter(each.casefold() for each in known)
     codes = {each: code for code, each in enumerate(known, 1)}
     any_case = {k.casefold(): code for k, code in codes.items() if spellings[k.casefold()] == 1}
-    found = [codes.get(each) or any_case.get(each.casefold(), 0) for each in _names(column)]
+    found = [codes.get(each) or any_case.get(each.casefold(), 0) for each in names]
     return np.array(found, np.int64)
 
 

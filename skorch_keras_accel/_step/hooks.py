@@ -13,12 +13,14 @@ from dataclasses import dataclass
 
 from accelerate import Accelerator
 from skorch import NeuralNet
-from skorch.callbacks import Callback, Checkpoint, LRScheduler, PrintLog
+from skorch.callbacks import Callback, Checkpoint, LRScheduler, PrintLog, ProgressBar
 
+from .._utils.screen import has_screen
 from .._utils.seeding import share_turn
 from .._utils.types import Params
 from .accuracy import with_quick_accuracy
 from .adapter import ModelAdapter
+from .monitors import monitoring
 from .progress import Progress
 from .traits import BATCH_HOOKS, EPOCH_HOOKS, OwnCallback, Traits, traits_of
 from .whole_files import with_whole_files
@@ -75,17 +77,28 @@ class Hooks:
         is_edited = bool(self.having("may_change_data"))
         return is_edited or bool(self.adapter.overridden(methods))
 
+    def wants_bar(self) -> bool:
+        """Tell whether the default log goes to a screen, and no callback draws a bar there."""
+        net = self.net
+        if self.is_silent or not (net.verbose and self.is_first):
+            return False
+        callbacks = [each for _, each in net.callbacks_]
+        has_log = any(is_default_log(each, net.accelerator) for each in callbacks)
+        has_bar = any(isinstance(each, ProgressBar) for each in callbacks)
+        return has_log and not has_bar and (self.adapter.state.has_screen or has_screen())
+
     def notify(self, hook: str, kwargs: Params, wrap: Wrapper | None = None) -> None:
         """Call a hook on the net, then on each callback, or on what `wrap` makes of it."""
         net = self.net
         getattr(net, hook)(net, **kwargs)
         for name, callback in self._receivers(hook):
+            names = monitoring(callback, net) if hook == "on_epoch_end" else nullcontext()
             if hook in ("on_epoch_end", "on_train_end"):
                 callback = self.adapter.for_callback(
                     with_quick_accuracy(with_whole_files(callback), self.adapter)
                 )
             share_turn()
-            with self._muting(callback):
+            with self._muting(callback), names:
                 getattr(wrap(name, callback) if wrap else callback, hook)(net, **kwargs)
         share_turn()
 

@@ -8,6 +8,7 @@ import torch
 
 from .._utils.types import Params
 from .accumulation import Window
+from .epoch_bar import EpochBar
 
 
 @dataclass
@@ -28,6 +29,8 @@ class NetState:
         Whether the latest call has made an update, which a rollback must then keep.
     relay
         In a worker, this sends the history to the calling process, where trackers and plots are.
+    has_screen
+        In a worker, whether the calling process prints to a terminal or a notebook.
     undo_loading
         While `load_params` runs, this puts back the parts that it has begun to load.
     """
@@ -38,6 +41,7 @@ class NetState:
     callback_states: dict[str, Params] = field(default_factory=dict)
     has_trained: bool = False
     relay: Callable[[list[Params]], None] | None = None
+    has_screen: bool = False
     undo_loading: ExitStack | None = None
 
 
@@ -57,6 +61,8 @@ class Progress:
         Whether each step's loss and gradient are read and checked before its update.
     stopping
         Whether a callback has set the model's `stop_training`.
+    bar
+        The progress bar of the running epoch, if anybody would see it.
     interrupt
         A Ctrl-C to raise again once the callbacks have finished.
     """
@@ -68,4 +74,10 @@ class Progress:
     checks_steps: bool = True
     n_updates: int = 0
     stopping: bool = False
+    bar: EpochBar | None = None
     interrupt: KeyboardInterrupt | None = None
+
+    def close_bar(self) -> None:
+        if self.bar is not None:
+            self.bar.close()
+            self.bar = None

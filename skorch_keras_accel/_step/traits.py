@@ -12,6 +12,7 @@ from skorch.callbacks.scoring import ScoringBase
 from .._utils.introspection import package_of
 from .._utils.overrides import overrides
 from .._utils.types import Tensors
+from .monitors import monitor_of
 
 BATCH_HOOKS = ("on_batch_begin", "on_batch_end", "on_grad_computed")
 EPOCH_HOOKS = frozenset({"on_epoch_begin", "on_epoch_end"})
@@ -136,6 +137,5 @@ def needs_validation(callback: object) -> bool:
     """Tell whether a skorch or Keras callback does nothing without validation scores."""
     if isinstance(callback, ScoringBase):
         return not callback.on_train
-    monitor = getattr(callback, "monitor", None)
-    is_validation = isinstance(monitor, str) and monitor.startswith(("val_", "valid_"))
-    return is_validation and bool(getattr(callback, "save_best_only", True))
+    monitor = monitor_of(callback)
+    return monitor is not None and monitor[1].startswith(("val_", "valid_"))

@@ -1,12 +1,16 @@
 """What callbacks have learnt in the course of training, and how it outlasts `on_train_begin`."""
 
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
+from functools import partial
 from types import SimpleNamespace
 
 from skorch import NeuralNet
 from skorch.callbacks import Callback, EpochTimer, LRScheduler, PrintLog
+from skorch.history import History
 
 from .._step import NetState
+from .._utils.modules import replaced
 from .._utils.types import Params
 from .plain import from_plain, plain_items, to_plain
 
@@ -53,22 +57,28 @@ def forget_schedules(net: NeuralNet, state: NetState, in_fit: bool) -> None:
             callback.lr_scheduler_ = None
 
 
-def keeping_rates(state: NetState) -> Callable[[str, Callback], Callback]:
-    """Return a wrapper for `on_train_begin`, in which a new scheduler moves the learning rate.
-
-    That is wrong for a schedule that is about to get its stored state back.
-    """
+def placing_schedules(state: NetState) -> Callable[[str, Callback], Callback]:
+    """Return a wrapper for `on_train_begin`, in which skorch makes each scheduler anew."""
 
     def wrap(name: str, callback: Callback) -> Callback:
-        def on_train_begin(net: NeuralNet, **kwargs: object) -> None:
-            groups = net.optimizer_.param_groups
-            before = [{key: group[key] for key in group if key != "params"} for group in groups]
-            callback.on_train_begin(net, **kwargs)
-            for group, values in zip(groups, before, strict=True):
-                for key, value in values.items():
-                    group[key] = value
-
-        is_resumed = isinstance(callback, LRScheduler) and state.callback_states.get(name)
-        return SimpleNamespace(on_train_begin=on_train_begin) if is_resumed else callback
+        if not isinstance(callback, LRScheduler):
+            return callback
+        is_resumed = bool(state.callback_states.get(name))
+        return SimpleNamespace(on_train_begin=partial(_begin_schedule, callback, is_resumed))
 
     return wrap
+
+
+def _begin_schedule(
+    callback: LRScheduler, is_resumed: bool, net: NeuralNet, **kwargs: object
+) -> None:
+    groups = net.optimizer_.param_groups
+    before = [{key: group[key] for key in group if key != "params"} for group in groups]
+    # skorch places a schedule by the history. On an optimizer that has had none, it must start.
+    is_first = not all("initial_lr" in group for group in groups)
+    with replaced(net, history_=History()) if is_first and net.history else nullcontext():
+        callback.on_train_begin(net, **kwargs)
+    if is_resumed:  # A new scheduler moves the rate, but this one is about to get its state back.
+        for group, values in zip(groups, before, strict=True):
+            for key, value in values.items():
+                group[key] = value

@@ -12,6 +12,7 @@ import torch
 from skorch.callbacks import EpochScoring
 from skorch.exceptions import DeviceWarning
 
+from .._compat import optuna
 from .._step import ModelAdapter, NetState, Settings, make_scaler
 from .._utils.devices import is_present
 from .._utils.introspection import package_of
@@ -65,6 +66,8 @@ def decode(stored: Params, net: object) -> tuple[Params, NetState]:
     taken = {name for cls in type(net).__mro__ for name in _parameters_of(cls)}
     attributes = {k: v for k, v in ADDED_PARAMETERS.items() if k in taken} | attributes
     del attributes["_format_version"]
+    for name in (name for name in attributes if name.startswith("callbacks")):
+        optuna.mark_copies(attributes[name])
     training = attributes.pop("_training")
     for name, own in training["optimizers"].items():
         attributes[name].__dict__.update(own)

@@ -364,7 +364,7 @@ class Labels(Targets):
     def _unit_probabilities(self, y_pred: torch.Tensor, is_logits: bool) -> torch.Tensor:
         """Return probabilities in the order of the output units; two columns for a single unit."""
         if y_pred.ndim != 2:
-            y_pred = y_pred.reshape(len(y_pred), -1)
+            y_pred = y_pred.reshape(y_pred.shape[0], -1)
         if not is_logits and self.head == "sigmoid":
             y_pred = y_pred.clamp(0, 1)  # Keras's losses also clip a custom activation.
         if self._one_unit():

@@ -9,8 +9,18 @@ import torch
 from skorch import NeuralNet
 
 from .._engine.base import Engine, Engines
-from .._step import FitSetup, Hooks, ModelAdapter, Progress, Settings, StepGuard, Window, traits
-from .._storage.callbacks import keeping_rates, restore_all, schedules
+from .._step import (
+    EpochBar,
+    FitSetup,
+    Hooks,
+    ModelAdapter,
+    Progress,
+    Settings,
+    StepGuard,
+    Window,
+    traits,
+)
+from .._storage.callbacks import placing_schedules, restore_all, schedules
 from .._strategy.base import Strategy
 from .._strategy.group import Group, find_group
 from .._strategy.select import select_strategy
@@ -130,6 +140,7 @@ class FitContext:
                 stack.enter_context(seeded(self.settings.seed(), Stream.SPLIT, device=self.device))
                 stack.enter_context(torch.enable_grad())
                 stack.callback(self._release_callbacks)
+                stack.callback(progress.close_bar)
                 stack.enter_context(adapter.training(self.device))
                 stack.enter_context(in_checkpoints(self.net, self.hooks.writes))
                 yield self
@@ -213,6 +224,8 @@ class FitContext:
         """Call a hook on the net and on each callback, with all that must happen around it."""
         if hook not in traits.BATCH_HOOKS:
             self.strategy.before_hook(hook)
+        if hook in ("on_epoch_end", "on_train_end"):
+            self.progress.close_bar()
         if hook == "on_epoch_begin" and self.is_fit:
             self._seed_epoch()
         if hook == "on_train_begin":
@@ -221,13 +234,15 @@ class FitContext:
             self._end_epoch(kwargs)
         else:
             self.hooks.notify(hook, kwargs)
+        if hook == "on_epoch_begin" and self.is_fit and self.hooks.wants_bar():
+            self.progress.bar = EpochBar(len(self.net.history))
         if hook != "on_grad_computed":
             self.progress.stopping = self.adapter.wants_stop()
 
     def _begin_training(self, kwargs: Params) -> None:
         state = self.adapter.state
         reporting.check_trackers(self.net.accelerator)
-        self.hooks.notify("on_train_begin", kwargs, keeping_rates(state))
+        self.hooks.notify("on_train_begin", kwargs, placing_schedules(state))
         self.strategy.begin_training()
         restore_all(self.net.callbacks_, state.callback_states)
 

@@ -49,6 +49,8 @@ class Pass:
         if not training:
             fit.hooks.notify_test("on_test_begin")
         fit.engine.begin_pass()
+        if fit.progress.bar is not None:
+            fit.progress.bar.begin_pass(self.prefix, batches)
         fit.forget("guard")  # Callbacks may have changed the modules since the last pass.
         left = batches
         if self.is_nets_step:
@@ -127,6 +129,8 @@ class Pass:
         size = n_rows(batch)
         self.losses.append(loss)
         self.sizes.append(size)
+        if self.fit.progress.bar is not None:
+            self.fit.progress.bar.tick(loss)
         history, figures = self.net.history, self._figures(loss, size)
         if type(history) is History:
             batch_rows(history)[row].update(figures)

@@ -14,6 +14,7 @@ from .._strategy.launch import launch
 from .._utils.checks import check_count
 from .._utils.devices import collective_backend
 from .._utils.history import Figures, figures
+from .._utils.screen import has_screen
 from .._utils.seeding import CPU
 from .._utils.types import Params
 from . import reporting
@@ -47,7 +48,8 @@ def fit_in_workers(adapter: ModelAdapter, adapter_of: AdapterOf, train: Train) -
     log = dict(net.callbacks_).get("print_log")
     # A sink of the user's own is called here, where its list or logger lives.
     sink = None if is_default_log(log, net.accelerator) else getattr(log, "sink", None)
-    work = partial(_work, net, adapter_of, train, _for_workers(net.accelerator), sink is not None)
+    options = _for_workers(net.accelerator)
+    work = partial(_work, net, adapter_of, train, options, sink is not None, has_screen())
     job = [adapter.process_settings(), work]
     audience = _Audience(adapter, sink or print)
     timeout = TIMEOUT if limit is None else limit.total_seconds()
@@ -131,11 +133,13 @@ def _work(
     train: Train,
     options: Params | None,
     logs: bool,
+    is_watched: bool,
     send: Send,
 ) -> NeuralNet:
     """Train a net, and send its epochs and, with `logs`, its log to the calling process.
 
-    `options` are for an accelerator like the caller's. They are None if there is none.
+    `options` are for an accelerator like the caller's. They are None if there is none. `is_watched`
+    tells whether the caller prints to a screen.
     """
     sent = 0
 
@@ -145,7 +149,8 @@ def _work(
             send([figures(epoch) for epoch in list(history)[min(sent, len(history) - 1) :]])
         sent = len(history)
 
-    net.device, adapter_of(net).state.relay = None, relay
+    state = adapter_of(net).state
+    net.device, state.relay, state.has_screen = None, relay, is_watched
     if options is not None:  # For the user's code. The settings stay those of the caller's.
         net.accelerator = Accelerator(**options)
     if logs:

@@ -13,6 +13,11 @@ def is_bookkeeping(key: str) -> bool:
     return key == "batches" or key.startswith("event_") or key.endswith(suffixes)
 
 
+def keras_name(key: str) -> str:
+    """Return Keras's name for an entry of an epoch, such as val_loss for valid_loss."""
+    return key.removeprefix("train_").replace("valid_", "val_", key.startswith("valid_"))
+
+
 def figures(epoch: dict[str, Any]) -> Figures:
     """Return the measurements in one epoch of a history."""
     numbers = ((key, value) for key, value in epoch.items() if isinstance(value, Real))

@@ -15,11 +15,11 @@ from skorch.callbacks import Callback
 
 from .._compat import keras as keras_compat
 from .._keras.object_graph import is_library
-from .._step import EPOCH_HOOKS, OwnCallback, Traits, needs_validation
+from .._step import EPOCH_HOOKS, OwnCallback, Traits, monitoring, needs_validation
 from .._storage.plain import plain_items
 from .._training.context import running_fit
 from .._utils.files import PathLike, replacing
-from .._utils.history import is_bookkeeping
+from .._utils.history import is_bookkeeping, keras_name
 from .._utils.types import Params
 
 #: These never touch the weights.
@@ -48,7 +48,7 @@ def bridged(callback: object) -> Callback:
 def keras_logs(row: Params) -> Params:
     """Rename a row of skorch's history: train_loss to loss, valid_loss to val_loss."""
     return {
-        key.removeprefix("train_").replace("valid_", "val_", key.startswith("valid_")): value
+        keras_name(key): value
         for key, value in row.items()
         if key not in ("epoch", "dur") and not is_bookkeeping(key)
     }
@@ -141,8 +141,8 @@ class KerasCallback(OwnCallback):
 
     def on_epoch_end(self, net: NeuralNet, **kwargs: Any) -> None:
         self.logs = keras_logs(net.history[-1])
-        before = set(self.logs)
-        with self._saving_whole_files():
+        with monitoring(self.callback, net, self.logs), self._saving_whole_files():
+            before = set(self.logs)
             self.callback.on_epoch_end(self.epoch, self.logs)
         for name in self.logs.keys() - before:  # As Keras's History would, such as learning_rate.
             if isinstance(self.logs[name], Real):

@@ -4,7 +4,6 @@ import base64
 import importlib.util
 import io
 import math
-import sys
 import time
 import uuid
 from collections.abc import Iterable, Sequence
@@ -16,6 +15,7 @@ from skorch import NeuralNet
 from .._step import OwnCallback, Traits
 from .._utils.files import PathLike, replacing
 from .._utils.history import figures
+from .._utils.screen import in_notebook
 
 DEFAULT_FILE = "live_plot.png"
 FORMATS = (".png", ".svg", ".pdf")
@@ -96,7 +96,7 @@ class LivePlot(OwnCallback):
             The hook's other arguments, which are ignored.
         """
         self._display_id_, self._due_ = uuid.uuid4().hex, -math.inf
-        if _in_notebook():  # Takes its place now, so as not to come between the lines of the log.
+        if in_notebook():  # Takes its place now, so as not to come between the lines of the log.
             _show({"text/plain": ""}, self._display_id_, update=False)
         if (path := self._file()) is not None:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -131,7 +131,7 @@ class LivePlot(OwnCallback):
         return assumed.harmless(only_logs=True, stays_with_caller=True, affects_result=False)
 
     def _file(self) -> Path | None:
-        return None if self.path is None and _in_notebook() else Path(self.path or DEFAULT_FILE)
+        return None if self.path is None and in_notebook() else Path(self.path or DEFAULT_FILE)
 
     def _draw(self, history: Iterable[dict[str, Any]]) -> None:
         if not (curves := _curves(history, self.keys)):
@@ -140,7 +140,7 @@ class LivePlot(OwnCallback):
         if (path := self._file()) is not None:
             with replacing(path) as temporary:
                 figure.savefig(temporary, format=path.suffix[1:])
-        if _in_notebook():
+        if in_notebook():
             figure.savefig(png := io.BytesIO(), format="png")
             picture = {"image/png": base64.b64encode(png.getvalue()).decode()}
             _show(picture, self._display_id_, update=True)
@@ -185,8 +185,3 @@ def _show(data: dict[str, str], display_id: str, update: bool) -> None:
     from IPython.display import display
 
     display(data, raw=True, display_id=display_id, update=update)
-
-
-def _in_notebook() -> bool:
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    return hasattr(shell, "kernel")

@@ -54,8 +54,8 @@ class Chunk:
         """Return the tensors that the step itself changes, such as batch-norm statistics."""
         return list(compress(self.replay.variables, self.replay.program.written))
 
-    def finish(self) -> None:
-        """Make the steps that are left. No value is read back until the last is done."""
+    def finish(self, tick: Callable[[torch.Tensor], None] | None = None) -> None:
+        """Make the steps that are left, and show `tick` each loss. None is read until the end."""
         if not self.left:
             return
         data, losses = [each[len(self.losses) :] for each in self.data], []
@@ -67,6 +67,8 @@ class Chunk:
             with closing(steps):
                 for loss, *outputs in steps:
                     losses.append(loss)
+                    if tick is not None:
+                        tick(loss)
                     if self.outputs is not None:
                         self.outputs.append(outputs)
         finally:

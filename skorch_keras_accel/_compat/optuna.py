@@ -1,0 +1,56 @@
+"""Optuna's pruning callbacks, which hold a trial. Optuna itself is never imported."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import Any
+
+#: The attribute in which the callbacks keep the name that they monitor.
+MONITOR = "_monitor"
+#: We set this attribute on a trial that has come out of a pickle.
+IS_COPY = "_is_unpickled"
+
+
+def trials_of(callback: object) -> list[Any]:
+    """Return the trials and studies among a callback's attributes."""
+    values = getattr(callback, "__dict__", {}).values()
+    kinds = ("optuna.trial.", "optuna.study.")
+    return [each for each in values if str(type(each).__module__).startswith(kinds)]
+
+
+def sharing_trials(value: Any) -> Any:
+    """Return a parameter, such as a list of callbacks, whose `clone` reports to the same trials."""
+    if type(value) in (list, tuple):
+        return type(value)(map(sharing_trials, value))
+    if not (trials := trials_of(value)):
+        return value
+    shared = {id(each): each for each in trials}
+    return SimpleNamespace(__sklearn_clone__=lambda: copy.deepcopy(value, dict(shared)))
+
+
+def mark_copies(value: Any) -> None:
+    """Note that the trials in an unpickled parameter are no longer those of the user's study."""
+    for item in value if type(value) in (list, tuple) else ():
+        mark_copies(item)
+    for trial in trials_of(value):
+        setattr(trial, IS_COPY, True)
+
+
+@contextmanager
+def reporting(callback: object) -> Iterator[None]:
+    """Span a callback's hook, in which it may report to a trial and prune it."""
+    for trial in trials_of(callback):
+        is_in_memory = type(getattr(trial, "storage", None)).__name__ == "InMemoryStorage"
+        if is_in_memory and hasattr(trial, IS_COPY):
+            raise ValueError(
+                f"{type(callback).__name__} would report to a copy of its study, since the net "
+                "was pickled, as for n_jobs or num_processes. Give the study a storage that "
+                "processes can share, such as 'sqlite:///study.db'."
+            )
+    try:
+        yield
+    except Exception as error:
+        if type(error).__name__ == "TrialPruned":
+            error.add_note("In cross-validation, set error_score='raise' to let Optuna see this.")
+        raise

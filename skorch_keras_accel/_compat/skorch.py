@@ -1,0 +1,37 @@
+"""skorch's `loss_scoring` takes the criterion and the labels for torch's.
+
+It reads `criterion_.reduction`, which a Keras loss spells differently or lacks, and `y.size(0)`,
+which a NumPy array cannot answer. It alone gets stand-ins, so all other code keeps the real ones.
+"""
+
+import inspect
+import traceback
+from types import SimpleNamespace
+from typing import Any
+
+from skorch.scoring import loss_scoring
+
+
+class BuiltCriterion:
+    """The attribute `criterion_` of a Keras net."""
+
+    def __get__(self, net: object, owner: type) -> Any:
+        if net is None or "criterion_" not in vars(net):
+            raise AttributeError(f"{owner.__name__!r} object has no attribute 'criterion_'")
+        criterion, frame = vars(net)["criterion_"], inspect.currentframe()
+        if not (frame and frame.f_back and frame.f_back.f_code is loss_scoring.__code__):
+            return criterion
+        is_sum = getattr(criterion, "reduction", None) == "sum"
+        return SimpleNamespace(reduction="sum" if is_sum else "mean")
+
+    def __set__(self, net: object, criterion: object) -> None:
+        vars(net)["criterion_"] = criterion
+
+    def __delete__(self, net: object) -> None:
+        del vars(net)["criterion_"]
+
+
+def is_loss_scoring() -> bool:
+    """Tell whether the current call comes from `loss_scoring`."""
+    frames = traceback.walk_stack(inspect.currentframe())
+    return any(frame.f_code is loss_scoring.__code__ for frame, _ in frames)

@@ -1,0 +1,1 @@
+"""The parts of `to_onnx`. Importing any of them needs the extra `onnx`."""

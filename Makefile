@@ -10,13 +10,16 @@ PYTEST := -m pytest --numprocesses 2 --dist loadgroup
 NEWEST_PYTHON ?= python3.13
 DEVICE ?= cpu
 
-.PHONY: demo test test-cluster test-deepspeed test-device test-gpu test-xla test-hub test-install test-oldest test-newest lint docs bench
+.PHONY: demo test test-slow test-cluster test-deepspeed test-device test-gpu test-xla test-hub test-install test-oldest test-newest lint docs bench
 
 demo: .venv/.run
 	$(BIN)/python examples/digits_search.py
 
 test: .venv/.dev
-	$(BIN)/python $(PYTEST) -m "not cluster"
+	$(BIN)/python $(PYTEST) -m "not cluster and not slow"
+
+test-slow: .venv/.dev
+	$(BIN)/python $(PYTEST) -m slow
 
 test-cluster: .venv/.dev
 	$(BIN)/python $(PYTEST) -m cluster

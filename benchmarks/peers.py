@@ -20,13 +20,38 @@ LOSS, PATIENCE = "sparse_categorical_crossentropy", 1000
 epoch_ends = []
 
 
-def ours(work, X, y, device, seed, **params):
+def fitted(work, X, y, device, seed, overridden=None, **params):
+    """Return our net. `overridden` names a method that a subclass replaces by a call of ours."""
     from skorch_keras_accel import KerasClassifier
 
+    def passing_on(self, *args, **kwargs):
+        return getattr(KerasClassifier, overridden)(self, *args, **kwargs)
+
+    cls = (
+        type("Mine", (KerasClassifier,), {overridden: passing_on})
+        if overridden
+        else KerasClassifier
+    )
     params.update(batch_size=work.batch_size, max_epochs=work.epochs, **_extras(work))
     build = partial(keras_model, work.kind)
-    net = KerasClassifier(build, device=device, random_state=seed, verbose=0, **params)
-    return net.fit(X, y).predict_proba
+    return cls(build, device=device, random_state=seed, verbose=0, **params).fit(X, y)
+
+
+def ours(*args, **params):
+    return fitted(*args, **params).predict_proba
+
+
+def ours_exported(work, X, y, device, seed):
+    """Only for the workloads that time predictions."""
+    from skorch_keras_accel import to_onnx
+
+    import onnxruntime
+
+    if not work.predicts or device != "cpu":
+        return None
+    model = to_onnx(fitted(work, X, y, device, seed), X)
+    session = onnxruntime.InferenceSession(model.SerializeToString())
+    return lambda rows: session.run(["probabilities"], {"X": rows})[0]
 
 
 def ours_graphed(work, X, y, device, seed):
@@ -173,6 +198,11 @@ PEERS = {
     "ours": Peer(ours, OURS, takes_real_size=True),
     "ours-compile": Peer(partial(ours, compile=True), OURS, takes_real_size=True),
     "ours-graph": Peer(ours_graphed, OURS, takes_real_size=True),
+    "ours-onnx": Peer(ours_exported, (*OURS, "onnxruntime", "onnxscript", "skl2onnx")),
+    **{
+        f"own-{method}": Peer(partial(ours, overridden=method), OURS, takes_real_size=True)
+        for method in ("on_batch_end", "get_loss", "train_step_single")
+    },
     "keras-jit": Peer(partial(keras_fit, jit_compile=True)),
     "jax": Peer(keras_fit, backend="jax", takes_real_size=True),
     "jax-steps": Peer(partial(keras_fit, steps_per_execution=32), backend="jax"),

@@ -65,10 +65,10 @@ def summarize(results):
 
 
 def report(workload, rows):
-    print(f"\n{workload:14}   later s  speed-up   first s  speed-up  accuracy")
+    print(f"\n{workload:22}   later s  speed-up   first s  speed-up  accuracy")
     for name, row in rows.items():
         times = (f"{row[k]:10.3f}{rows['keras'][k] / row[k]:10.1f}" for k in ("later", "first"))
-        print(f"{name:14}{''.join(times)}{row['accuracy']:10.3f}", flush=True)
+        print(f"{name:22}{''.join(times)}{row['accuracy']:10.3f}", flush=True)
 
 
 def main():

@@ -199,6 +199,7 @@ def test_a_value_that_cannot_be_hashed_is_refused_by_name(tmp_path):
         net.fit(X, y)
 
 
+@pytest.mark.slow
 def test_a_model_instance_resumes_in_another_process(tmp_path):
     code = """
         import sys
@@ -240,6 +241,7 @@ def test_an_instance_resumes_only_from_the_same_weights(make, build, tmp_path):
         assert run(1) == [1, 2]
 
 
+@pytest.mark.slow
 def test_a_killed_search_resumes_and_parallel_folds_keep_apart(tmp_path):
     def search(net, n_jobs=1):
         options = {"cv": 3, "scoring": "neg_log_loss", "n_jobs": n_jobs, "error_score": "raise"}

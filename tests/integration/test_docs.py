@@ -37,6 +37,7 @@ def test_the_readme_example_runs():
 
 
 @pytest.mark.parametrize("page", sorted(p.name for p in ROOT.glob("docs/*.md") if examples(p)))
+@pytest.mark.slow
 def test_the_examples_of_a_page_run_and_learn(page, tmp_path, monkeypatch):
     if page == "large-models.md" and OLD_KERAS:
         pytest.skip("tensor parallelism needs Keras 3.16")

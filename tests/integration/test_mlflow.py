@@ -6,6 +6,7 @@ from pathlib import Path
 import mlflow
 import numpy as np
 import pytest
+from accelerate import Accelerator
 from helpers import classification, classifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler

@@ -1,5 +1,6 @@
 """The notebooks, run in a real kernel, and what a net shows in one."""
 
+import re
 from pathlib import Path
 
 import nbclient
@@ -38,6 +39,7 @@ def test_every_notebook_is_checked():
 
 
 @pytest.mark.parametrize("name", CHECKS)
+@pytest.mark.slow
 def test_a_notebook_runs_with_each_cell_run_twice(name, tmp_path):
     cells = nbformat.read(FOLDER / f"{name}.ipynb", 4).cells
     sources = [cell.source for cell in cells if cell.cell_type == "code"]
@@ -56,3 +58,19 @@ def test_a_notebook_runs_with_each_cell_run_twice(name, tmp_path):
         epochs = "".join(line[0] for line in lines if line[0].isdigit())
         assert epochs == "1234" + "1234" + "5678"
         assert plots == [0, 0, 1, 1, 1, 1, 0, 0, 0]
+
+
+@pytest.mark.slow
+def test_a_long_epoch_shows_one_bar_in_a_notebook_also_from_workers(tmp_path):
+    cell = """
+import time
+from helpers import On, classification, classifier
+wait = On("on_batch_end", lambda *args, **kwargs: time.sleep(0.3))
+net = classifier(max_epochs=1, verbose=1, callbacks=[wait], num_processes={})
+net = net.fit(*classification(96))
+"""
+    for outputs in run([cell.format(None), cell.format(2)], tmp_path):
+        bar, _, log = printed(outputs).rpartition("\r")
+        assert re.search(r"Epoch 1: .*/12 \[00:0\d<00:0\d, .*train_loss=", bar)
+        assert "\n" not in bar
+        assert log.split()[:2] == ["epoch", "train_loss"]

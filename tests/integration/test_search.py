@@ -31,6 +31,7 @@ X, y = classification(60)
 
 @pytest.mark.parametrize("make", [classifier, torch_net])
 @pytest.mark.parametrize("with_accelerator", [False, True])
+@pytest.mark.slow
 def test_one_and_two_jobs_give_the_same_scores(make, with_accelerator):
     options = {"mixed_precision": "bf16", "gradient_accumulation_steps": 2}
     net = make(accelerator=Accelerator(**options) if with_accelerator else None, max_epochs=4)
@@ -54,6 +55,7 @@ def test_threads_give_the_serial_scores(make):
     np.testing.assert_array_equal(threaded, serial)
 
 
+@pytest.mark.slow
 def test_a_notebook_can_search_with_two_jobs():
     cells = [
         "from skorch_keras_accel import KerasClassifier\nimport keras, pickle, helpers",
@@ -127,6 +129,7 @@ def test_a_diverging_candidate_fails_alone():
     assert search.best_params_ == {"lr": 0.1}
 
 
+@pytest.mark.slow
 def test_the_demo_finds_a_good_model_on_the_traced_engine():
     script = Path(__file__).parents[2] / "examples" / "digits_search.py"
     run = subprocess.run(

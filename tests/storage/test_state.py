@@ -133,6 +133,7 @@ def test_a_state_is_a_snapshot():
     assert len(net.history) == 2
 
 
+@pytest.mark.slow
 def test_state_and_parameters_load_in_another_process(tmp_path):
     net = classifier(module__norm=True).fit(X, y)
     net.save_state(tmp_path / "state")

@@ -29,6 +29,7 @@ from sklearn.preprocessing import StandardScaler
 from skorch import NeuralNetClassifier
 from skorch.callbacks import Callback
 
+pytestmark = pytest.mark.slow
 X, y = classification(49)
 
 

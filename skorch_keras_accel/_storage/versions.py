@@ -1,4 +1,4 @@
-"""The formats that this release writes. docs/saving.md describes each."""
+"""The formats that this release writes. docs/formats.md describes each."""
 
 PICKLE_VERSION = 2
 STATE_VERSION = 1

@@ -83,7 +83,7 @@ def _add_net(original: NeuralNet, flow: "Flow") -> list[str]:
     if isinstance(net, KerasNet):
         net._ready_to_predict()
         spec, labels = net._model_state.inputs, net._model_state.targets
-        x = spec.to_tensors(net._check_X(rows), CPU)
+        x = spec.to_tensors(map_arrays(data.plain, net._check_X(rows)), CPU)
     else:
         x = rows if isinstance(rows, dict) else data.plain(rows)
         spec, x = InputSpec(), map_arrays(lambda each: to_tensor(each, CPU), x)

@@ -98,6 +98,7 @@ MIDDLES = {
     "convolution": lambda x: layers.MaxPooling2D()(layers.Conv2D(4, 3, padding="same")(x)),
     "lstm": lambda x: layers.Bidirectional(layers.LSTM(3))(x),
     "gru": lambda x: layers.GRU(3)(x),
+    "simple": lambda x: layers.SimpleRNN(3)(x),
     "attention": lambda x: layers.LayerNormalization()(layers.MultiHeadAttention(2, 3)(x, x)),
 }
 
@@ -106,6 +107,24 @@ MIDDLES = {
 def test_architectures(kind):
     rows = tasks.IMAGES if kind == "convolution" else tasks.IMAGES[:, 0].copy()
     assert_agrees(classifier(partial(around, MIDDLES[kind])).fit(rows, y), rows)
+
+
+def masked(cls, input_shape, n_outputs):
+    both = layers.Bidirectional(cls(3, return_sequences=True))
+    steps = layers.Embedding(7, 4, mask_zero=True), both, layers.Dense(n_outputs)
+    return keras.Sequential([keras.Input(input_shape, dtype="int32"), *steps])
+
+
+@pytest.mark.filterwarnings("ignore:.*does not support masking")
+@pytest.mark.parametrize("cls", [layers.LSTM, layers.GRU])
+def test_padded_sequences(cls):
+    net = classifier(partial(masked, cls)).fit(tasks.TOKENS, tasks.TAGS)
+    assert_agrees(net, tasks.TOKENS, example=np.ones((1, 5), int))
+
+
+def test_a_step_that_gives_a_sparse_matrix():
+    pipe = make_pipeline(OneHotEncoder(), classifier()).fit(tasks.TOKENS, y)
+    assert_agrees(pipe, tasks.TOKENS)
 
 
 @pytest.mark.parametrize("name", ["tags", "forecast", "gaps", "quantiles"])

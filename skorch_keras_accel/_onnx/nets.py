@@ -1,7 +1,9 @@
 """A net's part of an exported graph: from X to its tensors, through the model, and to labels."""
 
+import logging
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,7 @@ from .._feeding.inputs import InputSpec
 from .._targets import Labels
 from .data import Flow, plain
 from .graph import OPSETS, Graph
+from .recurrent import exportable
 
 
 def features(flow: Flow, spec: InputSpec, is_named: bool) -> Any:
@@ -45,7 +48,7 @@ def through_model(
                 predict(tensors[0] if keys is None else dict(zip(keys, tensors, strict=True)))
             )
 
-    with warnings.catch_warnings(action="ignore"), torch.no_grad():
+    with _quietly(), exportable(modules), torch.no_grad():
         program = torch.onnx.export(
             Model().eval(),
             ([each.clone() for each in examples],),
@@ -60,6 +63,16 @@ def through_model(
         source = shaped if example.numel() else source
         inputs.append(graph.cast(source, example.numpy().dtype))
     return graph.include(program.model_proto, inputs)
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Hide what torch's exporter says about itself, such as that torchvision is missing."""
+    logger = logging.getLogger("torch.onnx")
+    with ExitStack() as undo, warnings.catch_warnings(action="ignore"):
+        undo.callback(logger.setLevel, logger.level)
+        logger.setLevel(logging.ERROR)
+        yield
 
 
 def label(graph: Graph, probabilities: str, labels: Labels) -> str:

@@ -145,5 +145,5 @@ def _blaming(step: object) -> Iterator[None]:
         cause = error
         while isinstance(cause.__cause__, Exception):  # torch wraps the cause in pages of advice.
             cause = cause.__cause__
-        summary = " ".join(str(cause).split())[:300]
-        raise ExportError(f"{type(step).__name__} cannot be exported to ONNX: {summary}") from error
+        summary = " ".join(f"{type(cause).__name__}: {cause}".split())[:300]
+        raise ExportError(f"{type(step).__name__} cannot be exported to ONNX. {summary}") from error

@@ -39,16 +39,23 @@ def inner_loop(
     return last, outputs.transpose(0, 1), [hidden, *others]
 
 
-def _is_covered(layer: keras.Layer, sequences: Any, mask: Any, training: bool) -> bool:
+def is_standard(layer: keras.Layer) -> bool:
+    """Tell whether an `LSTM` or a `GRU` has the options that fused operators assume."""
     cell, activations = layer.cell, keras.activations
+    return (
+        (layer.use_cudnn, layer.unroll, cell.implementation) == ("auto", False, 2)
+        and (cell.activation, cell.recurrent_activation) == (activations.tanh, activations.sigmoid)
+        and getattr(cell, "reset_after", True)
+    )
+
+
+def _is_covered(layer: keras.Layer, sequences: Any, mask: Any, training: bool) -> bool:
     return (
         is_single(layer, sequences)
         and (sequences.is_cpu or mask is not None)  # Otherwise Keras itself calls cuDNN.
         and (mask is None or getattr(mask, "shape", None) == sequences.shape[:2])
-        and (layer.use_cudnn, layer.unroll, cell.implementation) == ("auto", False, 2)
-        and (cell.activation, cell.recurrent_activation) == (activations.tanh, activations.sigmoid)
-        and getattr(cell, "reset_after", True)
-        and not (training and (cell.recurrent_dropout or cell.dropout >= 1))
+        and is_standard(layer)
+        and not (training and (layer.cell.recurrent_dropout or layer.cell.dropout >= 1))
     )
 
 

@@ -1,4 +1,4 @@
-"""Every use of another library's private API, with its contract in tests/compat/test_compat.py.
+"""Every use of another library's private API, each with a test of what it assumes.
 
 There is one module per library, so that the mixin can use some without importing Keras.
 """

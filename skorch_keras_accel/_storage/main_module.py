@@ -4,6 +4,7 @@ A pickle names them as `__main__.build`, as usual. Ahead of that it carries thei
 the names that the loading process has not defined itself.
 """
 
+import inspect
 import io
 import math
 import pickle
@@ -11,6 +12,7 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from traceback import walk_stack
 from types import FunctionType, SimpleNamespace
 from typing import Any, NoReturn
 
@@ -23,6 +25,11 @@ from .._utils.types import Params
 #: A global with more values than this is taken for data, which a pickle must not hold.
 MOST_VALUES = 1024
 PYTHON = "{}.{}".format(*sys.version_info)
+ADVICE = (
+    "The net's code uses a global of shape {} from the script or notebook that stored it. A pickle "
+    "leaves out such data. Define the function again before loading, or pass the value as a "
+    "module__ parameter."
+)
 
 #: What earlier pickles have defined, by name: its code and the object.
 _defined: dict[str, tuple[bytes, object]] = {}
@@ -30,6 +37,11 @@ _defined: dict[str, tuple[bytes, object]] = {}
 
 def definitions(state: object) -> Params | None:
     """Return the code of each name in `__main__` that a pickle of `state` refers to, if any."""
+    callers = (
+        frame.f_globals.get("__name__", "") for frame, _ in walk_stack(inspect.currentframe())
+    )
+    if any(name.partition(".")[0] == "cloudpickle" for name in callers):
+        return None  # It stores such code by itself, as for the workers of a search.
     finder, codes = _Finder(), {}
     with suppress(Exception):  # The real pickler may manage, and else reports it.
         finder.dump(state)
@@ -89,7 +101,7 @@ class _Finder(pickle.Pickler):
 
 def _dumps(code: object) -> bytes:
     """Pickle code by value. Only a layer or module keeps large globals, as it predicts by them."""
-    keeps_data = _is_scripts_module(code)
+    keeps_data = _is_model(code)
 
     class Pickler(cloudpickle.Pickler):
         def persistent_id(self, obj: object) -> bytes | tuple[int, ...] | None:
@@ -98,7 +110,7 @@ def _dumps(code: object) -> bytes:
                 return tuple(shape or ())
             if keeps_data:
                 return None
-            if _is_scripts_module(obj):
+            if _is_model(obj):
                 return _dumps(obj)
             is_data = isinstance(shape, tuple) and math.prod(shape) > MOST_VALUES
             return tuple(shape or ()) if is_data else None
@@ -107,9 +119,10 @@ def _dumps(code: object) -> bytes:
     return stream.getvalue()
 
 
-def _is_scripts_module(obj: object) -> bool:
-    is_module = isinstance(obj, type) and issubclass(obj, torch.nn.Module)
-    return is_module and obj.__module__ == "__main__"
+def _is_model(obj: object) -> bool:
+    """Tell whether something is a torch module or Keras layer, or the script's class of one."""
+    is_class = isinstance(obj, type) and issubclass(obj, torch.nn.Module)
+    return (is_class and obj.__module__ == "__main__") or isinstance(obj, torch.nn.Module)
 
 
 class _Unpickler(pickle.Unpickler):
@@ -123,11 +136,14 @@ class _LeftOut:
 
     shape: tuple[int, ...]
 
-    def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
-        raise ValueError(
-            f"The net's code uses a global of shape {self.shape} from the script or notebook that "
-            "stored it. A pickle leaves out such data. Define the function again before loading, "
-            "or pass the value as a module__ parameter."
-        )
+    def __len__(self) -> int:
+        return self.shape[0]
 
-    __array__ = __getitem__ = __iter__ = __bool__ = __call__ = _refuse
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(ADVICE.format(vars(self).get("shape")))
+
+    def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
+        raise ValueError(ADVICE.format(self.shape))
+
+    __array__ = __getitem__ = __iter__ = __bool__ = __call__ = __eq__ = _refuse
+    __hash__ = object.__hash__

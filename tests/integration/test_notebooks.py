@@ -55,7 +55,7 @@ def test_a_notebook_runs_with_each_cell_run_twice(name, tmp_path):
         assert sum(len(shown(x, "application/vnd.jupyter.widget-view+json")) for x in outputs) == 2
     if name == "4_processes":
         lines = [line.split() for each in outputs for line in printed(each).splitlines()]
-        epochs = "".join(line[0] for line in lines if line[0].isdigit())
+        epochs = "".join(line[0] for line in lines if line and line[0].isdigit())
         assert epochs == "1234" + "1234" + "5678"
         assert plots == [0, 0, 1, 1, 1, 1, 0, 0, 0]
 

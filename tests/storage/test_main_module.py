@@ -7,10 +7,11 @@ from types import ModuleType
 
 from skorch_keras_accel._storage import main_module
 
+import cloudpickle
 import joblib
 import numpy as np
 import pytest
-from helpers import classification, run_python
+from helpers import assert_same_weights, classification, run_python
 
 X, y = classification(400)
 
@@ -113,6 +114,25 @@ def test_the_scripts_data_are_left_out_and_their_use_is_refused(monkeypatch):
     with pytest.raises(ValueError, match=r"a global of shape \(400, 6\)"):
         (loaded := pickle.loads(data)).fit(X, y)
     np.testing.assert_array_equal(loaded.predict_proba(X), net.predict_proba(X))
+
+
+def test_a_global_backbone_comes_with_its_weights(monkeypatch):
+    code = """
+base = keras.Sequential([keras.Input((6,)), keras.layers.Dense(300)])
+def on_base():
+    return keras.Sequential([base, keras.layers.Dense(3)])
+nets["base"] = KerasClassifier(on_base, **QUIET)
+"""
+    net, data = stored(monkeypatch, "base", SCRIPT + code)
+    script(monkeypatch)
+    assert_same_weights(pickle.loads(data).fit(X, y), net)
+
+
+def test_cloudpickle_needs_no_names_and_defines_none(monkeypatch):
+    net = stored(monkeypatch, "data")[0]
+    data, main = cloudpickle.dumps(net), script(monkeypatch)
+    assert_same_weights(pickle.loads(data).fit(X, y), net)
+    assert not hasattr(main, "from_data")
 
 
 def test_a_callback_may_refer_to_the_scripts_net(monkeypatch):

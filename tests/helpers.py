@@ -1,9 +1,11 @@
 """Data, models and comparisons that several test files use."""
 
+import gc
 import os
 import subprocess
 import sys
 import textwrap
+import tracemalloc
 from pathlib import Path
 
 from skorch_keras_accel import AccelerateMixin, KerasClassifier, KerasRegressor
@@ -17,6 +19,23 @@ from skorch import NeuralNetClassifier
 from skorch.callbacks import Callback
 
 OLD_KERAS = keras.__version__.startswith("3.15.")
+
+
+def peak_memory(function):
+    """Return the most bytes that NumPy's arrays and Python's objects take during a call."""
+    thresholds = gc.get_threshold()
+    if torch.__version__ < "2.12":  # A cycle in its `tree_flatten` leaves batches to the collector.
+        gc.freeze()
+        gc.collect()
+        gc.set_threshold(20, 1, 1)
+    tracemalloc.start()
+    try:
+        function()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+        gc.set_threshold(*thresholds)
+        gc.unfreeze()
 
 
 def classification(n=64, features=6, classes=3, seed=0):

@@ -1,6 +1,5 @@
 """`KerasClassifier` trains and predicts with each kind of head."""
 
-import tracemalloc
 from unittest import mock
 
 from skorch_keras_accel import KerasClassifier
@@ -9,7 +8,7 @@ from skorch_keras_accel._targets import Labels
 import keras
 import numpy as np
 import pytest
-from helpers import On, classification, classifier, mlp
+from helpers import On, classification, classifier, mlp, peak_memory
 from keras import layers, ops
 from scipy.special import expit, softmax
 from sklearn.metrics import accuracy_score, log_loss
@@ -93,13 +92,7 @@ def test_accuracy_of_a_logit_head_is_that_of_predict(metric):
 def test_memory_follows_the_batch_with_many_classes():
     X, y = np.random.default_rng(0).normal(size=(20_000, 3)), np.arange(20_000) % 1000
     net = classifier(criterion="categorical_crossentropy", batch_size=250, max_epochs=1)
-    tracemalloc.start()  # It sees NumPy's arrays, and so the one-hot targets.
-    try:
-        net.fit(X, y)
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-    assert peak < 20_000 * 1000 * 4 / 4
+    assert peak_memory(lambda: net.fit(X, y)) < 20_000 * 1000 * 4 / 4
     with mock.patch.object(Labels, "decode", autospec=True, side_effect=Labels.decode) as decode:
         labels = net.predict(X)
     assert max(len(call.args[1]) for call in decode.call_args_list) <= 1000

@@ -229,6 +229,10 @@ def track(layer: keras.Layer, part: object) -> None:
     layer._tracker.track(part)
 
 
+def set_path(variable: keras.Variable, path: str) -> None:
+    variable._path = path
+
+
 def declared_trainable(model: keras.Model) -> Variables:
     """Return the variables that were created as trainable, frozen since or not."""
     return [variable for layer in all_layers(model) for variable in layer._trainable_variables]

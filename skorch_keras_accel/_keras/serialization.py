@@ -5,7 +5,7 @@ whatever a `get_config` forgets. Here a model is stored as three things:
 
 - a blueprint that builds it again: its Keras config, its build function or its parts;
 - patches: each attribute in which a model built from the blueprint differs from the original;
-- the values of its variables, by position.
+- the values and paths of its variables, by position.
 
 The blueprint is tried out when the model is stored, so a failure shows then and not on loading.
 """
@@ -125,6 +125,7 @@ def serialize_model(
             "blueprint": plan,
             "patches": patches,
             "values": list(variables.PositionalState(model).state_dict().values()),
+            "paths": [variable.path for variable in model.variables],
             "compile": serialize(keras_compat.compile_arguments(model), model),
             "optimizers": [optimizer_state(each, model) for each in optimizers_of(model)],
         }
@@ -139,6 +140,9 @@ def serialize_model(
 def _fill(model: keras.Layer, stored: Stored) -> keras.Layer:
     """Give a newly built model the stored values, compile settings, patches and optimizer state."""
     variables.assign(variables.tensors(model), stored["values"], "model")
+    # A rebuilt model may name its variables differently, and optimizers choose weights by path.
+    for variable, path in zip(model.variables, stored.get("paths", ()), strict=False):
+        keras_compat.set_path(variable, path)
     if stored["compile"]:
         keras_compat.forget_compilation(model)
         keras.Model.compile(model, **deserialize(stored["compile"], model), auto_scale_loss=False)

@@ -407,6 +407,8 @@ class KerasAdapter(ModelAdapter):
         addresses: dict[int, int] = {}
 
         def unnamed(item: object) -> object:
+            if type(item) is dict and item.get(serialization.TAG) == "model":
+                item = {key: each for key, each in item.items() if key != "paths"}
             if type(item) is dict and (address := item.get("shared_object_id")) is not None:
                 item = {**item, "shared_object_id": addresses.setdefault(address, len(addresses))}
             return names.get(item, item) if isinstance(item, str) else map_container(unnamed, item)

@@ -1,7 +1,5 @@
 """Every kind of X gives the result of the float32 array."""
 
-import tracemalloc
-
 from skorch_keras_accel import KerasClassifier, KerasNet
 
 import keras
@@ -11,7 +9,15 @@ import polars as pl
 import pytest
 import skorch
 import torch
-from helpers import QUIET, On, assert_same_weights, classification, classifier, regressor
+from helpers import (
+    QUIET,
+    On,
+    assert_same_weights,
+    classification,
+    classifier,
+    peak_memory,
+    regressor,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 from keras import layers
@@ -85,24 +91,13 @@ def test_an_epoch_holds_each_row_once_with_its_label_and_weight(n, size, drop, b
     np.testing.assert_allclose(weights, (order + 1) / (rows + 1).mean(), rtol=1e-6)
 
 
-def peak_memory(function):
-    tracemalloc.start()
-    try:
-        function()
-        return tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-
-
 def test_a_memmap_is_never_copied_whole(tmp_path):
     shape = (40_000, 500)
     np.lib.format.open_memmap(tmp_path / "x.npy", "w+", "float64", shape).flush()
     X, y = np.load(tmp_path / "x.npy", mmap_mode="r"), np.arange(shape[0]) % 2
     net = classifier(batch_size=512, max_epochs=1, train_split=0.2)
     net.fit(X[:12_000], y[:12_000])  # The first traced fit of a process imports more of torch.
-    # A cycle in torch 2.11's `tree_flatten` leaves some batches to the garbage collector.
-    share = 1 / 4 if torch.__version__ < "2.12" else 1 / 8
-    assert peak_memory(lambda: net.fit(X, y).predict(X)) < share * X.nbytes
+    assert peak_memory(lambda: net.fit(X, y).predict(X)) < X.nbytes / 8
 
 
 def test_tfidf_is_made_dense_a_little_at_a_time():

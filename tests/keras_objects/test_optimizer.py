@@ -2,6 +2,7 @@
 
 import pickle
 
+import keras
 import pytest
 import torch
 from helpers import assert_same_weights, classification, classifier, distance, mlp
@@ -70,6 +71,32 @@ def test_a_multi_optimizer_is_stored_scheduled_and_extended(make_optimizer, tmp_
         rates = sorted(float(part.learning_rate) for part in each.module_.optimizer.optimizers)
         assert rates == pytest.approx([0.01 / 16, 0.1 / 16])
     assert distance(net.module_.get_layer("hidden").get_weights(), before) > 1e-3
+
+
+class Nested(keras.Model):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.body = keras.Sequential([keras.layers.Dense(4)])
+        self.head = keras.layers.Dense(3, activation="softmax")
+
+    def call(self, x):
+        return self.head(self.body(x))
+
+
+def test_a_rule_finds_weights_whose_paths_keras_has_numbered():
+    _, model = Nested(), Nested()  # The second one's layers have numbers in their names.
+    model(X)
+
+    def make_optimizer():
+        rules = {model.body.weights[0].path: optimizers.Adam(0.05)}
+        return optimizers.MultiOptimizer(optimizers.OptimizerMap(optimizers.SGD(0.1), rules))
+
+    net = classifier(model, optimizer=make_optimizer(), max_epochs=2, **IN_ORDER).fit(X, y)
+    net = pickle.loads(pickle.dumps(net)).partial_fit(X, y)
+    assert [each.path for each in net.module_.weights] == [each.path for each in model.weights]
+    model.compile(make_optimizer(), "sparse_categorical_crossentropy")
+    model.fit(X, y, 8, 4, verbose=0, shuffle=False)
+    assert_same_weights(net, model, 1e-5)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import pickle
 import keras
 import numpy as np
 import pytest
-from helpers import classification, classifier, mlp
+from helpers import OLD_KERAS, classification, classifier, mlp
 from keras import layers, ops
 from scipy.special import expit
 
@@ -28,6 +28,8 @@ def squashed(x):
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("name", ["sigmoid", "hard_sigmoid", "sparse_sigmoid", "sparsemax"])
 def test_keras_bounded_activations_give_probabilities(name, seed):
+    if name == "sparsemax" and OLD_KERAS:
+        pytest.skip("The sparsemax of Keras 3.15 does not sum to one.")
     units = 2 if name == "sparsemax" else 1
     net = classifier(lambda: mlp((6,), units, head=name), random_state=seed).fit(X, y)
     assert_taken_for(net, lambda output: output)

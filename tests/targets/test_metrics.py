@@ -229,7 +229,7 @@ def test_a_regressor_has_scikit_learns_metrics_and_none_that_count_classes():
         100 * sk.mean_absolute_percentage_error(Y, p),
         sk.r2_score(Y, p),
     ]
-    expected.append(stats.pearsonr(Y, p, axis=1).statistic.mean())
+    expected.append(np.mean([stats.pearsonr(*rows).statistic for rows in zip(Y, p, strict=True)]))
     assert [row[f"valid_{k}"] for k in ("mse", "mape", "r2", "r")] == pytest.approx(
         expected, abs=1e-3, rel=1e-4
     )

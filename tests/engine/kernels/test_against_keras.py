@@ -9,6 +9,7 @@ import keras
 import numpy as np
 import pytest
 import torch
+from helpers import OLD_KERAS
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from keras import layers
@@ -89,6 +90,9 @@ def check(layer, *args, order=1, tolerance=2e-5, **kwargs):
 )
 def test_recurrent_layers(cls, shape, options, merge, training, has_mask, has_state):
     options["go_backwards"] &= merge == "one way"
+    if OLD_KERAS:  # Its own code fails with these, so there is nothing to compare with.
+        options["return_state"] &= merge == "one way"
+        options["stateful"] = False
     layer, n_states = cls(**options, seed=1), 2 if cls is layers.LSTM else 1
     if merge != "one way":
         layer, n_states = layers.Bidirectional(layer, merge), 2 * n_states
@@ -118,7 +122,10 @@ def test_a_recurrent_layers_gradient_can_be_differentiated(cls, has_mask):
         lambda: layers.GRU(3, reset_after=False),
         lambda: type("Mine", (layers.GRU,), {})(3),
         lambda: layers.BatchNormalization(renorm=True),
-        lambda: layers.LayerNormalization(axis=1),
+        pytest.param(
+            lambda: layers.LayerNormalization(axis=1),
+            marks=pytest.mark.skipif(OLD_KERAS, reason="Keras 3.15 fails on this axis."),
+        ),
         lambda: layers.Conv1D(3, 2, data_format="channels_first"),
         lambda: layers.MaxPooling1D(2, padding="same"),
     ],

@@ -74,16 +74,10 @@ class KerasRegressor(MultiOutputMixin, RegressorMixin, KerasNet):
 
     def _bind_targets(self, x: Nested[torch.Tensor], y_pred: Any) -> None:
         state, nonlinearity = self._model_state, self.predict_nonlinearity
-        given = self.criterion, state.compiled_with.get("loss")
-        has_loss = any(each is not None for each in given) or self._adapter().has_own(
-            "compute_loss"
-        )
-        like = state.targets.like
-        if (
-            has_loss
-            and callable(nonlinearity)
-            and WideRegression.applies(like, y_pred, nonlinearity)
-        ):
+        is_given = self.criterion is not None or state.compiled_with.get("loss") is not None
+        has_loss = is_given or self._adapter().has_own("compute_loss")
+        may_be_wide, like = has_loss and callable(nonlinearity), state.targets.like
+        if may_be_wide and WideRegression.applies(like, y_pred, nonlinearity):
             mapped = probe.describe(nonlinearity(y_pred.detach()))
             state.targets = WideRegression(mapped if like is None else like)
         else:

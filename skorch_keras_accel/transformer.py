@@ -130,11 +130,9 @@ class KerasTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KerasN
         values = np.asarray(from_torch(y))
         is_text = values.dtype.kind in "OUS" and _are_labels(y)
         is_integer = values.dtype.kind in "iu" and values.ndim == 1
-        return (
-            check_labels(y)
-            if is_text
-            else check_targets(values if is_integer else y, "y", self.allow_nan)
-        )
+        if is_text:
+            return check_labels(y)
+        return check_targets(values if is_integer else y, "y", self.allow_nan)
 
     def _targets_for_fitting(self, dataset: AnyDataset) -> Any:
         first = super()._targets_for_fitting(dataset)

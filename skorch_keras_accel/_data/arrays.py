@@ -103,11 +103,8 @@ def explaining(data: Any, name: str) -> Iterator[None]:
         yield
     except (ValueError, TypeError) as error:
         is_listed = isinstance(data, list | tuple) or getattr(data, "ndim", 0) > 0
-        rows = (
-            list(islice(data, MOST_ROWS_LOOKED_AT))
-            if is_listed and not sparse.issparse(data)
-            else []
-        )
+        has_rows = is_listed and not sparse.issparse(data)
+        rows = list(islice(data, MOST_ROWS_LOOKED_AT)) if has_rows else []
         lengths = {len(row) for row in rows if isinstance(row, list | tuple) or np.ndim(row)}
         if len(lengths) > 1 or "inhomogeneous" in str(error):
             raise ValueError(

@@ -166,9 +166,9 @@ class Prepared(DataParallel):
                 "torch.distributed has joined. Otherwise do without it."
             )
         plugin, own = accelerator.deepspeed_plugin, set(map(id, self.module.parameters()))
+        n_parts = len(adapter.module_names) + len(adapter.optimizer_names)
         conflicts = {
-            "several modules or optimizers": len(adapter.module_names + adapter.optimizer_names)
-            > 2,
+            "several modules or optimizers": n_parts > 2,
             "a criterion that has parameters": not own.issuperset(map(id, adapter.optimized())),
             "an optimizer that needs a closure": needs_closure(net.optimizer_),
             "a mixed_precision other than the accelerator's": (

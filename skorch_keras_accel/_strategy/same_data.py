@@ -26,15 +26,10 @@ def sampled_fingerprint(data: object, simplify: Callable[[object], object]) -> s
         if not is_own or isinstance(value, IterableDataset) or not hasattr(value, "__len__"):
             return simplify(value)
         count = min(len(value), BATCHES if "PyDataset" in bases else ROWS)
-        items = [
-            value[index] for index in np.linspace(0, len(value) - 1, count, dtype=int).tolist()
-        ]
+        items = [value[i] for i in np.linspace(0, len(value) - 1, count, dtype=int).tolist()]
+        targets = (each[1:] or each if isinstance(each, tuple | list) else each for each in items)
         arrays = {k: v for k, v in getattr(value, "__dict__", {}).items() if hasattr(v, "shape")}
-        return [
-            len(value),
-            arrays,
-            *(e[1:] or e if isinstance(e, tuple | list) else e for e in items),
-        ]
+        return [len(value), arrays, *targets]
 
     with seeded(0):
         return fingerprint(data, sampled, follow_hidden=False)

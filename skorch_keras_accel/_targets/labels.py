@@ -273,10 +273,8 @@ class Labels(Targets):
 
         def choose(metric: keras.Metric, y_true: object, y_pred: Any) -> tuple[Any, Any]:
             # A model's own `compute_metrics` may pass on something other than the output.
-            is_output = isinstance(y_pred, torch.Tensor) and y_pred.shape[1:] in (
-                self.output_shape,
-                self.output_shape or (1,),
-            )
+            shapes = self.output_shape, self.output_shape or (1,)
+            is_output = isinstance(y_pred, torch.Tensor) and y_pred.shape[1:] in shapes
             if not is_output or not isinstance(y_true, torch.Tensor):
                 return y_true, y_pred
             output = y_pred.reshape(len(y_pred), -1)

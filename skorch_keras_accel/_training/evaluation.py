@@ -21,12 +21,10 @@ def evaluate(context: FitContext, engine: Engine, batches: Iterable[object]) -> 
             engine.begin_pass()
             for batch in map(adapter.as_batch, batches):
                 with context.lone_step(batch), context.precision.autocast():
-                    is_own = engine.makes_whole_steps
-                    step = (
-                        engine.whole_step(batch, False)
-                        if is_own
-                        else context.net.validation_step(batch)
-                    )
+                    if engine.makes_whole_steps:
+                        step = engine.whole_step(batch, False)
+                    else:
+                        step = context.net.validation_step(batch)
                 engine.after_step(batch, step)
                 losses.append(step["loss"].item())
                 sizes.append(n_rows(batch))

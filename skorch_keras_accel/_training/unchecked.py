@@ -109,9 +109,8 @@ class UncheckedRuns:
             for position, batch in enumerate(window.batches):
                 window.position = position
                 step = self.compute(window, batch)
-                step = (
-                    step if self.keeps_outputs else {"loss": step["loss"].detach(), "y_pred": None}
-                )
+                if not self.keeps_outputs:
+                    step = {"loss": step["loss"].detach(), "y_pred": None}
                 steps.append((batch, step, window.share))
                 kept = tree_leaves([list(batch) if isinstance(batch, tuple) else batch, step])
                 size += sum(each.numel() * each.itemsize for each in kept if torch.is_tensor(each))

@@ -124,10 +124,8 @@ def _settings_key(fit: FitContext) -> str:
     net, simplify = fit.net, _simplifier(fit)
     given = net.get_params(deep=False).items()
     params = {k: v for k, v in given if k not in NOT_IN_KEY and not k.startswith("callbacks")}
-    for (
-        name,
-        default,
-    ) in ADDED_PARAMETERS.items():  # Files from before they existed keep their name.
+    # A file from before a parameter existed keeps its name.
+    for name, default in ADDED_PARAMETERS.items():
         if params.get(name, default) is default:
             params.pop(name, None)
     if isinstance(net.module, torch.nn.Module):

@@ -159,12 +159,8 @@ class _Stack:
         generator = torch_state(device)
         columns = stacked(pieces, axis=1)
         step: Callable[..., Tensors] = self._step
-        is_long = self.update is not None and count >= FEWEST_GRAPHED_STEPS
-        if (
-            self.update
-            and is_long
-            and cuda_graph.applies(self.chunks[0].replay.program.graph, device)
-        ):
+        is_long, graph = count >= FEWEST_GRAPHED_STEPS, self.chunks[0].replay.program.graph
+        if self.update is not None and is_long and cuda_graph.applies(graph, device):
             columns.insert(0, self.update.numbers(count))
             self.update.steps += count
             step = cuda_graph.GraphedStep(self._step_by_formula)

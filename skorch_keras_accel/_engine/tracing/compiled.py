@@ -38,9 +38,8 @@ _graphs: WeakKeyDictionary[Replay, tuple[list[object], Function]] = WeakKeyDicti
 def can_include_update(replay: Replay, fused: FusedUpdate) -> bool:
     """Tell whether a step is compiled or captured, and reads each weight without aliases."""
     program = replay.program
-    is_wanted = program.compile_options is not None or cuda_graph.applies(
-        program.graph, fused.device
-    )
+    is_compiled = program.compile_options is not None
+    is_wanted = is_compiled or cuda_graph.applies(program.graph, fused.device)
     if not is_wanted or replay.shares_memory():
         return False
     return -1 not in replay.positions(fused.params)

@@ -24,6 +24,7 @@ OLD_KERAS = keras.__version__.startswith("3.15.")
 def peak_memory(function):
     """Return the most bytes that NumPy's arrays and Python's objects take during a call."""
     thresholds = gc.get_threshold()
+    gc.set_threshold(0)  # What only the garbage collector would free counts too.
     if torch.__version__ < "2.12":  # A cycle in its `tree_flatten` leaves batches to the collector.
         gc.freeze()
         gc.collect()

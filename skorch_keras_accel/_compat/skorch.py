@@ -4,7 +4,7 @@ It reads `criterion_.reduction`, which a Keras loss spells differently or lacks,
 which a NumPy array cannot answer. It alone gets stand-ins, so all other code keeps the real ones.
 """
 
-import inspect
+import sys
 import traceback
 from types import SimpleNamespace
 from typing import Any
@@ -18,8 +18,9 @@ class BuiltCriterion:
     def __get__(self, net: object, owner: type) -> Any:
         if net is None or "criterion_" not in vars(net):
             raise AttributeError(f"{owner.__name__!r} object has no attribute 'criterion_'")
-        criterion, frame = vars(net)["criterion_"], inspect.currentframe()
-        if not (frame and frame.f_back and frame.f_back.f_code is loss_scoring.__code__):
+        criterion = vars(net)["criterion_"]
+        # No variable may hold this frame: the cycle would keep each caller's batch alive.
+        if sys._getframe(1).f_code is not loss_scoring.__code__:
             return criterion
         is_sum = getattr(criterion, "reduction", None) == "sum"
         return SimpleNamespace(reduction="sum" if is_sum else "mean")
@@ -33,5 +34,5 @@ class BuiltCriterion:
 
 def is_loss_scoring() -> bool:
     """Tell whether the current call comes from `loss_scoring`."""
-    frames = traceback.walk_stack(inspect.currentframe())
+    frames = traceback.walk_stack(sys._getframe(1))
     return any(frame.f_code is loss_scoring.__code__ for frame, _ in frames)

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import skl2onnx
+from sklearn import linear_model
 from sklearn.base import is_classifier
 from sklearn.compose import ColumnTransformer, TransformedTargetRegressor
 from sklearn.frozen import FrozenEstimator
@@ -17,9 +17,15 @@ from sklearn.pipeline import FeatureUnion, Pipeline
 from sklearn.preprocessing import FunctionTransformer
 from skorch import NeuralNet
 
+from .._utils.modules import replaced
 from .check import session
 from .data import Flow, text
 from .graph import OPSETS, Graph
+
+# skl2onnx 1.20 imports two classes that scikit-learn 1.10 has removed, only to list them.
+_REMOVED = {"PassiveAggressiveClassifier", "PassiveAggressiveRegressor"} - vars(linear_model).keys()
+with replaced(linear_model, **{name: type(name, (), {}) for name in _REMOVED}):
+    import skl2onnx
 
 
 class ExportError(ValueError):

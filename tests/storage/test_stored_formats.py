@@ -59,7 +59,11 @@ def test_a_stored_net_keeps_inputs_targets_and_optimizers_of_every_kind(name, ki
 def test_a_pickle_keeps_what_a_state_file_has_no_place_for(name, kind):
     net = opened(kind, more.DIRECTORY, name)
     found = more.outputs(net.partial_fit(more.X, more.y), more.X)
-    np.testing.assert_allclose(found, MORE["pickle"][name], atol=1e-5)
+    # The unfitted net starts from equal weights. Some gradients are then only the processor's
+    # rounding, which Adam amplifies.
+    np.testing.assert_allclose(
+        found, MORE["pickle"][name], atol=1e-4 if name == "unfitted" else 1e-5
+    )
 
 
 @needs_new_keras

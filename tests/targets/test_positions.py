@@ -116,7 +116,7 @@ def test_a_forecast_takes_weights_by_step_and_scores_by_output():
     net = regressor(model, **WHOLE).fit(X / 9, FUTURE, weight)
     assert_same_weights(net, by_keras(model, "mse", X / 9, FUTURE, weight), 1e-5)
     expected = r2_score(FUTURE.reshape(96, 6), net.predict(X).reshape(96, 6))
-    assert net.score(X, FUTURE) == pytest.approx(expected)
+    assert net.score(X, FUTURE) == pytest.approx(expected, rel=1e-5)  # Both are in float32.
 
 
 @pytest.mark.parametrize(

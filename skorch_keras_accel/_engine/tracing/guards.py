@@ -35,7 +35,7 @@ PURE_PACKAGES = {
     *("builtins", "math", "cmath", "operator", "itertools", "functools", "collections", "abc"),
     *("typing", "types", "dataclasses", "enum", "contextlib", "copy", "numbers", "re", "string"),
     *("warnings", "inspect", "fractions", "statistics", "bisect", "heapq", "argparse"),
-    "weakref",
+    *("weakref", "reprlib"),
 }
 #: The exceptions within those packages.
 IMPURE_MODULES = ("numpy.random", "scipy.stats", "scipy.io", "torch.distributed")

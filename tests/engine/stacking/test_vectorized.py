@@ -1,6 +1,7 @@
 """Stacked fits against the same fits one after the other."""
 
 import pickle
+from functools import partial
 
 from skorch_keras_accel import KerasClassifier, KerasNet, KerasTransformer, vectorized
 from skorch_keras_accel._engine.stacking import stack
@@ -71,9 +72,10 @@ def fit_both_ways(nets, data=(X, y), atol=2e-5):
         together = fit_all()
     for ours, theirs in zip(together, fit_all(), strict=True):
         assert_same_weights(ours, theirs, atol)
+        ties = {"valid_loss_best"} if ours.lr == 0 else set()  # Then rounding picks the best.
         for a, b in zip(ours.history, theirs.history, strict=True):
             assert a.keys() == b.keys()
-            for key in a.keys() - {"batches", "dur", "train_loss_best"}:
+            for key in a.keys() - {"batches", "dur", "train_loss_best", *ties}:
                 assert a[key] == pytest.approx(b[key], abs=atol, rel=atol), key
             for row, other in zip(a["batches"], b["batches"], strict=True):
                 assert row == pytest.approx(other, abs=atol, rel=atol)
@@ -242,7 +244,11 @@ def test_generated_architectures_and_folds_agree(sequence, flat, lengths):
     assert_stacks(nets, [(X[:n], y[:n]) for n in lengths], atol=1e-4)
 
 
-@pytest.mark.parametrize("stopper", [EarlyStopping, keras.callbacks.EarlyStopping])
+@pytest.mark.parametrize(
+    "stopper",
+    [EarlyStopping, partial(keras.callbacks.EarlyStopping, min_delta=1e-5)],
+    ids=["skorch", "keras"],
+)
 def test_each_net_stops_in_its_own_epoch(stopper):
     common = {"max_epochs": 25, "callbacks": [stopper(patience=2)]}
     nets = assert_stacks([net(lr=lr, **common) for lr in (0.0, 0.002, 0.3, 0.003)])

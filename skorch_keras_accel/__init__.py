@@ -3,7 +3,7 @@
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from ._backend import select_torch_backend as _select_torch_backend
+from ._backend import prefer_torch_backend as _prefer_torch_backend
 
 if _TYPE_CHECKING:
     from ._engine.stacking.backend import vectorized as vectorized
@@ -28,7 +28,7 @@ _HOMES = {
 }
 __all__ = [*_HOMES, "__version__"]
 
-_select_torch_backend()
+_prefer_torch_backend()
 
 
 def __getattr__(name: str) -> object:

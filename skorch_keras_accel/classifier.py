@@ -1,13 +1,16 @@
 """`KerasClassifier`: a Keras model that predicts labels."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import skorch_keras_accel._keras  # noqa: F401  It selects the backend, before Keras loads.
+
 import numpy as np
 import torch
 from sklearn.base import ClassifierMixin
+from sklearn.metrics import accuracy_score
 from sklearn.utils import Tags
 from skorch.callbacks import Callback, EpochScoring
 from skorch.utils import to_numpy
@@ -128,10 +131,16 @@ class KerasClassifier(ClassifierMixin, KerasNet):
         -------
         float
         """
+        truth, predicted = self._truth_and_prediction(X, y, sample_weight)
+        targets = self._model_state.targets
+        if targets.is_one_per_row():
+            return accuracy_score(truth, predicted, sample_weight=sample_weight)
+        return targets.accuracy(truth, predicted, sample_weight)
+
+    def _get_predict_nonlinearity(self) -> Callable[[Any], Any]:
         self.check_is_fitted()
-        if (targets := self._model_state.targets).is_one_per_row():
-            return super().score(X, y, sample_weight)
-        return targets.accuracy(check_labels(y, targets.ignored), self.predict(X), sample_weight)
+        self._follow_layers()  # A new last layer may give logits in place of probabilities.
+        return super()._get_predict_nonlinearity()
 
     def _auto_nonlinearity(self, y_pred: torch.Tensor) -> torch.Tensor:
         return self._model_state.targets.probabilities(y_pred)

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from accelerate import Accelerator
 from accelerate.utils import convert_to_fp32
+from sklearn.base import clone
 from skorch import NeuralNet
 from skorch.history import History
 from skorch.utils import params_for
@@ -21,7 +22,8 @@ from torch.amp import GradScaler
 
 from ._compat import optuna
 from ._engine.base import TorchEngine
-from ._step import ModelAdapter, NetState, Precision, Settings, arrange_callbacks
+from ._step import ModelAdapter, NetState, OwnCallback, Precision, Settings, arrange_callbacks
+from ._step.rates import set_rate
 from ._storage import main_module, params_files, pickles
 from ._storage.callbacks import forget_schedules
 from ._storage.files import read_state, write_state
@@ -30,12 +32,13 @@ from ._training import reporting, update, workers
 from ._training.context import FitContext, running_fit
 from ._training.loop import Pass
 from ._training.rollback import rollback
+from ._utils.cloning import clone_together
 from ._utils.devices import to_device
 from ._utils.files import PathLike
-from ._utils.history import batch_rows
+from ._utils.history import batch_rows, n_rows
 from ._utils.modules import DetachingCopies, scratch_buffers
 from ._utils.overrides import overrides
-from ._utils.seeding import Stream, brief_turn, draw_seed, seed_all, without_draw
+from ._utils.seeding import Stream, brief_turn, draw_seed, seed_all, seeded, without_draw
 from ._utils.types import AnyDataset, Data, Device, File, Params, Step, StepFunction, T
 
 # A mixin has no base of its own, but type checkers must know that it will meet a net.
@@ -412,6 +415,9 @@ class AccelerateMixin(NetBase):
             if state.seed is None:
                 # Drawn last, so that `torch.manual_seed` gives the weights of a plain skorch net.
                 state.seed = draw_seed(None)
+        for _, callback in self.callbacks_:
+            if isinstance(callback, OwnCallback):
+                callback._after_initialize(self._adapter())
         return self
 
     def initialize_callbacks(self) -> Self:
@@ -449,6 +455,9 @@ class AccelerateMixin(NetBase):
             parts = {*self._modules, *self._criteria, "compile"}
             rebuilds = self.initialized_ and any(key.partition("__")[0] in parts for key in params)
             with Settings(self._adapter()).building() if rebuilds else nullcontext():
+                if self.initialized_ and not rebuilds:
+                    for name in params.keys() & {"lr", "optimizer__lr"}:
+                        set_rate(params[name], self, self._net_state)
                 super().set_params(**params)
             live = [key for key in params if self._is_virtual_param(key) and key.count("__") == 1]
             self.__dict__.update({key: params[key] for key in live})
@@ -609,7 +618,11 @@ class AccelerateMixin(NetBase):
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         make, args, state = super().__reduce_ex__(protocol)[:3]
-        if not (definitions := main_module.definitions([type(self), state])):
+        model_state = pickles.model_part(state)
+        definitions = main_module.definitions(
+            [type(self), state], model_state, n_rows(self.history)
+        )
+        if not definitions:
             return make, args, state
         return main_module.Prelude(self._define_in_main, definitions), (type(self),), state
 
@@ -632,20 +645,22 @@ class AccelerateMixin(NetBase):
         return twin
 
     def __sklearn_clone__(self) -> Self:
-        source: Any = object.__new__(type(self))
-        vars(source).update(vars(self))
-        for name in (name for name in vars(self) if name.partition("__")[0] == "callbacks"):
-            vars(source)[name] = optuna.sharing_trials(vars(self)[name])
+        params = self.get_params(deep=False)
+        callbacks = [value for name, value in params.items() if name.startswith("callbacks")]
+        shared = [*optuna.trials_in(callbacks), *self._shared_with_clones()]
         with DetachingCopies():
-            twin = source._unfitted_copy()
+            twin = type(self)(**clone_together(params, shared))
+        for name in vars(self).keys() & {"_metadata_request", "_sklearn_output_config"}:
+            setattr(twin, name, clone(vars(self)[name], safe=False))
         twin._net_state.accelerator_defaults = self._net_state.accelerator_defaults
         if isinstance(self.history_, History) and type(self.history_) is not History:
             twin.history_ = copy.copy(self.history_)  # The user has chosen its class.
             list.clear(twin.history_)
         return twin
 
-    def _unfitted_copy(self) -> Self:
-        return super().__sklearn_clone__()
+    def _shared_with_clones(self) -> list[object]:
+        """Return the objects among the parameters that a clone must get as they are."""
+        return []
 
     # scikit-learn's HTML view
 
@@ -663,7 +678,18 @@ class AccelerateMixin(NetBase):
     def _make_adapter(self, cls: Callable[..., T], **further: object) -> T:
         names = self._modules, self._criteria, self._optimizers
         methods = self._set_training, self._step_optimizer, self._zero_grad_optimizer
-        return cls(self, self._net_state, *names, *methods, **further)
+        return cls(self, self._net_state, *names, *methods, self._rebuilt, **further)
+
+    def _rebuilt(self) -> ModelAdapter:
+        twin: Any = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        for name in vars(self).keys() & ModelAdapter.RECORDS:
+            vars(twin)[name] = copy.copy(vars(self)[name])
+        other_seed = Settings(self._adapter()).seed() + 1
+        with seeded(other_seed, Stream.WEIGHTS), twin._adapter().building():
+            twin._initialize_module()
+            twin._initialize_criterion()
+        return twin._adapter()
 
     def _whole_adapter(self) -> Any:
         """Return the adapter for saving or loading, which needs the weights in one piece."""

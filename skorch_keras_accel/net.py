@@ -10,11 +10,13 @@ from contextlib import contextmanager, nullcontext, suppress
 from operator import methodcaller
 from typing import Any, ClassVar, Self
 
+import skorch_keras_accel._keras  # noqa: F401  It selects the backend, before Keras loads.
+
 import keras
 import numpy as np
 import torch
 from accelerate import Accelerator
-from sklearn.base import BaseEstimator, clone
+from sklearn.base import BaseEstimator
 from sklearn.model_selection import BaseCrossValidator
 from sklearn.utils import Tags
 from skorch import NeuralNet
@@ -26,24 +28,26 @@ from torch.utils.data import DataLoader
 
 from ._compat import keras as keras_compat
 from ._compat import skorch as skorch_compat
-from ._data import Batch, Loader, Rows, arrays, as_dataset, split
+from ._data import Batch, Loader, Rows, arrays, as_dataset, scales, split
 from ._engine import predictor
 from ._engine.custom_step import CustomStepEngine
 from ._engine.eager import EagerEngine
 from ._engine.select import select_engines
 from ._engine.stacking.schedule import Fit
-from ._feeding.feeder import TARGETS, ClassWeighting, Feeder, Reader
+from ._feeding import rounding, tables
+from ._feeding.feeder import FEATURES, TARGETS, ClassWeighting, Feeder, Reader
 from ._feeding.inputs import InputSpec, forget_features, takes_any_length
-from ._keras import adapting, offload, probe, variables
+from ._feeding.scoring import truth_and_prediction
+from ._keras import adapting, compiling, offload, probe, variables
 from ._keras.building import ModelRecipe
 from ._keras.optimizer import KerasOptimizer
-from ._model import components, loss, parameters
+from ._model import changes, components, loss, parameters, sharing, validation
 from ._model.adapter import KerasAdapter, ModelState
-from ._step import Settings, traits_of
+from ._step import Settings
 from ._storage import keras_state
 from ._strategy.sharded.plan import check_distribution
 from ._strategy.sharded.strategy import choose_plan
-from ._targets import Labels, Reconstruction, Targets, Values
+from ._targets import Labels, Reconstruction, Regression, Targets, Values, metrics
 from ._training import evaluation, update, workers
 from ._training.context import FitContext, running_fit, shared_reading
 from ._utils.files import PathLike
@@ -220,7 +224,7 @@ torch_load_kwargs
             The targets.
         sample_weight : array-like of shape (n_samples,) or None, default=None
             Rescaled to a mean of 1 over the training rows. It may also have a value for each
-            position of a sequence or an image.
+            position of a sequence or an image, or be a dict by the names of the model's outputs.
         X_val, y_val, sample_weight_val : like X, y and sample_weight, default=None
             Validation data, in place of a split.
         **fit_params
@@ -278,11 +282,12 @@ torch_load_kwargs
             else:
                 self._check_classes(classes)
                 self._update_components()
+            sharing.check_callbacks(self._adapter())
             if targets is not None:
                 self._check_targets(dataset, targets)
             X, y = train[:2]
             if as_dataset(X) is None:
-                self._model_state.inputs.warn_of_rounding(X, getattr(dataset, "X", None))
+                self._check_values(X, dataset, restart)
                 # Callbacks and splitters get checked arrays, to match the rows of the dataset.
                 X, y = getattr(dataset, "X", X), getattr(dataset, "y", y)
             groups = {"groups": fit_params.pop("groups")} if "groups" in fit_params else {}
@@ -297,12 +302,16 @@ torch_load_kwargs
                 if not callable(self.distribution):  # A function needs the workers' process group.
                     choose_plan(self._adapter(), self.num_processes or 1)
                 again = methodcaller("_fit", train, valid, classes, False, fit_params | groups)
-                return self._in_workers(again)
+                sources = self._model_state.sources  # The workers have only copies of these.
+                self._in_workers(again)
+                self._model_state.sources = sources
+                return self
 
             with self._fitting() as fit:
                 fit.split = splits
                 fit.take_arguments((dataset, y, valid, groups), None, fit_params)
                 rows = splits(fit.settings.seed())[0]
+                self._note_trained_codes(rows, is_first=self._model_state.is_new)
                 predictor.adapt(
                     self._adapter(), functools.partial(self._feeder().prediction_loader, rows)
                 )
@@ -377,7 +386,25 @@ torch_load_kwargs
             if is_new:
                 state.inputs.like = probe.describe(self._reader().first_block(dataset)[0])
                 state.targets = self._learn_targets(y, classes)
+                self._note_trained_codes(dataset, is_first=True)
         return dataset, y
+
+    def _note_trained_codes(self, rows: AnyDataset, is_first: bool) -> None:
+        """Note which categories of a raw table occur in the training rows."""
+        state = self._model_state
+        if state.inputs.categories is not None:
+            x, y = (self._reader().column(rows, index) for index in (FEATURES, TARGETS))
+            state.inputs = state.inputs.trained_on(x, y, is_first)
+
+    def _check_values(self, X: Data, dataset: AnyDataset, is_new: bool) -> None:
+        """Refuse training values that would reach the built model with their meaning lost."""
+        inputs = self._model_state.inputs
+        if not is_new and inputs.categories is not None and not isinstance(X, dict):
+            tables.check_known(X, inputs.categories)
+        if isinstance(dataset, Rows):
+            rounding.check_ids(inputs, self.module_, dataset.X)
+            if is_new:
+                rounding.check_spread(inputs, dataset.X)
 
     def _read(
         self, X: Data, y: Data | None, weight: Data | None, is_new: bool = False, suffix: str = ""
@@ -388,12 +415,13 @@ torch_load_kwargs
                 self._check_y(None)
             return dataset
         inputs = self._model_state.inputs
-        features = inputs.learn(self, X) if is_new else self._check_X(X, "X" + suffix)
+        features = inputs.learn(self, X, y) if is_new else self._check_X(X, "X" + suffix)
+        inputs.check_frames(y, "y" + suffix)
         targets = self._check_y(y)
         arrays.count_rows(**{"X" + suffix: features, "y" + suffix: targets})
         if weight is not None:
-            shape = arrays.leaves([targets, features])[0].shape
-            weight = arrays.check_weights(weight, shape, "sample_weight" + suffix)
+            name = "sample_weight" + suffix
+            weight = arrays.check_sample_weights(weight, targets, features, name)
         return self._dataset(features, targets, weight)
 
     def _check_X(self, X: Data, name: str = "X") -> Any:
@@ -459,20 +487,24 @@ torch_load_kwargs
                         f"The callback {names[0]} needs validation scores, but train_split="
                         f"{self.train_split!r} gives none. Use train_split='auto', or pass X_val."
                     )
-                return train, held_out
+                return split.as_part(train, data), split.as_part(held_out, data)
             held_out, targets = self._read(*valid, suffix="_val"), self._model_state.targets
             reproduces_x = isinstance(targets, Reconstruction)
             if (y_val := self._targets_for_fitting(held_out)) is not None:
                 targets.check(y_val)
             elif self._reader().first_block(data)[TARGETS] is not None and not reproduces_x:
                 raise ValueError("X_val needs y_val, since the net trains on y.")
+            if isinstance(data, Rows) and isinstance(held_out, Rows):
+                scales.check_same_scale(data.X, held_out.X, "X")
+                if isinstance(targets, Values) and not reproduces_x:
+                    scales.check_same_scale(data.y, held_out.y, "y")
         return data, held_out
 
     def _needing_validation(self) -> list[str]:
         """Return the names of the user's callbacks that need validation scores."""
         defaults = dict(self._default_callbacks)
-        needing = (name for name, each in self.callbacks_ if traits_of(each).needs_validation)
-        return [name for name in needing if name not in defaults]
+        callbacks = {name: each for name, each in self.callbacks_ if name not in defaults}
+        return validation.callbacks_needing(self._adapter(), callbacks)
 
     def get_iterator(self, dataset: AnyDataset, training: bool = False) -> Loader:
         """Return the batches of a dataset, with encoded targets and rescaled weights.
@@ -637,10 +669,13 @@ torch_load_kwargs
             The "loss", and each metric under Keras's name for it.
         """
         adapter = self._ready_to_predict()
+        if running_fit(self) is None:
+            self._note_model()
+            self._update_loss()
         with seeded(0):
             dataset = self._read(X, y, sample_weight)
             if (targets := self._targets_for_fitting(dataset)) is not None:
-                self._model_state.targets.check(targets)
+                self._check_targets(dataset, targets)
             batches = self.get_iterator(dataset, training=False)
         with replaced(self, unwrap_after_train=False):  # Validation is in the precision of a fit.
             context = self._new_context(is_fit=False)
@@ -690,8 +725,30 @@ torch_load_kwargs
         if predictor.is_one_batch(adapter, X):
             yield step(self._feeder().features(self._check_X(X).copy()))
         else:
-            batches = self._feeder().prediction_loader(self.get_dataset(X))
-            yield from predictor.outputs(adapter, batches, step, may_join=not training)
+            batches = self._prediction_batches(X)
+            if isinstance(batches, Loader):
+                yield from predictor.outputs(adapter, batches, step, may_join=not training)
+            else:
+                yield from map(step, batches)
+
+    def _prediction_batches(self, X: Data) -> Iterable[Any]:
+        dataset = self.get_dataset(X)
+        if not self._adapter().overridden(["get_iterator"]):
+            return self._feeder().prediction_loader(dataset)
+        for name in ("shuffle", "drop_last", "sampler"):
+            if self.get_params_for("iterator_valid").get(name):
+                raise ValueError(
+                    f"{type(self).__name__} predicts through its own get_iterator, so "
+                    f"iterator_valid__{name} would reorder or drop rows. Remove it."
+                )
+        return self.get_iterator(dataset, training=False)
+
+    def _truth_and_prediction(self, X: Data, y: Data, weight: Data | None) -> tuple[Any, Any]:
+        """Return the checked targets and the predictions that `score` compares."""
+        self.check_is_fitted()
+        self._model_state.inputs.check_frames(y, "y")
+        truth = self._check_y(y)
+        return truth_and_prediction(self._reader(), self.predict, X, truth, weight is not None)
 
     def evaluation_step(self, batch: Any, training: bool = False) -> Any:
         """Return the model's raw output for one batch.
@@ -761,8 +818,7 @@ torch_load_kwargs
             elif state.targets is None:
                 state.targets = self._learn_targets(None, None)
             self._validate_params()
-            # Copied so that a rollback can restore the targets of the last fit.
-            state.targets, state.outdated = copy.copy(state.targets), frozenset()
+            state.outdated = state.overruled = frozenset()
             self.initialized_ = False
             for name in ("engine_", "engine_reason_"):
                 self.__dict__.pop(name, None)
@@ -827,6 +883,8 @@ torch_load_kwargs
         return self
 
     def _initialize_module(self, reason: str | None = None) -> Self:
+        # Copied so that a rollback can restore the targets of the last fit.
+        self._model_state.targets = copy.copy(self._model_state.targets)
         with self._current_init_context("module"):
             self.initialize_module()
         with adapting.provisional(self.module_):
@@ -923,32 +981,73 @@ torch_load_kwargs
         names = self._get_param_names()
         for name in (name for name in params if name not in names and "__" not in name):
             raise parameters.invalid_parameter(self, name, names, self._params_to_validate)
-        components.set_params(self._adapter(), params, running_fit(self) is not None)
+        self._note_model()  # An earlier `module_.compile` must not win over these.
+        changes.set_params(self._adapter(), params, running_fit(self) is not None)
+        if any(name.partition("__")[0] == "callbacks" for name in params):
+            self._model_state.n_shared = 0
         return self
 
-    def _update_components(self) -> bool:
-        """Catch up with `set_params` and the model's own `compile`. Tell whether steps change."""
-        adapter, state, in_fit = self._adapter(), self._model_state, running_fit(self) is not None
-        was_compiled, outdated = components.follow_model(adapter), state.outdated
-        if "callbacks" in outdated and not in_fit:
-            self._initialize_callbacks()
-        if "criterion" in outdated:
+    def _note_model(self) -> None:
+        """Take note of what the user has done to `module_` itself. This never raises."""
+        # A net that is trimmed for prediction has no optimizer.
+        if (
+            self.initialized_
+            and self.optimizer_ is not None
+            and changes.note_model(self._adapter())
+        ):
+            self._forget_schedules()
+
+    def _follow_layers(self) -> None:
+        """Match the targets to the model's output again, if the user has replaced a layer."""
+        state = self._model_state
+        if not state.structure.has_layers_of(self.module_):
+            self._note_model()
+        if "layers" not in state.outdated:
+            return
+        state.targets = copy.copy(state.targets)  # A rollback restores the former.
+        self._bind_targets(*components.try_module(self._adapter()))
+        has_default_loss = self.criterion is None and state.compiled_with.get("loss") is None
+        follow_up = "criterion" if has_default_loss else "compilation"
+        state.outdated = (state.outdated - {"layers"}) | {follow_up}
+
+    def _update_loss(self) -> None:
+        """Catch up with all changes to the model's output, its loss and its metrics."""
+        adapter, state = self._adapter(), self._model_state
+        self._follow_layers()
+        if "criterion" in state.outdated:
             with self._current_init_context("criterion"):
                 self.initialize_criterion()
-        has_new_params = "criterion" in outdated and adapter.torch_params()
-        if is_new := "optimizer" in outdated or has_new_params:
+            if adapter.torch_params():
+                state.outdated |= {"optimizer"}
+        elif "metrics" in state.outdated:
+            compiling.recompile(self.module_, **components.make_metrics(adapter))
+        if "compilation" in state.outdated:
+            changes.fit_targets_to_compilation(adapter)
+        state.outdated -= {"criterion", "metrics", "compilation"}
+
+    def _update_components(self) -> bool:
+        """Catch up with `set_params` and with changes to the model. Tell whether steps change."""
+        adapter, state, in_fit = self._adapter(), self._model_state, running_fit(self) is not None
+        self._note_model()
+        has_changed = bool(state.outdated - {"callbacks"})
+        if "callbacks" in state.outdated and not in_fit:
+            self._initialize_callbacks()
+        self._update_loss()
+
+        if optimizer_changes := state.outdated & changes.OPTIMIZER_CHANGES:
+            old_optimizer = self.optimizer_
             with self._current_init_context("optimizer"):
                 self.initialize_optimizer()
-        if is_new or was_compiled:
+            changes.carry_over(old_optimizer, self.optimizer_, optimizer_changes)
             self._forget_schedules()
         if in_fit:
-            components.check_schedules(self)
-        changed = was_compiled or bool(outdated - {"callbacks"})
-        if changed and self._net_state.placed_on is not None:
+            changes.check_schedules(self)
+
+        if has_changed and self._net_state.placed_on is not None:
             adapter.move_to(self._net_state.placed_on)
             adapter.move_training_state()
-        state.outdated = outdated & ({"callbacks"} if in_fit else set())
-        return changed
+        state.outdated &= {"callbacks"} if in_fit else set()
+        return has_changed
 
     def _validate_params(self) -> None:
         parameters.check_parameters(self, self._get_param_names(), self._params_to_validate)
@@ -960,19 +1059,18 @@ torch_load_kwargs
 
     # Copying and storing
 
-    def _unfitted_copy(self) -> Self:
-        twin = type(self)(**parameters.cloned(self.get_params(deep=False)))
-        for name in self.__dict__.keys() & {"_metadata_request", "_sklearn_output_config"}:
-            setattr(twin, name, clone(self.__dict__[name], safe=False))
-        return twin
+    def _shared_with_clones(self) -> list[object]:
+        return sharing.kept_by_clones(self)
+
+    def _whole_adapter(self) -> Any:
+        if running_fit(self) is None:
+            self._note_model()
+        return super()._whole_adapter()
 
     def __getstate__(self) -> Params:
         offload.refuse(self.module, "pickled or copied")
-        adapter, in_fit = self._whole_adapter(), running_fit(self) is not None
-        # A net that is trimmed for prediction has no optimizer.
-        if self.initialized_ and self.optimizer_ is not None and components.follow_model(adapter):
-            self._forget_schedules()
-        return keras_state.encode(adapter, in_fit)
+        self._note_model()
+        return keras_state.encode(self._whole_adapter(), running_fit(self) is not None)
 
     def __setstate__(self, state: Params) -> None:
         with keras_compat.without_distribution():
@@ -980,7 +1078,8 @@ torch_load_kwargs
             self._model_state, torch_optimizer = keras_state.unpack(self.__dict__)
             if self.initialized_:
                 self.callbacks_ = [(name, bridged(each)) for name, each in self.callbacks_]
-            if torch_optimizer is not None and "optimizer" not in self._model_state.outdated:
+            is_outdated = self._model_state.outdated & changes.OPTIMIZER_CHANGES
+            if torch_optimizer is not None and not is_outdated:
                 with seeded(0), keras.device("cpu"), self._current_init_context("optimizer"):
                     self.initialize_optimizer()
                 self.optimizer_.load_state_dict(torch_optimizer)
@@ -1039,7 +1138,7 @@ torch_load_kwargs
 
     def _learn_targets(self, y: Any, classes: Data | None) -> Targets:
         """Return the targets of a new model. `y` is None where there are no data."""
-        return Values(probe.describe(y))
+        return Values(probe.describe(y), columns=self._model_state.inputs.frames.get("y"))
 
     def _trained_targets(self, classes: Data | None) -> Targets:
         """Return the targets of a model that `from_keras` is given."""
@@ -1053,7 +1152,19 @@ torch_load_kwargs
 
     def _check_targets(self, dataset: AnyDataset, y: Arrays) -> None:
         """Refuse a dataset, whose targets are like `y`, if the built net cannot train on it."""
-        self._model_state.targets.check(y)
+        targets = self._model_state.targets
+        targets.check(y)
+        if self.allow_nan and isinstance(targets, Values):
+            self._check_missing_targets(dataset, targets)
+
+    def _check_missing_targets(self, dataset: AnyDataset, targets: Values) -> None:
+        given = self._adapter().compiled_metrics()
+        if not metrics.described(given):
+            return
+        y = self._reader().column(dataset, TARGETS)
+        if any(np.isnan(array).any() for array in arrays.leaves(y)):
+            n_targets = y[0].size if isinstance(targets, Regression) else None
+            metrics.check_for_missing_targets(given, n_targets)
 
     def _check_classes(self, classes: Data | None) -> None:
         """Refuse `classes` in a later `partial_fit` if they are not the net's."""

@@ -2,12 +2,14 @@
 
 from typing import Any
 
+import skorch_keras_accel._keras  # noqa: F401  It selects the backend, before Keras loads.
+
 import numpy as np
 import torch
 from sklearn.base import MultiOutputMixin, RegressorMixin
+from sklearn.metrics import r2_score
 from sklearn.utils.metaestimators import available_if
 
-from ._compat import keras as keras_compat
 from ._data import check_targets
 from ._feeding.feeder import TARGETS
 from ._keras import probe
@@ -61,10 +63,10 @@ class KerasRegressor(MultiOutputMixin, RegressorMixin, KerasNet):
         -------
         float
         """
-        truth = self._check_y(y)
+        truth, predicted = self._truth_and_prediction(X, y, sample_weight)
         if truth.ndim <= 2 and np.ndim(sample_weight) <= 1 and not np.isnan(truth).any():  # type: ignore[arg-type]
-            return super().score(X, y, sample_weight)
-        return r2_by_output(truth, self.predict(X), sample_weight)
+            return r2_score(truth, predicted, sample_weight=sample_weight)
+        return r2_by_output(truth, predicted, sample_weight)
 
     predict_proba = available_if(lambda _: False)(KerasNet.predict_proba)
 
@@ -86,8 +88,7 @@ class KerasRegressor(MultiOutputMixin, RegressorMixin, KerasNet):
 
     def _check_targets(self, dataset: AnyDataset, y: Arrays) -> None:
         super()._check_targets(dataset, y)
-        compiled = keras_compat.compile_arguments(self.module_)
-        names = metrics.needing_labels([compiled["metrics"], compiled["weighted_metrics"]])
+        names = metrics.needing_labels(self._adapter().compiled_metrics())
         if names and not np.isin(self._reader().column(dataset, TARGETS), (-1, 0, 1)).all():
             raise ValueError(
                 f"The metric {names[0]} counts right and wrong classes, so it has no meaning for "

@@ -3,6 +3,8 @@
 import math
 from typing import Any
 
+import skorch_keras_accel._keras  # noqa: F401  It selects the backend, before Keras loads.
+
 import keras
 import numpy as np
 import torch
@@ -14,6 +16,7 @@ from sklearn.utils.multiclass import type_of_target
 
 from ._compat import keras as keras_compat
 from ._data import Batch, check_targets, from_torch, named_arrays
+from ._data.arrays import from_column, unmasked
 from ._engine.predictor import evaluating
 from ._feeding.feeder import TARGETS
 from ._keras import probe
@@ -78,7 +81,7 @@ class KerasTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KerasN
             Each sample's output, flattened.
         """
         self._ready_to_predict()
-        batches = self._feeder().prediction_loader(self.get_dataset(X))
+        batches = self._prediction_batches(X)
         return torch.cat([self._features(batch).cpu() for batch in batches]).numpy()
 
     predict = available_if(lambda _: False)(KerasNet.predict)
@@ -127,8 +130,8 @@ class KerasTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KerasN
     def _check_y(self, y: Any) -> Any:
         if y is None or named_arrays(y) is not None:
             return super()._check_y(y)
-        values = np.asarray(from_torch(y))
-        is_text = values.dtype.kind in "OUS" and _are_labels(y)
+        values = np.asarray(unmasked(from_column(from_torch(y))))
+        is_text = values.dtype.kind == "T" or (values.dtype.kind in "OUS" and _are_labels(y))
         is_integer = values.dtype.kind in "iu" and values.ndim == 1
         if is_text:
             return check_labels(y)

@@ -264,10 +264,42 @@ def maskable(weight: Any, y_pred: object) -> Any:
 
 
 def compile_arguments(model: keras.Model) -> dict[str, Any]:
-    """Return what `keras.Model.compile` was called with; empty if it was not."""
+    """Return the arguments of `keras.Model.compile` that are in force; empty if it was not called.
+
+    A call without a loss or without metrics keeps those of the call before.
+    """
     if not getattr(model, "compiled", False):
         return {}
-    return {**model._compile_config.config, "optimizer": model.optimizer}
+    arguments = {**model._compile_config.config, "optimizer": model.optimizer}
+    named = named_in_compile(model)
+    if "loss" not in named and model._compile_loss is not None:
+        arguments["loss"] = model.loss
+        arguments["loss_weights"] = model._compile_loss._user_loss_weights
+    if "metrics" not in named and model._compile_metrics is not None:
+        arguments["metrics"] = model._compile_metrics._user_metrics
+        arguments["weighted_metrics"] = model._compile_metrics._user_weighted_metrics
+    return arguments
+
+
+def named_in_compile(model: keras.Model) -> set[str]:
+    """Return which of "loss", "metrics" and "optimizer" the latest call of `compile` was given."""
+    config = model._compile_config.config
+    named = {name for name in ("loss", "metrics", "optimizer") if config[name] is not None}
+    return named if config["weighted_metrics"] is None else named | {"metrics"}
+
+
+def mark_compilation(model: keras.Model) -> None:
+    """Note that the net knows the latest call of `compile`. The next call drops the mark."""
+    model._compile_config.is_known = True
+
+
+def has_new_compilation(model: keras.Model) -> bool:
+    return model.compiled and not hasattr(model._compile_config, "is_known")
+
+
+def direct_layers(model: keras.Model) -> list[keras.Layer]:
+    """Like `model.layers`, but quick enough to ask for in every prediction."""
+    return model._layers
 
 
 def uncompiled_view(model: keras.Model) -> keras.Model:
@@ -297,6 +329,11 @@ def has_metrics(model: keras.Model) -> bool:
     return any(metric is not model._loss_tracker for metric in model.metrics)
 
 
+def should_rise(metric: object) -> bool:
+    """Tell whether Keras knows a metric to be better the higher it is."""
+    return getattr(metric, "_direction", None) == "up"
+
+
 def wrapped_function(metric: keras.metrics.MeanMetricWrapper) -> tuple[Any, dict[str, Any]]:
     return metric._fn, metric._fn_kwargs
 
@@ -305,7 +342,8 @@ def wrapped_function(metric: keras.metrics.MeanMetricWrapper) -> tuple[Any, dict
 def metric_arguments(model: keras.Model, choose: Callable[[Any, Any, Any], Any]) -> Iterator[None]:
     """In a block, update each compiled metric with the pair `choose(metric, y, y_pred)`.
 
-    The model must have a single output. What its mask hides has the weight 0.
+    The model must have a single output. What its mask hides has the weight 0. `choose` may return
+    a third value, which tells for each target whether it is present.
     """
     if (compiled := getattr(model, "_compile_metrics", None)) is None:
         yield
@@ -320,13 +358,26 @@ def metric_arguments(model: keras.Model, choose: Callable[[Any, Any, Any], Any])
             sample_weight = shown if sample_weight is None else shown * sample_weight
         for group, weight in ((unweighted, shown), (weighted, sample_weight)):
             for metric in group.metrics if group else ():
-                metric.update_state(*choose(metric, y_true, y_pred), sample_weight=weight)
+                _update_metric(metric, weight, *choose(metric, y_true, y_pred))
 
     vars(compiled)["update_state"] = update_state
     try:
         yield
     finally:
         del vars(compiled)["update_state"]
+
+
+def _update_metric(
+    metric: keras.Metric, weight: Any, y_true: Any, y_pred: Any, is_present: Any = None
+) -> None:
+    if is_present is None:
+        metric.update_state(y_true, y_pred, sample_weight=weight)
+        return
+    if weight is not None:
+        is_present = is_present * weight.reshape(*weight.shape, *[1] * (y_true.ndim - weight.ndim))
+    # Keras's metrics take one weight for each row, so each value becomes a row.
+    weight = is_present.flatten()
+    metric.update_state(y_true.reshape(-1, 1), y_pred.reshape(-1, 1), sample_weight=weight)
 
 
 def moments_method(

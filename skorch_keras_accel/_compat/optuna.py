@@ -1,9 +1,7 @@
 """Optuna's pruning callbacks, which hold a trial. Optuna itself is never imported."""
 
-import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import SimpleNamespace
 from typing import Any
 
 #: The attribute in which the callbacks keep the name that they monitor.
@@ -19,14 +17,11 @@ def trials_of(callback: object) -> list[Any]:
     return [each for each in values if str(type(each).__module__).startswith(kinds)]
 
 
-def sharing_trials(value: Any) -> Any:
-    """Return a parameter, such as a list of callbacks, whose `clone` reports to the same trials."""
+def trials_in(value: Any) -> list[Any]:
+    """Return the trials of a callback, or of all callbacks in nested lists and tuples."""
     if type(value) in (list, tuple):
-        return type(value)(map(sharing_trials, value))
-    if not (trials := trials_of(value)):
-        return value
-    shared = {id(each): each for each in trials}
-    return SimpleNamespace(__sklearn_clone__=lambda: copy.deepcopy(value, dict(shared)))
+        return [trial for item in value for trial in trials_in(item)]
+    return trials_of(value)
 
 
 def mark_copies(value: Any) -> None:

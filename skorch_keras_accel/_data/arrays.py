@@ -61,6 +61,44 @@ def from_torch(data: object) -> Any:
     return (data.float() if data.dtype == torch.bfloat16 else data).numpy()
 
 
+def unmasked(data: Any) -> Any:
+    """Put NaN for the hidden values of a masked array. NumPy would take them for data."""
+    if not isinstance(data, np.ma.MaskedArray):
+        return data
+    if not np.ma.is_masked(data):
+        return data.data
+    if data.dtype.kind not in "biuf":
+        raise ValueError("A masked array of text has missing values. Drop those rows.")
+    return np.ma.filled(data if data.dtype.kind == "f" else data.astype(float), np.nan)
+
+
+def numpy_typed(column: nw.Series[Any]) -> nw.Series[Any]:
+    """Cast a column of numbers to a type that NumPy has, which excludes 128-bit integers."""
+    if column.dtype not in (nw.Int128, nw.UInt128):
+        return column
+    present = column.drop_nulls()
+    limits = np.iinfo(np.int64)
+    fits = present.is_empty() or (limits.min <= present.min() and present.max() <= limits.max)
+    return column.cast(nw.Int64 if fits else nw.Float64)
+
+
+def frame_to_numpy(frame: nw.DataFrame[Any]) -> np.ndarray:
+    wide = [name for name, dtype in frame.schema.items() if dtype in (nw.Int128, nw.UInt128)]
+    if wide:
+        frame = frame.with_columns(numpy_typed(frame.get_column(name)) for name in wide)
+    return frame.to_numpy()
+
+
+def from_column(data: Any) -> Any:
+    """Return a column of polars or pyarrow as an array, and anything else as it is."""
+    column = nw.from_native(data, series_only=True, pass_through=True)
+    if not isinstance(column, nw.Series):
+        return data
+    if column.dtype.is_numeric() and column.null_count():
+        return as_floats(column)
+    return data if column.implementation.is_pandas_like() else numpy_typed(column).to_numpy()
+
+
 def check_numeric(data: Any, name: str, ensure_2d: bool = True, allow_nan: bool = False) -> Any:
     """Return finite numbers as an ndarray or a CSR matrix, in the dtype that they have.
 
@@ -73,6 +111,7 @@ def check_numeric(data: Any, name: str, ensure_2d: bool = True, allow_nan: bool 
     frame = nw.from_native(data, eager_only=True, pass_through=True)
     if isinstance(frame, nw.DataFrame):
         data = _frame_values(frame, name, allow_nan)
+    data = unmasked(from_column(data))
     options = {"accept_sparse": "csr", "allow_nd": True, "ensure_all_finite": False}
     with explaining(data, name):
         array = check_array(from_torch(data), ensure_2d=ensure_2d, input_name=name, **options)
@@ -137,13 +176,13 @@ def _frame_values(frame: nw.DataFrame[Any], name: str, allow_nan: bool) -> np.nd
         raise ValueError(
             f"Input {name} contains NaN or missing values in the columns {gaps}. {NAN_ADVICE}"
         )
-    return frame.to_numpy() if len(schema) else np.empty((len(frame), 0))
+    return frame_to_numpy(frame) if len(schema) else np.empty((len(frame), 0))
 
 
 def as_floats(column: Any) -> np.ndarray:
     """Return a column of numbers with NaN for each missing value, however its library marks it."""
     values, is_missing = np.full(len(column), np.nan), column.is_null()
-    values[~is_missing.to_numpy()] = column.filter(~is_missing).to_numpy()
+    values[~is_missing.to_numpy()] = numpy_typed(column).filter(~is_missing).to_numpy()
     return values
 
 
@@ -167,8 +206,6 @@ def check_targets(y: object, name: str = "y", allow_nan: bool = False) -> Any:
     """Return numeric targets as one dense array, or as a dict with one for each output."""
     if (named := named_arrays(y)) is not None:
         return {k: check_targets(each, f"{name}[{k!r}]", allow_nan) for k, each in named.items()}
-    if isinstance(column := nw.from_native(y, series_only=True, pass_through=True), nw.Series):
-        y = as_floats(column) if column.dtype.is_numeric() and column.null_count() else y
     y = check_numeric(y, name, False, allow_nan)
     return y.toarray() if sparse.issparse(y) else y
 
@@ -186,6 +223,18 @@ def check_weights(weights: Any, shape: tuple[int, ...], name: str = "sample_weig
     if (weights < 0).any():
         raise ValueError(f"{name} has negative values, such as {weights.min()}. Use zero or more.")
     return weights
+
+
+def check_sample_weights(weights: Any, y: Any, X: Any, name: str) -> Any:
+    """Return checked weights: one array, or a dict with one for each output that is named."""
+    by_output = named_arrays(weights)
+    if by_output is None:
+        return check_weights(weights, leaves([y, X])[0].shape, name)
+    checked = {}
+    for key, values in by_output.items():
+        target = y.get(key, y) if isinstance(y, dict) else y
+        checked[key] = check_weights(values, leaves([target, X])[0].shape, f"{name}[{key!r}]")
+    return checked
 
 
 def broadcastable(weights: Any, ndim: int) -> Any:

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from scipy import sparse
 from skorch.dataset import Dataset
-from torch.utils.data import DataLoader, IterableDataset, Subset
+from torch.utils.data import DataLoader, IterableDataset, RandomSampler, Subset
 
 from .._utils.types import Arrays
 from .ahead import read_batches
-from .arrays import count_rows, from_torch, leaves, map_arrays
+from .arrays import count_rows, from_torch, leaves, map_arrays, unmasked
 
 #: Features, targets as the user gave them, and sample weights; the last two may be None.
 Block = tuple[Any, Any, Any]
@@ -64,6 +64,10 @@ def _first_row(array: np.ndarray) -> Any:
     return str(array[0]) if isinstance(array[0], str) else array[0]
 
 
+class SplitPart(Subset[Any]):
+    """The training or the validation rows that a net's split has taken out of the user's X."""
+
+
 class Batched(IterableDataset):
     """A source that makes batches itself: a `PyDataset`, a `DataLoader` or any other iterable."""
 
@@ -83,8 +87,12 @@ class Batched(IterableDataset):
         return self.epoch(shuffle=False, announce=False)
 
     def epoch(self, shuffle: bool, announce: bool, dealer: Dealer | None = None) -> Iterator[Any]:
-        """Yield the batches of one epoch. `announce` calls a PyDataset's epoch hooks."""
-        source = self.source
+        """Yield the batches of one epoch.
+
+        `announce` calls a PyDataset's epoch hooks. Without it the pass is no epoch of a fit, as for
+        a prediction, and a `DataLoader` is read in the order of its rows.
+        """
+        source = self.source if announce else _unshuffled(self.source)
         if not isinstance(source, keras.utils.PyDataset):
             yield from source if dealer is None else dealer.read(source)
             return
@@ -102,6 +110,14 @@ class Batched(IterableDataset):
 
     def __len__(self) -> int:
         return len(self.source)  # type: ignore[arg-type]
+
+
+def _unshuffled(source: Any) -> Any:
+    """Return a `DataLoader` that has `shuffle=True` without it, and any other source as it is."""
+    if type(source) is not DataLoader or type(source.sampler) is not RandomSampler:
+        return source
+    names = ("batch_size", "collate_fn", "num_workers", "worker_init_fn", "multiprocessing_context")
+    return DataLoader(source.dataset, **{name: getattr(source, name) for name in names})
 
 
 def part_of(dataset: Any, rank: int, size: int) -> Any:
@@ -139,7 +155,7 @@ def _has_batches(X: Any) -> bool:
 def resolve(dataset: Any) -> tuple[Any, np.ndarray | None]:
     """Unwrap nested `Subset`s into the underlying dataset and its chosen rows (None for all)."""
     rows = None
-    while type(dataset) is Subset:
+    while type(dataset) in (Subset, SplitPart):
         indices = np.asarray(dataset.indices, dtype=np.intp)
         dataset, rows = dataset.dataset, indices if rows is None else indices[rows]
     return dataset, rows
@@ -167,5 +183,5 @@ def _to_arrays(value: object) -> Any:
     if isinstance(value, list | tuple) and all(map(np.isscalar, value)):
         return np.asarray(value)  # Collated text labels.
     return map_arrays(
-        lambda a: a.toarray() if sparse.issparse(a) else np.asarray(from_torch(a)), value
+        lambda a: a.toarray() if sparse.issparse(a) else np.asarray(unmasked(from_torch(a))), value
     )

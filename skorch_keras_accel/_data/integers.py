@@ -1,13 +1,7 @@
 """Keeps integers, such as ids, exact on their way into a model, or reports that it cannot."""
 
-from typing import Any
-
-import narwhals.stable.v2 as nw
 import numpy as np
 from numpy.typing import DTypeLike
-from scipy import sparse
-
-from .arrays import from_torch, named_arrays
 
 
 def exact_limit(dtype: DTypeLike) -> int:
@@ -32,22 +26,3 @@ def as_integers(array: np.ndarray, dtype: DTypeLike, name: str) -> np.ndarray:
                 "round them. Pass X as a dict with an integer array for each such input."
             )
     return array.astype(np.int64, copy=False)
-
-
-def large_integers(X: object, limit: int) -> list[Any]:
-    """Name the integer columns or arrays of X that have a value beyond `limit`.
-
-    If X is a single array, its name is None.
-    """
-    frame = nw.from_native(X, eager_only=True, pass_through=True)
-    if isinstance(frame, nw.DataFrame):
-        columns = (each for each in frame.iter_columns() if each.dtype.is_integer())
-        columns = (each for each in columns if each.null_count() < len(each))
-        return [each.name for each in columns if max(-int(each.min()), int(each.max())) > limit]
-    found = []
-    for name, values in (named_arrays(X) or {None: X}).items():
-        values = values.tocsr().data if sparse.issparse(values) else np.asarray(from_torch(values))
-        is_wide = values.dtype.kind in "iu" and values.size and np.iinfo(values.dtype).max > limit
-        if is_wide and max(-int(values.min()), int(values.max())) > limit:
-            found.append(name)
-    return found

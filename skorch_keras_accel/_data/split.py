@@ -9,6 +9,7 @@ from sklearn.model_selection import train_test_split
 from torch.utils.data import IterableDataset, Subset
 
 from .._utils.types import Params, Split
+from .datasets import SplitPart
 
 AUTO_FRACTION = 0.2
 #: Returns the label of each row, if the split is to be stratified.
@@ -66,3 +67,9 @@ def split_dataset(
         parts = train_test_split(rows, test_size=chosen)
     train, valid = (Subset(dataset, np.sort(part)) for part in parts)  # type: ignore[arg-type]
     return train, valid
+
+
+def as_part(rows: Any, dataset: object) -> Any:
+    """Mark a splitter's result as a part of the dataset, if it is one."""
+    is_part = type(rows) is Subset and rows.dataset is dataset
+    return SplitPart(rows.dataset, rows.indices) if is_part else rows

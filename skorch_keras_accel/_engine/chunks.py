@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from functools import cached_property
 
 import keras
 import torch
@@ -10,6 +11,7 @@ from skorch.history import History
 from .._data import Batch, Loader
 from .._keras.object_graph import is_library
 from .._keras.optimizer import KerasOptimizer
+from .._model import sharing
 from .._model.adapter import KerasAdapter
 from .._step import BATCH_HOOKS, MOST_BYTES, FitSetup, Savepoint, needs_closure
 from .._utils.devices import download
@@ -147,10 +149,14 @@ class ChunkRunner:
             return None
         member, writers = Member(chunks, self.setup.device), self.setup.hooks.having("shares_files")
         clashes = (f"the callback {name} would share its files with other fits" for name in writers)
-        if reason := next(clashes, None) or member.obstacle():
+        if reason := next(clashes, None) or self._why_not_interleaved or member.obstacle():
             self._unstacked_because = reason
             return None
         return member
+
+    @cached_property
+    def _why_not_interleaved(self) -> str | None:
+        return sharing.why_not_interleaved(vars(self.setup.net))
 
     def _finish(self, chunks: list[Chunk], member: Member | None, epoch_length: int) -> None:
         """Make the steps: as many as possible with like fits of a search, and the rest alone."""

@@ -38,7 +38,7 @@ def is_one_batch(adapter: KerasAdapter, X: Any) -> bool:
         return False
     has_options = "dataset__" in (names := " ".join(vars(net))) or "iterator_valid__" in names
     is_stock = net.dataset is Dataset and net.iterator_valid is DataLoader
-    return is_stock and not has_options and not adapter.overridden(["get_dataset"])
+    return is_stock and not has_options and not adapter.overridden(["get_dataset", "get_iterator"])
 
 
 def outputs(

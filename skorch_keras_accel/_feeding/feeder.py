@@ -24,6 +24,7 @@ from .._data import (
     leaves,
     loading,
     map_arrays,
+    samplers,
     to_tensor,
 )
 from .._data.resident import Resident
@@ -32,11 +33,13 @@ from .._targets import Targets
 from .._utils.checks import check_count
 from .._utils.seeding import CPU, without_draw
 from .._utils.types import AnyDataset, Arrays, Params
+from . import rounding
 from .inputs import InputSpec
 
 #: The options of `iterator_train` and `iterator_valid` that whole-batch loading covers.
 FAST_OPTIONS = {"iterator", "batch_size", "shuffle", "drop_last"}
-TARGETS, WEIGHTS = 1, 2
+#: The parts of a block.
+FEATURES, TARGETS, WEIGHTS = 0, 1, 2
 
 
 class Reader:
@@ -68,7 +71,7 @@ class Reader:
         return has_targets
 
     def column(self, dataset: AnyDataset, index: int) -> Any:
-        """Return all `TARGETS` or all `WEIGHTS` of a dataset, or None if it has none."""
+        """Return all `FEATURES`, `TARGETS` or `WEIGHTS` of a dataset; None if it has none."""
         below, rows = datasets.resolve(dataset)
         if isinstance(below, Rows):
             column = (below.X, below.y, below.weight)[index]
@@ -81,6 +84,10 @@ class Reader:
         if own is not None:
             found = list(chain.from_iterable(peers.exchange("a column of the data", found)))
         return map_arrays(_concatenated, *found)
+
+    def blocks(self, dataset: AnyDataset) -> Iterator[Block]:
+        """Yield all batches of a dataset as arrays, in the order of a prediction."""
+        return self._blocks(dataset, None)()
 
     def loader(
         self,
@@ -144,7 +151,7 @@ class Reader:
         is_loader = isinstance(iterator, type) and issubclass(iterator, DataLoader)
         if training and is_loader and not is_stream and "sampler" not in options:
             options.setdefault("shuffle", True)
-        return options
+        return samplers.for_part(options, dataset)
 
     def _blocks(self, dataset: AnyDataset, training: bool | None) -> Callable[..., Iterator[Block]]:
         """Return a function of an optional dealer, which yields a dataset's batches as arrays."""
@@ -191,8 +198,8 @@ class Feeder:
     def loader(self, dataset: AnyDataset, training: bool, is_constant: bool) -> Loader:
         """Return the batches of a dataset, with weights that have a mean of 1 over all its rows."""
         weights, labels, by_class = self.reader.column(dataset, WEIGHTS), None, None
-        if weights is not None:
-            arrays.check_weights(weights, weights.shape)
+        for array in leaves(weights):
+            arrays.check_weights(array, array.shape)
         if training and self.class_weighting is not None:
             by_class = self.class_weighting(labels := self.reader.column(dataset, TARGETS), weights)
         width = self.targets.output_width()
@@ -209,26 +216,46 @@ class Feeder:
             found = by_class(y)
             return found if weight is None else found * arrays.broadcastable(weight, found.ndim)
 
-        if not (mean := np.nanmean(combined(labels, weights), dtype=float)):
-            rows = "training" if training else "validation"
-            raise ValueError(f"The weights of the {rows} rows are all zero. Make some positive.")
-        return load(
-            lambda x, y, weight: self.batch(x, y, np.nan_to_num(combined(y, weight) / mean))
-        )
+        def mean_of(array: np.ndarray) -> float:
+            mean = np.nanmean(array, dtype=float)
+            if not mean:
+                rows = "training" if training else "validation"
+                raise ValueError(
+                    f"The weights of the {rows} rows are all zero. Make some positive."
+                )
+            return mean
+
+        means = map_arrays(mean_of, combined(labels, weights))
+
+        def weighted(x: Arrays, y: Any, weight: Any) -> Batch:
+            rescaled = map_arrays(
+                lambda w, mean: np.nan_to_num(w / mean), combined(y, weight), means
+            )
+            return self.batch(x, y, rescaled)
+
+        return load(weighted)
 
     def prediction_loader(self, dataset: AnyDataset) -> Loader:
         return self.reader.loader(dataset, None, lambda x, *_: self.features(x))
 
     def features(self, x: Arrays) -> Batch:
-        return Batch(self.inputs.to_tensors(x, self.device), None)
+        return Batch(self._inputs(x), None)
+
+    def _inputs(self, x: Arrays) -> Any:
+        rounding.check_ids(self.inputs, self.reader.net.module_, x)
+        return self.inputs.to_tensors(x, self.device)
 
     def target(self, x: Arrays | None, y: Arrays | None) -> Any:
         """Return what the loss compares the output with, given y in the user's own labels."""
         return self._tensors(self.targets.encode(x, y))
 
-    def batch(self, x: Arrays, y: Arrays | None, weight: np.ndarray | None) -> Batch:
-        inputs, target = self.inputs.to_tensors(x, self.device), self.target(x, y)
-        if weight is not None and (weight.ndim > 1 or self.targets.has_inner_axes()):
+    def batch(self, x: Arrays, y: Arrays | None, weight: Any) -> Batch:
+        if y is None and self.targets.needs_y:  # The rows are to be predicted.
+            return self.features(x)
+        inputs, target = self._inputs(x), self.target(x, y)
+        if isinstance(weight, dict):
+            weight = self.targets.weights_by_output(weight)
+        if isinstance(weight, np.ndarray) and (weight.ndim > 1 or self.targets.has_inner_axes()):
             # Keras would line the weights up with the last axis of a sequence's loss.
             net = self.reader.net
             few = map_arrays(lambda tensor: tensor[: probe.n_rows(net.module_)], [inputs, target])

@@ -1,7 +1,6 @@
 """`InputSpec`: what X looked like when the model was built, and how it reaches the model."""
 
-import warnings
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -12,12 +11,12 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.validation import validate_data
 
 from .._compat import keras as keras_compat
-from .._data import arrays, integers, map_arrays, to_tensor
+from .._data import arrays, columns, integers, map_arrays, to_tensor
 from .._keras import probe
 from .._keras.building import named_parameters
 from .._utils.seeding import CPU
-from .._utils.types import Arrays, Data, Params
-from . import tables
+from .._utils.types import Params
+from . import stand_ins, tables
 
 #: The attributes in which scikit-learn keeps what it knows of X.
 FEATURES = ("n_features_in_", "feature_names_in_")
@@ -39,6 +38,10 @@ class InputSpec:
         For a table that feeds several inputs: the column of each, by name.
     dtypes
         The dtypes that the model declares; see `probe.declared_dtypes`.
+    frames
+        The column names of any frames in a dict X, and of those in y.
+    code_tables
+        For a raw table, the trained code that stands in for each; see `stand_ins`.
     """
 
     like: Any = None
@@ -47,15 +50,20 @@ class InputSpec:
     input_columns: dict[str, int] | None = None
     float_dtype: str = "float32"
     dtypes: dict[str | int | None, str] = field(default_factory=dict)
+    frames: columns.ColumnNames = field(default_factory=dict)
+    code_tables: stand_ins.CodeTables | None = None
 
     # Checking
 
-    def learn(self, net: BaseEstimator, X: Any) -> Any:
+    def learn(self, net: BaseEstimator, X: Any, y: object) -> Any:
         """Return X as checked arrays, and note its features on the net."""
         if is_table := hasattr(X, "columns"):
             self.categories = tables.learn(X) if _wants_raw_table(net, X) else None
             validate_data(net, X, skip_check_array=True)
-            self.column_labels = None if hasattr(net, FEATURES[1]) else list(map(str, X.columns))
+            self.column_labels = None if hasattr(net, FEATURES[1]) else columns.column_names(X)
+        self.frames = columns.frames_in(y, "y")
+        if not is_table:
+            self.frames |= columns.frames_in(X, "X")
         features = self._features(net, X, "X")
         if not is_table and not isinstance(features, dict):
             validate_data(net, features, skip_check_array=True)
@@ -64,10 +72,13 @@ class InputSpec:
     def check(self, net: BaseEstimator, X: Any, name: str = "X", in_fit: bool = False) -> Any:
         """Return X as checked arrays, if it has the features that the model was built for."""
         if isinstance(self.like, dict) and hasattr(X, "columns") and self.categories is None:
-            X = {column: X[column] for column in X.columns}
+            X = _by_column(X)
         if is_table := hasattr(X, "columns"):
             validate_data(net, X, reset=False, skip_check_array=True)
-            self._check_order(list(map(str, X.columns)), name)
+            if self.column_labels is not None:
+                columns.check_names(self.column_labels, columns.column_names(X) or [], name)
+        elif self.frames:
+            self.check_frames(X, name)
         features = self._features(net, X, name)
         if isinstance(features, dict):
             if isinstance(self.like, dict) and features.keys() != self.like.keys():
@@ -98,32 +109,26 @@ class InputSpec:
             found["n_categories"] = tables.n_categories(self.categories)
         return found
 
-    def _check_order(self, labels: list[str], name: str) -> None:
-        known = self.column_labels
-        if known is not None and labels != known and sorted(labels) == sorted(known):
-            raise ValueError(
-                f"The feature names of {name} must be in the same order as they were in fit: "
-                f"[{', '.join(known)}]. Reorder its columns."
-            )
+    def check_frames(self, data: object, name: str) -> None:
+        """Match the frames in X or y to those of the fit. `name` may end in "_val"."""
+        for place, given in columns.frames_in(data, name).items():
+            known = self.frames.get(name[0] + place.removeprefix(name))
+            is_single = known is not None and len(known) == len(given) == 1
+            if known is not None and not is_single:
+                columns.check_names(known, given, place)
 
-    def warn_of_rounding(self, X: Data, checked: Arrays | None) -> None:
-        """Say so if integers reach the model as floating-point numbers that cannot hold them."""
-        for name in integers.large_integers(X, integers.exact_limit(self.float_dtype)):
-            is_own_input = isinstance(checked, dict) or self.input_columns is not None
-            key = name if self.categories is None else "numeric"
-            array = checked[key] if isinstance(checked, dict) else checked
-            dtype = self.dtypes.get(key if is_own_input else None) or getattr(array, "dtype", "")
-            if "float" in str(dtype):
-                warnings.warn(
-                    f"{'X' if name is None else f'X[{name!r}]'} has integers that are too large "
-                    f"for {self.float_dtype}, so the model gets them rounded. Scale them or, if "
-                    "they are ids, give them a keras.Input of their own with dtype='int64'.",
-                    stacklevel=2,
-                )
+    def trained_on(self, x: Any, y: Any, is_first: bool) -> "InputSpec":
+        """Return the spec of a model that trains on some checked rows, and so on their codes."""
+        # A net from an earlier release does not know which of its codes are trained.
+        if self.categories is None or not (is_first or self.code_tables):
+            return self
+        n_codes = tables.n_categories(self.categories)
+        earlier = None if is_first else self.code_tables
+        return replace(self, code_tables=stand_ins.learn(x["categorical"], y, n_codes, earlier))
 
     # Reaching the model
 
-    def bound_to(self, model: keras.Model, columns: list[str]) -> "InputSpec":
+    def bound_to(self, model: keras.Model, names: list[str]) -> "InputSpec":
         """Return the spec for a new model, given the names of X's columns if it has any."""
         declared = probe.declared_inputs(model)
         used = {each.dtype for each in (*declared, *keras_compat.all_layers(model))}
@@ -134,19 +139,43 @@ class InputSpec:
                 "the model with keras.Input."
             )
         is_one_array = isinstance(self.like, np.ndarray)
-        by_column = _input_columns(model, columns) if declared and is_one_array else None
+        by_column = _input_columns(model, names) if declared and is_one_array else None
         float_dtype = "float64" if "float64" in used else "float32"
         dtypes = probe.declared_dtypes(model)
-        return InputSpec(like, self.column_labels, self.categories, by_column, float_dtype, dtypes)
+        return replace(
+            self, like=like, input_columns=by_column, float_dtype=float_dtype, dtypes=dtypes
+        )
+
+    def by_input(self, x: Any) -> dict[Any, Any]:
+        """Return checked features by the key of each input. That of a single array is None."""
+        x = self._arranged(x)
+        if isinstance(x, list | tuple):
+            return dict(enumerate(x))
+        return x if isinstance(x, dict) else {None: x}
+
+    def is_float(self, key: str | int | None, array: np.ndarray) -> bool:
+        """Tell whether the model computes with an input's values as floating-point numbers."""
+        if key in self.dtypes:
+            return "float" in self.dtypes[key]
+        return array.dtype.kind == "f" or self._was_built_on_floats()
+
+    def _was_built_on_floats(self) -> bool:
+        return all(array.dtype.kind == "f" for array in arrays.leaves(self.like))
+
+    def _arranged(self, x: Any) -> Any:
+        if self.input_columns is not None and not isinstance(x, dict):
+            return {name: x[:, index : index + 1] for name, index in self.input_columns.items()}
+        return x
 
     def to_tensors(self, x: Any, device: torch.device) -> Any:
         """Convert checked features to what the model is called with."""
-        if self.input_columns is not None and not isinstance(x, dict):
-            x = {name: x[:, index : index + 1] for name, index in self.input_columns.items()}
+        x = self._arranged(x)
+        if self.code_tables:
+            x = {**x, "categorical": stand_ins.apply(x["categorical"], self.code_tables)}
         if type(x) is np.ndarray and x.dtype.kind == "f" and self.dtypes.get(None) == "float32":
             return to_tensor(x, self.float_dtype, device)  # The usual case, made quick.
         # A model that was built on floats may not be able to compute with integers.
-        as_float = all(each.dtype.kind == "f" for each in arrays.leaves(self.like))
+        as_float = self._was_built_on_floats()
 
         def convert(array: np.ndarray, name: str | int | None) -> torch.Tensor:
             if "int" not in (dtype := self.dtypes.get(name, "")):
@@ -179,6 +208,10 @@ def forget_features(net: BaseEstimator) -> None:
 def takes_any_length(model: keras.Model) -> bool:
     declared = probe.declared_inputs(model)
     return len(declared) == 1 and declared[0].shape[1:2] == (None,)
+
+
+def _by_column(frame: Any) -> dict[Any, Any]:
+    return {column.name: column.to_native() for column in tables.columns_of(frame, "X")}
 
 
 def _wants_raw_table(net: BaseEstimator, X: Any) -> bool:

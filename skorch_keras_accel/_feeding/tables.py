@@ -6,6 +6,7 @@ Code 0 stands for a value that is missing or was not seen in training.
 
 import warnings
 from collections import Counter
+from contextlib import suppress
 from numbers import Number
 from typing import Any
 
@@ -13,31 +14,81 @@ import narwhals.stable.v2 as nw
 import numpy as np
 
 from .._data import arrays
+from .._data.columns import column_names
 
 Categories = list[list[str] | None]
 Column = nw.Series[Any]
 TEXT_DTYPES = (nw.String, nw.Categorical, nw.Enum)
+#: A text column with this many values, nearly all different, holds no categories.
+FEWEST_IDS = 50
+SHARE_OF_IDS = 0.95
 
 
 def has_text(X: Any) -> bool:
-    return any(_is_categorical(column) for column in _columns(X, "X"))
+    return any(_is_categorical(column) for column in columns_of(X, "X"))
 
 
 def learn(X: Any) -> Categories:
     found: Categories = []
-    for column in _columns(X, "X"):
-        names = sorted(set(_names(column)) - {""}) if _is_categorical(column) else None
-        if names == [] or column.null_count() == len(column) > 0:
-            raise ValueError(f"The column {column.name!r} of X is empty throughout. Drop it.")
-        spellings = Counter(each.casefold() for each in names or ())
-        if alike := [each for each in names or () if spellings[each.casefold()] > 1]:
-            warnings.warn(
-                f"The column {column.name!r} has categories that differ only in case, such as "
-                f"{alike[:4]}. Each gets its own code. If they mean the same, spell them alike.",
-                stacklevel=2,
-            )
-        found.append(names)
+    for column in columns_of(X, "X"):
+        if column.null_count() == len(column) > 0 and not _declared(column):
+            raise _empty(column)
+        found.append(_categories(column) if _is_categorical(column) else None)
     return found
+
+
+def _categories(column: Column) -> list[str]:
+    """Return the values that a column has or that its dtype declares, in sorted order."""
+    values = [name for name in _names(column) if name]
+    names = sorted({*values, *_declared(column)})
+    if not names:
+        raise _empty(column)
+
+    is_text = column.dtype not in (nw.Categorical, nw.Enum)
+    if is_text and len(names) >= max(FEWEST_IDS, SHARE_OF_IDS * len(values)):
+        raise ValueError(
+            f"The column {column.name!r} of X has a new text in nearly every row, such as "
+            f"{values[0]!r}, so nothing learnt of it would apply to other rows. Convert dates to "
+            "numbers, encode free text, drop an id, or give the column a categorical dtype."
+        )
+
+    spellings = Counter(name.casefold() for name in names)
+    alike = [name for name in names if spellings[name.casefold()] > 1]
+    if alike:
+        warnings.warn(
+            f"The column {column.name!r} has categories that differ only in case, such as "
+            f"{alike[:4]}. Each gets its own code. If they mean the same, spell them alike.",
+            stacklevel=2,
+        )
+    return names
+
+
+def _declared(column: Column) -> set[str]:
+    """Return the categories of a column's dtype. Those of polars's Categorical are global."""
+    is_pandas = column.implementation.is_pandas_like()
+    if column.dtype == nw.Enum or (column.dtype == nw.Categorical and is_pandas):
+        return {_name(value) for value in column.cat.get_categories().to_list()} - {""}
+    return set()
+
+
+def _empty(column: Column) -> ValueError:
+    return ValueError(f"The column {column.name!r} of X is empty throughout. Drop it.")
+
+
+def check_known(X: Any, categories: Categories) -> None:
+    """Refuse to train on a category that has no code, and so would be taken for a missing value."""
+    for column, known in zip(columns_of(X, "X"), categories, strict=True):
+        if known is None:
+            continue
+        names = _as_known(column, known)
+        codes = codes_of(names, known)
+        unknown = sorted({name for name, code in zip(names, codes, strict=True) if not code} - {""})
+        if unknown:
+            raise ValueError(
+                f"The column {column.name!r} has categories that the model has no weights for, "
+                f"such as {unknown[:4]}. Declare all of them in the column's categorical dtype in "
+                "the first call, set the new ones to missing, or call fit to start anew."
+            )
 
 
 def n_categories(categories: Categories) -> list[int]:
@@ -46,19 +97,19 @@ def n_categories(categories: Categories) -> list[int]:
 
 def encode(X: Any, categories: Categories, name: str, allow_nan: bool) -> dict[str, np.ndarray]:
     """Return the two inputs of the model."""
-    pairs = list(zip(_columns(X, name), categories, strict=True))
+    pairs = list(zip(columns_of(X, name), categories, strict=True))
     if not (n_rows := len(pairs[0][0]) if pairs else 0):
         raise ValueError(f"{name} has no rows or no columns.")
     numbers = [_numbers(column, name, allow_nan) for column, known in pairs if known is None]
-    codes = [codes_of(_names(column), known) for column, known in pairs if known is not None]
+    codes = [_codes(column, known) for column, known in pairs if known is not None]
     return {
         "numeric": np.column_stack([np.empty((n_rows, 0)), *numbers]),
         "categorical": np.column_stack([np.empty((n_rows, 0), np.int64), *codes]),
     }
 
 
-def _columns(X: Any, name: str) -> list[Column]:
-    if repeated := [label for label, count in Counter(X.columns).items() if count > 1]:
+def columns_of(X: Any, name: str) -> list[Column]:
+    if repeated := [label for label, count in Counter(column_names(X)).items() if count > 1]:
         raise ValueError(f"{name} has several columns named {repeated[0]!r}. Rename or drop one.")
     return list(nw.from_native(X, eager_only=True).iter_columns())
 
@@ -90,6 +141,33 @@ def _name(value: object) -> str:
     if isinstance(value, float):  # One missing value makes floats of a column of integers.
         return "" if np.isnan(value) else str(int(value) if value.is_integer() else value)
     return str(value).strip()
+
+
+def _codes(column: Column, known: list[str]) -> np.ndarray:
+    return codes_of(_as_known(column, known), known)
+
+
+def _as_known(column: Column, known: list[str]) -> list[str]:
+    """Return each value as text. A number gets the spelling that it had in fit, such as "007".
+
+    A reader of files makes numbers of a column whenever the rows at hand have only digits.
+    """
+    names = _names(column)
+    if not column.dtype.is_numeric():
+        return names
+
+    spellings: dict[str, list[str]] = {}
+    for name in known:
+        with suppress(ValueError):
+            number = int(name) if name.isdecimal() else float(name)
+            spellings.setdefault(_name(number), []).append(name)
+    for name in set(names) - {""}:
+        if len(spellings.get(name, ())) > 1:
+            raise ValueError(
+                f"The column {column.name!r} had text in fit, but now has numbers, and {name} may "
+                f"be any of {spellings[name]}. Read the column as text."
+            )
+    return [spellings.get(name, [name])[0] if name else "" for name in names]
 
 
 def codes_of(names: list[str], known: list[str]) -> np.ndarray:

@@ -18,6 +18,9 @@ from .._data import from_torch
 from .._data.loading import BLOCK_VALUES
 from .._utils.modules import replaced
 
+#: A column is constant if its standard deviation is below this share of its mean.
+CONSTANT_BELOW = 1e-10
+
 
 def unadapted(model: keras.Model) -> list[keras.Layer]:
     return [layer for layer in keras_compat.all_layers(model) if _lacks_values(layer)]
@@ -28,6 +31,8 @@ def _lacks_values(layer: keras.Layer) -> bool:
         return layer.bin_boundaries is None
     # An inverting layer has the statistics of the targets, which never reach it.
     if not isinstance(layer, Normalization) or layer.invert or not hasattr(layer, "adapt_mean"):
+        return False
+    if not layer.trainable:  # The frozen layers after it were trained on its present output.
         return False
     mean, variance = layer.adapt_mean.value, layer.adapt_variance.value
     return mean.numel() > 0 and not (mean.any() or (variance != 1).any())
@@ -90,7 +95,13 @@ def adapt(model: keras.Model, call: Callable[[Any], object], batches: Iterable[A
 
 
 def _note(seen: list[np.ndarray], _: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    seen.append(from_torch(args[0] if args else kwargs["inputs"]).astype(np.float64))
+    """Keep the values that reach a layer. Those that a mask hides count as missing."""
+    inputs = args[0] if args else kwargs["inputs"]
+    values = from_torch(inputs).astype(np.float64)
+    mask = keras_compat.get_keras_mask(inputs)
+    if mask is not None:
+        values[~from_torch(mask).astype(bool)] = np.nan
+    seen.append(values)
 
 
 def _are_close(first: list[np.ndarray], second: list[np.ndarray]) -> bool:
@@ -115,7 +126,11 @@ class _Moments:
 
     def finish(self) -> None:
         self.layer.adapt_mean.assign(self.mean)
-        self.layer.adapt_variance.assign(self.squares / np.maximum(self.count, 1))
+        variance = self.squares / np.maximum(self.count, 1)
+        # A constant column gets the scale 1, or any other value in it would become huge. What is
+        # left of its variance comes from rounding.
+        is_constant = np.sqrt(variance) <= CONSTANT_BELOW * abs(self.mean)
+        self.layer.adapt_variance.assign(np.where(is_constant, 1, variance))
         self.layer.finalize_state()
 
 

@@ -1,6 +1,8 @@
 """Blueprints: plain descriptions from which a model can be rebuilt, without its weights."""
 
 import copy
+import pickle
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -9,12 +11,12 @@ from itertools import zip_longest
 from types import FunctionType
 from typing import Any
 
-import cloudpickle
 import keras
 
 from .._compat import keras as keras_compat
 from .._compat.torch import tree_leaves
-from .._utils.introspection import is_installed
+from .._utils import code_pickles
+from .._utils.introspection import is_called_by, is_installed
 from .._utils.types import Arrays
 from . import layer_state, probe
 from .from_parts import Assembler, Converter, dissected
@@ -23,17 +25,24 @@ from .object_graph import home, is_library, map_container, walk
 #: A build function or Model subclass, and the arguments that it was called with.
 Recipe = tuple[Callable[..., Any], dict[str, Any]]
 Blueprint = dict[str, Any]
+#: The modules that hold the parts of a Keras model. "builtins" is how Keras names an activation.
+KERAS_PARTS = re.compile(
+    r"(builtins|keras)$|keras\.(src\.)?(layers|models|activations|initializers|regularizers"
+    r"|constraints|dtype_policies|quantizers|ops|random|losses|metrics|optimizers)\b"
+)
 
 
 class ByValue:
     """Wraps a function or class that `pickle` cannot find by name, so that its code is stored.
 
     Examples are lambdas, local classes, and notebook functions that a worker process sends back.
-    Unpickling gives the object itself, not the wrapper.
+    Unpickling gives the object itself, not the wrapper. For `training_rows`, see
+    `code_pickles.dumps`.
     """
 
-    def __init__(self, obj: object) -> None:
+    def __init__(self, obj: object, training_rows: int | None = None) -> None:
         self.obj = obj
+        self.training_rows = training_rows
 
     @classmethod
     def if_needed(cls, obj: object) -> object:
@@ -45,7 +54,7 @@ class ByValue:
         return obj if found is named else cls(obj)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return cloudpickle.loads, (cloudpickle.dumps(self.obj),)
+        return code_pickles.loads, (code_pickles.dumps(self.obj, self.training_rows),)
 
     def __getstate__(self) -> None:
         """Refuse a storer that ignores `__reduce__`, as skops does, and so could not load it."""
@@ -67,12 +76,28 @@ def candidates(
     function comes next, ahead of a config that needs code stored by value, which only the same
     version of Python can read. The last resort is to take custom layers apart.
     """
+
+    def from_recipe() -> Blueprint:
+        return {"recipe": serialize(recipe), "policy": model.dtype_policy.name, "inputs": inputs}
+
+    is_recipe_last = False
     if recipe is not None:
         yield partial(_from_config, model, inputs, by_value=False)
-        policy = model.dtype_policy.name
-        yield lambda: {"recipe": serialize(recipe), "policy": policy, "inputs": inputs}
+        # A function that reads arrays would have to be stored with them, and they may be the data.
+        is_recipe_last = _reads_arrays(recipe[0])
+        if not is_recipe_last:
+            yield from_recipe
     yield partial(_from_config, model, inputs, by_value=True)
     yield partial(_from_config, model, inputs, by_value=True, serialize=serialize)
+    if is_recipe_last:
+        yield from_recipe
+
+
+def _reads_arrays(builder: object) -> bool:
+    try:
+        return code_pickles.reads_arrays(builder)
+    except (TypeError, pickle.PicklingError):  # It can be stored by name only.
+        return False
 
 
 def build(plan: Blueprint, deserialize: Converter) -> keras.Model:
@@ -91,14 +116,40 @@ def build(plan: Blueprint, deserialize: Converter) -> keras.Model:
         config, objects = copy.deepcopy(plan["config"]), deserialize(plan["objects"])
         for name in plan["dissected"]:
             objects[name] = Assembler(objects[name], copy.deepcopy(plan["parts"]), deserialize)
-        with keras_compat.ObjectSharingScope():
-            model = keras.saving.deserialize_keras_object(config, objects, safe_mode=False)
+        # A pickle can run any code anyway. A skops file must run only what its user has trusted.
+        is_safe = is_called_by("skops")
+        if is_safe:
+            _check_named(config, objects)
+        # The scope lets our classes win over later ones that are registered under their names.
+        with keras_compat.ObjectSharingScope(), keras.saving.custom_object_scope(objects):
+            model = keras.saving.deserialize_keras_object(config, objects, safe_mode=is_safe)
     if plan["inputs"] is not None:
         probe.create_variables(model, plan["inputs"])
     if "recipe" in plan:
         outline = layer_state.outline(model)
         _check_unchanged(plan.setdefault("outline", outline), outline)
     return model
+
+
+def _check_named(config: object, objects: dict[str, Any]) -> None:
+    """Refuse a config that would run code which is neither a part of a model nor in `objects`."""
+    if isinstance(config, list | tuple):
+        for item in config:
+            _check_named(item, objects)
+    if not isinstance(config, dict):
+        return
+    kind = config.get("class_name")
+    if kind in ("__lambda__", "TorchModuleWrapper"):
+        raise ValueError(
+            "The model's config holds a lambda's code or a pickled torch module, which skops "
+            "cannot check. Store and load this net with pickle."
+        )
+    name = config.get("config") if kind == "function" else config.get("registered_name")
+    module = config.get("module") if kind else None
+    is_listed = isinstance(name, str) and name in objects
+    if isinstance(module, str) and not is_listed and not KERAS_PARTS.match(module):
+        raise ValueError(f"The model's config names code in {module!r}, which skops cannot check.")
+    _check_named(list(config.values()), objects)
 
 
 def _check_unchanged(stored: list[dict[str, str]], built: list[dict[str, str]]) -> None:

@@ -4,13 +4,14 @@ import inspect
 from collections.abc import Callable
 from contextlib import nullcontext
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import torch
 
 from .._compat import keras as keras_compat
 from .._utils.types import Params
+from . import sources
 from .blueprint import Recipe
 from .object_graph import walk
 from .offload import is_offloaded
@@ -33,8 +34,16 @@ def named_parameters(builder: object) -> dict[str, inspect.Parameter]:
     return dict(inspect.signature(builder).parameters)
 
 
-def build_model(module: Any, given: Params, shapes: Params) -> tuple[keras.Model, Recipe | None]:
-    """Return a new model, and the call that made it if repeating that call is safe.
+class Built(NamedTuple):
+    """A new model, the call that made it if repeating that is safe, and what was copied into it."""
+
+    model: keras.Model
+    recipe: Recipe | None
+    sources: list[sources.Source]
+
+
+def build_model(module: Any, given: Params, shapes: Params) -> Built:
+    """Return a new model from the `module` parameter.
 
     `given` holds the `module__` parameters, and `shapes` the sizes found in the data.
 
@@ -48,7 +57,10 @@ def build_model(module: Any, given: Params, shapes: Params) -> tuple[keras.Model
                 f"module__{next(iter(given))} cannot be applied, because module is a model that "
                 "is already built. Pass a build function or a Model subclass instead."
             )
-        return module if is_offloaded(module) else duplicate(module), None
+        if is_offloaded(module):
+            return Built(module, None, [])
+        model = duplicate(module)
+        return Built(model, None, sources.find(model, _originals(module, model)))
     is_module = isinstance(module, type) and issubclass(module, torch.nn.Module)
     is_other_class = is_module and not issubclass(module, keras.Model)
     if is_other_class or isinstance(module, torch.nn.Module) or not callable(module):
@@ -67,9 +79,21 @@ def build_model(module: Any, given: Params, shapes: Params) -> tuple[keras.Model
             f"The build function {_name(module)} returned {model!r}, not a keras.Model. End it "
             "with `return model`."
         )
+
+    original_of = {id(layer): layer for layer in sources.layers_of(model) if id(layer) in existing}
+    for name, value in arguments.items():
+        if isinstance(value, keras.Layer):
+            original_of |= _originals(value, own[name])
+    found = sources.find(model, original_of)
     if existing & set(map(id, [*keras_compat.all_layers(model), *model.variables])):
-        return duplicate(model), None
-    return model, (module, arguments)
+        return Built(duplicate(model), None, found)
+    return Built(model, (module, arguments), found)
+
+
+def _originals(original: keras.Layer, copy: keras.Layer) -> dict[int, keras.Layer]:
+    """Return each layer of a model by the id of its copy."""
+    pairs = zip(sources.layers_of(original), sources.layers_of(copy), strict=False)
+    return {id(twin): layer for layer, twin in pairs}
 
 
 def _arguments(builder: object, given: Params, shapes: Params) -> Params:

@@ -19,6 +19,7 @@ def recompile(model: keras.Model, auto_scale_loss: bool = False, **changes: obje
     arguments = {"optimizer": None, **keras_compat.compile_arguments(model), **changes}
     keras_compat.forget_compilation(model)
     keras.Model.compile(model, **arguments, auto_scale_loss=auto_scale_loss)
+    keras_compat.mark_compilation(model)
 
 
 def is_torch_criterion(criterion: object) -> bool:

@@ -145,6 +145,7 @@ class KerasOptimizer(torch.optim.Optimizer):
     def track(self, variables: Variables) -> None:
         """Set the variables to update whenever they have a gradient."""
         self.variables = variables
+        self._drop_removed_variables()
         self.params = [variable.value for variable in variables]
         by_part: dict[Any, list[torch.Tensor]] = {self.inner: self.params}
         if keras_compat.is_multi(self.inner):  # Each of its optimizers is a parameter group.
@@ -159,6 +160,14 @@ class KerasOptimizer(torch.optim.Optimizer):
         self.defaults = {key: self.param_groups[0][key] for key in self.param_groups[0].forwarded}
         self._active: list[bool] = []
         self._fused: FusedUpdate | None = None
+
+    def _drop_removed_variables(self) -> None:
+        """Forget the state of weights that the model no longer has."""
+        built_on = keras_compat.built_on(self.inner)
+        present = set(map(id, self.model.variables)) if built_on else set()
+        kept = [variable for variable in built_on if id(variable) in present]
+        if len(kept) < len(built_on):
+            keras_compat.extend_optimizer(self.inner, kept)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None if closure is None else closure()

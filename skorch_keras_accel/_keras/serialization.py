@@ -26,9 +26,18 @@ from keras.optimizers import OptimizerMap
 from .._compat import keras as keras_compat
 from .._utils.seeding import seeded
 from .._utils.types import Arrays
-from . import blueprint, constants, variables
+from . import blueprint, constants, layer_values, variables
 from .blueprint import ByValue, Recipe
-from .object_graph import ATOMS, COLLECTIONS, contents, home, map_container, own_attributes, walk
+from .object_graph import (
+    ATOMS,
+    COLLECTIONS,
+    contents,
+    home,
+    is_library,
+    map_container,
+    own_attributes,
+    walk,
+)
 from .optimizer import load_optimizer_state, optimizer_state
 
 Stored = dict[str, Any]
@@ -83,7 +92,11 @@ def deserialize(value: Any, model: keras.Model | None = None) -> Any:
     if kind == "distribution":
         return _deserialize_distribution(value)
     if kind == "component":
-        return _patch(_new_component(value), value["patches"], model)
+        component = _patch(_new_component(value), value["patches"], model)
+        held = layer_values.loose_variables([component], getattr(component, "variables", []))
+        for variable, stored in zip(held, value.get("loose", ()), strict=False):
+            variable.assign(stored)
+        return component
     if isinstance(value, ByValue):
         return value.obj
     return map_container(lambda item: deserialize(item, model), value)
@@ -125,6 +138,7 @@ def serialize_model(
             "blueprint": plan,
             "patches": patches,
             "values": list(variables.PositionalState(model).state_dict().values()),
+            "loose": [tensor.detach().cpu() for tensor in layer_values.loose_tensors(model)],
             "paths": [variable.path for variable in model.variables],
             "compile": serialize(keras_compat.compile_arguments(model), model),
             "optimizers": [optimizer_state(each, model) for each in optimizers_of(model)],
@@ -149,6 +163,8 @@ def _fill(model: keras.Layer, stored: Stored) -> keras.Layer:
     holders = _layers_and_variables(model)
     for position, patches in stored["patches"].items():
         _patch(holders[position], patches, model)
+    if stored.get("loose"):
+        variables.assign(layer_values.loose_tensors(model), stored["loose"], "model")
     for optimizer, state in zip(optimizers_of(model), stored["optimizers"], strict=False):
         load_optimizer_state(optimizer, model, state)
     return model
@@ -193,6 +209,8 @@ def _model_patches(model: keras.Layer, twin: keras.Layer) -> dict[int, dict[str,
         copies = [each for each in copies if not isinstance(each, keras.layers.InputLayer)]
     if list(map(_kind, originals)) != list(map(_kind, copies)):
         raise ValueError("the rebuilt model has other layers or variables")
+    if layer_values.fixed_digest(model, False) != layer_values.fixed_digest(twin, False):
+        raise ValueError("the rebuilt model has other constants")
     own = set(map(id, originals))
     if own & set(map(id, copies)):
         raise ValueError("the rebuilt model shares layers with the original")
@@ -211,7 +229,14 @@ def _kind(holder: keras.Layer | keras.Variable) -> object:
     """Return what must be equal between a layer or variable and its rebuilt copy."""
     if isinstance(holder, keras.Variable):
         return holder.shape, holder.dtype
-    return type(holder).__qualname__
+    return _code_of(type(holder))
+
+
+def _code_of(cls: type) -> object:
+    """Return what tells a class from a later one of its name, but not from another of its code."""
+    own_bases = [base for base in cls.__mro__ if not is_library(base)]
+    methods = (member for base in own_bases for member in vars(base).values())
+    return cls.__qualname__, [each.__code__ for each in methods if isinstance(each, FunctionType)]
 
 
 # Patches
@@ -248,7 +273,7 @@ def _same(a: Any, b: Any, seen: set[int]) -> bool:
         return a.dtype == b.dtype and torch.equal(a.cpu(), b.cpu())
     if isinstance(a, FunctionType) and a.__code__ is not b.__code__:
         return False
-    if isinstance(a, type) and a.__qualname__ != b.__qualname__:
+    if isinstance(a, type) and _code_of(a) != _code_of(b):
         return False
     ours, theirs = dict(contents(a)), dict(contents(b))
     if not ours and not isinstance(a, (dict, FunctionType, *COLLECTIONS)):
@@ -286,7 +311,12 @@ def _class_reference(obj: object) -> object:
 def _resolve_class(reference: object) -> Any:
     if isinstance(reference, str):
         package, name = reference.split(".")
-        return getattr(getattr(keras, package), name)
+        cls = getattr(getattr(keras, package), name) if package in COMPONENTS else None
+        if not (isinstance(cls, type) and issubclass(cls, COMPONENTS[package])):
+            raise ValueError(
+                f"The stored net names {reference!r} as its optimizer, loss or metric."
+            )
+        return cls
     return deserialize(reference)
 
 
@@ -353,6 +383,9 @@ def _serialize_component(obj: keras.Loss | keras.Metric) -> Stored:
     except Exception:  # No usable config: the patches will hold every attribute.
         twin = _new_component({**stored, "config": (config := None)})
     patches = {**_differences(obj, twin), "name": obj.name}
+    held = layer_values.loose_variables([obj], getattr(obj, "variables", []))
+    if held:
+        stored["loose"] = [variable.value.detach().cpu() for variable in held]
     return stored | serialize({"config": config, "patches": patches}, model=obj)
 
 

@@ -3,10 +3,10 @@
 import os
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from types import SimpleNamespace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import keras
 import torch
@@ -15,7 +15,7 @@ from skorch.callbacks import Callback, EarlyStopping
 
 from .. import _targets
 from .._compat import keras as keras_compat
-from .._data import Batch, leaves
+from .._data import Batch, Batched, Rows, as_dataset, leaves
 from .._feeding.feeder import Feeder
 from .._feeding.inputs import InputSpec
 from .._keras import (
@@ -23,6 +23,7 @@ from .._keras import (
     compiling,
     constants,
     layer_state,
+    layer_values,
     losses,
     offload,
     own_updates,
@@ -33,11 +34,33 @@ from .._keras import (
 from .._keras.blueprint import Recipe
 from .._keras.object_graph import map_container, walk
 from .._keras.optimizer import KerasOptimizer, load_optimizer_state, optimizer_state, unwrapped
+from .._keras.params_file import ParamsFile
+from .._keras.sources import Source
 from .._step import Finder, ModelAdapter
 from .._utils.modules import Owner, buffer_holders, buffers_by_place, replaced
 from .._utils.overrides import overrides
 from .._utils.seeding import CPU
 from .._utils.types import Params, Tensors
+
+
+class Structure(NamedTuple):
+    """What a model consisted of when the net last looked."""
+
+    layers: list[tuple[keras.Layer, object]]
+    learnable: list[keras.Variable]
+
+    @classmethod
+    def of(cls, model: keras.Model) -> "Structure":
+        return cls(cls._layers_of(model), list(variables.learnable(model).values()))
+
+    def has_layers_of(self, model: keras.Model) -> bool:
+        """Tell quickly whether a model still has the same layers, with the same activations."""
+        return self.layers == self._layers_of(model)
+
+    @staticmethod
+    def _layers_of(model: keras.Model) -> list[tuple[keras.Layer, object]]:
+        layers = keras_compat.direct_layers(model)
+        return [(layer, vars(layer).get("activation")) for layer in layers]
 
 
 @dataclass
@@ -49,17 +72,23 @@ class ModelState:
     targets
         How y becomes the target of the loss, and back: a `Targets`, once the net has seen data.
     outdated
-        The components to build again before the next training, after `set_params`.
+        What to build again before it is next used; see `changes`.
+    overruled
+        The parameters that a later `module_.compile` has replaced.
     recipe
         The call that made the model, if repeating it is safe.
     compiled_with
         What the model was compiled with before the net's parameters were applied.
-    n_learnable, initial_numbers
-        How many weights could train at the last look, and the layers' first numeric attributes.
+    initial_numbers
+        The layers' first numeric attributes.
+    n_shared
+        In a copy, how many objects the original's callbacks shared with its model and its loss.
     is_new
         Whether the model has yet to be adapted to its training rows.
     training
         The `training` argument of the model's next call. It and the fields below are not stored.
+    structure, sources
+        The model's layers at the last look, and the user's layers of which it has copies.
     batch
         The batch that `train_step_single` or `validation_step` is working on.
     has_strays
@@ -73,13 +102,16 @@ class ModelState:
     inputs: InputSpec = field(default_factory=InputSpec)
     targets: Any = None
     outdated: frozenset[str] = frozenset()
+    overruled: frozenset[str] = frozenset()
     recipe: Recipe | None = None
     compiled_with: Params = field(default_factory=dict)
-    n_learnable: int = 0
+    n_shared: int = 0
     initial_numbers: list[Params] = field(default_factory=list)
     masks_output: bool = False
     is_new: bool = False
     training: bool = False
+    structure: Structure = field(default_factory=lambda: Structure([], []))
+    sources: list[Source] = field(default_factory=list)
     batch: Batch | None = None
     has_strays: bool = False
     peers: Any = None
@@ -124,7 +156,10 @@ class KerasAdapter(ModelAdapter):
         return variables.PositionalState(part) if isinstance(part, keras.Model) else part
 
     def part_in_files(self, name: str) -> Any:
-        return self.part(name) if name in self.part_names() else None
+        if name not in self.part_names():
+            return None
+        part = getattr(self.net, name + "_")
+        return ParamsFile(part) if isinstance(part, keras.Model) else self.part(name)
 
     def torch_modules(self) -> list[torch.nn.Module]:
         return [each for each in super().torch_modules() if each is not self.model]
@@ -190,8 +225,7 @@ class KerasAdapter(ModelAdapter):
 
     def _metric_variables(self) -> Tensors:
         """Return the metrics' variables. The model lists compiled ones only after a step."""
-        given = keras_compat.compile_arguments(self.model)
-        metrics = keras.tree.flatten([given.get("metrics"), given.get("weighted_metrics")])
+        metrics = keras.tree.flatten(self.compiled_metrics())
         compiled = (v for each in metrics if isinstance(each, keras.Metric) for v in each.variables)
         return [*self.metric_totals(), *(each.value for each in compiled)]
 
@@ -261,6 +295,15 @@ class KerasAdapter(ModelAdapter):
         targets = self.model_state.targets
         is_special = isinstance(targets, _targets.Labels) and not targets.is_one_per_row()
         return targets.accuracy if is_special else None
+
+    def compiled_metrics(self) -> list[object]:
+        """Return the `metrics` and the `weighted_metrics` that the model is compiled with."""
+        arguments = keras_compat.compile_arguments(self.model)
+        return [arguments.get("metrics"), arguments.get("weighted_metrics")]
+
+    def rising_metrics(self) -> list[str]:
+        metrics = _targets.metrics.by_name(self.compiled_metrics())
+        return [name for name, metric in metrics.items() if keras_compat.should_rise(metric)]
 
     def wants_stop(self, training: bool = True) -> bool:
         return bool(vars(self.model).get("stop_training" if training else "stop_evaluating"))
@@ -363,14 +406,32 @@ class KerasAdapter(ModelAdapter):
         layers = {f"layer {i}": kind for i, kind in enumerate(layer_state.kinds(self.model))}
         return {"task": self.task, **layers, **super().layout()}
 
+    def settings_of_parts(self) -> object:
+        model, state = self.model, self.model_state
+        changes = layer_state.changes(model, state.initial_numbers)
+        # Until the user compiles the model, the net's parameters say it all.
+        compiled = keras_compat.compile_arguments(model) if state.overruled else None
+        return [super().settings_of_parts(), changes, compiled]
+
+    def datasets_in(self, arguments: tuple[Any, ...]) -> list[object]:
+        train, _, (X_val, *_), _ = arguments
+        found = [each for each in (train, as_dataset(X_val)) if not isinstance(each, Rows | None)]
+        return [each.source if isinstance(each, Batched) else each for each in found]
+
     def further_state(self) -> Params:
         state = self.model_state
         ours = {
             "like": state.inputs.like,
             "columns": state.inputs.column_labels,
             "categories": state.inputs.categories,
+            "frames": state.inputs.frames,
+            "code_tables": state.inputs.code_tables,
             "boundaries": adapting.boundaries(self.model),
+            "constants": layer_values.constants(self.model),
+            "fixed": layer_values.fixed_digest(self.model),
+            "loose": layer_values.loose_tensors(self.model),
             "is_new": state.is_new,
+            "has_new_layers": "layers" in state.outdated,
             "targets": _targets.to_plain(state.targets),
             "changes": layer_state.changes(self.model, state.initial_numbers),
             "optimizers": [optimizer_state(each, self.model) for each in self._other_optimizers()],
@@ -382,10 +443,23 @@ class KerasAdapter(ModelAdapter):
 
     def load_further_state(self, state: Params) -> None:
         self.model_state.is_new = state["keras"].get("is_new", False)
+        code_tables = state["keras"].get("code_tables")
+        self.model_state.inputs = replace(self.model_state.inputs, code_tables=code_tables)
         adapting.set_boundaries(self.model, state["keras"].get("boundaries", []))
+        self._load_layer_values(state["keras"])
         layer_state.apply_changes(self.model, state["keras"]["changes"])
         for each, saved in zip(self._other_optimizers(), state["keras"]["optimizers"], strict=True):
             load_optimizer_state(each, self.model, saved)
+
+    def _load_layer_values(self, stored: Params) -> None:
+        if stored.get("fixed") not in (None, layer_values.fixed_digest(self.model)):
+            raise ValueError(
+                "The stored model had other constants in its graph or in a function's closure, as "
+                "if they were random. Use the same random_state, or make them weights of a layer."
+            )
+        layer_values.set_constants(self.model, stored.get("constants", {}))
+        if stored.get("loose"):
+            variables.assign(layer_values.loose_tensors(self.model), stored["loose"], "model")
 
     def _other_optimizers(self) -> list[keras.Optimizer]:
         return [o for o in serialization.optimizers_of(self.model) if o is not self.model.optimizer]
@@ -408,7 +482,7 @@ class KerasAdapter(ModelAdapter):
 
         def unnamed(item: object) -> object:
             if type(item) is dict and item.get(serialization.TAG) == "model":
-                item = {key: each for key, each in item.items() if key != "paths"}
+                item = {key: each for key, each in item.items() if key not in ("paths", "loose")}
             if type(item) is dict and (address := item.get("shared_object_id")) is not None:
                 item = {**item, "shared_object_id": addresses.setdefault(address, len(addresses))}
             return names.get(item, item) if isinstance(item, str) else map_container(unnamed, item)

@@ -1,30 +1,19 @@
-"""Builds the model, loss and optimizer of a Keras net from its parameters, and updates them."""
+"""Builds the model, loss and optimizer of a Keras net from its parameters."""
 
-import math
 import os
 from typing import Any
 
 import keras
-import numpy as np
 import torch
-from skorch import NeuralNet
-from skorch.callbacks import LRScheduler
 
 from .._compat import keras as keras_compat
-from .._keras import compiling, constants, layer_state, offload, probe, variables
+from .._keras import compiling, constants, layer_state, offload, probe
 from .._keras.building import build_model
 from .._keras.optimizer import KerasOptimizer, unwrapped
-from .._utils.devices import resolved
 from .._utils.files import PathLike
 from .._utils.seeding import seeded
 from .._utils.types import Params
-from .adapter import KerasAdapter
-
-#: The component of a fitted net that a parameter outdates.
-COMPONENT_OF = {name: name for name in ("module", "criterion", "optimizer", "callbacks")}
-COMPONENT_OF |= {"metrics": "criterion", "lr": "optimizer"}
-#: Parameters that a Keras optimizer takes up in mid-training, as its attributes of that name.
-LIVE_OPTIONS = {"beta_1", "beta_2", "epsilon", "rho", "weight_decay"}
+from .adapter import KerasAdapter, Structure
 
 
 def load_trained(source: keras.Model | PathLike, max_memory: Any, folder: PathLike | None) -> Any:
@@ -45,14 +34,14 @@ def make_module(adapter: KerasAdapter) -> keras.Model:
     if hasattr(net, "n_features_in_"):
         shapes["n_features_in"] = net.n_features_in_
     try:
-        model, state.recipe = build_model(net.module, given, shapes)
+        model, state.recipe, state.sources = build_model(net.module, given, shapes)
     except (AttributeError, TypeError) as error:
         # A build function that takes `input_shape` for a dict gets an input for each column.
         if not hasattr(net, "feature_names_in_") or not isinstance(shapes["input_shape"], tuple):
             raise
         shapes["input_shape"] = dict.fromkeys(net.feature_names_in_.tolist(), (1,))
         try:
-            model, state.recipe = build_model(net.module, given, shapes)
+            model, state.recipe, state.sources = build_model(net.module, given, shapes)
         except Exception:
             raise error from error.__cause__
     return model
@@ -67,45 +56,74 @@ def examine_module(adapter: KerasAdapter) -> tuple[Any, Any]:
     state.inputs = state.inputs.bound_to(model, list(getattr(adapter.net, "feature_names_in_", ())))
     probe.create_variables(model, state.inputs.described())
     state.compiled_with = keras_compat.compile_arguments(model)
-    state.n_learnable = len(variables.learnable(model))
+    state.structure = Structure.of(model)
     state.initial_numbers = layer_state.numbers(model)
+    state.is_new = True
+    return try_module(adapter)
+
+
+def try_module(adapter: KerasAdapter) -> tuple[Any, Any]:
+    """Return made-up rows and the model's output for them, and note whether that has a mask."""
+    model, state = adapter.model, adapter.model_state
     x = state.inputs.example(model)
     has_output = adapter.has_own("call") or not adapter.has_own("train_step")
     y_pred = probe.trial(model, x) if has_output else None
-    state.masks_output, state.is_new = bool(probe.masks(y_pred)), True
+    state.masks_output = bool(probe.masks(y_pred))
     return x, y_pred
+
+
+def _in_force(adapter: KerasAdapter, name: str) -> Any:
+    """Return a parameter, or None if a later `module_.compile` has overruled it."""
+    return None if name in adapter.model_state.overruled else getattr(adapter.net, name)
+
+
+def _options_in_force(adapter: KerasAdapter, prefix: str) -> Params:
+    options = adapter.net.get_params_for(prefix)
+    overruled = adapter.model_state.overruled
+    return {key: value for key, value in options.items() if f"{prefix}__{key}" not in overruled}
 
 
 def make_criterion(adapter: KerasAdapter) -> object:
     """Choose the loss and the metrics, and compile the model with them."""
-    net, model, state = adapter.net, adapter.model, adapter.model_state
-    targets, compiled = state.targets, state.compiled_with
-    chosen = net.criterion if net.criterion is not None else compiled.get("loss")
+    model, state = adapter.model, adapter.model_state
+    targets = state.targets
+    chosen = _in_force(adapter, "criterion")
+    if chosen is None:
+        chosen = state.compiled_with.get("loss")
     if chosen is None:
         chosen = targets.default_loss(state.inputs.float_dtype)
     has_own_loss = adapter.has_own("compute_loss")
     needs_none = has_own_loss or adapter.has_own("train_step")
     if chosen is None and not needs_none and getattr(targets, "like", None) is not None:
         raise ValueError("There is no loss to compare the output with y. Set criterion.")
-    if (criterion := compiling.make_criterion(chosen, net.get_params_for("criterion"))) is not None:
+    criterion = compiling.make_criterion(chosen, _options_in_force(adapter, "criterion"))
+    if criterion is not None:
         targets.adapt(criterion)
     if (is_torch := compiling.is_torch_criterion(criterion)) and has_own_loss:
         raise ValueError(
             f"{type(model).__name__} has its own compute_loss, which cannot reach a torch "
             "criterion. Use a Keras loss."
         )
-    # `metrics` replaces all that were compiled, the weighted ones too.
-    given = compiled if net.metrics is None else {"metrics": net.metrics}
-    metrics = {k: compiling.make_metrics(given.get(k)) for k in ("metrics", "weighted_metrics")}
-    targets.adapt_to_metrics(list(metrics.values()))
-    compiling.recompile(model, loss=None if is_torch else criterion, **metrics)
+    compiling.recompile(model, loss=None if is_torch else criterion, **make_metrics(adapter))
     return criterion
+
+
+def make_metrics(adapter: KerasAdapter) -> Params:
+    """Choose the metrics, and return them as arguments for `compile`."""
+    state = adapter.model_state
+    chosen = _in_force(adapter, "metrics")
+    # `metrics` replaces all that were compiled, the weighted ones too.
+    given = state.compiled_with if chosen is None else {"metrics": chosen}
+    metrics = {k: compiling.make_metrics(given.get(k)) for k in ("metrics", "weighted_metrics")}
+    state.targets.adapt_to_metrics(list(metrics.values()))
+    return metrics
 
 
 def make_optimizer(adapter: KerasAdapter) -> torch.optim.Optimizer:
     """Choose the optimizer, and compile the model with it if it is one of Keras's."""
     net, model = adapter.net, adapter.model
-    if compiling.is_torch_optimizer(net.optimizer):
+    given = _in_force(adapter, "optimizer")
+    if compiling.is_torch_optimizer(given):
         args, params = net.get_params_for_optimizer("optimizer", net.get_all_learnable_params())
         optimizer = net.optimizer(*args, **_with_rate(params, net.lr, "lr"))
         compiling.recompile(model, optimizer=None)
@@ -115,9 +133,10 @@ def make_optimizer(adapter: KerasAdapter) -> torch.optim.Optimizer:
             "A Keras optimizer cannot train the parameters of a torch criterion or module. "
             "Use a torch optimizer."
         )
-    params = _with_rate(net.get_params_for("optimizer"), net.lr, "learning_rate")
+    options = _options_in_force(adapter, "optimizer")
+    params = _with_rate(options, _in_force(adapter, "lr"), "learning_rate")
     compiled = adapter.model_state.compiled_with.get("optimizer")
-    chosen = next(x for x in (net.optimizer, compiled, keras.optimizers.Adam) if x is not None)
+    chosen = next(x for x in (given, compiled, keras.optimizers.Adam) if x is not None)
     optimizer = compiling.make_optimizer(chosen, params, model)
     compiling.recompile(model, optimizer=optimizer, auto_scale_loss=True)
     return KerasOptimizer(model)
@@ -133,85 +152,12 @@ def _with_rate(params: Params, lr: object, name: str) -> Params:
 def finish_training(model: keras.Model) -> None:
     """Do what Keras does at the end of a fit: with `use_ema`, take on the averaged weights."""
     optimizer = unwrapped(model.optimizer)
-    if optimizer is not None and (trained := keras_compat.built_on(optimizer)):
-        optimizer.finalize_variable_values(trained)
-
-
-# Changes to a fitted net
-
-
-def set_params(adapter: KerasAdapter, params: Params, in_fit: bool) -> None:
-    """Store parameters, and note which built components they outdate."""
-    net, outdated = adapter.net, set()
-    if net.initialized_ and params.get("device") is not None:
-        adapter.move_to(resolved(params["device"]))
-        adapter.move_training_state()
-        adapter.state.placed_on = None
-    for name, value in params.items():
-        component, before = COMPONENT_OF.get(name.partition("__")[0]), vars(net).get(name, net)
-        is_simple = isinstance(before, str | int | float) and type(before) is type(value)
-        is_same = before is value or (is_simple and before == value)
-        if component == "module" and in_fit and not is_same:
-            raise ValueError(f"{name} cannot be changed in the middle of a fit.")
-        if net.initialized_ and component and not _set_live(adapter, name, value) and not is_same:
-            outdated.add(component)
-        vars(net)[name] = value
-    adapter.model_state.outdated |= outdated
-
-
-def check_schedules(net: NeuralNet) -> None:
-    schedulers = (getattr(each, "lr_scheduler_", None) for _, each in net.callbacks_)
-    if any(each and each.optimizer is not net.optimizer_ for each in schedulers):
-        raise ValueError(
-            "The optimizer was replaced in the middle of a fit, but LRScheduler drives the old "
-            "one. Replace it between calls to partial_fit."
-        )
-
-
-def _set_live(adapter: KerasAdapter, name: str, value: Any) -> bool:
-    """Apply a parameter to the built component as it stands, and tell whether that was possible."""
-    optimizer, (prefix, _, option) = adapter.net.optimizer_, name.partition("__")
-    if prefix == "callbacks" and "__" in option:
-        callback, _, key = option.partition("__")
-        found = dict(adapter.net.callbacks_).get(callback)
-        if found is None or isinstance(found, LRScheduler) or isinstance(value, str):
-            return False
-        found.set_params(**{key: value})
-        return True
-    option = "lr" if name in ("lr", "optimizer__learning_rate") else option
-    is_numeric = isinstance(value, float | int | np.floating | tuple)
-    if prefix not in ("lr", "optimizer") or not is_numeric:
-        return False
-    if not isinstance(optimizer, KerasOptimizer):
-        for group in optimizer.param_groups if option in optimizer.defaults else ():
-            group[option] = value
-        return option in optimizer.defaults
-    if keras_compat.is_multi(optimizer.inner):
-        return False
-    rate = keras_compat.learning_rate_source(optimizer.inner)
-    if option == "lr" and isinstance(rate, keras.Variable) and 0 <= value < math.inf:
-        optimizer.param_groups[0]["lr"] = value
-    elif option in LIVE_OPTIONS and hasattr(optimizer.inner, option):
-        setattr(optimizer.inner, option, value)
-    else:
-        return False
-    return True
-
-
-def follow_model(adapter: KerasAdapter) -> bool:
-    """Catch up with what the user has done to the model itself. Tell whether they compiled it."""
-    net, model, state = adapter.net, adapter.model, adapter.model_state
-    learnable = list(variables.learnable(model).values())  # `enable_lora`, for one, adds some.
-    if state.n_learnable != len(learnable) and isinstance(net.optimizer_, KerasOptimizer):
-        net.optimizer_.track(learnable)
-    elif state.n_learnable != len(learnable):
-        state.outdated |= {"optimizer"}
-    state.n_learnable = len(learnable)
-    if model.optimizer in (None, getattr(net.optimizer_, "optimizer", None)):
-        return False
-    if model.loss is not None:
-        state.targets.adapt(model.loss)
-        net.criterion_ = model.loss
-    state.targets.adapt_to_metrics(keras_compat.compile_arguments(model)["metrics"])
-    net.optimizer_ = KerasOptimizer(model)
-    return True
+    if optimizer is None or not optimizer.built:
+        return
+    built_on = keras_compat.built_on(optimizer)
+    # Keras would also overwrite a frozen weight, with its average from when it last trained.
+    frozen = [variable for variable in built_on if optimizer.use_ema and not variable.trainable]
+    kept = [variable.value.detach().clone() for variable in frozen]
+    optimizer.finalize_variable_values(built_on)
+    for variable, value in zip(frozen, kept, strict=True):
+        variable.assign(value)

@@ -3,16 +3,14 @@
 import difflib
 import inspect
 from collections.abc import Callable, Collection
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import keras
 import numpy as np
-from sklearn.base import clone
 from skorch import NeuralNet
 
 from .._data import as_dataset, check_train_split, leaves
 from .._keras.building import named_parameters
-from .._keras.serialization import Distribution
 from .._utils.checks import check_count
 from .._utils.types import Data, Params
 from .adapter import KerasAdapter
@@ -30,10 +28,6 @@ SYNONYMS = {
 }
 #: The parameters that set the learning rate.
 RATES = ("lr", "optimizer__lr", "optimizer__learning_rate")
-#: Clones share these, since a net only ever changes its own copies of them.
-SHARED_KINDS = keras.Layer | keras.Variable | keras.Optimizer | keras.Metric | keras.Loss
-SHARED_KINDS |= keras.optimizers.OptimizerMap | Distribution
-
 Names = Collection[str]
 F = TypeVar("F", bound=Callable[..., None])
 
@@ -48,16 +42,6 @@ def extends(parent: type[NeuralNet]) -> Callable[[F], F]:
         return init
 
     return decorate
-
-
-def cloned(value: object) -> Any:
-    if isinstance(value, SHARED_KINDS):
-        return value
-    if type(value) is dict:
-        return {key: cloned(item) for key, item in value.items()}
-    if type(value) is list or type(value) is tuple:
-        return type(value)(map(cloned, value))
-    return clone(value, safe=False)
 
 
 def check_parameters(net: NeuralNet, names: Names, extra: Names) -> None:

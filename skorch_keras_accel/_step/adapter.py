@@ -34,6 +34,8 @@ class ModelAdapter:
     ----------
     module_names, criterion_names, optimizer_names
         The names under which skorch has registered the net's parts, such as "module".
+    rebuild
+        Returns the adapter of a throwaway net, whose modules were built again with another seed.
     stock
         The classes whose methods are ours or skorch's, and so no overrides.
     RECORDS
@@ -48,6 +50,7 @@ class ModelAdapter:
     set_training: Callable[[bool], None]
     step_optimizers: Callable[[Callable[[], torch.Tensor] | None], None]
     zero_grad: Callable[[], None]
+    rebuild: Callable[[], "ModelAdapter"]
     stock: tuple[type, ...] = field(kw_only=True)
 
     can_shard: ClassVar[bool] = False
@@ -187,6 +190,10 @@ class ModelAdapter:
         """Return what replaces scikit-learn's accuracy, if that does not apply to the labels."""
         return None
 
+    def rising_metrics(self) -> list[str]:
+        """Return the names of the model's own metrics that are better the higher they are."""
+        return []
+
     def wants_stop(self, training: bool = True) -> bool:
         """Tell whether a callback has told the model to stop training, or to stop validating."""
         return False
@@ -266,6 +273,18 @@ class ModelAdapter:
             "optimizers": [type(each).__name__ for each in optimizers],
             **{f"torch module {index}": kind for index, kind in enumerate(kinds)},
         }
+
+    def settings_of_parts(self) -> object:
+        """Return what the user may have changed in the built parts, beside values of tensors."""
+        layers = [layer for module in self.torch_modules() for layer in module.modules()]
+        numbers = [
+            {k: v for k, v in vars(layer).items() if type(v) in (int, float)} for layer in layers
+        ]
+        return [self.layout(), numbers, [param.requires_grad for param in self.learnable()]]
+
+    def datasets_in(self, arguments: tuple[Any, ...]) -> list[object]:
+        """Return the datasets that a fit reads, given the data that it was called with."""
+        return [self.net.get_dataset(*arguments)]
 
     def further_state(self) -> Params:
         """Return the entries of the training state that only this kind of model has."""

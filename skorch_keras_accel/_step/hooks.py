@@ -18,6 +18,7 @@ from skorch.callbacks import Callback, Checkpoint, LRScheduler, PrintLog, Progre
 from .._utils.screen import has_screen
 from .._utils.seeding import share_turn
 from .._utils.types import Params
+from . import best_checkpoint
 from .accuracy import with_quick_accuracy
 from .adapter import ModelAdapter
 from .monitors import monitoring
@@ -92,15 +93,25 @@ class Hooks:
         net = self.net
         getattr(net, hook)(net, **kwargs)
         for name, callback in self._receivers(hook):
-            names = monitoring(callback, net) if hook == "on_epoch_end" else nullcontext()
-            if hook in ("on_epoch_end", "on_train_end"):
-                callback = self.adapter.for_callback(
-                    with_quick_accuracy(with_whole_files(callback), self.adapter)
-                )
             share_turn()
-            with self._muting(callback), names:
-                getattr(wrap(name, callback) if wrap else callback, hook)(net, **kwargs)
+            is_best_loaded = hook not in BATCH_HOOKS and best_checkpoint.loads_best(callback)
+            if is_best_loaded and hook == "on_train_end":
+                best_checkpoint.restore(callback, net)
+                continue
+
+            names = monitoring(callback, net) if hook == "on_epoch_end" else nullcontext()
+            called = callback
+            if hook in ("on_epoch_end", "on_train_end"):
+                called = with_quick_accuracy(with_whole_files(callback), self.adapter)
+                called = self.adapter.for_callback(called)
+            with self._muting(called), names:
+                getattr(wrap(name, called) if wrap else called, hook)(net, **kwargs)
+            if is_best_loaded and hook == "on_epoch_end":
+                best_checkpoint.keep_if_saved(callback, net)
         share_turn()
+
+    def loading_best(self) -> list[Checkpoint]:
+        return [each for _, each in self.net.callbacks_ if best_checkpoint.loads_best(each)]
 
     def notify_test(self, hook: str, *args: Params) -> None:
         """Call `on_test_begin` or `on_test_end`, which only Keras's callbacks have."""

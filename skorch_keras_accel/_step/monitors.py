@@ -1,13 +1,12 @@
 """The name that a callback monitors, in Keras's spelling or in skorch's."""
 
 import re
-import warnings
 from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from skorch import NeuralNet
-from skorch.callbacks import Callback, EarlyStopping, LRScheduler
+from skorch.callbacks import Callback, LRScheduler
 from skorch.callbacks.scoring import ScoringBase
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
@@ -16,6 +15,7 @@ from .._utils.history import is_bookkeeping, keras_name
 from .._utils.introspection import package_of
 from .._utils.modules import replaced
 from .._utils.types import Params
+from .directions import should_rise
 
 #: The callbacks of these packages are known to look up their monitor as it is spelt.
 LIBRARIES = ("keras", "skorch", "optuna", "optuna_integration")
@@ -72,16 +72,12 @@ def _respelt(
 
 def _direction(callback: Callback, key: str, net: NeuralNet) -> Params:
     """Return the `mode` of a Keras callback, which knows the direction of Keras's metrics only."""
-    scorers = (each for _, each in net.callbacks_ if isinstance(each, ScoringBase))
-    is_lower = next((each.lower_is_better for each in scorers if each.name_ == key), None)
-    is_accuracy = key.partition("_")[2] in SYNONYMS
-    is_backwards = isinstance(callback, EarlyStopping) and callback.lower_is_better and is_accuracy
-    if is_backwards and len(net.history) == 1:
-        message = f"EarlyStopping takes a lower {key} for better. Set lower_is_better=False."
-        warnings.warn(message, stacklevel=2)
-    if is_lower is None or getattr(callback, "mode", None) != "auto":
+    if getattr(callback, "mode", None) != "auto":
         return {}
-    return {"mode": "min" if is_lower else "max"}
+    for _, scorer in net.callbacks_:
+        if isinstance(scorer, ScoringBase) and scorer.name_ == key:
+            return {"mode": "max" if should_rise(scorer) else "min"}
+    return {}
 
 
 def _unknown(callback: Callback, name: str, row: Params, is_keras: bool) -> ValueError:

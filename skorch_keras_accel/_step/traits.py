@@ -12,6 +12,7 @@ from skorch.callbacks.scoring import ScoringBase
 from .._utils.introspection import package_of
 from .._utils.overrides import overrides
 from .._utils.types import Tensors
+from .adapter import ModelAdapter
 from .monitors import monitor_of
 
 BATCH_HOOKS = ("on_batch_begin", "on_batch_end", "on_grad_computed")
@@ -80,6 +81,12 @@ class OwnCallback(Callback):
 
     def _traits(self, assumed: Traits) -> Traits:
         return assumed
+
+    def _after_initialize(self, adapter: ModelAdapter) -> None:
+        """Look at a net whose parts have just been built."""
+
+    def _before_fit(self, net: NeuralNet) -> None:
+        """Look at the net as the user has left it. Unlike `on_train_begin`, this precedes all."""
 
     def _after_fit(self, net: NeuralNet) -> None:
         """Clean up. Unlike `on_train_end`, this is called after an error too."""

@@ -14,8 +14,9 @@ from .._utils.modules import replaced
 from .._utils.types import Params
 from .plain import from_plain, plain_items, to_plain
 
-#: Training data that scoring callbacks hold during an epoch, and what follows from settings.
-NOT_STATE = {"y_trues_", "y_preds_", "name_", "scoring_"}
+#: Training data that scoring callbacks hold during an epoch, what follows from settings, and what
+#: `ResumeCheckpoint` knows of the fit's start.
+NOT_STATE = {"y_trues_", "y_preds_", "name_", "scoring_", "_identity_", "_initial_weights_"}
 
 Named = Iterable[tuple[str, Callback]]
 

@@ -58,6 +58,17 @@ def read_state(path: PathLike) -> dict[str, Any]:
         ) from error
 
 
+def read_entries(path: PathLike, *names: str) -> dict[str, Any]:
+    """Read those entries of a state file that hold no tensors, without reading the rest."""
+    try:
+        with safe_open(os.fspath(path), "pt") as file:
+            items = json.loads(file.metadata()["state"])["dict"]
+    except (SafetensorError, json.JSONDecodeError, TypeError, KeyError):
+        items = []
+        read_state(path)  # It says what is wrong with the file.
+    return {name: _decode(value, {}) for name, value in items if name in names}
+
+
 def to_bytes(value: object) -> bytes:
     """Encode plain data for another process. Reading that runs no code, unlike a pickle."""
     tensors: dict[str, torch.Tensor] = {}

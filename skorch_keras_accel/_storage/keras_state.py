@@ -6,17 +6,26 @@ import keras
 from skorch.callbacks import LRScheduler
 
 from .. import _targets
+from .._compat import keras as keras_compat
 from .._feeding.inputs import FEATURES, InputSpec, forget_features
 from .._keras import probe, serialization
+from .._keras.blueprint import ByValue
+from .._keras.object_graph import map_container
 from .._keras.optimizer import KerasOptimizer
-from .._model.adapter import KerasAdapter, ModelState
+from .._model import sharing
+from .._model.adapter import KerasAdapter, ModelState, Structure
+from .._utils.history import n_rows
+from .._utils.introspection import is_called_by
 from .._utils.types import Params
 from . import pickles
 from .plain import from_plain
 
 #: The fields of `InputSpec` and `ModelState` that are stored under their own names.
-INPUT_FIELDS = ("like", "column_labels", "categories", "input_columns", "float_dtype")
-MODEL_FIELDS = ("n_learnable", "initial_numbers", "masks_output", "is_new")
+INPUT_FIELDS = (
+    *("like", "column_labels", "categories", "input_columns", "float_dtype"),
+    *("frames", "code_tables"),
+)
+MODEL_FIELDS = ("initial_numbers", "masks_output", "is_new")
 PARTS = ("module_", "criterion_", "optimizer_")
 
 
@@ -37,14 +46,38 @@ def encode(adapter: KerasAdapter, in_fit: bool) -> Params:
             # A Keras optimizer is stored with its model, but for what schedulers have noted.
             "optimizer": optimizer.state_dict() if is_torch else optimizer and optimizer.extras(),
             "compiled_with": serialization.serialize(state.compiled_with, model),
+            "is_given_loss": model.loss is not None and model.loss is net.criterion,
             "targets": _targets.to_plain(state.targets),
             "recipe": serialization.serialize(state.recipe),
             **{name: getattr(state, name) for name in MODEL_FIELDS},
         }
     inputs = {name: getattr(state.inputs, name) for name in INPUT_FIELDS}
-    ours = {"inputs": inputs, "outdated": sorted(state.outdated), "built": built}
+    ours: Params = {"inputs": inputs, "outdated": sorted(state.outdated), "built": built}
+    links, n_shared = sharing.describe(vars(net))
+    ours |= {"overruled": sorted(state.overruled), "links": links}
+    ours["n_shared"] = max(n_shared, state.n_shared)
     stored = {**serialization.serialize(attributes), "_keras": ours}
+
+    # A search's workers must be able to build the model, and so may the process that loads it.
+    is_rebuilt = not built or "recipe" in built["module"]["blueprint"]
+    needs_data = is_rebuilt or is_called_by("cloudpickle")
+    stored = _with_one_wrapper_each(stored, None if needs_data else net.module, n_rows(net.history))
     return pickles.encode(adapter, in_fit, stored, _substitutes(adapter))
+
+
+def _with_one_wrapper_each(stored: Params, builder: object, training_rows: int) -> Params:
+    """Store each local function once, so that the parts of a copy share it as the net's do.
+
+    The `builder` is stored without the data that it refers to.
+    """
+    wrappers = {id(builder): ByValue(builder, training_rows)}
+
+    def unified(value: object) -> object:
+        if isinstance(value, ByValue):
+            return wrappers.setdefault(id(value.obj), value)
+        return map_container(unified, value)
+
+    return {name: unified(value) for name, value in stored.items()}
 
 
 def unpack(attributes: Params) -> tuple[ModelState, Params | None]:
@@ -55,9 +88,18 @@ def unpack(attributes: Params) -> tuple[ModelState, Params | None]:
     ours = attributes.pop("_keras")
     attributes.update(serialization.deserialize(attributes))
     state = ModelState(InputSpec(**ours["inputs"]), outdated=frozenset(ours["outdated"]))
-    if not (built := ours["built"]):
-        return state, None
+    state.overruled = frozenset(ours.get("overruled", ()))
+    state.n_shared = ours.get("n_shared", 0)
+    torch_optimizer = _unpack_built(ours["built"], attributes, state) if ours["built"] else None
+    sharing.relink(attributes, ours.get("links", []))
+    return state, torch_optimizer
+
+
+def _unpack_built(built: Params, attributes: Params, state: ModelState) -> Params | None:
     model = serialization.deserialize(built["module"])
+    if model.compiled:
+        keras_compat.mark_compilation(model)
+    state.structure = Structure.of(model)
     state.inputs.dtypes = probe.declared_dtypes(model)
     state.targets = _targets.from_plain(built["targets"])
     state.recipe = serialization.deserialize(built["recipe"])
@@ -66,9 +108,11 @@ def unpack(attributes: Params) -> tuple[ModelState, Params | None]:
     criterion = built["criterion"] if model.loss is None else model.loss
     optimizer = None if model.optimizer is None else KerasOptimizer(model)
     attributes.update(module_=model, criterion_=criterion, optimizer_=optimizer)
+    if built.get("is_given_loss"):
+        attributes["criterion"] = criterion
     if optimizer is not None:
         optimizer.load_extras(built["optimizer"] or {})
-    return state, built["optimizer"] if optimizer is None else None
+    return built["optimizer"] if optimizer is None else None
 
 
 def check_task(state: Params, task: str) -> None:
@@ -79,9 +123,15 @@ def check_task(state: Params, task: str) -> None:
 def adopt_data(adapter: KerasAdapter, state: Params) -> None:
     """Prepare a net to be built for the data that a training state has seen."""
     stored, ours = from_plain({**state["keras"], **state["attributes"]}), adapter.model_state
-    ours.inputs = InputSpec(stored["like"], stored.get("columns"), stored.get("categories"))
+    ours.inputs = InputSpec(
+        like=stored["like"],
+        column_labels=stored.get("columns"),
+        categories=stored.get("categories"),
+        frames=stored.get("frames", {}),
+    )
     ours.targets = _targets.from_plain(stored["targets"])
-    ours.targets.keep_on_next_bind()
+    if not stored.get("has_new_layers"):
+        ours.targets.keep_on_next_bind()
     forget_features(adapter.net)
     vars(adapter.net).update({name: stored[name] for name in FEATURES if name in stored})
 

@@ -1,71 +1,107 @@
 """Functions and classes from a script or a notebook, which another process lacks.
 
-A pickle names them as `__main__.build`, as usual. Ahead of that it carries their code, and defines
-the names that the loading process has not defined itself.
+A pickle names them as `__main__.build`, as usual. Ahead of that it carries their code. Loading
+defines the names that the process lacks. Where it has other code under a name, the net gets the
+stored code, and the name is left alone.
 """
 
-import inspect
-import io
-import math
+import hashlib
 import pickle
 import sys
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from traceback import walk_stack
+from functools import partial
 from types import FunctionType, SimpleNamespace
-from typing import Any, NoReturn
+from typing import Any
 
-import cloudpickle
-import torch
 from skorch import NeuralNet
 
+from .._utils import code_pickles
+from .._utils.introspection import is_called_by
 from .._utils.types import Params
+from .fingerprint import fingerprint
 
-#: A global with more values than this is taken for data, which a pickle must not hold.
-MOST_VALUES = 1024
 PYTHON = "{}.{}".format(*sys.version_info)
-ADVICE = (
-    "The net's code uses a global of shape {} from the script or notebook that stored it. A pickle "
-    "leaves out such data. Define the function again before loading, or pass the value as a "
-    "module__ parameter."
-)
+#: The attribute in which a net that is being loaded finds its `Replacements`.
+REPLACEMENTS = "_stored_definitions"
+
+#: The stored function or class, by the id of the one that has taken its name.
+Replacements = dict[int, object]
 
 #: What earlier pickles have defined, by name: its code and the object.
 _defined: dict[str, tuple[bytes, object]] = {}
+#: What this process has stored, by the hash of its code. Loading a class that is still alive would
+#: overwrite its methods, so it is taken from here.
+_stored: dict[bytes, object] = {}
 
 
-def definitions(state: object) -> Params | None:
-    """Return the code of each name in `__main__` that a pickle of `state` refers to, if any."""
-    callers = (
-        frame.f_globals.get("__name__", "") for frame, _ in walk_stack(inspect.currentframe())
-    )
-    if any(name.partition(".")[0] == "cloudpickle" for name in callers):
+def definitions(state: object, model_state: object, training_rows: int) -> Params | None:
+    """Return the code of each name in `__main__` that a pickle of `state` refers to, if any.
+
+    `model_state` is the part that the fitted model computes with, whose code keeps its data.
+    """
+    if is_called_by("cloudpickle"):
         return None  # It stores such code by itself, as for the workers of a search.
-    finder, codes = _Finder(), {}
-    with suppress(Exception):  # The real pickler may manage, and else reports it.
-        finder.dump(state)
-    for name, obj in finder.found.items():
+    names = _names_in(state)
+    of_model = _names_in(model_state) if names else {}
+    codes = {}
+    for name, obj in names.items():
         with suppress(Exception):  # It still loads wherever the name is defined.
-            codes[name] = _dumps(obj)
+            codes[name] = code_pickles.dumps(obj, None if name in of_model else training_rows)
+            _stored[_digest(codes[name])] = obj
     return {"python": PYTHON, "codes": codes} if codes else None
 
 
 def define(stored: Params) -> Callable[[type], object]:
     """Define the missing names, and return the function that makes an empty net of a class."""
     main = vars(sys.modules["__main__"])
+    can_read = stored["python"] == PYTHON
+    replacements: Replacements = {}
     for name, code in stored["codes"].items():
         known_code, known = _defined.get(name, (None, None))
-        if name in main and (main[name] is not known or code == known_code):
-            continue
-        if stored["python"] != PYTHON:
-            raise pickle.UnpicklingError(
-                f"The net needs {name!r} from the script or notebook that stored it, whose code "
-                f"only Python {stored['python']} can read. Define or import it before loading."
-            )
-        main[name] = _Unpickler(io.BytesIO(code)).load()
-        _defined[name] = code, main[name]
-    return object.__new__
+        is_the_scripts_own = name in main and main[name] is not known
+        if is_the_scripts_own:
+            if can_read:
+                replacements |= _replacement(main[name], code)
+        elif name not in main or code != known_code:
+            if not can_read:
+                raise pickle.UnpicklingError(
+                    f"The net needs {name!r} from the script or notebook that stored it, whose "
+                    f"code only Python {stored['python']} can read. Define or import it before "
+                    "loading."
+                )
+            main[name] = code_pickles.loads(code)
+            _defined[name] = code, main[name]
+    return partial(_empty_net, replacements)
+
+
+def _replacement(own: object, code: bytes) -> Replacements:
+    """Return the stored definition in place of the script's own, if they differ."""
+    stored = _stored.get(_digest(code)) or code_pickles.loads(code)
+    is_same = stored is own or _behaviour(stored) == _behaviour(own)
+    return {} if is_same else {id(own): stored}
+
+
+def _behaviour(code: object) -> str:
+    """Hash code with the constants that it uses. For a layer, arrays count as well."""
+    is_layer = code_pickles.is_model(code)
+
+    def simplify(value: object) -> object:
+        return [value.shape] if isinstance(value, code_pickles.LeftOut) else value
+
+    return fingerprint(code, simplify, follow_mutable=is_layer, follow_hidden=False)
+
+
+def _empty_net(replacements: Replacements, cls: type) -> object:
+    stored_class: Any = replacements.get(id(cls), cls)
+    net = object.__new__(stored_class)
+    vars(net)[REPLACEMENTS] = replacements
+    return net
+
+
+def _digest(code: bytes) -> bytes:
+    return hashlib.sha256(code).digest()
 
 
 @dataclass
@@ -80,6 +116,13 @@ class Prelude:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self.define, (self.definitions,)
+
+
+def _names_in(state: object) -> Params:
+    finder = _Finder()
+    with suppress(Exception):  # The real pickler may manage, and else reports it.
+        finder.dump(state)
+    return finder.found
 
 
 class _Finder(pickle.Pickler):
@@ -97,53 +140,3 @@ class _Finder(pickle.Pickler):
                 self.found[name] = getattr(sys.modules["__main__"], name)
         is_skipped = isinstance(obj, NeuralNet) or (is_code and obj is not int)
         return (int, ()) if is_skipped else NotImplemented  # Another net has its own prelude.
-
-
-def _dumps(code: object) -> bytes:
-    """Pickle code by value. Only a layer or module keeps large globals, as it predicts by them."""
-    keeps_data = _is_model(code)
-
-    class Pickler(cloudpickle.Pickler):
-        def persistent_id(self, obj: object) -> bytes | tuple[int, ...] | None:
-            shape = (len(obj),) if type(obj) is list else getattr(obj, "shape", None)
-            if isinstance(obj, NeuralNet | _LeftOut):
-                return tuple(shape or ())
-            if keeps_data:
-                return None
-            if _is_model(obj):
-                return _dumps(obj)
-            is_data = isinstance(shape, tuple) and math.prod(shape) > MOST_VALUES
-            return tuple(shape or ()) if is_data else None
-
-    Pickler(stream := io.BytesIO()).dump(code)
-    return stream.getvalue()
-
-
-def _is_model(obj: object) -> bool:
-    """Tell whether something is a torch module or Keras layer, or the script's class of one."""
-    is_class = isinstance(obj, type) and issubclass(obj, torch.nn.Module)
-    return (is_class and obj.__module__ == "__main__") or isinstance(obj, torch.nn.Module)
-
-
-class _Unpickler(pickle.Unpickler):
-    def persistent_load(self, pid: Any) -> object:
-        return _Unpickler(io.BytesIO(pid)).load() if isinstance(pid, bytes) else _LeftOut(pid)
-
-
-@dataclass(eq=False)
-class _LeftOut:
-    """Takes the place of a global that was not stored. Code may still ask for its shape."""
-
-    shape: tuple[int, ...]
-
-    def __len__(self) -> int:
-        return self.shape[0]
-
-    def __getattr__(self, name: str) -> NoReturn:
-        raise AttributeError(ADVICE.format(vars(self).get("shape")))
-
-    def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
-        raise ValueError(ADVICE.format(self.shape))
-
-    __array__ = __getitem__ = __iter__ = __bool__ = __call__ = __eq__ = _refuse
-    __hash__ = object.__hash__

@@ -95,17 +95,21 @@ class Encoder:
 
 
 class Decoder:
-    """Undoes an `Encoder`, with new objects. `root` takes the place of `ROOT`."""
+    """Undoes an `Encoder`, with new objects. `root` takes the place of `ROOT`.
 
-    def __init__(self, root: object) -> None:
+    `replacements` has the function or class to use for some of those in the code, by their ids.
+    """
+
+    def __init__(self, root: object, replacements: dict[int, object] | None = None) -> None:
         self._root = root
+        self._replacements = replacements or {}
         self._known: dict[int, Any] = {}
 
     def __call__(self, code: Any) -> Any:
         if type(code) is tuple:
             return tuple(map(self, code))
         if type(code) not in (list, dict):
-            return code
+            return self._replacements.get(id(code), code)
         if id(code) in self._known:
             return self._known[id(code)]
         if type(code) is dict and code.get(TAG) == ROOT[TAG]:
@@ -133,7 +137,7 @@ class Decoder:
         vars(tensor).update(self(code["attributes"]))
 
     def _object(self, code: Params) -> None:
-        args, cls = self(code["args"]), code.get("class")
+        args, cls = self(code["args"]), self(code.get("class"))
         obj = cls.__new__(cls, *args) if cls is not None else self(code["function"])(*args)
         self._known[id(code)] = obj
         for item in self(code.get("items", ())):

@@ -7,6 +7,7 @@ package's private records go under "_training" and "_keras", with names that nev
 import inspect
 import warnings
 from collections.abc import Iterable, Iterator
+from types import FunctionType
 
 import torch
 from skorch.callbacks import EpochScoring
@@ -14,11 +15,12 @@ from skorch.exceptions import DeviceWarning
 
 from .._compat import optuna
 from .._step import ModelAdapter, NetState, Settings, make_scaler
+from .._step.best_checkpoint import CONTENTS
 from .._utils.devices import is_present
 from .._utils.introspection import package_of
 from .._utils.seeding import CPU
 from .._utils.types import Params
-from . import callbacks
+from . import callbacks, main_module
 from .objects import ROOT, Decoder, Encoder
 from .versions import PICKLE_VERSION, check_version
 
@@ -59,10 +61,21 @@ def encode(
     return {**encoder(stored), "_format_version": PICKLE_VERSION}
 
 
+def model_part(stored: Params) -> list[object]:
+    """Return the entries of a stored net that its model and its loss are made of."""
+    built = stored.get("_keras", {}).get("built") or {}
+    return [built.get("module"), built.get("criterion"), stored.get("predict_nonlinearity")]
+
+
 def decode(stored: Params, net: object) -> tuple[Params, NetState]:
     """Return the attributes of a stored net, and its state. A Keras net has "_keras" among them."""
     check_version(stored["_format_version"], PICKLE_VERSION)
-    attributes = _from_format_1(stored) if stored["_format_version"] == 1 else Decoder(net)(stored)
+    if stored["_format_version"] == 1:
+        attributes = _from_format_1(stored)
+    else:
+        attributes = Decoder(net, vars(net).pop(main_module.REPLACEMENTS, {}))(stored)
+        if isinstance(stored.get("module"), FunctionType):
+            attributes["module"] = stored["module"]  # The next fit uses an edited build function.
     taken = {name for cls in type(net).__mro__ for name in _parameters_of(cls)}
     attributes = {k: v for k, v in ADDED_PARAMETERS.items() if k in taken} | attributes
     del attributes["_format_version"]
@@ -94,6 +107,8 @@ def _substitutes(adapter: ModelAdapter) -> Iterator[tuple[object, object]]:
         sink = getattr(callback, "sink", None)
         if accelerator is not None and getattr(sink, "__self__", None) is accelerator:
             yield sink, print
+        if CONTENTS in vars(callback):
+            yield vars(callback)[CONTENTS], None
         if isinstance(callback, EpochScoring):
             yield from ((callback.y_trues_, []), (callback.y_preds_, []))
 
@@ -115,7 +130,8 @@ def _from_format_1(stored: Params) -> Params:
     inputs = {key: old.pop("_" + key, None) for key in ("like", "column_labels", "input_columns")}
     inputs["float_dtype"] = old.pop("_float_dtype", "float32")
     model = {name.strip("_"): value for name, value in built.items()}
-    defaults = {"n_learnable": 0, "initial_numbers": [], "masks_output": False}
+    old.pop("_n_learnable", None)
+    defaults = {"initial_numbers": [], "masks_output": False}
     model |= {name: old.pop("_" + name, default) for name, default in defaults.items()}
     keras = {"inputs": inputs, "outdated": list(old.pop("_outdated", ())), "built": built and model}
     return {"distribution": None, **old, "_keras": keras}

@@ -96,7 +96,8 @@ class TrainingState:
         # `partial_fit` would have: with new patience, but on the same schedule.
         kept = (k for k, each in net.callbacks_ if state["in_fit"] or isinstance(each, LRScheduler))
         adapter.state.callback_states = {name: saved[name] for name in kept if name in saved}
-        adapter.load_further_state(state)
+        further = {key: value for key, value in state.items() if key not in ("parts", "callbacks")}
+        adapter.load_further_state(from_plain(further))
 
 
 def _is_fitted(name: str) -> bool:

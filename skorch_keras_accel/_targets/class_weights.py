@@ -17,8 +17,11 @@ def class_weights(
     An ignored label has the weight NaN, which keeps it out of their mean.
     """
     labels = targets.classes.tolist()
-    if targets.indicator_dtype is not None:
-        raise ValueError("class_weight needs one label per row. For a 2-D y, use sample_weight.")
+    if not targets.exclusive:
+        raise ValueError(
+            "class_weight needs one label per row, but these rows may have several. End the model "
+            "with a softmax, or use sample_weight."
+        )
     if isinstance(given, str) and given == "balanced":
         counts = (indices := targets.indices(y)) >= 0
         if weight is not None:

@@ -51,6 +51,10 @@ class Guess(NamedTuple):
     is_unknown: bool = False
     is_confined: bool = False
 
+    def is_doubtful(self) -> bool:
+        """Tell whether the guess may be wrong. Values far to both sides of 0 can only be logits."""
+        return self.is_confined or (self.is_unknown and self.head != "logits")
+
 
 def detect(model: keras.Model, x: NestedTensors, y_pred: torch.Tensor) -> Guess:
     """Classify an output by the operations that made it and, if need be, by trying out its range.
@@ -67,8 +71,15 @@ def detect(model: keras.Model, x: NestedTensors, y_pred: torch.Tensor) -> Guess:
         if last == {operation}:
             return Guess(head)
     nonlinear = _first_operations(y_pred, LINEAR)
+    looks_bounded = bool(((values >= 0) & (values <= 1 + tolerance)).all())
     if nonlinear and nonlinear <= PRODUCTS:
-        return Guess("logits")
+        # A product may also mix probabilities, as in a mixture of experts.
+        if not looks_bounded:
+            return Guess("logits")
+        if _sums_to_one(values, tolerance) and _has_operation(y_pred, "Softmax"):
+            return Guess("softmax")
+        if all(map(_multiplies_weight, _products(y_pred))):
+            return Guess("logits")
 
     seen = torch.cat([values, *_trials(model, x, y_pred)]).nan_to_num(0.5)
     is_bounded = bool(((seen >= 0) & (seen <= 1 + tolerance)).all())
@@ -107,6 +118,27 @@ def _first_operations(tensor: torch.Tensor, ignored: set[str]) -> set[str]:
     """Return the name of the first operation not in `ignored` on each path back from a tensor."""
     operations = (node for node in _ancestors(tensor, ignored) if not hasattr(node, "variable"))
     return set(map(_operation_name, operations)) - ignored
+
+
+def _has_operation(tensor: torch.Tensor, name: str) -> bool:
+    return any(_operation_name(node) == name for node in _ancestors(tensor))
+
+
+def _products(tensor: torch.Tensor) -> Iterator[Node]:
+    """Yield the products of which a tensor is a linear combination."""
+    return (node for node in _ancestors(tensor, LINEAR) if _operation_name(node) in PRODUCTS)
+
+
+def _multiplies_weight(product: Node) -> bool:
+    """Tell whether a weight is among the operands of a product, which can then take any value."""
+    operands = [parent for parent, _ in product.next_functions if parent is not None]
+    while operands:
+        node = operands.pop()
+        if hasattr(node, "variable"):
+            return True
+        if _operation_name(node) in LINEAR:
+            operands += [parent for parent, _ in node.next_functions if parent is not None]
+    return False
 
 
 def _trials(model: keras.Model, x: NestedTensors, y_pred: torch.Tensor) -> Iterator[torch.Tensor]:

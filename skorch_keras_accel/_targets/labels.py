@@ -1,7 +1,6 @@
 """Targets that are class labels: one for each row or position, or several for a row."""
 
 import math
-import warnings
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -26,6 +25,8 @@ from .values import Targets
 
 #: The target of an ignored label. It is the default `ignore_index` of torch's losses.
 IGNORED = -100
+#: How far the probabilities in a row of y may be from a sum of 1, as after rounding for a file.
+SUM_TOLERANCE = 0.02
 
 
 @dataclass
@@ -60,6 +61,7 @@ class Labels(Targets):
     positions: tuple[int, ...] = ()
     ignored: Any = None
 
+    needs_y = True
     _guess = heads.Guess("logits")
     _keeps_head = False
 
@@ -98,8 +100,8 @@ class Labels(Targets):
         return bool(self.positions)
 
     def is_one_per_row(self) -> bool:
-        """Tell whether scikit-learn's scores apply, as they do to an indicator matrix too."""
-        return not self.positions and self.ignored is None
+        """Tell whether y is a plain column of labels, to which scikit-learn's scores apply."""
+        return not self.positions and self.ignored is None and self.indicator_dtype is None
 
     def keep_on_next_bind(self) -> None:
         self._keeps_head = True
@@ -155,7 +157,7 @@ class Labels(Targets):
         return self.output_shape in ((), (1,))
 
     def default_loss(self, dtype: str) -> keras.Loss:
-        self._warn_of(vars(self).pop("_guess", self._guess))
+        _refuse_doubt(vars(self).pop("_guess", self._guess))
         options = {"from_logits": self._has_logits(), "dtype": dtype}
         if self.indicator_dtype is not None and "softmax" in self.head:
             return keras.losses.CategoricalCrossentropy(**options)
@@ -168,8 +170,8 @@ class Labels(Targets):
         name = heads.loss_name(loss)
         accepted = heads.accepted_heads(loss)
         guess = vars(self).pop("_guess", self._guess)
-        if guess.is_unknown and accepted is None:
-            self._warn_of(guess)
+        if guess.is_unknown and accepted is None and guess.is_doubtful():
+            _refuse_doubt(guess)
         elif guess.is_unknown and accepted is not None and self.head not in accepted:
             # The loss overrules a guess.
             self.head = "logits" if "logits" in accepted else "sigmoid"
@@ -203,20 +205,6 @@ class Labels(Targets):
         y_pred = keras.ops.full((*labels, *(self.output_shape or (1,))), 0.5)
         y_true = keras.ops.zeros(labels if self.form == "index" else y_pred.shape)
         return isinstance(loss, str) or getattr(loss, "call", loss)(y_true, y_pred).shape == labels
-
-    def _warn_of(self, guess: heads.Guess) -> None:
-        if not (guess.is_unknown or guess.is_confined):
-            return
-        cause = "an activation that keeps it from covering all probabilities"
-        if guess.is_unknown:
-            cause = "an activation that is not one of Keras's"
-        meaning = "logits" if guess.head == "logits" else "probabilities, not for logits"
-        warnings.warn(
-            f"The model's output comes from {cause}, and is taken for {meaning}. To say what it "
-            "is, set criterion to a cross-entropy with from_logits=True or False, or end the "
-            "model with softmax, sigmoid or no activation.",
-            stacklevel=2,
-        )
 
     def adapt_to_metrics(self, given: object) -> None:
         n_units = 1 if self._one_unit() else len(self.classes)
@@ -302,15 +290,23 @@ class Labels(Targets):
         if not is_matrix:
             self._lookup(np.unique(counted_labels(y, self.ignored)))
         elif not is_indicator(y):
-            raise ValueError("A 2-D y must hold only 0 and 1, as it did when the net was built.")
-        elif self.exclusive and (y.sum(1) != 1).any():
+            raise ValueError("A 2-D y must hold 0 and 1 or probabilities, as it did in fit.")
+        elif self.exclusive and (abs(y.sum(1) - 1) > SUM_TOLERANCE).any():
             raise ValueError(
-                "Some rows of y have no label or several, but softmax and categorical losses "
-                "allow exactly one. Use a sigmoid output with binary cross-entropy."
+                "Some rows of y have no label or several, or probabilities that do not sum to 1, "
+                "but softmax and categorical losses allow exactly one label. Use a sigmoid output "
+                "with binary cross-entropy."
+            )
+        elif self.form == "index" and y.dtype.kind == "f" and (y % 1).any():
+            raise ValueError(
+                "y has probabilities, but the loss takes one class for each row. Use "
+                "criterion='categorical_crossentropy'."
             )
 
     def indices(self, y: np.ndarray) -> np.ndarray:
         """Return the position in `classes` of each label, or `IGNORED`."""
+        if self.indicator_dtype is not None:
+            return y.argmax(1)
         y = y if self.positions else y.reshape(len(y))
         if self.ignored is None:
             return self._lookup(y)
@@ -377,6 +373,11 @@ class Labels(Targets):
 
     def decode(self, probabilities: np.ndarray) -> np.ndarray:
         """Return the predicted labels, in the form that y had."""
+        if np.isnan(probabilities).any():
+            raise ValueError(
+                "The model's output is NaN for some rows, so they have no likeliest class. Fill "
+                "the missing values in X, or let the model replace them."
+            )
         best = probabilities.argmax(-1)
         if self.indicator_dtype is None:
             return self.classes[best]
@@ -387,11 +388,24 @@ class Labels(Targets):
         """Return the share of right labels among those that count."""
         if y.shape != predicted.shape:
             raise ValueError(f"y has shape {y.shape}, but the prediction has {predicted.shape}.")
+        if self.indicator_dtype is not None:  # Probabilities count as their likeliest labels.
+            return accuracy_score(self.decode(y), predicted, sample_weight=weight)
         counts = np.ones(y.shape, bool) if self.ignored is None else y != self.ignored
         if weight is not None:
             weight = broadcastable(check_weights(weight, y.shape), y.ndim)
             weight = np.broadcast_to(weight, y.shape)[counts]
         return accuracy_score(y[counts], predicted[counts], sample_weight=weight)
+
+
+def _refuse_doubt(guess: heads.Guess) -> None:
+    """Ask what the model's output is, if neither its last activation nor the loss says."""
+    if guess.is_doubtful():
+        raise ValueError(
+            "The model's output may be logits or probabilities, since it comes from an activation "
+            "that is not one of Keras's or that keeps it in a narrow range. To say which, set "
+            "criterion to a cross-entropy with from_logits=True or False, or end the model with "
+            "softmax, sigmoid or no activation."
+        )
 
 
 def _masked(y_pred: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:

@@ -43,6 +43,11 @@ FAMILIES: dict[Family, tuple[str, ...]] = {
 }
 #: These compare the values within each row, so they need at least two.
 WITHIN_ROWS = ("pearsoncorrelation", "concordancecorrelation", "cosinesimilarity")
+#: These are means over single values, so they can leave out any that is missing.
+ELEMENTWISE = (
+    *("meanabsoluteerror", "meansquarederror", "rootmeansquarederror", "huber", "poisson"),
+    *("meanabsolutepercentageerror", "meansquaredlogarithmicerror", "logcosh", "logcosherror"),
+)
 
 
 class Description(NamedTuple):
@@ -81,6 +86,19 @@ def described(metrics: object) -> list[Description | None]:
     flat = (each for each in keras.tree.flatten(metrics) if each is not None)
     chosen = (each for each in flat if not (isinstance(each, str) and each.lower() in ADAPTIVE))
     return [describe(keras.metrics.get(each)) for each in chosen]
+
+
+def by_name(metrics: object) -> dict[str, Any]:
+    """Return each metric given to `compile` under all names that Keras may log it by."""
+    found = {}
+    for given in keras.tree.flatten(metrics):
+        if given is None or (isinstance(given, str) and given.lower() in ADAPTIVE):
+            continue
+        metric = keras.metrics.get(given)
+        found[getattr(metric, "name", getattr(metric, "__name__", ""))] = metric
+        if isinstance(given, str):
+            found[given] = metric
+    return found
 
 
 def label_form(metrics: object) -> str | None:
@@ -137,6 +155,31 @@ def check_for_one_target(metrics: object) -> None:
                 f"The metric {name} compares the targets within each row, and y has only one. Use "
                 "R2Score, or skorch's EpochScoring with a correlation over all rows."
             )
+
+
+def without_missing_targets(metric: keras.Metric, y_true: Any, y_pred: Any) -> tuple[Any, ...]:
+    """Return a regression metric's arguments, and which of the targets are not NaN."""
+    found = describe(metric)
+    is_alike = isinstance(y_true, torch.Tensor) and y_true.shape == getattr(y_pred, "shape", None)
+    if found is None or not is_alike or not _can_skip_values(found, y_true.shape[1:].numel()):
+        return y_true, y_pred
+    is_missing = y_true.isnan()
+    is_present = (~is_missing).to(y_true.dtype)
+    return y_true.masked_fill(is_missing, 1), y_pred.masked_fill(is_missing, 1), is_present
+
+
+def check_for_missing_targets(metrics: object, n_targets: int | None) -> None:
+    """Refuse a metric that missing targets would make NaN. None stands for several outputs."""
+    for metric in filter(None, described(metrics)):
+        if n_targets is None or not _can_skip_values(metric, n_targets):
+            raise ValueError(
+                f"y has NaN, which the metric {metric.name} cannot leave out. Use an error such as "
+                "'mae' with KerasRegressor, or a metric of your own that handles NaN."
+            )
+
+
+def _can_skip_values(metric: Description, n_targets: int) -> bool:
+    return metric.key in ELEMENTWISE or (metric.key == "r2score" and n_targets == 1)
 
 
 def _needs_one_class(metric: Description) -> bool:

@@ -11,6 +11,7 @@ import torch
 from sklearn.metrics import r2_score
 from skorch import NeuralNet
 
+from .._compat import keras as keras_compat
 from .._data import check_targets, check_weights, leaves, map_arrays
 from .._data.arrays import broadcastable
 from .._keras import probe
@@ -27,6 +28,8 @@ class Targets:
     """
 
     output: Any = None
+    #: Whether rows without a y can only be predicted, and not trained on.
+    needs_y = False
 
     def shapes(self) -> dict[str, Any]:
         """Return the sizes that a build function may ask for, such as `n_outputs`."""
@@ -73,6 +76,15 @@ class Targets:
         """
         return nullcontext()
 
+    def weights_by_output(self, weights: dict[str, np.ndarray]) -> Any:
+        """Nest sample weights that are given by the names of outputs as the output is nested."""
+        if len(weights) > 1:
+            raise ValueError(
+                f"sample_weight has the keys {list(weights)}, but the model has one output. Pass "
+                "one array."
+            )
+        return next(iter(weights.values()))
+
     def keep_on_next_bind(self) -> None:
         """Make the next `bind` keep what is known, as its model is about to get stored weights."""
 
@@ -88,12 +100,14 @@ class Targets:
 class Values(Targets):
     """Numbers for any loss, as Keras takes them: an array, a dict by output name, or none.
 
-    `like` holds arrays with no rows that are shaped like y.
+    `like` holds arrays with no rows that are shaped like y. If y was a data frame, `columns` has
+    its names, by which it may hold the targets of several outputs.
     """
 
     like: Any = None
     output: Any = None
     output_names: list[str] | None = None
+    columns: list[str] | None = None
 
     def shapes(self) -> dict[str, Any]:
         if self.like is None:
@@ -111,6 +125,8 @@ class Values(Targets):
         y = map_arrays(
             lambda each: each if each.dtype.kind in "fiu" else check_targets(each, "y", True), y
         )
+        if isinstance(y, np.ndarray) and self._has_column_per_output():
+            y = {name: y[:, position] for position, name in enumerate(self.columns or ())}
         if isinstance(y, dict) and not isinstance(self.output, dict):
             names = self.output_names or []
             if set(names) != set(y):
@@ -120,6 +136,39 @@ class Values(Targets):
         if not is_alike or (isinstance(y, dict) and y.keys() != self.output.keys()):
             return y
         return map_arrays(aligned, y, self.output)
+
+    def weights_by_output(self, weights: dict[str, np.ndarray]) -> Any:
+        outputs = self._named_outputs()
+        if not outputs:
+            return super().weights_by_output(weights)
+        if not weights.keys() <= outputs.keys():
+            raise ValueError(
+                f"sample_weight has the keys {list(weights)}, but the model's outputs are named "
+                f"{list(outputs)}."
+            )
+        n_rows = len(leaves(weights)[0])
+        complete = {}
+        for name, output in outputs.items():
+            weight = weights.get(name, np.ones((n_rows, *output.shape[1:-2])))
+            # Keras adds one axis to the weights of rows. With two, it would line them up wrongly.
+            if weight.ndim < output.ndim - 2:
+                raise ValueError(
+                    f"The output {name!r} has the shape {shape_text(output)}, so its sample_weight "
+                    "needs a value for each position."
+                )
+            complete[name] = weight
+        return complete if isinstance(self.output, dict) else list(complete.values())
+
+    def _named_outputs(self) -> dict[str, np.ndarray]:
+        """Return the model's outputs by name, if it has several or returns a dict."""
+        if isinstance(self.output, dict):
+            return self.output
+        if isinstance(self.output, list):
+            return dict(zip(self.output_names or (), self.output, strict=False))
+        return {}
+
+    def _has_column_per_output(self) -> bool:
+        return self.columns is not None and set(self.columns) == set(self._named_outputs())
 
 
 def aligned(y: np.ndarray, output: np.ndarray) -> np.ndarray:
@@ -135,6 +184,8 @@ def aligned(y: np.ndarray, output: np.ndarray) -> np.ndarray:
 @dataclass
 class Regression(Values):
     """One array of numbers, which the model's output has the shape of."""
+
+    needs_y = True
 
     def bind(self, model: keras.Model, x: NestedTensors, y_pred: NestedTensors) -> None:
         super().bind(model, x, y_pred)
@@ -160,6 +211,11 @@ class Regression(Values):
         if self.output is not None and self.output.shape[1:] in ((), (1,)):
             metrics.check_for_one_target(given)
 
+    def serving_metrics(self, net: NeuralNet, converted: bool) -> AbstractContextManager[None]:
+        if not net.allow_nan or self.output is None:
+            return nullcontext()
+        return keras_compat.metric_arguments(net.module_, metrics.without_missing_targets)
+
     def check(self, y: np.ndarray) -> None:
         output = self.output
         if output is not None and aligned(y, output).shape[1:][-1:] != output.shape[1:][-1:]:
@@ -179,6 +235,8 @@ class Regression(Values):
 @dataclass
 class Reconstruction(Regression):
     """The target is the input itself, as for an autoencoder."""
+
+    needs_y = False
 
     def check(self, y: np.ndarray) -> None:
         """Accept any y, since it is not used."""

@@ -60,11 +60,15 @@ class WideRegression(Regression):
             metrics.check_for_one_target(given)
 
     def serving_metrics(self, net: NeuralNet, converted: bool) -> AbstractContextManager[None]:
-        def choose(metric: keras.Metric, y_true: Any, y_pred: Any) -> tuple[Any, Any]:
+        def choose(metric: keras.Metric, y_true: Any, y_pred: Any) -> tuple[Any, ...]:
             if metrics.describe(metric) is None:  # The user's own may need the whole output.
                 return y_true, y_pred
             mapped = net.predict_nonlinearity(y_pred)
-            return y_true.reshape(len(y_true), -1), mapped.reshape(len(mapped), -1)
+            y_true = y_true.reshape(len(y_true), -1)
+            mapped = mapped.reshape(len(mapped), -1)
+            if net.allow_nan:
+                return metrics.without_missing_targets(metric, y_true, mapped)
+            return y_true, mapped
 
         return keras_compat.metric_arguments(net.module_, choose)
 

@@ -18,6 +18,8 @@ from .._step import (
     Settings,
     StepGuard,
     Window,
+    best_checkpoint,
+    directions,
     traits,
 )
 from .._storage.callbacks import placing_schedules, restore_all, schedules
@@ -75,6 +77,8 @@ class FitContext:
     ----------
     data
         All that the fit was given. Its nesting is part of the name of a checkpoint.
+    resources
+        What is entered here is left when the fit ends.
     split
         From a seed to the training and the validation dataset, where the net makes those itself.
     engines
@@ -100,7 +104,8 @@ class FitContext:
         self.device = settings.place(self.strategy.move_to)
         self._plain_engine = plain_engine
         self.engines: Engines | None = None
-        self.data: object = None
+        self.data: Any = None
+        self.resources = ExitStack()
         self.split: Callable[[int], Split] | None = None
 
     @cached_property
@@ -143,6 +148,9 @@ class FitContext:
                 stack.callback(progress.close_bar)
                 stack.enter_context(adapter.training(self.device))
                 stack.enter_context(in_checkpoints(self.net, self.hooks.writes))
+                self.resources = stack
+                for callback in self.hooks.own():
+                    callback._before_fit(self.net)
                 yield self
             finite = (each.isfinite().all() for each in adapter.learnable())
             if not progress.stopping and progress.interrupt is None and not all(finite):
@@ -242,7 +250,11 @@ class FitContext:
     def _begin_training(self, kwargs: Params) -> None:
         state = self.adapter.state
         reporting.check_trackers(self.net.accelerator)
+        directions.check(self.net, self.adapter.rising_metrics)
         self.hooks.notify("on_train_begin", kwargs, placing_schedules(state))
+        for checkpoint in self.hooks.loading_best():
+            if not self.progress.resumed_epochs:  # The fit may start from its best epoch so far.
+                best_checkpoint.keep_if_saved(checkpoint, self.net)
         self.strategy.begin_training()
         restore_all(self.net.callbacks_, state.callback_states)
 
@@ -269,5 +281,7 @@ class FitContext:
     def _release_callbacks(self) -> None:
         state = self.adapter.state
         state.callback_states = schedules(self.net.callbacks_, state.callback_states)
+        for checkpoint in self.hooks.loading_best():
+            best_checkpoint.forget(checkpoint)
         for callback in self.hooks.own():
             callback._after_fit(self.net)

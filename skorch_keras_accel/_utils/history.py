@@ -1,5 +1,6 @@
 """The figures in a net's history, without its bookkeeping."""
 
+import re
 from numbers import Real
 from typing import Any
 
@@ -27,3 +28,16 @@ def figures(epoch: dict[str, Any]) -> Figures:
 def batch_rows(history: list[Any]) -> list[dict[str, Any]]:
     """Return `history[-1]["batches"]`, without copying the list of all epochs as skorch does."""
     return list.__getitem__(history, -1)["batches"]
+
+
+def n_rows(history: list[dict[str, Any]] | None) -> int:
+    """Return how many rows the first epoch has trained on, or 0 if there was none."""
+    if not (isinstance(history, list) and history):
+        return 0
+    batches = list.__getitem__(history, 0).get("batches", ())
+    return sum(batch.get("train_batch_size", 0) for batch in batches)
+
+
+def metric_of(key: str) -> str:
+    """Return what an entry of an epoch measures, such as "auc" for val_auc or valid_auc_best."""
+    return re.sub(r"^(train|valid|val)_|_best$", "", key)

@@ -5,7 +5,9 @@ import struct
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from inspect import currentframe
 from pathlib import PurePath
+from traceback import walk_stack
 from types import MemberDescriptorType
 from weakref import WeakKeyDictionary
 
@@ -82,3 +84,9 @@ def viewed_as(obj: object, cls: type[T]) -> T:
     view = object.__new__(cls)
     view.__dict__ = vars(obj)
     return view
+
+
+def is_called_by(package: str) -> bool:
+    """Tell whether a package's code is among the callers. Picklers do not say who they are."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in walk_stack(currentframe()))
+    return any(module.partition(".")[0] == package for module in modules)

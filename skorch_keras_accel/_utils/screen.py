@@ -8,6 +8,6 @@ def in_notebook() -> bool:
     return hasattr(shell, "kernel")
 
 
-def has_screen() -> bool:
-    """Tell whether `print` writes to a terminal or a notebook, and not to a file or a pipe."""
-    return in_notebook() or getattr(sys.stdout, "isatty", bool)()
+def has_screen(stream: object = None) -> bool:
+    """Tell whether a stream, or else `print`, writes to a terminal or a notebook."""
+    return in_notebook() or getattr(stream or sys.stdout, "isatty", bool)()

@@ -110,7 +110,7 @@ class KerasCallback(OwnCallback):
     def state_dict(self) -> Params:
         """Return the callback's data attributes, less its constructor's parameters."""
         settings = {"params", "_model", *inspect.signature(type(self.callback)).parameters}
-        settings |= {"monitor_op", "csv_file", "writer", "keys", "append_header"}
+        settings |= {"monitor_op", "csv_file", "writer", "append_header"}
         return plain_items({k: v for k, v in vars(self.callback).items() if k not in settings})
 
     def load_state_dict(self, state: Params) -> None:
@@ -125,7 +125,20 @@ class KerasCallback(OwnCallback):
         self.callback.on_train_begin({})
 
     def on_train_end(self, net: NeuralNet, **kwargs: Any) -> None:
+        self._log_resumed_epochs(net, net.history[:])
         self.callback.on_train_end(self.logs)
+
+    def _log_resumed_epochs(self, net: NeuralNet, epochs: list[Params]) -> None:
+        """Write the epochs of an earlier run again, since a `CSVLogger` has emptied its file."""
+        logger, fit = self.callback, running_fit(net)
+        if not isinstance(logger, keras.callbacks.CSVLogger) or fit is None:
+            return
+        if logger.append or logger.writer is not None:
+            return
+        for index in range(len(epochs) - fit.progress.resumed_epochs, len(epochs)):
+            logs = keras_logs(epochs[index])
+            columns = logger.keys or logs
+            logger.on_epoch_end(index, {name: logs[name] for name in columns if name in logs})
 
     def _after_fit(self, net: NeuralNet) -> None:
         """Keep the model and files out of the user's callback, which `clone` would copy."""
@@ -135,6 +148,7 @@ class KerasCallback(OwnCallback):
             self.callback.csv_file = None
 
     def on_epoch_begin(self, net: NeuralNet, **kwargs: Any) -> None:
+        self._log_resumed_epochs(net, net.history[:-1])
         self.epoch, self.index = len(net.history) - 1, 0
         self.total = self.rows = 0.0
         self.callback.on_epoch_begin(self.epoch, {})

@@ -83,7 +83,7 @@ class EMA(OwnCallback):
     def on_epoch_begin(self, net: NeuralNet, **kwargs: object) -> None:
         """Put the raw weights back into the module, so that training goes on from them.
 
-        If the module has been built anew or given other weights, the average starts again.
+        The average of a weight that has been given another value starts again from that.
 
         Parameters
         ----------
@@ -101,10 +101,11 @@ class EMA(OwnCallback):
         self.average_ = [a.to(p.device) for a, p in zip(self.average_, params, strict=True)]
         if self.raw_ is None:
             return
-        if all(map(torch.equal, params, self.average_)):
-            _assign(params, self.raw_)
-        else:  # Someone has loaded other weights, and means training to go on from those.
-            self.average_ = None
+        for param, average, raw in zip(params, self.average_, self.raw_, strict=True):
+            if not torch.equal(param, average):  # The user means training to go on from this value.
+                average.copy_(param)
+            elif param.requires_grad:  # A weight that has been frozen stays as the user saw it.
+                param.copy_(raw)
         self.raw_ = None
 
     def on_batch_begin(self, net: NeuralNet, training: bool = True, **kwargs: object) -> None:

@@ -4,6 +4,7 @@ import os
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,13 @@ import torch
 from skorch import NeuralNet
 from skorch.callbacks import Callback
 
-from .._step import OwnCallback, Traits
-from .._storage.files import read_state
+from .._step import ModelAdapter, OwnCallback, Traits
+from .._storage import identity
+from .._storage.files import read_state, write_state
 from .._storage.fingerprint import fingerprint
 from .._storage.pickles import ADDED_PARAMETERS
+from .._storage.runs import Runs
 from .._training.context import FitContext, running_fit
-from .._utils.types import Params
 
 #: Parameters that do not change what a fit computes, or that the key holds in another form.
 NOT_IN_KEY = {
@@ -31,6 +33,10 @@ class ResumeCheckpoint(OwnCallback):
     The fit then ends as an unbroken one would have, after `max_epochs` epochs in all. Each file
     is named by a hash of the net's settings and data, so any number of nets can share a directory,
     and a changed setting starts a new run. Only a higher `max_epochs` extends an earlier one.
+
+    A fit also starts anew if the net starts from other weights or with other frozen layers, or if a
+    dataset gives other rows. To know that, a dataset is read once before training. A net without
+    `random_state` resumes only a run that was cut off, so the members of an ensemble differ.
 
     Parameters
     ----------
@@ -63,13 +69,21 @@ class ResumeCheckpoint(OwnCallback):
         fit = _fit_of(net)
         # The first process speaks for all, so other machines need not see its files.
         is_first, from_first = fit.hooks.is_first, fit.strategy.from_first
-        keys = (_settings_key(fit), _start_key(fit)) if is_first else ("", "")
-        settings, start = from_first("a checkpoint's name", keys)
-        self.path_ = Path(self.dirname) / f"{settings}-{start}-{fit.progress.epochs}.safetensors"
+        key = f"{_settings_key(fit)}-{_start_key(fit)}" if is_first else ""
+        group = getattr(fit.strategy, "group", None)
+        datasets = fit.adapter.datasets_in(fit.data[0])
+        self._identity_["data"] = [identity.data_digest(dataset, group) for dataset in datasets]
         if fit.hooks.writes:
-            self._prepare_directory()
-        state = self._earlier_state(fit, settings, start) if is_first else None
-        if (state := from_first("a checkpoint", state)) is not None:
+            Path(self.dirname).mkdir(parents=True, exist_ok=True)
+
+        earlier, path = self._choose_files(fit, key) if is_first else (None, Path())
+        self.path_ = Path(self.dirname) / from_first("a checkpoint's name", path.name)
+        if fit.hooks.writes:
+            for leftover in self.path_.parent.glob(f"{self.path_.name}.*.tmp"):
+                leftover.unlink(missing_ok=True)
+
+        state = from_first("a checkpoint", None if earlier is None else read_state(earlier))
+        if state is not None:
             before = len(net.history)
             net.load_state_dict(state)
             fit.progress.resumed_epochs = len(net.history) - before
@@ -77,26 +91,30 @@ class ResumeCheckpoint(OwnCallback):
     def _traits(self, assumed: Traits) -> Traits:
         return replace(assumed, affects_result=False)
 
-    def _prepare_directory(self) -> None:
-        directory = self.path_.parent
-        directory.mkdir(parents=True, exist_ok=True)
-        for leftover in directory.glob(f"{self.path_.name}.*.tmp"):
-            leftover.unlink(missing_ok=True)
+    def _after_initialize(self, adapter: ModelAdapter) -> None:
+        self._initial_weights_ = identity.weight_digests(adapter)
 
-    def _earlier_state(self, fit: FitContext, settings: str, start: str) -> Params | None:
-        directory, net = self.path_.parent, fit.net
-        files = directory.glob(f"{settings}-{start}-*.safetensors")
-        runs = {int(file.stem.rpartition("-")[2]): file for file in files}
-        if usable := [epochs for epochs in runs if epochs <= fit.progress.epochs]:
-            return read_state(runs[max(usable)])
-        if not runs and not net.history and any(directory.glob(f"{settings}-*.safetensors")):
+    def _before_fit(self, net: NeuralNet) -> None:
+        initial = vars(self).get("_initial_weights_", [])
+        self._identity_ = identity.describe_start(_fit_of(net).adapter, initial)
+
+    def _choose_files(self, fit: FitContext, key: str) -> tuple[Path | None, Path]:
+        """Return the checkpoint to resume, if any, and the path to write to."""
+        net, directory = fit.net, Path(self.dirname)
+        has_same_start = any(directory.glob(f"{key}-*.safetensors"))
+        has_same_settings = any(directory.glob(f"{key.partition('-')[0]}-*.safetensors"))
+        if has_same_settings and not has_same_start and not net.history:
             warnings.warn(
                 f"{directory} has a checkpoint for these settings and data, but from other "
                 "initial weights, so this fit starts anew. To resume, seed the weights of the "
                 "module instance, or pass a class or build function as `module`.",
                 stacklevel=2,
             )
-        return None
+
+        rebuilt = cache(lambda: identity.weight_digests(fit.adapter.rebuild()))
+        matches = partial(identity.is_same_fit, self._identity_, rebuilt_digests=rebuilt)
+        locks = fit.resources if net.random_state is None else None
+        return Runs(directory, key, fit.progress.epochs, locks).choose(fit.settings.seed(), matches)
 
     def on_epoch_end(self, net: NeuralNet, **kwargs: object) -> None:
         """Replace the checkpoint by the net's current state.
@@ -110,7 +128,22 @@ class ResumeCheckpoint(OwnCallback):
         """
         # An epoch that ends the fit is run again on resuming, and so ends it again.
         if (fit := _fit_of(net)).hooks.writes and not fit.adapter.wants_stop():
-            net.save_state(self.path_)
+            write_state(net.state_dict() | {"identity": self._identity_}, self.path_)
+
+    def on_train_end(self, net: NeuralNet, **kwargs: object) -> None:
+        """Note in the checkpoint of an unseeded fit that it has ended, and so is not resumed.
+
+        Parameters
+        ----------
+        net : skorch.NeuralNet
+            The net that is being fitted.
+        **kwargs
+            The hook's other arguments, which are not used.
+        """
+        fit = _fit_of(net)
+        has_ended = fit.progress.interrupt is None
+        if has_ended and net.random_state is None and fit.hooks.writes and self.path_.exists():
+            write_state(read_state(self.path_) | {"is_finished": True}, self.path_)
 
 
 def _fit_of(net: NeuralNet) -> FitContext:

@@ -1,14 +1,18 @@
 """`vectorized`: a joblib backend under which scikit-learn's fits train stacked."""
 
 import gc
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import skorch_keras_accel._keras  # noqa: F401  It selects the backend, before Keras loads.
+
 from joblib import ParallelBackendBase, parallel_config
 
 from ..._compat.joblib import FallbackToBackend
+from ..._utils.screen import has_screen
 from .report import Progress, Report
 from .schedule import MOST_FITS, Fit, Schedule
 
@@ -27,7 +31,8 @@ def vectorized(progress: bool = True) -> Iterator[Report]:
     Parameters
     ----------
     progress : bool, default=True
-        Show one progress bar for all fits. The nets' own logs are not printed either way.
+        Show one progress bar for all fits, on a terminal or in a notebook. The nets' own logs are
+        not printed either way.
 
     Yields
     ------
@@ -75,7 +80,7 @@ def vectorized(progress: bool = True) -> Iterator[Report]:
             f"progress must be True or False, got {progress!r}. Write `with vectorized():` and "
             "call fit inside the block."
         )
-    backend = _Dispatcher(Progress(progress))
+    backend = _Dispatcher(Progress(progress and has_screen(sys.stderr)))
     try:
         with parallel_config(backend), _sparing_old_objects():
             yield backend.report
@@ -164,7 +169,8 @@ class _CallBackend(ParallelBackendBase):
 
 
 def _warn_if_n_jobs(n_jobs: int | None) -> None:
-    if n_jobs not in (None, 1):
+    # scikit-learn hands the number from `effective_n_jobs` on to its helpers as their `n_jobs`.
+    if n_jobs not in (None, 1, MOST_FITS):
         warnings.warn(
             f"n_jobs={n_jobs} has no effect inside vectorized(), which trains in this process. "
             "Remove one of the two.",

@@ -1,0 +1,54 @@
+"""Lets a sampler that was made for all rows of X draw from one side of a split."""
+
+from collections.abc import Iterator, Sized
+from typing import Any
+
+from .._utils.types import Params
+from .datasets import SplitPart
+
+
+def for_part(options: Params, dataset: object) -> Params:
+    """Return a loader's options, with any sampler over all rows confined to the dataset's rows."""
+    if not isinstance(dataset, SplitPart):
+        return options
+    options = dict(options)
+    for name, confined in (("sampler", _RowSampler), ("batch_sampler", _BatchSampler)):
+        sampler = options.get(name)
+        if sampler is not None and _rows_covered(sampler) != len(dataset):
+            positions = {int(row): position for position, row in enumerate(dataset.indices)}
+            options[name] = confined(sampler, positions)
+    return options
+
+
+def _rows_covered(sampler: Any) -> int | None:
+    """Return how many rows a sampler was made for. A user may have made it for the split."""
+    sampler = getattr(sampler, "sampler", sampler)  # A batch sampler wraps one of rows.
+    rows = getattr(sampler, "weights", getattr(sampler, "data_source", sampler))
+    return len(rows) if isinstance(rows, Sized) else None
+
+
+class _RowSampler:
+    """Yields the position of each drawn row in the part, and skips rows of the other part."""
+
+    def __init__(self, sampler: Any, positions: dict[int, int]) -> None:
+        self.sampler = sampler
+        self.positions = positions
+
+    def __iter__(self) -> Iterator[int]:
+        for row in self.sampler:
+            if int(row) in self.positions:
+                yield self.positions[int(row)]
+
+
+class _BatchSampler:
+    """Does the same within each batch."""
+
+    def __init__(self, sampler: Any, positions: dict[int, int]) -> None:
+        self.sampler = sampler
+        self.positions = positions
+
+    def __iter__(self) -> Iterator[list[int]]:
+        for rows in self.sampler:
+            batch = list(_RowSampler(rows, self.positions))
+            if batch:
+                yield batch

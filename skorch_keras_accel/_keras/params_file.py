@@ -1,0 +1,46 @@
+"""What `save_params` writes of a Keras model."""
+
+from collections.abc import Mapping
+
+import keras
+import numpy as np
+import torch
+
+from . import adapting, layer_values
+from .variables import PositionalState
+
+BOUNDARIES = "boundaries/"
+CONSTANTS = "constants/"
+
+
+class ParamsFile:
+    """Stands in for a model, with its variables and the arrays that its layers have beside them."""
+
+    def __init__(self, model: keras.Model) -> None:
+        self.model = model
+
+    def state_dict(self) -> dict[str, torch.Tensor]:
+        state = PositionalState(self.model).state_dict()
+        for position, boundaries in enumerate(adapting.boundaries(self.model)):
+            if boundaries is not None:
+                state[f"{BOUNDARIES}{position}"] = torch.tensor(boundaries, dtype=torch.float64)
+        for key, value in layer_values.constants(self.model).items():
+            if isinstance(value, np.ndarray):
+                state[CONSTANTS + key] = torch.from_numpy(value.copy())
+            elif isinstance(value, torch.Tensor):
+                state[CONSTANTS + key] = value.detach().cpu().contiguous().clone()
+        return state
+
+    def load_state_dict(self, state: Mapping[str, torch.Tensor]) -> None:
+        weights = {k: v for k, v in state.items() if not k.startswith((BOUNDARIES, CONSTANTS))}
+        PositionalState(self.model).load_state_dict(weights)
+
+        boundaries = adapting.boundaries(self.model)
+        for position, values in _entries(state, BOUNDARIES).items():
+            boundaries[int(position)] = values.tolist()
+        adapting.set_boundaries(self.model, boundaries)
+        layer_values.set_constants(self.model, _entries(state, CONSTANTS))
+
+
+def _entries(state: Mapping[str, torch.Tensor], prefix: str) -> dict[str, torch.Tensor]:
+    return {key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)}

@@ -1,0 +1,47 @@
+"""The user's own layers of which a net's model holds copies, such as a pretrained backbone."""
+
+from typing import NamedTuple
+
+import keras
+
+from .._compat import keras as keras_compat
+
+
+class Source(NamedTuple):
+    """A layer of the user's, the position of its copy in the model, and its last `trainable`."""
+
+    layer: keras.Layer
+    position: int
+    was_trainable: bool
+
+
+def layers_of(model: keras.Layer) -> list[keras.Layer]:
+    """Return a model and its layers, each before its sublayers, as any copy has them too."""
+    layers = keras_compat.all_layers(model)
+    return [layer for layer in layers if not isinstance(layer, keras.layers.InputLayer)]
+
+
+def find(model: keras.Model, original_of: dict[int, keras.Layer]) -> list[Source]:
+    """Return the sources of a model, given the user's layer for the id of each copied one."""
+    found = []
+    for position, layer in enumerate(layers_of(model)):
+        original = original_of.get(id(layer))
+        if original is not None:
+            found.append(Source(original, position, original.trainable))
+    return found
+
+
+def follow_freezing(sources: list[Source], model: keras.Model) -> list[Source]:
+    """Freeze or unfreeze the copy of each layer that the user has, and return the sources anew."""
+    if all(source.layer.trainable == source.was_trainable for source in sources):
+        return sources
+    layers = layers_of(model)
+    before = [layer.trainable for layer in layers]
+    for original, position, was_trainable in sources:
+        if position >= len(layers) or layers[position].name != original.name:
+            continue  # The copy has been replaced.
+        # Setting a layer also sets its sublayers, of which the user may have set some back.
+        was_set_by_parent = layers[position].trainable != before[position]
+        if original.trainable != was_trainable or was_set_by_parent:
+            layers[position].trainable = original.trainable
+    return [source._replace(was_trainable=source.layer.trainable) for source in sources]

@@ -1,0 +1,69 @@
+"""Whether a monitored score should rise or fall."""
+
+from collections.abc import Callable, Iterator
+
+from sklearn.metrics import get_scorer_names
+from skorch import NeuralNet
+from skorch.callbacks import Callback, Checkpoint, EarlyStopping, LRScheduler
+from skorch.callbacks.scoring import ScoringBase
+
+from .._utils.history import metric_of
+from .._utils.introspection import package_of
+
+ACCURACY = ("acc", "accuracy")
+
+
+def should_rise(scorer: ScoringBase) -> bool:
+    """Tell whether a scorer's score is known to rise. By default, skorch assumes that it falls."""
+    scoring = scorer.scoring
+    if scorer.lower_is_better is False:
+        return True
+    if isinstance(scoring, str):
+        return scoring in get_scorer_names()
+    is_scikit_learns = hasattr(scoring, "__module__") and package_of(scoring) == "sklearn"
+    name = getattr(scoring, "__name__", None)
+    if not is_scikit_learns:
+        return False
+    # Its scorers always rise, unless one wraps an error as it is.
+    name = name or repr(scoring).removeprefix("make_scorer(").partition(",")[0]
+    return name.endswith("_score") or "greater_is_better=False" in repr(scoring)
+
+
+def check(net: NeuralNet, rising_metrics: Callable[[], list[str]]) -> None:
+    """Refuse a callback of skorch's that would look for the lowest of a score that should rise."""
+    scorers = {each.name_: each for _, each in net.callbacks_ if isinstance(each, ScoringBase)}
+    for callback, monitor, fix in _seeking_minimum(net, scorers):
+        scorer = scorers.get(monitor)
+        if scorer is not None:
+            rises = should_rise(scorer)
+        else:
+            names = [*ACCURACY, *rising_metrics()]
+            rises = any(f"_{metric_of(monitor)}".endswith(f"_{name}") for name in names)
+        if rises:
+            raise ValueError(
+                f"{type(callback).__name__} takes a lower {monitor} for better, but that score "
+                f"should rise. Set {fix}."
+            )
+
+
+def _seeking_minimum(
+    net: NeuralNet, scorers: dict[str, ScoringBase]
+) -> Iterator[tuple[Callback, str, str]]:
+    """Yield each callback that wants its score to fall, with the score and the fix."""
+    for _, callback in net.callbacks_:
+        monitor = getattr(callback, "monitor", None)
+        if not isinstance(monitor, str):
+            continue
+        if isinstance(callback, EarlyStopping) and callback.lower_is_better:
+            yield callback, monitor, "lower_is_better=False"
+        elif isinstance(callback, LRScheduler) and _reduces_on_plateau(callback):
+            if callback.kwargs.get("mode", "min") == "min":
+                yield callback, monitor, "mode='max'"
+        elif isinstance(callback, Checkpoint):
+            name = monitor.removesuffix("_best")
+            if name in scorers and scorers[name].lower_is_better:
+                yield callback, name, f"lower_is_better=False on its {type(scorers[name]).__name__}"
+
+
+def _reduces_on_plateau(callback: LRScheduler) -> bool:
+    return getattr(callback.policy, "__name__", callback.policy) == "ReduceLROnPlateau"

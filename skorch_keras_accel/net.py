@@ -38,7 +38,7 @@ from ._feeding import rounding, tables
 from ._feeding.feeder import FEATURES, TARGETS, ClassWeighting, Feeder, Reader
 from ._feeding.inputs import InputSpec, forget_features, takes_any_length
 from ._feeding.scoring import truth_and_prediction
-from ._keras import adapting, compiling, offload, probe, variables
+from ._keras import adapting, compilation, compiling, offload, probe, variables
 from ._keras.building import ModelRecipe
 from ._keras.optimizer import KerasOptimizer
 from ._model import changes, components, loss, parameters, sharing, validation
@@ -1067,6 +1067,21 @@ torch_load_kwargs
             self._note_model()
         return super()._whole_adapter()
 
+    def state_dict(self) -> Params:
+        """Return a copy of all that the next epoch depends on.
+
+        Returns
+        -------
+        dict
+            Weights, optimizer state, history, seed and what the callbacks have learnt, as numbers,
+            strings, containers and CPU tensors.
+        """
+        self.check_is_fitted()
+        offload.refuse(self.module, "saved or loaded")
+        if running_fit(self) is None and "module" not in self._model_state.outdated:
+            self._update_components()  # The next epoch would begin with that.
+        return super().state_dict()
+
     def __getstate__(self) -> Params:
         offload.refuse(self.module, "pickled or copied")
         self._note_model()
@@ -1089,6 +1104,10 @@ torch_load_kwargs
         if running_fit(self) is None:
             keras_state.adopt_data(self._adapter(), state)
             self.initialize()
+            arguments = compilation.arguments_from(state["keras"].get("compiled", {}), self.module_)
+            if arguments:
+                keras.Model.compile(self.module_, **{"optimizer": None, **arguments})
+                self._update_components()
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

@@ -14,9 +14,9 @@ from helpers import run_python
 @pytest.mark.parametrize("variables", [{}, {"KERAS_BACKEND": "jax"}])
 def test_importing_selects_torch_and_starts_nothing(variables):
     code = """
-        import sys
+        import os, sys
         from skorch_keras_accel import AccelerateMixin
-        print("keras" in sys.modules)
+        print("keras" in sys.modules, os.environ["KERAS_BACKEND"])
         from skorch_keras_accel import KerasClassifier
         import accelerate.state, keras, torch
         print(keras.backend.backend(), torch.cuda.is_initialized(), "tensorflow" in sys.modules)
@@ -24,6 +24,7 @@ def test_importing_selects_torch_and_starts_nothing(variables):
     """
     assert run_python(code, **variables).split() == [
         "False",
+        variables.get("KERAS_BACKEND", "torch"),
         "torch",
         "False",
         "False",
@@ -38,11 +39,14 @@ def test_another_backend_is_refused_with_the_fix():
         import keras.src.backend.config, keras
         keras.src.backend.config._BACKEND = "jax"
         try:
-            import skorch_keras_accel
+            from skorch_keras_accel import AccelerateMixin
+            print("The mixin needs no Keras.")
+            from skorch_keras_accel import KerasClassifier
         except ImportError as error:
             print(error)
     """
     message = run_python(code, KERAS_BACKEND="torch")
+    assert message.startswith("The mixin needs no Keras.")
     assert "already loaded on 'jax'" in message
     assert "import skorch_keras_accel before keras" in message
 

@@ -47,6 +47,7 @@ MODEL_BOOKKEEPING = LAYER_BOOKKEEPING | {
     *("optimizer", "history", "stop_training", "stop_evaluating", "stop_predicting"),
     *("train_function", "test_function", "predict_function"),
     *("ddp_model", "get_metrics_result"),
+    *("generate_function", "_functional_layer_ids"),  # These are keras-hub's.
 }
 
 #: Private attributes of Keras's base classes, which their constructors set up.

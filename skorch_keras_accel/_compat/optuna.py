@@ -17,6 +17,15 @@ def trials_of(callback: object) -> list[Any]:
     return [each for each in values if str(type(each).__module__).startswith(kinds)]
 
 
+def monitored(callback: object) -> Iterator[tuple[str, bool]]:
+    """Yield the score that a pruning callback reports, and whether its study maximizes."""
+    name = getattr(callback, MONITOR, None)
+    for trial in trials_of(callback) if isinstance(name, str) else ():
+        directions: Any = getattr(getattr(trial, "study", None), "directions", ())
+        if len(directions) == 1:
+            yield str(name), directions[0].name == "MAXIMIZE"
+
+
 def trials_in(value: Any) -> list[Any]:
     """Return the trials of a callback, or of all callbacks in nested lists and tuples."""
     if type(value) in (list, tuple):

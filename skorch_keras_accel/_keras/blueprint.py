@@ -2,7 +2,6 @@
 
 import copy
 import pickle
-import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -18,18 +17,13 @@ from .._compat.torch import tree_leaves
 from .._utils import code_pickles
 from .._utils.introspection import is_called_by, is_installed
 from .._utils.types import Arrays
-from . import layer_state, probe
+from . import assets, layer_state, probe, safe_configs
 from .from_parts import Assembler, Converter, dissected
 from .object_graph import home, is_library, map_container, walk
 
 #: A build function or Model subclass, and the arguments that it was called with.
 Recipe = tuple[Callable[..., Any], dict[str, Any]]
 Blueprint = dict[str, Any]
-#: The modules that hold the parts of a Keras model. "builtins" is how Keras names an activation.
-KERAS_PARTS = re.compile(
-    r"(builtins|keras)$|keras\.(src\.)?(layers|models|activations|initializers|regularizers"
-    r"|constraints|dtype_policies|quantizers|ops|random|losses|metrics|optimizers)\b"
-)
 
 
 class ByValue:
@@ -119,37 +113,17 @@ def build(plan: Blueprint, deserialize: Converter) -> keras.Model:
         # A pickle can run any code anyway. A skops file must run only what its user has trusted.
         is_safe = is_called_by("skops")
         if is_safe:
-            _check_named(config, objects)
+            safe_configs.check(config, objects)
         # The scope lets our classes win over later ones that are registered under their names.
         with keras_compat.ObjectSharingScope(), keras.saving.custom_object_scope(objects):
             model = keras.saving.deserialize_keras_object(config, objects, safe_mode=is_safe)
+    assets.restore(model, plan.get("assets", []))
     if plan["inputs"] is not None:
         probe.create_variables(model, plan["inputs"])
     if "recipe" in plan:
         outline = layer_state.outline(model)
         _check_unchanged(plan.setdefault("outline", outline), outline)
     return model
-
-
-def _check_named(config: object, objects: dict[str, Any]) -> None:
-    """Refuse a config that would run code which is neither a part of a model nor in `objects`."""
-    if isinstance(config, list | tuple):
-        for item in config:
-            _check_named(item, objects)
-    if not isinstance(config, dict):
-        return
-    kind = config.get("class_name")
-    if kind in ("__lambda__", "TorchModuleWrapper"):
-        raise ValueError(
-            "The model's config holds a lambda's code or a pickled torch module, which skops "
-            "cannot check. Store and load this net with pickle."
-        )
-    name = config.get("config") if kind == "function" else config.get("registered_name")
-    module = config.get("module") if kind else None
-    is_listed = isinstance(name, str) and name in objects
-    if isinstance(module, str) and not is_listed and not KERAS_PARTS.match(module):
-        raise ValueError(f"The model's config names code in {module!r}, which skops cannot check.")
-    _check_named(list(config.values()), objects)
 
 
 def _check_unchanged(stored: list[dict[str, str]], built: list[dict[str, str]]) -> None:

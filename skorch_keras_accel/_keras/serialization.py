@@ -24,9 +24,10 @@ import torch
 from keras.optimizers import OptimizerMap
 
 from .._compat import keras as keras_compat
+from .._utils.introspection import is_called_by
 from .._utils.seeding import seeded
 from .._utils.types import Arrays
-from . import blueprint, constants, layer_values, variables
+from . import assets, blueprint, constants, layer_values, safe_configs, variables
 from .blueprint import ByValue, Recipe
 from .object_graph import (
     ATOMS,
@@ -123,16 +124,21 @@ def serialize_model(
     `inputs` describes a batch that makes the model create its variables.
     """
     failure = None
+    files = assets.read(model)
     candidates = blueprint.candidates(model, recipe, inputs, partial(serialize, model=model))
     for make_blueprint in candidates:
         try:
             with _building():
                 plan = make_blueprint()
+                if files:
+                    plan["assets"] = files
                 twin = blueprint.build(plan, deserialize)
             patches = _model_patches(model, twin)
         except Exception as error:
             failure = error
             continue
+        if "config" in plan and is_called_by("skops"):  # Refuse now what could not be loaded.
+            safe_configs.check(plan["config"], plan["objects"])
         stored = {
             TAG: "model",
             "blueprint": plan,

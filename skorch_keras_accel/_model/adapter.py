@@ -20,6 +20,7 @@ from .._feeding.feeder import Feeder
 from .._feeding.inputs import InputSpec
 from .._keras import (
     adapting,
+    compilation,
     compiling,
     constants,
     layer_state,
@@ -431,7 +432,7 @@ class KerasAdapter(ModelAdapter):
             "fixed": layer_values.fixed_digest(self.model),
             "loose": layer_values.loose_tensors(self.model),
             "is_new": state.is_new,
-            "has_new_layers": "layers" in state.outdated,
+            "compiled": compilation.describe(self.model, state.overruled),
             "targets": _targets.to_plain(state.targets),
             "changes": layer_state.changes(self.model, state.initial_numbers),
             "optimizers": [optimizer_state(each, self.model) for each in self._other_optimizers()],

@@ -7,6 +7,7 @@ from skorch import NeuralNet
 from skorch.callbacks import Callback, Checkpoint, EarlyStopping, LRScheduler
 from skorch.callbacks.scoring import ScoringBase
 
+from .._compat import optuna
 from .._utils.history import metric_of
 from .._utils.introspection import package_of
 
@@ -30,20 +31,30 @@ def should_rise(scorer: ScoringBase) -> bool:
 
 
 def check(net: NeuralNet, rising_metrics: Callable[[], list[str]]) -> None:
-    """Refuse a callback of skorch's that would look for the lowest of a score that should rise."""
+    """Refuse a callback that would take the worst epoch for the best."""
     scorers = {each.name_: each for _, each in net.callbacks_ if isinstance(each, ScoringBase)}
+
+    def rises(monitor: str) -> bool:
+        if monitor in scorers:
+            return should_rise(scorers[monitor])
+        names = [*ACCURACY, *rising_metrics()]
+        return any(f"_{metric_of(monitor)}".endswith(f"_{name}") for name in names)
+
     for callback, monitor, fix in _seeking_minimum(net, scorers):
-        scorer = scorers.get(monitor)
-        if scorer is not None:
-            rises = should_rise(scorer)
-        else:
-            names = [*ACCURACY, *rising_metrics()]
-            rises = any(f"_{metric_of(monitor)}".endswith(f"_{name}") for name in names)
-        if rises:
+        if rises(monitor):
             raise ValueError(
                 f"{type(callback).__name__} takes a lower {monitor} for better, but that score "
                 f"should rise. Set {fix}."
             )
+    for _, bridge in net.callbacks_:
+        callback = getattr(bridge, "callback", bridge)
+        for monitor, maximizes in optuna.monitored(callback):
+            is_backwards = metric_of(monitor) == "loss" if maximizes else rises(monitor)
+            if is_backwards:
+                raise ValueError(
+                    f"{type(callback).__name__} would prune the trials with the best {monitor}. "
+                    "Monitor a score that improves in the study's direction."
+                )
 
 
 def _seeking_minimum(

@@ -130,8 +130,7 @@ def adopt_data(adapter: KerasAdapter, state: Params) -> None:
         frames=stored.get("frames", {}),
     )
     ours.targets = _targets.from_plain(stored["targets"])
-    if not stored.get("has_new_layers"):
-        ours.targets.keep_on_next_bind()
+    ours.targets.keep_on_next_bind()
     forget_features(adapter.net)
     vars(adapter.net).update({name: stored[name] for name in FEATURES if name in stored})
 

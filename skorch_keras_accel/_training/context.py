@@ -49,6 +49,19 @@ def running_fit(net: NeuralNet) -> "FitContext | None":
     return _running.get(id(net))
 
 
+def _refuse_callbacks_in_use(net: NeuralNet) -> None:
+    def callbacks_of(owner: NeuralNet) -> list[object]:
+        return [getattr(callback, "callback", callback) for _, callback in owner.callbacks_]
+
+    in_use = {id(callback) for fit in _running.values() for callback in callbacks_of(fit.net)}
+    for callback in callbacks_of(net):
+        if id(callback) in in_use:
+            raise ValueError(
+                f"One {type(callback).__name__} is in several nets, whose fits take turns inside "
+                "vectorized(). Give each net its own, as sklearn.clone does."
+            )
+
+
 @contextmanager
 def shared_reading(net: NeuralNet) -> Iterator[Group | None]:
     """Yield the processes that train a net together, also before their fit has begun."""
@@ -135,6 +148,8 @@ class FitContext:
     def running(self) -> Iterator["FitContext"]:
         """Span the whole fit, on seeded generators. Ctrl-C is raised again once it is over."""
         adapter, progress = self.adapter, self.progress
+        if self.hooks.is_silent:  # The fit takes turns with others, inside `vectorized`.
+            _refuse_callbacks_in_use(self.net)
         self.net.scaler_ = self.precision.scaler
         adapter.move_training_state()
         adapter.zero_grad()

@@ -87,6 +87,8 @@ class ResumeCheckpoint(OwnCallback):
             before = len(net.history)
             net.load_state_dict(state)
             fit.progress.resumed_epochs = len(net.history) - before
+            for name, generator in _generators(net).items():
+                generator.set_state(state.get("generators", {}).get(name, generator.get_state()))
 
     def _traits(self, assumed: Traits) -> Traits:
         return replace(assumed, affects_result=False)
@@ -128,7 +130,9 @@ class ResumeCheckpoint(OwnCallback):
         """
         # An epoch that ends the fit is run again on resuming, and so ends it again.
         if (fit := _fit_of(net)).hooks.writes and not fit.adapter.wants_stop():
-            write_state(net.state_dict() | {"identity": self._identity_}, self.path_)
+            generators = {name: each.get_state() for name, each in _generators(net).items()}
+            own = {"identity": self._identity_, "generators": generators}
+            write_state(net.state_dict() | own, self.path_)
 
     def on_train_end(self, net: NeuralNet, **kwargs: object) -> None:
         """Note in the checkpoint of an unseeded fit that it has ended, and so is not resumed.
@@ -150,6 +154,13 @@ def _fit_of(net: NeuralNet) -> FitContext:
     if (fit := running_fit(net)) is None:
         raise ValueError("ResumeCheckpoint works only in the fit of a net with AccelerateMixin.")
     return fit
+
+
+def _generators(net: NeuralNet) -> dict[str, torch.Generator]:
+    """Return the torch generators that the user has given to a loader or to its sampler."""
+    params = net.get_params(deep=False).items()
+    held = {name: getattr(value, "generator", value) for name, value in params}
+    return {name: value for name, value in held.items() if isinstance(value, torch.Generator)}
 
 
 def _settings_key(fit: FitContext) -> str:

@@ -86,3 +86,19 @@ def test_a_backbone_is_offloaded(backbone, tmp_path):
     backbone.save(tmp_path / "backbone.keras")
     found = KerasNet.from_keras(tmp_path / "backbone.keras", max_memory=0).predict(encode(TEXTS))
     np.testing.assert_allclose(found, backbone.predict(encode(TEXTS), verbose=0), atol=1e-6)
+
+
+def test_a_causal_lm_keeps_its_vocabulary_in_a_fit_and_a_pickle():
+    merges = ["a i", "ai r", "Ġ a", "Ġa t"]
+    tokens = ["!", "<|endoftext|>", *"airtĠ", *(merge.replace(" ", "") for merge in merges)]
+    tokenizer = keras_hub.models.GPT2Tokenizer({t: i for i, t in enumerate(tokens)}, merges)
+    model = keras_hub.models.GPT2CausalLM(
+        keras_hub.models.GPT2Backbone(len(tokens), 1, 2, 4, 8, max_sequence_length=8),
+        keras_hub.models.GPT2CausalLMPreprocessor(tokenizer, sequence_length=8),
+    )
+    model.compile(sampler="greedy")
+    expected, ones = model.generate("air at"), np.ones((4, 8), "int32")
+    net = KerasNet(model, lr=0.0, max_epochs=1, verbose=0)
+    net.fit({"token_ids": ones, "padding_mask": ones}, ones)
+    assert net.module_.generate("air at") == expected
+    assert pickle.loads(pickle.dumps(net)).module_.generate("air at") == expected

@@ -5,7 +5,7 @@ from skorch_keras_accel import KerasClassifier
 import keras
 import numpy as np
 import pytest
-from helpers import assert_same_weights, classification, classifier
+from helpers import assert_same_weights, classification, classifier, regressor
 from keras import layers
 from sklearn.model_selection import TimeSeriesSplit
 from sklearn.preprocessing import StandardScaler
@@ -97,3 +97,36 @@ def test_a_trained_model_is_not_adapted_by_further_training(tmp_path):
         assert_same_weights(
             statistics(net.partial_fit(X, y).module_.layers[0]), statistics(model.layers[0])
         )
+
+
+def front_of(rows, *front):
+    def build(input_shape):
+        rest = [keras.layers.Flatten(), keras.layers.Dense(1)]
+        return keras.Sequential([keras.Input(input_shape), *front, *rest])
+
+    return regressor(build).fit(rows, np.arange(len(rows)) / 80).module_.get_layer("scaled")
+
+
+@pytest.mark.parametrize("value", [0.0, 0.1, 2024.7])
+def test_a_column_that_is_constant_in_training_gets_the_scale_one(value):
+    rows = np.random.default_rng(0).random((80, 3), "float32")
+    constant = np.where([True, True, False], rows, np.float32(value))
+    layer = front_of(constant, keras.layers.Normalization(name="scaled"))
+    expected = StandardScaler().fit(constant.astype(float)).transform(rows)
+    np.testing.assert_allclose(layer(rows), expected, rtol=1e-5, atol=1e-4)
+
+
+def test_a_frozen_normalization_keeps_its_output():
+    rows = np.random.default_rng(0).random((80, 3), "float32")
+    layer = front_of(rows, keras.layers.Normalization(name="scaled", trainable=False))
+    np.testing.assert_array_equal(layer(rows), rows)
+
+
+@pytest.mark.filterwarnings("ignore:Layer .* was passed an input with a mask")
+def test_padded_steps_do_not_count():
+    rng = np.random.default_rng(0)
+    is_real = np.arange(6) < rng.integers(1, 7, (80, 1))
+    steps = (rng.normal(5, 1, (80, 6, 2)) * is_real[..., None]).astype("float32")
+    layer = front_of(steps, keras.layers.Masking(), keras.layers.Normalization(name="scaled"))
+    expected = [steps[is_real].mean(0), steps[is_real].var(0)]
+    np.testing.assert_allclose(layer.get_weights()[:2], expected, rtol=1e-4)

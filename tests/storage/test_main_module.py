@@ -1,5 +1,6 @@
 """Nets whose code was defined in a script, loaded in a process that lacks it."""
 
+import copy
 import pickle
 import sys
 from pathlib import Path
@@ -156,3 +157,63 @@ def test_a_pickle_of_an_earlier_release_brings_its_code(monkeypatch):
     script(monkeypatch)
     net, expected = pickle.loads((Path(__file__).parents[1] / "format_v2/script.bin").read_bytes())
     np.testing.assert_allclose(net.predict_proba(X[:8]), expected, atol=1e-6)
+
+
+SMALL = """
+from skorch_keras_accel import KerasClassifier
+import keras, numpy as np
+from helpers import QUIET, classification
+
+rows, labels = classification(40)
+SIZES, FACTOR = [5, 4], 2
+
+
+class Block(keras.layers.Layer):
+    def call(self, x):
+        return FACTOR * x
+
+
+def build():
+    hidden = [keras.layers.Dense(size) for size in SIZES]
+    head = keras.layers.Dense(len(np.unique(labels)), "softmax")
+    return keras.Sequential([keras.Input(rows.shape[1:]), Block(), *hidden, head])
+
+
+net = KerasClassifier(build, **QUIET).fit(rows, labels)
+"""
+
+
+def test_few_training_rows_are_left_out_too_but_settings_are_kept(monkeypatch):
+    main = script(monkeypatch, SMALL)
+    data = pickle.dumps(main.net)
+    assert main.rows[7].tobytes() not in data
+    assert main.labels.tobytes() not in data
+    script(monkeypatch)
+    assert pickle.loads(data).module.__globals__["SIZES"] == [5, 4]
+
+
+@pytest.mark.parametrize("edit", [("FACTOR * x", "-x"), ("[5, 4], 2", "[5, 4], 3")], ids=str)
+@pytest.mark.parametrize("is_new_process", [False, True])
+def test_a_pickle_does_not_take_another_class_of_the_same_name(edit, is_new_process, monkeypatch):
+    net = script(monkeypatch, SMALL).net
+    data = pickle.dumps(net)
+    if is_new_process:
+        main_module._stored.clear()
+    main = script(monkeypatch, SMALL.replace(*edit))
+    own_class = main.Block
+    np.testing.assert_array_equal(pickle.loads(data).predict_proba(X), net.predict_proba(X))
+    assert main.Block is own_class
+
+
+def test_an_unchanged_script_uses_its_own_classes(monkeypatch):
+    data = pickle.dumps(script(monkeypatch, SMALL).net)
+    main_module._stored.clear()
+    main = script(monkeypatch, SMALL)
+    assert type(pickle.loads(data).module_.layers[0]) is main.Block
+
+
+def test_a_copy_keeps_its_layer_class_after_that_is_defined_again(monkeypatch):
+    main = script(monkeypatch, SMALL)
+    exec("class Block(keras.layers.Layer):\n    def call(self, x): return -x", vars(main))
+    for twin in (copy.deepcopy(main.net), pickle.loads(pickle.dumps(main.net))):
+        np.testing.assert_array_equal(twin.predict_proba(X), main.net.predict_proba(X))

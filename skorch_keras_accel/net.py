@@ -357,7 +357,7 @@ torch_load_kwargs
                     self.run_single_epoch(batches, True, "train", self.train_step, **fit_params)
                     self.run_single_epoch(tests, False, "valid", self.validation_step, **fit_params)
                     if search is not None:
-                        search.advance(1 / fit.progress.epochs)
+                        search.advance(1 / fit.progress.epochs, is_verbose=bool(self.verbose))
                     self.notify("on_epoch_end", dataset_train=train, dataset_valid=valid)
                     if fit.progress.stopping:
                         break
@@ -983,8 +983,6 @@ torch_load_kwargs
             raise parameters.invalid_parameter(self, name, names, self._params_to_validate)
         self._note_model()  # An earlier `module_.compile` must not win over these.
         changes.set_params(self._adapter(), params, running_fit(self) is not None)
-        if any(name.partition("__")[0] == "callbacks" for name in params):
-            self._model_state.n_shared = 0
         return self
 
     def _note_model(self) -> None:

@@ -12,7 +12,7 @@ import keras
 import numpy as np
 import torch
 
-from .._data import exact_limit, leaves
+from .._data import exact_limit
 from .._keras import adapting, probe
 from .inputs import InputSpec
 
@@ -70,7 +70,11 @@ def _rounded_columns(spec: InputSpec, x: Any) -> Iterator[tuple[Any, int, np.nda
 def _is_read_as_integer(spec: InputSpec, model: keras.Model, key: Any, column: int) -> bool:
     """Tell whether the model casts a column to integers, or takes a remainder of it."""
     x = spec.example(model)
-    marked = leaves(x if key is None else x[key])[0]
+    if key is None:
+        x = x.float()
+    else:
+        x[key] = x[key].float()
+    marked = x if key is None else x[key]
     (marked[:, None] if marked.ndim == 1 else marked)[..., column] = MARKER
     watcher = _MarkerWatcher()
     # The made-up rows may make the model fail, as for an id that it does not know.

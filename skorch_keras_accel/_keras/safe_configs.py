@@ -6,7 +6,8 @@ from typing import Any
 #: The modules that hold the parts of a Keras model. "builtins" is how Keras names an activation.
 KERAS_PARTS = re.compile(
     r"(builtins|keras)$|keras\.(src\.)?(layers|models|activations|initializers|regularizers"
-    r"|constraints|dtype_policies|quantizers|ops|random|losses|metrics|optimizers)\b"
+    r"|constraints|dtype_policies|quantizers|ops|random|losses|metrics|optimizers"
+    r"|backend\.torch\.optimizers)\b"
 )
 
 

@@ -82,8 +82,6 @@ class ModelState:
         What the model was compiled with before the net's parameters were applied.
     initial_numbers
         The layers' first numeric attributes.
-    n_shared
-        In a copy, how many objects the original's callbacks shared with its model and its loss.
     is_new
         Whether the model has yet to be adapted to its training rows.
     training
@@ -106,7 +104,6 @@ class ModelState:
     overruled: frozenset[str] = frozenset()
     recipe: Recipe | None = None
     compiled_with: Params = field(default_factory=dict)
-    n_shared: int = 0
     initial_numbers: list[Params] = field(default_factory=list)
     masks_output: bool = False
     is_new: bool = False

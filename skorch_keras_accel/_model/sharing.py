@@ -14,7 +14,9 @@ from typing import Any
 import keras
 import torch
 from skorch import NeuralNet
+from skorch.callbacks import Callback
 
+from .._compat import keras as keras_compat
 from .._keras.object_graph import contents, is_atom, is_library
 from .._keras.serialization import Distribution
 from .._utils.introspection import is_installed
@@ -53,9 +55,19 @@ def shared_state(attributes: Params) -> list[object]:
     callbacks = _user_callbacks(attributes)
     if not callbacks:
         return []
-    of_callbacks = {id(obj) for _, obj in _reach(enumerate(callbacks))}
-    of_step = _reach(_step_parts(attributes), stop_at=of_callbacks)
+    # A callback may well keep parts of the model that the net has built, which are the net's own.
+    parts = _step_parts(attributes)
+    given = {id(obj) for _, obj in _reach(part for part in parts if not part[0].endswith("_"))}
+    own = _parts_of(attributes.get("module_")) - given
+    of_callbacks = {id(obj) for _, obj in _reach(enumerate(callbacks), stop_at=own)} - own
+    of_step = _reach(parts, stop_at=of_callbacks)
     return [obj for _, obj in of_step if id(obj) in of_callbacks and _is_state(obj)]
+
+
+def _parts_of(model: keras.Model | None) -> set[int]:
+    if model is None:
+        return set()
+    return set(map(id, [*keras_compat.all_layers(model), *model.variables, model.optimizer]))
 
 
 def why_not_interleaved(attributes: Params) -> str | None:
@@ -87,11 +99,13 @@ def check_callbacks(adapter: KerasAdapter) -> None:
     callbacks = _user_callbacks(vars(net))
     if not callbacks:
         return
-    if state.n_shared and _count_used(vars(net)) < state.n_shared:
+    parted = _parted_variables(vars(net))
+    if parted:
         raise ValueError(
-            "A callback shared a variable with the model or the loss, but copying the net, as for "
-            "a pickle, n_jobs or num_processes, has given each its own. Make the variable an "
-            "attribute of the callback, or let the callback reach it through `self.model`."
+            f"A callback and the model or the loss each have their own copy of the variable "
+            f"{min(parted)!r}, as after a pickle or for a callback in a search's grid. Let the "
+            "callback reach it through `self.model`. Or make it an attribute of the callback, give "
+            "the callback a name, and vary callbacks__<name>__<parameter>."
         )
 
     copied = [source.layer for source in state.sources]
@@ -107,21 +121,45 @@ def check_callbacks(adapter: KerasAdapter) -> None:
             )
 
 
+def _parted_variables(attributes: Params) -> set[str]:
+    """Name the variables of the step of which a callback has only a copy. A copy keeps the name."""
+
+    def variables_in(roots: Iterable[tuple[Any, object]]) -> dict[int, str]:
+        variables = (obj for _, obj in _reach(roots) if isinstance(obj, keras.Variable))
+        # The weights of a layer or a metric have its name in their path, and common names.
+        return {id(each): each.name for each in variables if each.path == each.name}
+
+    of_callbacks = variables_in(enumerate(_user_callbacks(attributes)))
+    if not of_callbacks:
+        return set()
+    parts = _step_parts(attributes)
+    of_step = variables_in(parts)
+    given = variables_in(part for part in parts if part[0] != "module_")
+    return {name for key, name in of_callbacks.items() if key not in of_step} & set(given.values())
+
+
 # Storing
 
 
-def describe(attributes: Params) -> tuple[list[Link], int]:
-    """Return the links that a copy must restore, and how many shared objects it must then have."""
+def links_of(attributes: Params) -> list[Link]:
+    """Return the links between the callbacks and the step that a copy must restore."""
     shared = set(map(id, shared_state(attributes)))
     if not shared:
-        return [], 0
+        return []
     paths = {id(obj): path for path, obj in _reach(_step_parts(attributes)) if id(obj) in shared}
     links = []
     for position, callback in enumerate(_user_callbacks(attributes)):
         for name, value in vars(callback).items():
             if id(value) in paths:
                 links.append((position, name, paths[id(value)]))
-    return links, _count_used(attributes)
+    return links
+
+
+def linked_objects(attributes: Params, links: list[Link]) -> list[object]:
+    """Return the losses and layers that need not be stored with a callback, as it is relinked."""
+    callbacks = _user_callbacks(attributes)
+    linked = (vars(callbacks[position])[name] for position, name, _ in links)
+    return [obj for obj in linked if isinstance(obj, keras.Loss | keras.Layer)]
 
 
 def relink(attributes: Params, links: list[Link]) -> None:
@@ -131,18 +169,8 @@ def relink(attributes: Params, links: list[Link]) -> None:
         obj = attributes.get(root)
         for step in steps:
             obj = dict(contents(obj)).get(step)
-        if obj is not None:  # Otherwise `check_callbacks` refuses to train.
+        if obj is not None:
             vars(callbacks[position])[name] = obj
-
-
-def _count_used(attributes: Params) -> int:
-    """Count the shared objects, less those that only the recipe of a built part holds."""
-    if "module_" in attributes:
-        recipes = [
-            name for name in attributes if name.partition("__")[0] in ("module", "criterion")
-        ]
-        attributes = {name: value for name, value in attributes.items() if name not in recipes}
-    return len(shared_state(attributes))
 
 
 # Searching
@@ -205,6 +233,8 @@ def _reach(
         held = list(islice(contents(obj), MOST_OBJECTS))
         if isinstance(obj, keras.callbacks.Callback):
             held = [(name, value) for name, value in held if name != "_model"]
+        elif isinstance(obj, Callback):  # skorch's learn things of the net, under such names.
+            held = [(name, value) for name, value in held if not name.endswith("_")]
         classes = obj.__bases__ if isinstance(obj, type) else (type(obj),)
         held += [("<class>", cls) for cls in classes if not is_library(cls)]
         queue += (((*path, name), value) for name, value in held)
@@ -212,7 +242,7 @@ def _reach(
 
 def _is_state(obj: object) -> bool:
     """Tell whether an object is data that a callback could change."""
-    if isinstance(obj, keras.Variable | torch.Tensor | keras.Layer | keras.Loss):
+    if isinstance(obj, keras.Variable | torch.Tensor | keras.Layer | keras.Loss | keras.Optimizer):
         return True
     if isinstance(obj, CODE | MethodType | tuple | frozenset):
         return False

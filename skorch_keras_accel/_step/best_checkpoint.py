@@ -5,12 +5,12 @@ the folds of a search do. So each fit keeps their contents in memory until it en
 """
 
 import io
-from typing import Any
 
 import torch
 from skorch import NeuralNet
 from skorch.callbacks import Callback, Checkpoint
 
+from .._utils.history import history_as_json
 from .._utils.overrides import overrides
 
 #: The callback's attribute for the contents. As it ends in "_", a resumed fit gets it back.
@@ -31,14 +31,16 @@ def keep_if_saved(callback: Checkpoint, net: NeuralNet) -> None:
     """Keep the net's state, if the last epoch in its history has triggered the checkpoint."""
     if not net.history or not _was_triggered(callback, net):
         return
-    contents = {}
+    contents: dict[str, str | torch.Tensor] = {}
     for name, file in vars(callback).items():
-        if name.startswith("f_") and name != "f_pickle" and file is not None:
-            buffer: Any = io.StringIO() if name == "f_history" else io.BytesIO()
+        if not name.startswith("f_") or name == "f_pickle" or file is None:
+            continue
+        if name == "f_history":
+            contents[name] = history_as_json(net.history)
+        else:
+            buffer = io.BytesIO()
             net.save_params(**{name: buffer})
-            content = buffer.getvalue()
-            is_text = isinstance(content, str)
-            contents[name] = content if is_text else _as_tensor(content)
+            contents[name] = _as_tensor(buffer.getvalue())
     vars(callback)[CONTENTS] = contents
 
 

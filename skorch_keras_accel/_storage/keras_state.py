@@ -53,16 +53,16 @@ def encode(adapter: KerasAdapter, in_fit: bool) -> Params:
         }
     inputs = {name: getattr(state.inputs, name) for name in INPUT_FIELDS}
     ours: Params = {"inputs": inputs, "outdated": sorted(state.outdated), "built": built}
-    links, n_shared = sharing.describe(vars(net))
+    links = sharing.links_of(vars(net))
     ours |= {"overruled": sorted(state.overruled), "links": links}
-    ours["n_shared"] = max(n_shared, state.n_shared)
     stored = {**serialization.serialize(attributes), "_keras": ours}
 
     # A search's workers must be able to build the model, and so may the process that loads it.
     is_rebuilt = not built or "recipe" in built["module"]["blueprint"]
     needs_data = is_rebuilt or is_called_by("cloudpickle")
     stored = _with_one_wrapper_each(stored, None if needs_data else net.module, n_rows(net.history))
-    return pickles.encode(adapter, in_fit, stored, _substitutes(adapter))
+    linked = [(obj, None) for obj in sharing.linked_objects(vars(net), links)]
+    return pickles.encode(adapter, in_fit, stored, [*_substitutes(adapter), *linked])
 
 
 def _with_one_wrapper_each(stored: Params, builder: object, training_rows: int) -> Params:
@@ -89,7 +89,6 @@ def unpack(attributes: Params) -> tuple[ModelState, Params | None]:
     attributes.update(serialization.deserialize(attributes))
     state = ModelState(InputSpec(**ours["inputs"]), outdated=frozenset(ours["outdated"]))
     state.overruled = frozenset(ours.get("overruled", ()))
-    state.n_shared = ours.get("n_shared", 0)
     torch_optimizer = _unpack_built(ours["built"], attributes, state) if ours["built"] else None
     sharing.relink(attributes, ours.get("links", []))
     return state, torch_optimizer

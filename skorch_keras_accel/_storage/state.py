@@ -2,11 +2,11 @@
 
 import json
 from collections.abc import Callable
-from typing import Any
 
 from skorch.callbacks import LRScheduler
 
 from .._step import ModelAdapter, Settings, make_scaler
+from .._utils.history import history_as_json
 from .._utils.seeding import CPU
 from .._utils.types import Params
 from .callbacks import restore_all, state_of
@@ -36,7 +36,7 @@ class TrainingState:
             "layout": adapter.layout(),
             "parts": {k: to_plain(adapter.part(k).state_dict()) for k in adapter.part_names()},
             "attributes": plain_items(self._learnt(vars(net))),
-            "history": json.dumps(net.history.to_list(), default=_as_list),
+            "history": history_as_json(net.history),
             "seed": Settings(adapter).seed(),
             "scaler": None if net.scaler_ is None else net.scaler_.state_dict(),
             "callbacks": {k: state_of(c) or carried.get(k, {}) for k, c in net.callbacks_},
@@ -102,9 +102,3 @@ class TrainingState:
 
 def _is_fitted(name: str) -> bool:
     return name.endswith("_") and not name.startswith("_")
-
-
-def _as_list(value: object) -> Any:
-    if not hasattr(value, "tolist"):
-        raise TypeError(f"The history holds a {type(value).__name__}, which JSON cannot store.")
-    return value.tolist()

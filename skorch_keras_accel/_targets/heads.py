@@ -53,7 +53,7 @@ class Guess(NamedTuple):
 
     def is_doubtful(self) -> bool:
         """Tell whether the guess may be wrong. Values far to both sides of 0 can only be logits."""
-        return self.is_confined or (self.is_unknown and self.head != "logits")
+        return self.is_unknown and (self.is_confined or self.head != "logits")
 
 
 def detect(model: keras.Model, x: NestedTensors, y_pred: torch.Tensor) -> Guess:

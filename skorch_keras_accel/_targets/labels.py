@@ -1,6 +1,7 @@
 """Targets that are class labels: one for each row or position, or several for a row."""
 
 import math
+import warnings
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -157,7 +158,15 @@ class Labels(Targets):
         return self.output_shape in ((), (1,))
 
     def default_loss(self, dtype: str) -> keras.Loss:
-        _refuse_doubt(vars(self).pop("_guess", self._guess))
+        guess = vars(self).pop("_guess", self._guess)
+        _refuse_doubt(guess)
+        if guess.is_confined:
+            warnings.warn(
+                "The model's output comes from an activation that keeps it from covering all "
+                "probabilities, and is taken for logits. End the model with softmax, sigmoid or no "
+                "activation.",
+                stacklevel=2,
+            )
         options = {"from_logits": self._has_logits(), "dtype": dtype}
         if self.indicator_dtype is not None and "softmax" in self.head:
             return keras.losses.CategoricalCrossentropy(**options)
@@ -170,7 +179,7 @@ class Labels(Targets):
         name = heads.loss_name(loss)
         accepted = heads.accepted_heads(loss)
         guess = vars(self).pop("_guess", self._guess)
-        if guess.is_unknown and accepted is None and guess.is_doubtful():
+        if accepted is None:
             _refuse_doubt(guess)
         elif guess.is_unknown and accepted is not None and self.head not in accepted:
             # The loss overrules a guess.
@@ -402,7 +411,7 @@ def _refuse_doubt(guess: heads.Guess) -> None:
     if guess.is_doubtful():
         raise ValueError(
             "The model's output may be logits or probabilities, since it comes from an activation "
-            "that is not one of Keras's or that keeps it in a narrow range. To say which, set "
+            "that is not one of Keras's and keeps it in a narrow range. To say which, set "
             "criterion to a cross-entropy with from_logits=True or False, or end the model with "
             "softmax, sigmoid or no activation."
         )

@@ -29,7 +29,7 @@ def clone_together(params: Params, shared: Iterable[object]) -> Params:
             twin: Any = {key: cloned(item) for key, item in value.items()}
         elif type(value) in (list, tuple):
             twin = type(value)(map(cloned, value))
-        elif hasattr(value, "get_params"):
+        elif _can_be_constructed(value):
             arguments = value.get_params(deep=False)
             twin = type(value)(**{name: cloned(item) for name, item in arguments.items()})
         else:
@@ -39,3 +39,10 @@ def clone_together(params: Params, shared: Iterable[object]) -> Params:
         return twin
 
     return {name: cloned(value) for name, value in params.items()}
+
+
+def _can_be_constructed(value: Any) -> bool:
+    """Tell whether `get_params` gives a constructor's arguments. Optuna's callbacks rename them."""
+    if not hasattr(value, "get_params"):
+        return False
+    return not any(name.startswith("_") for name in value.get_params(deep=False))

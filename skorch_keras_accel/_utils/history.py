@@ -1,5 +1,6 @@
 """The figures in a net's history, without its bookkeeping."""
 
+import json
 import re
 from numbers import Real
 from typing import Any
@@ -41,3 +42,13 @@ def n_rows(history: list[dict[str, Any]] | None) -> int:
 def metric_of(key: str) -> str:
     """Return what an entry of an epoch measures, such as "auc" for val_auc or valid_auc_best."""
     return re.sub(r"^(train|valid|val)_|_best$", "", key)
+
+
+def history_as_json(history: Any) -> str:
+    return json.dumps(history.to_list(), default=_as_list)
+
+
+def _as_list(value: object) -> Any:
+    if not hasattr(value, "tolist"):
+        raise TypeError(f"The history holds a {type(value).__name__}, which JSON cannot store.")
+    return value.tolist()

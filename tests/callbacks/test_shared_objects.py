@@ -84,7 +84,7 @@ def test_a_copy_that_has_parted_them_predicts_but_refuses_to_train():
     net = KerasRegressor(linear, loss, callbacks=[callback], **IN_ORDER).fit(X, y)
     loaded = cloudpickle.loads(cloudpickle.dumps(net))
     np.testing.assert_array_equal(loaded.predict(X), net.predict(X))
-    with pytest.raises(ValueError, match="has given each its own"):
+    with pytest.raises(ValueError, match="each have their own copy of the variable"):
         loaded.partial_fit(X, y)
 
 
@@ -115,13 +115,16 @@ class SetNumber(keras.callbacks.Callback):
         NUMBER = self.rate * epoch
 
 
+class SetVariable(SetNumber):
+    def on_epoch_begin(self, epoch, logs=None):
+        WEIGHT.assign(self.rate * epoch)
+
+
 def with_number(true, predicted):
     return penalized(true, predicted, NUMBER)
 
 
-@pytest.mark.parametrize(
-    ("loss", "make"), [(with_global, lambda rate: Anneal(WEIGHT, rate)), (with_number, SetNumber)]
-)
+@pytest.mark.parametrize(("loss", "make"), [(with_global, SetVariable), (with_number, SetNumber)])
 def test_a_vectorized_search_follows_a_global_that_a_callback_sets(loss, make):
     def scores():
         grid = {"callbacks": [[make(0.0)], [make(1.0)]]}
@@ -139,3 +142,10 @@ def test_one_callback_object_in_fits_that_take_turns_is_refused():
     fits = [delayed(regressor(callbacks=[stop], max_epochs=4).fit)(X, y) for _ in range(2)]
     with vectorized(), pytest.raises(ValueError, match="One EarlyStopping is in several nets"):
         Parallel()(fits)
+
+
+def test_a_callback_that_a_search_has_copied_with_its_variable_is_refused():
+    grid = {"callbacks": [[Anneal(WEIGHT)]]}
+    search = GridSearchCV(regressor(criterion=with_global), grid, cv=2, error_score="raise")
+    with pytest.raises(ValueError, match="each have their own copy of the variable"):
+        search.fit(X, y)

@@ -75,9 +75,9 @@ def test_uint64_does_not_wrap_around():
         KerasNet(Undeclared).initialize(rows).predict(rows)
 
 
-def test_integers_that_a_float_input_rounds_are_named_in_a_warning():
+def test_integers_whose_differences_a_float_input_would_blur_are_refused():
     frame = pd.DataFrame({"small": np.arange(24), "id": 10**8 + np.arange(24), "f": X[:, 0]})
-    with pytest.warns(UserWarning, match=r"X\['id'\] has integers that are too large for float32"):
+    with pytest.raises(ValueError, match="Column 1 of X has integers that are too large"):
         regressor().fit(frame, y)
 
 

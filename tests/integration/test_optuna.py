@@ -81,7 +81,9 @@ def test_a_pickled_net_refuses_a_study_in_memory():
         study_of(in_other_processes)
 
 
-@pytest.mark.parametrize(("monitor", "direction"), [("valid_acc", "minimize"), ("val_loss", "maximize")])
+@pytest.mark.parametrize(
+    ("monitor", "direction"), [("valid_acc", "minimize"), ("val_loss", "maximize")]
+)
 def test_a_score_that_runs_against_the_study_is_refused(monitor, direction):
     trial = optuna.create_study(direction=direction).ask()
     with pytest.raises(ValueError, match="would prune the trials with the best"):

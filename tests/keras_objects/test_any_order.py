@@ -155,4 +155,4 @@ class AnyOrder(RuleBasedStateMachine):
 
 
 TestAnyOrder = AnyOrder.TestCase
-TestAnyOrder.settings = settings(max_examples=40, stateful_step_count=10)
+TestAnyOrder.settings = settings(max_examples=60, stateful_step_count=12)

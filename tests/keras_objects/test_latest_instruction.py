@@ -52,8 +52,8 @@ def test_new_metrics_keep_the_loss_that_the_fitted_model_was_compiled_with():
 def test_an_option_that_is_set_after_compiling_changes_the_compiled_optimizer():
     net = regressor(optimizer="adam", lr=0.02).fit(X, y)
     net.module_.compile(keras.optimizers.SGD(0.125), "mse")
-    optimizer = net.set_params(optimizer__momentum=0.5).partial_fit(X, y).module_.optimizer
-    assert (type(optimizer).__name__, optimizer.momentum, rate_of(net)) == ("SGD", 0.5, 0.125)
+    optimizer = net.set_params(optimizer__clipnorm=0.5).partial_fit(X, y).module_.optimizer
+    assert (type(optimizer).__name__, optimizer.clipnorm, rate_of(net)) == ("SGD", 0.5, 0.125)
     assert rate_of(net.set_params(lr=1e-5).partial_fit(X, y)) == 1e-5
     assert rate_of(net.fit(X, y)) == pytest.approx(1e-5)
     assert type(net.module_.optimizer).__name__ == "Adam"
@@ -100,7 +100,8 @@ def decay(epoch):
 
 
 def test_a_new_rate_is_refused_under_a_schedule_that_would_ignore_it():
-    net = regressor(callbacks=[LRScheduler("OneCycleLR", max_lr=0.1, total_steps=9)]).fit(X, y)
+    schedule = LRScheduler(torch.optim.lr_scheduler.OneCycleLR, max_lr=0.1, total_steps=9)
+    net = regressor(callbacks=[schedule]).fit(X, y)
     with pytest.raises(ValueError, match="LRScheduler's OneCycleLR"):
         net.set_params(lr=1e-5)
     assert net.lr is None

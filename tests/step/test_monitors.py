@@ -78,11 +78,6 @@ def test_a_monitor_that_is_never_read_may_be_unknown(tmp_path):
     assert "valid_loss" not in net.history[-1]
 
 
-def test_stopping_on_a_falling_accuracy_warns():
-    with pytest.warns(UserWarning, match="lower_is_better=False"):
-        classifier(callbacks=[skorch.callbacks.EarlyStopping("val_accuracy")]).fit(X, y)
-
-
 def crossentropy(y_true, y_pred):
     return keras.losses.sparse_categorical_crossentropy(y_true, y_pred)
 

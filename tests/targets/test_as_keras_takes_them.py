@@ -21,7 +21,7 @@ def two_heads(as_list=False):
     x = keras.Input((3,))
     hidden = dense(4, "tanh")(x)
     heads = {name: dense(1, name=name)(hidden) for name in LOSSES}
-    model = keras.Model(x, list(heads.values()) if as_list else heads)
+    model = keras.Model(x, [heads["first"], heads["total"]] if as_list else heads)
     model.compile(loss=LOSSES)
     return model
 

@@ -76,11 +76,10 @@ def test_the_loss_says_what_an_unknown_activation_gives(build):
 
 
 @pytest.mark.parametrize("build", UNKNOWN.values(), ids=UNKNOWN)
-def test_without_a_loss_an_unknown_activation_is_guessed_with_a_warning(build):
-    with pytest.warns(UserWarning, match="not one of Keras's, and is taken for probabilities"):
-        assert_taken_for(classifier(lambda: build(squashed)).fit(X, y), lambda output: output)
-    with pytest.warns(UserWarning, match="not one of Keras's, and is taken for logits"):
-        assert_taken_for(classifier(lambda: build(lambda x: ops.clip(x, -9, 9))).fit(X, y), expit)
+def test_without_a_loss_an_unknown_activation_is_asked_about_unless_it_gives_logits(build):
+    with pytest.raises(ValueError, match=r"may be logits or probabilities.*from_logits"):
+        classifier(lambda: build(squashed)).fit(X, y)
+    assert_taken_for(classifier(lambda: build(lambda x: ops.clip(x, -9, 9))).fit(X, y), expit)
 
 
 def test_a_stored_net_keeps_what_its_output_was_taken_for(tmp_path):

@@ -1,7 +1,6 @@
 """`vectorized`: a joblib backend under which scikit-learn's fits train stacked."""
 
 import gc
-import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,7 +11,6 @@ import skorch_keras_accel._keras  # noqa: F401  It selects the backend, before K
 from joblib import ParallelBackendBase, parallel_config
 
 from ..._compat.joblib import FallbackToBackend
-from ..._utils.screen import has_screen
 from .report import Progress, Report
 from .schedule import MOST_FITS, Fit, Schedule
 
@@ -31,8 +29,8 @@ def vectorized(progress: bool = True) -> Iterator[Report]:
     Parameters
     ----------
     progress : bool, default=True
-        Show one progress bar for all fits, on a terminal or in a notebook. The nets' own logs are
-        not printed either way.
+        Show one progress bar for all fits. Nets with `verbose=0` draw it only on a terminal or in
+        a notebook. The nets' own logs are not printed either way.
 
     Yields
     ------
@@ -80,7 +78,7 @@ def vectorized(progress: bool = True) -> Iterator[Report]:
             f"progress must be True or False, got {progress!r}. Write `with vectorized():` and "
             "call fit inside the block."
         )
-    backend = _Dispatcher(Progress(progress and has_screen(sys.stderr)))
+    backend = _Dispatcher(Progress(progress))
     try:
         with parallel_config(backend), _sparing_old_objects():
             yield backend.report

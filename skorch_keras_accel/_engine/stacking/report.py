@@ -1,8 +1,11 @@
 """What a user sees of `vectorized`: a progress bar, and which nets were stacked."""
 
+import sys
 from collections import Counter
 
 from tqdm.auto import tqdm
+
+from ..._utils.screen import has_screen
 
 
 class _Bar(tqdm):
@@ -54,15 +57,19 @@ class Report:
 
 
 class Progress:
-    """One progress bar for all fits. It appears when the first net reports progress."""
+    """One progress bar for all fits. It appears when the first net reports progress.
+
+    A file or a pipe gets it only once a net that is not silent has trained.
+    """
 
     def __init__(self, is_shown: bool) -> None:
         self.is_shown = is_shown
+        self.has_verbose_net = False
         self.bar: _Bar | None = None
 
     def advance(self, new_fits: int, progress: float) -> None:
         """Add `new_fits` to the total, and `progress`, counted in fits, to what is done."""
-        if not self.is_shown:
+        if not (self.is_shown and (self.has_verbose_net or has_screen(sys.stderr))):
             return
         if self.bar is None:
             layout = "{l_bar}{bar}| {n:.0f}/{total} fits [{elapsed}<{remaining}]"

@@ -32,8 +32,9 @@ class Fit(Task):
         finally:
             self.member = None
 
-    def advance(self, fraction: float) -> None:
+    def advance(self, fraction: float, is_verbose: bool) -> None:
         """Move the progress bar by a fraction of this fit."""
+        self.schedule.progress.has_verbose_net |= is_verbose
         self.has_net = True
         self.schedule.advance(self, fraction)
 

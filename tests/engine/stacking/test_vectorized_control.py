@@ -25,6 +25,7 @@ from sklearn.model_selection import (
     cross_val_score,
     cross_validate,
 )
+from sklearn.neighbors import KNeighborsClassifier
 
 X, y = classification(60)
 
@@ -212,3 +213,16 @@ def test_the_garbage_collector_is_left_as_it_was(was_frozen):
         assert bool(gc.get_freeze_count()) == was_frozen
     finally:
         gc.unfreeze()
+
+
+def test_silent_nets_draw_no_bar_into_a_log(capsys):
+    with vectorized():
+        scores()
+    assert capsys.readouterr().err == ""
+
+
+def test_the_number_of_jobs_that_scikit_learn_hands_on_causes_no_warning():
+    neighbours = KNeighborsClassifier(metric="cosine").fit(X, y)
+    expected = neighbours.predict(X)
+    with vectorized():  # A warning is an error in these tests.
+        np.testing.assert_array_equal(neighbours.predict(X), expected)

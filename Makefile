@@ -46,7 +46,8 @@ test-install: .venv/.dev
 
 test-oldest:
 	$(PYTHON) -m venv --clear .venv-oldest
-	sed -n 's/^    "\(.*\)>=\(.*\)",$$/\1==\2/p' pyproject.toml > .venv-oldest/constraints.txt
+	sed -n '/^dependencies = /,/^\[tool/p' pyproject.toml | grep -o '"[^"]*>=[^"]*"' \
+		| sed 's/"//g; s/\[.*\]//; s/>=/==/' | sort -u > .venv-oldest/constraints.txt
 	.venv-oldest/bin/python -m pip install --quiet --constraint .venv-oldest/constraints.txt \
 		--editable ".[dev]"
 	.venv-oldest/bin/python $(PYTEST)

@@ -5,15 +5,22 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from sklearn.base import BaseEstimator, is_classifier
-from skorch import NeuralNet
+from skorch import NeuralNet, NeuralNetBinaryClassifier, NeuralNetClassifier, NeuralNetRegressor
+from skorch.dataset import Dataset
+from skorch.hf import AccelerateMixin as SkorchAccelerateMixin
 from skorch.utils import to_tensor
+from torch.utils.data import DataLoader
 
 from ._data import Batch, map_arrays
 from ._feeding.inputs import InputSpec
 from ._targets import Labels
+from ._utils.overrides import overrides
 from ._utils.seeding import CPU, seeded
 from ._utils.types import Data
+from .classifier import KerasClassifier
+from .mixin import AccelerateMixin
 from .net import KerasNet
+from .regressor import KerasRegressor
 from .transformer import KerasTransformer
 
 if TYPE_CHECKING:
@@ -25,9 +32,31 @@ if TYPE_CHECKING:
 FEWEST_ROWS = 3
 MOST_ROWS = 1024
 
+#: The graph holds a net's `evaluation_step`, `infer` and nonlinearity, but none of these.
+UNTRACED_METHODS = (
+    "predict",
+    "predict_proba",
+    "transform",
+    "forward",
+    "forward_iter",
+    "get_dataset",
+    "get_iterator",
+)
+#: The classes whose versions of those methods the graph stands in for.
+STOCK_NETS = (
+    KerasClassifier,
+    KerasRegressor,
+    KerasTransformer,
+    AccelerateMixin,
+    SkorchAccelerateMixin,
+    NeuralNetClassifier,
+    NeuralNetBinaryClassifier,
+    NeuralNetRegressor,
+)
+
 
 def to_onnx(estimator: BaseEstimator, X: Data) -> "onnx.ModelProto":
-    """Export a fitted net, or a pipeline with nets in it, and check the result on an example.
+    """Export a fitted net, or a pipeline with nets in it, and check the result.
 
     It needs the extra `onnx`.
 
@@ -48,7 +77,8 @@ def to_onnx(estimator: BaseEstimator, X: Data) -> "onnx.ModelProto":
     Raises
     ------
     ValueError
-        If a step cannot be exported, or onnxruntime does not give the estimator's results for X.
+        If a step, one of its options or an overridden method cannot be exported; or if onnxruntime
+        does not give the estimator's results for X, and for rows that are made from X.
     """
     try:
         from ._onnx import check, data, graph, steps
@@ -57,28 +87,75 @@ def to_onnx(estimator: BaseEstimator, X: Data) -> "onnx.ModelProto":
             f"to_onnx needs {error.name}. Install skorch-keras-accel[onnx]."
         ) from None
 
-    if not (n_rows := data.count_rows(X)):
+    n_rows = data.count_rows(X)
+    if not n_rows:
         raise ValueError("X has no rows. Pass some, as an example of the graph's input.")
     example = data.rows_of(X, np.arange(np.clip(n_rows, FEWEST_ROWS, MOST_ROWS)) % n_rows)
+
     with seeded(0):
-        expected, built = check.predictions(estimator, example), graph.Graph()
-        inputs = {name: built.input(name, each) for name, each in data.as_arrays(example).items()}
+        estimator = _copy_on_cpu(estimator)
+        # An estimator that is not fitted, or a wrong X, fails here with its usual error.
+        method = "predict" if hasattr(estimator, "predict") else "transform"
+        getattr(estimator, method)(copy.deepcopy(example))
+
+        built = graph.Graph()
+        inputs = {name: built.input(name, array) for name, array in data.as_arrays(example).items()}
         tensors = steps.Converter(_add_net).outputs(estimator, data.Flow(built, example, inputs))
+        expected = check.predictions(estimator, example)
         for (name, like), tensor in zip(expected.items(), tensors, strict=True):
             built.output(name, tensor, like)
-        check.check(model := built.model(), estimator, [example, data.rows_of(X, np.arange(1))])
+
+        model = built.model()
+        check.Comparison(model, estimator, example, expected).check()
     return model
 
 
-def _add_net(original: NeuralNet, flow: "Flow") -> list[str]:
-    """Add a net to a graph, and return its outputs. Exporting works on a copy, on the CPU."""
+def _copy_on_cpu(estimator: BaseEstimator) -> BaseEstimator:
+    """Return a copy in which each net runs eagerly on the CPU.
+
+    The copy is both exported and compared with. A GPU may multiply in TF32, which moves a
+    prediction by more than the check allows.
+    """
+    copies: dict[int, Any] = {}
+    estimator = copy.deepcopy(estimator, copies)
+    for net in copies.values():
+        if isinstance(net, NeuralNet) and net.initialized_:
+            vars(net).update(accelerator=None, engine="eager")
+            net.set_params(device="cpu")
+            if not isinstance(net, AccelerateMixin):  # skorch's own nets leave the move to us.
+                for name in net._modules:
+                    getattr(net, name + "_").to(CPU)
+    return estimator
+
+
+def _check_prediction_path(net: NeuralNet) -> None:
+    """Raise if the net predicts through code that the graph would not contain."""
+    for name in UNTRACED_METHODS:
+        if overrides(net, name, *STOCK_NETS):
+            raise ValueError(
+                f"it overrides {name}, which the graph would not contain. Move that code into the "
+                "model, `infer` or `predict_nonlinearity`."
+            )
+    is_replaced = {
+        "dataset": net.dataset is not Dataset,
+        "iterator_valid": net.iterator_valid is not DataLoader,
+        "iterator_valid__collate_fn": "collate_fn" in net.get_params_for("iterator_valid"),
+    }
+    replaced = [name for name in is_replaced if is_replaced[name]]
+    if replaced:
+        raise ValueError(
+            f"the graph would not contain the code of its {replaced[0]}. Move that code into the "
+            "model or into a step of a pipeline."
+        )
+    if getattr(net, "threshold", 0.5) != 0.5:  # skorch's binary classifier has one.
+        raise ValueError("its threshold is not 0.5. Apply yours to the exported probabilities.")
+
+
+def _add_net(net: NeuralNet, flow: "Flow") -> list[str]:
+    """Add a net that is on the CPU to a graph, and return its outputs."""
     from ._onnx import data, nets
 
-    if getattr(original, "threshold", 0.5) != 0.5:  # skorch's binary classifier has one.
-        raise ValueError("its threshold is not 0.5; apply yours to the exported probabilities")
-    net = copy.deepcopy(original)
-    vars(net).update(accelerator=None, engine="eager")
-    net.set_params(device="cpu")
+    _check_prediction_path(net)
     rows = data.rows_of(flow.example, np.arange(FEWEST_ROWS))
     if isinstance(net, KerasNet):
         net._ready_to_predict()
@@ -101,5 +178,7 @@ def _add_net(original: NeuralNet, flow: "Flow") -> list[str]:
     net._set_training(False)
     modules = [getattr(net, name + "_") for name in net._modules]
     names = nets.features(flow, spec, isinstance(x, dict))
+    if isinstance(net, KerasNet):
+        nets.check_features(flow, x, names, allow_nan=net.allow_nan)
     outputs = nets.through_model(flow.graph, predict, modules, x, names)
     return [nets.label(flow.graph, outputs[0], labels), *outputs] if is_classifier(net) else outputs

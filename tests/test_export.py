@@ -8,11 +8,11 @@ from skorch_keras_accel import KerasClassifier, KerasNet, KerasTransformer, to_o
 import keras
 import numpy as np
 import onnx
-import onnxruntime
 import pandas as pd
 import polars as pl
 import pytest
 import tasks
+from exporting import feeds_of, run
 from helpers import (
     QUIET,
     assert_same_weights,
@@ -44,12 +44,6 @@ from skorch.exceptions import NotInitializedError
 X, y = classification(96)
 NAMES = np.array(["cat", "ant", "bee"])[y]
 VALUES = regression(96)[1]
-
-
-def run(model, feeds):
-    session = onnxruntime.InferenceSession(model.SerializeToString())
-    names = [each.name for each in session.get_outputs()]
-    return dict(zip(names, session.run(None, feeds), strict=True))
 
 
 def assert_agrees(estimator, rows, feeds=None, example=None):
@@ -172,16 +166,6 @@ def test_several_outputs():
         np.testing.assert_allclose(found[name], expected, atol=1e-5)
 
 
-def feeds_of(frame):
-    """Give each column as the manual says."""
-    return {
-        name: column.to_numpy()[:, None]
-        if pd.api.types.is_numeric_dtype(column)
-        else column.astype("string").fillna("").to_numpy(object)[:, None]
-        for name, column in frame.items()
-    }
-
-
 @pytest.mark.parametrize("library", ["pandas", "polars"])
 def test_a_raw_table_with_missing_and_unseen_categories(library):
     table = tasks.TABLE if library == "pandas" else tasks.TABLE.astype({"shop": str})
@@ -263,12 +247,15 @@ class Cautious(KerasClassifier):
     ("estimator", "message"),
     [
         (classifier(partial(around, lambda x: Branching()(x))), "KerasClassifier cannot be export"),
-        (make_pipeline(FunctionTransformer(np.sin), classifier()), "FunctionTransformer cannot"),
+        (
+            make_pipeline(FunctionTransformer(np.sin), classifier()),
+            "FunctionTransformer .* func=sin",
+        ),
         (
             TransformedTargetRegressor(regressor(), transformer=QuantileTransformer(n_quantiles=5)),
-            "only a scaler or np.log",
+            "QuantileTransformer of the target cannot",
         ),
-        (Cautious(mlp, **QUIET), "'probabilities' differs"),
+        (Cautious(mlp, **QUIET), "Cautious .* overrides predict_proba"),
     ],
     ids=["branch", "function", "target", "override"],
 )

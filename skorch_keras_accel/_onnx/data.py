@@ -7,9 +7,10 @@ from typing import Any
 import narwhals.stable.v2 as nw
 import numpy as np
 from scipy import sparse
-from sklearn.utils import _safe_indexing
+from sklearn.utils import _safe_indexing, get_tags
 
 from .._data import arrays, as_dataset
+from .arithmetic import Numbers
 from .graph import Graph
 
 #: The name of the only tensor of data that are one array.
@@ -23,12 +24,14 @@ class Flow:
     graph: Graph
     example: Any
     tensors: dict[str, str]
+    #: Whether an imputer has just replaced each missing text.
+    is_imputed: bool = False
 
     @classmethod
     def of(cls, graph: Graph, example: Any, tensor: str) -> "Flow":
         """Return the flow of a step's result, which the graph has as one tensor."""
         if not hasattr(example, "columns"):
-            return cls(graph, example, {WHOLE: tensor})
+            return cls(graph, example, {WHOLE: tensor}).typed()
         parts = {name: graph.columns(tensor, [i]) for i, name in enumerate(as_arrays(example))}
         return cls(graph, example, parts).typed()
 
@@ -52,6 +55,34 @@ class Flow:
         example = np.concatenate(list(self.arrays.values()), axis=1)
         return self.graph.joined(list(self.tensors.values()), example.dtype), example
 
+    @property
+    def float_dtype(self) -> np.dtype:
+        """The dtype in which scikit-learn computes with these data."""
+        dtype = np.result_type(*self.arrays.values())
+        return dtype if dtype.kind == "f" else np.dtype(float)
+
+    def numbers(self) -> Numbers:
+        """Return the data as one matrix of float64."""
+        parts = []
+        for name, tensor in self.tensors.items():
+            is_text = self.arrays[name].dtype == object  # A categorical of numbers comes as text.
+            parts.append(_parsed(self.graph, tensor) if is_text else tensor)
+        return Numbers(self.graph, self.graph.joined(parts, float))
+
+    def checked_numbers(self, step: Any) -> Numbers:
+        """Return `numbers`, and make the graph fail on those that the step refuses."""
+        numbers = self.numbers()
+        numbers.require_finite(type(step).__name__, allow_nan=get_tags(step).input_tags.allow_nan)
+        return numbers
+
+    def each_column(self) -> list[tuple[str, np.dtype]]:
+        """Return the tensor and the dtype of each column of a frame or a matrix."""
+        return [
+            (self.graph.columns(self.tensors[name], [position]), array.dtype)
+            for name, array in self.arrays.items()
+            for position in range(array.shape[1])
+        ]
+
     def select(self, columns: Any) -> "Flow":
         """Return some columns, which are given as to a `ColumnTransformer`."""
         chosen = _safe_indexing(self.example, columns, axis=1)
@@ -60,7 +91,16 @@ class Flow:
         if hasattr(self.example, "columns"):  # A single column, as for a text vectorizer.
             return Flow(self.graph, chosen, {WHOLE: self.tensors[str(chosen.name)]})
         positions = _safe_indexing(np.arange(self.example.shape[1])[None], columns, axis=1)[0]
-        return Flow.of(self.graph, chosen, self.graph.columns(self.tensors[WHOLE], positions))
+        tensor = self.graph.columns(self.tensors[WHOLE], positions)
+        if self.arrays[WHOLE].dtype == object and plain(chosen).dtype != object:
+            tensor = _parsed(self.graph, tensor)
+        return Flow.of(self.graph, chosen, tensor)
+
+
+def _parsed(graph: Graph, strings: str) -> str:
+    """Read strings as numbers. The empty string is a missing one."""
+    is_missing = graph.add("Equal", strings, graph.constant(""))
+    return graph.cast(graph.add("Where", is_missing, graph.constant("nan"), strings), float)
 
 
 def rows_of(X: Any, rows: np.ndarray) -> Any:

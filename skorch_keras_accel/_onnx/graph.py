@@ -1,6 +1,6 @@
 """`Graph`: one ONNX graph, put together from operators and from graphs that others exported."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import count
 from typing import Any
 
@@ -9,7 +9,7 @@ import onnx
 from numpy.typing import ArrayLike, DTypeLike
 from onnx import compose, helper, numpy_helper
 
-OPSETS = {"": 18, "ai.onnx.ml": 3}
+OPSETS = {"": 20, "ai.onnx.ml": 4}
 IR_VERSION = 10
 
 
@@ -18,7 +18,9 @@ class Graph:
 
     def __init__(self) -> None:
         self._graph = onnx.GraphProto(name="skorch_keras_accel")
-        self._opsets, self._numbers = dict(OPSETS), count()
+        self._opsets = dict(OPSETS)
+        self._numbers = count()
+        self._checks: list[str] = []
         self._functions: dict[tuple[str, str], onnx.FunctionProto] = {}
 
     def input(self, name: str, like: np.ndarray) -> str:
@@ -29,7 +31,11 @@ class Graph:
         """Make a tensor an output, in the shape and dtype of `like` with any number of rows."""
         if any(each.name == name for each in self._graph.input):
             raise ValueError(f"X has a column or key {name!r}, like an output. Rename it.")
-        tensor = self.add("Reshape", tensor, self.constant([-1, *like.shape[1:]]))
+        shape = self.constant([-1, *like.shape[1:]])
+        # Each check gives 0. A runtime could leave out a check that no output depends on.
+        for check in self._checks:
+            shape = self.add("Add", shape, check)
+        tensor = self.add("Reshape", tensor, shape)
         tensor = tensor if like.dtype == object else self.cast(tensor, like.dtype)
         self._graph.node.append(helper.make_node("Identity", [tensor], [name]))
         self._graph.output.append(_declared(name, like))
@@ -37,7 +43,54 @@ class Graph:
     def add(self, operator: str, *inputs: str, **attributes: Any) -> str:
         name = f"{operator}/{next(self._numbers)}"
         self._graph.node.append(helper.make_node(operator, inputs, [name], name, **attributes))
+        self._opsets.setdefault(attributes.get("domain", ""), 1)
         return name
+
+    def fail_if_any(self, condition: str, reason: str) -> None:
+        """Make a run fail, with the reason in its error, if a boolean tensor is true anywhere.
+
+        ONNX has no assertion. An index out of bounds is an error, though, which names its node.
+        """
+        n_true = self.add("ReduceSum", self.cast(condition, np.int64), keepdims=0)
+        self._checks.append(self.add("Gather", self.constant([0]), n_true))
+        self._graph.node[-1].name = f"{reason} (check {len(self._checks)})"
+
+    def look_up(self, tensor: str, table: Mapping[Any, Any], default: int | str) -> str:
+        """Replace each element by its value in a table, whose keys have the tensor's dtype."""
+        return self.add(
+            "LabelEncoder",
+            tensor,
+            domain="ai.onnx.ml",
+            keys_tensor=_as_tensor(list(table)),
+            values_tensor=_as_tensor(list(table.values())),
+            default_tensor=_as_tensor([default]),
+        )
+
+    def sliced(
+        self, tensor: str, start: int, stop: int | None = None, step: int = 1, axis: int = 1
+    ) -> str:
+        """Return `start:stop:step` of the columns, or of another axis."""
+        end = np.iinfo(np.int64).max if stop is None else stop
+        bounds = [self.constant([value]) for value in (start, end, axis, step)]
+        return self.add("Slice", tensor, *bounds)
+
+    def filled(self, like: str, width: int, value: ArrayLike) -> str:
+        """Return a matrix of one value, with as many rows as `like`."""
+        n_rows = self.add("Shape", like, end=1)
+        shape = self.add("Concat", n_rows, self.constant([width]), axis=0)
+        return self.add("Expand", self.constant(value), shape)
+
+    def smallest(self, tensor: str, k: int) -> str:
+        """Return the positions of the k smallest values in each row."""
+        positions = self.add("TopK", tensor, self.constant([k]), largest=0)
+        self._graph.node[-1].output.insert(0, f"{positions}/values")
+        return positions
+
+    def loop_body(self) -> "Graph":
+        """Return an empty graph whose names do not clash with this graph's."""
+        body = Graph()
+        body._numbers = self._numbers
+        return body
 
     def constant(self, value: ArrayLike, dtype: DTypeLike | None = None) -> str:
         name = f"constant/{next(self._numbers)}"
@@ -82,3 +135,9 @@ class Graph:
 def _declared(name: str, like: np.ndarray) -> onnx.ValueInfoProto:
     element = helper.np_dtype_to_tensor_dtype(like.dtype)
     return helper.make_tensor_value_info(name, element, ["batch", *like.shape[1:]])
+
+
+def _as_tensor(values: list[Any]) -> onnx.TensorProto:
+    # NumPy's own string dtype would drop a NUL at the end of a string.
+    dtype = object if isinstance(values[0], str) else None
+    return numpy_helper.from_array(np.array(values, dtype))

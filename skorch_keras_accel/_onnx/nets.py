@@ -2,6 +2,7 @@
 
 import logging
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -13,6 +14,8 @@ from .._data import leaves
 from .._feeding import tables
 from .._feeding.inputs import InputSpec
 from .._targets import Labels
+from . import strings
+from .arithmetic import Numbers
 from .data import Flow, plain
 from .graph import OPSETS, Graph
 from .recurrent import exportable
@@ -28,6 +31,24 @@ def features(flow: Flow, spec: InputSpec, is_named: bool) -> Any:
     if spec.input_columns is None:
         return whole
     return {name: flow.graph.columns(whole, [i]) for name, i in spec.input_columns.items()}
+
+
+def check_features(flow: Flow, x: Any, names: Any, allow_nan: bool) -> None:
+    """Make the graph fail on numbers that a Keras net's `predict` refuses."""
+    if not any(array.dtype.kind == "f" for array in flow.arrays.values()):
+        return
+    graph = flow.graph
+    examples = x if isinstance(x, dict) else {None: x}
+    for key, example in examples.items():
+        if not example.numel():
+            continue
+        numbers = Numbers.of(graph, names if key is None else names[str(key)])
+        if example.is_floating_point():
+            numbers.require_finite("The net", allow_nan=allow_nan)
+        else:
+            is_whole = numbers.equals(numbers.apply("Floor"))
+            reason = "The net got a fraction or NaN for an input of integers"
+            graph.fail_if_any(graph.add("Not", is_whole), reason)
 
 
 def through_model(
@@ -77,6 +98,7 @@ def _quietly() -> Iterator[None]:
 
 def label(graph: Graph, probabilities: str, labels: Labels) -> str:
     """Do what `Labels.decode` does."""
+    graph.fail_if_any(graph.add("IsNaN", probabilities), "The probabilities are NaN")
     if not labels.exclusive:
         return graph.add("Greater", graph.cast(probabilities, float), graph.constant(0.5))
     is_matrix = labels.indicator_dtype is not None
@@ -86,22 +108,47 @@ def label(graph: Graph, probabilities: str, labels: Labels) -> str:
 
 
 def _raw_table(flow: Flow, categories: tables.Categories) -> dict[str, str]:
-    graph, numbers, codes = flow.graph, [], []
+    """Do what `tables.encode` does."""
+    graph = flow.graph
+    numbers, texts = [], []
     for (name, tensor), known in zip(flow.tensors.items(), categories, strict=True):
-        example = flow.arrays[name]
-        if (example.dtype == object) != (known is not None):
+        if (flow.arrays[name].dtype == object) != (known is not None):
             kind = "numbers" if known is None else "text or a categorical"
             raise ValueError(f"the column {name!r} must be {kind} in the example, as it was in fit")
         if known is None:
             numbers.append(tensor)
-            continue
-        cases = (case(each) for each in known for case in (str.lower, str.upper, str.title))
-        keys = sorted({*known, *cases, *example.ravel()})
-        values = tables.codes_of([each.strip() for each in keys], known).tolist()
-        table = {"keys_strings": keys, "values_int64s": values, "default_int64": 0}
-        codes.append(graph.add("LabelEncoder", tensor, domain="ai.onnx.ml", **table))
+        else:
+            texts.append(tensor)
+
+    codes = []
+    if texts:
+        stripped, folded = strings.stripped_and_folded(graph, texts)
+        text_categories = [known for known in categories if known is not None]
+        for position, known in enumerate(text_categories):
+            column_codes = _codes_of(
+                graph,
+                known,
+                stripped=graph.columns(stripped, [position]),
+                folded=graph.columns(folded, [position]),
+            )
+            codes.append(column_codes)
+
     nothing = graph.columns((numbers or codes)[0], [])
     return {
         "numeric": graph.joined(numbers or [nothing], float),
         "categorical": graph.joined(codes or [nothing], np.int64),
     }
+
+
+def _codes_of(graph: Graph, known: list[str], stripped: str, folded: str) -> str:
+    """Do what `tables.codes_of` does, for one column."""
+    codes = {category: code for code, category in enumerate(known, 1)}
+    n_spellings = Counter(category.casefold() for category in known)
+    # Categories that differ only in case must be spelled exactly.
+    any_case = {
+        category.casefold(): code if n_spellings[category.casefold()] == 1 else 0
+        for category, code in codes.items()
+    }
+    exact_code = graph.look_up(stripped, codes, default=0)
+    any_case_code = graph.look_up(folded, any_case, default=0)
+    return graph.add("Where", graph.cast(exact_code, bool), exact_code, any_case_code)

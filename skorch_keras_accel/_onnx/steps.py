@@ -1,31 +1,28 @@
-"""scikit-learn's part of an exported graph: pipelines, unions, and the steps of skl2onnx."""
+"""The walk through an estimator: pipelines, unions, searches and votes, down to single steps."""
 
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
-from sklearn import linear_model
 from sklearn.base import is_classifier
 from sklearn.compose import ColumnTransformer, TransformedTargetRegressor
+from sklearn.ensemble import VotingClassifier, VotingRegressor
 from sklearn.frozen import FrozenEstimator
 from sklearn.impute import SimpleImputer
+from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import FeatureUnion, Pipeline
 from sklearn.preprocessing import FunctionTransformer
 from skorch import NeuralNet
 
-from .._utils.modules import replaced
-from .check import session
+from .._targets import Labels
+from .._utils.overrides import overrides
+from . import nets, supported
+from .arithmetic import Numbers
 from .data import Flow, text
-from .graph import OPSETS, Graph
-
-# skl2onnx 1.20 imports two classes that scikit-learn 1.10 has removed, only to list them.
-_REMOVED = {"PassiveAggressiveClassifier", "PassiveAggressiveRegressor"} - vars(linear_model).keys()
-with replaced(linear_model, **{name: type(name, (), {}) for name in _REMOVED}):
-    import skl2onnx
+from .supported import Support
 
 
 class ExportError(ValueError):
@@ -40,108 +37,171 @@ class Converter:
 
     def outputs(self, step: Any, flow: Flow) -> list[str]:
         """Return the label and the probabilities, the prediction, or the transformed rows."""
-        if isinstance(step, FrozenEstimator):
-            return self.outputs(step.estimator, flow)
-        if hasattr(step, "best_estimator_"):
-            return self.outputs(step.best_estimator_, flow)
-        if isinstance(step, Pipeline):
-            for _, each in step.steps[:-1]:
-                flow = self._transformed(each, flow)
-            return self.outputs(step.steps[-1][1], flow)
+        step = _unwrapped(step)
+        if not hasattr(step, "predict"):
+            return [self.transformed(step, flow).whole()[0]]
         with _blaming(step):
-            if _is_identity(step):
-                return [flow.whole()[0]]
             if isinstance(step, NeuralNet):
                 return self.net(step, flow)
-            if isinstance(step, ColumnTransformer | FeatureUnion):
-                return [self._side_by_side(step, flow)]
-            if isinstance(step, TransformedTargetRegressor):
-                return [_in_units_of_y(step, flow.graph, *self.outputs(step.regressor_, flow))]
-            if _is_plain_imputer(step):
-                return [_imputed(step, flow)]
-            return _by_skl2onnx(step, flow)
+            if isinstance(step, tuple(_PREDICTING)):
+                return supported.find(_PREDICTING, step)(self, step, flow)
+            prediction = supported.find(supported.PREDICTORS, step)(step, flow)
+            return _with_label(step, prediction)
 
-    def _transformed(self, step: Any, flow: Flow) -> Flow:
+    def transformed(self, step: Any, flow: Flow) -> Flow:
+        """Return the flow after a step's `transform`."""
+        step = _unwrapped(step)
         if _is_identity(step):
             return flow
-        (tensor,) = self.outputs(step, flow)
-        return Flow.of(flow.graph, step.transform(flow.example), tensor).typed()
+        with _blaming(step):
+            if type(step) is Pipeline:
+                for _, inner_step in step.steps:
+                    flow = self.transformed(inner_step, flow)
+                return flow
+            if isinstance(step, NeuralNet):
+                (result,) = self.net(step, flow)
+            elif isinstance(step, tuple(_TRANSFORMING)):
+                result = supported.find(_TRANSFORMING, step)(self, step, flow)
+            else:
+                result = supported.find(supported.TRANSFORMERS, step)(step, flow)
 
-    def _side_by_side(self, union: Any, flow: Flow) -> str:
-        if isinstance(union, FeatureUnion):
-            branches = [(name, step, flow) for name, step in union.transformer_list]
-        else:
-            spans = union.output_indices_
-            used = (each for each in union.transformers_ if spans[each[0]] != slice(0, 0))
-            branches = [(name, step, flow.select(columns)) for name, step, columns in used]
-        graph, parts = flow.graph, []
-        for name, step, rows in (each for each in branches if each[1] != "drop"):
-            tensor, example = self._transformed(step, rows).whole()
-            if example.dtype == object:
-                raise ValueError(f"its part {name!r} gives text; encode that there")
-            weight = graph.constant((union.transformer_weights or {}).get(name, 1), float)
-            parts.append(graph.add("Mul", graph.cast(tensor, float), weight))
-        return graph.joined(parts, float)
+            # A step with copy=False would change the example.
+            example = step.transform(copy.deepcopy(flow.example))
+            tensor = result.name if isinstance(result, Numbers) else result
+            after = Flow.of(flow.graph, example, tensor)
+            after.is_imputed = type(step) is SimpleImputer and text(step.missing_values) == ""
+            return after
+
+
+def _unwrapped(step: Any) -> Any:
+    """Return the estimator to which a refitted search or a `FrozenEstimator` hands its calls."""
+    if type(step) is FrozenEstimator:
+        return _unwrapped(step.estimator)
+    if not hasattr(step, "best_estimator_"):
+        return step
+    is_optunas = (
+        type(step).__module__.startswith("optuna") and type(step).__name__ == "OptunaSearchCV"
+    )
+    methods = ("predict", "predict_proba", "transform")
+    if is_optunas or not any(overrides(step, name, GridSearchCV) for name in methods):
+        return _unwrapped(step.best_estimator_)
+    return step
 
 
 def _is_identity(step: Any) -> bool:
-    is_empty = isinstance(step, FunctionTransformer) and step.func is None
+    is_empty = type(step) is FunctionTransformer and step.func is None and not step.validate
     return is_empty or step is None or step == "passthrough"
 
 
-def _by_skl2onnx(step: Any, flow: Flow) -> list[str]:
-    graph, (tensor, example) = flow.graph, flow.whole()
-    if example.dtype == object and hasattr(step, "categories_"):
-        step = copy.copy(step)  # An encoder must know its categories as the graph spells them.
-        step.categories_ = [np.array(list(map(text, each)), object) for each in step.categories_]
-    options = {id(step): {"zipmap": False}} if is_classifier(step) else None
-    convert = partial(skl2onnx.to_onnx, step, target_opset=OPSETS, options=options)
-    if example.dtype in (object, np.float32) or hasattr(step, "categories_"):
-        return graph.include(convert(example), [tensor])
-    try:
-        session(model := convert(example.astype(float)))
-        return graph.include(model, [graph.cast(tensor, float)])
-    except Exception:  # Many operators exist in float32 only.
-        return graph.include(convert(example.astype(np.float32)), [graph.cast(tensor, np.float32)])
+def _with_label(step: Any, prediction: Numbers) -> list[str]:
+    if not is_classifier(step):
+        return [prediction.name]
+    return [nets.label(prediction.graph, prediction.name, Labels(step.classes_)), prediction.name]
 
 
-def _is_plain_imputer(step: Any) -> bool:
-    if type(step) is not SimpleImputer or step.add_indicator or text(step.missing_values):
-        return False
-    return len(step.get_feature_names_out()) == step.n_features_in_
+def _pipeline(converter: Converter, pipeline: Pipeline, flow: Flow) -> list[str]:
+    for _, step in pipeline.steps[:-1]:
+        flow = converter.transformed(step, flow)
+    return converter.outputs(pipeline.steps[-1][1], flow)
 
 
-def _imputed(imputer: SimpleImputer, flow: Flow) -> str:
-    """Fill missing values. skl2onnx does that only in float32, and not in text."""
-    graph, (tensor, example) = flow.graph, flow.whole()
-    if example.dtype == object:
-        table = {"keys_strings": [""], "values_int64s": [1], "default_int64": 0}
-        is_missing = graph.add("LabelEncoder", tensor, domain="ai.onnx.ml", **table)
-        values = graph.constant(list(map(text, imputer.statistics_)), object)
-    else:
-        is_missing = graph.add("IsNaN", tensor := graph.cast(tensor, float))
-        values = graph.constant(imputer.statistics_, float)
-    return graph.add("Where", graph.cast(is_missing, bool), values, tensor)
+def _vote(converter: Converter, vote: Any, flow: Flow) -> list[str]:
+    if getattr(vote, "voting", "soft") != "soft":
+        raise ValueError("voting='hard' gives no probabilities. Use 'soft'.")
+    is_used = np.array([member != "drop" for _, member in vote.estimators])
+    weights = np.ones(len(is_used)) if vote.weights is None else np.asarray(vote.weights)
+    shares = weights[is_used] / weights[is_used].sum()
+
+    graph = flow.graph
+    shape = graph.constant([-1, len(vote.classes_) if is_classifier(vote) else 1])
+    terms = []
+    for member, share in zip(vote.estimators_, shares, strict=True):
+        prediction = graph.add("Reshape", converter.outputs(member, flow)[-1], shape)
+        terms.append(Numbers.of(graph, prediction) * share)
+    return _with_label(vote, sum(terms[1:], start=terms[0]))
 
 
-def _in_units_of_y(regressor: TransformedTargetRegressor, graph: Graph, tensor: str) -> str:
-    """Undo a logarithm, or a scaling and a shift, which skl2onnx cannot do."""
-    transformer = regressor.transformer_
-    tensor, inverse = graph.cast(tensor, float), getattr(transformer, "inverse_func", None)
-    if inverse in (np.exp, np.expm1):
-        return graph.add(
-            "Sub", graph.add("Exp", tensor), graph.constant(inverse is np.expm1, float)
-        )
-    points = np.array([0, 1, -3, -0.5, 0.3, 2, 10.0])[:, None]
-    values = np.asarray(transformer.inverse_transform(points * np.ones(transformer.n_features_in_)))
-    shift, scale = values[0], values[1] - values[0]
-    if not np.allclose(values, shift + scale * points, 1e-9, 1e-6 * abs(scale).min()):
-        raise ValueError("only a scaler or np.log or np.log1p of the target can be undone")
-    return graph.add("Add", graph.add("Mul", tensor, graph.constant(scale)), graph.constant(shift))
+def _transformed_target(converter: Converter, regressor: Any, flow: Flow) -> list[str]:
+    (prediction,) = converter.outputs(regressor.regressor_, flow)
+    matrix = flow.graph.add("Flatten", prediction, axis=1)
+    return [_in_units_of_y(regressor.transformer_, Numbers.of(flow.graph, matrix)).name]
+
+
+def _in_units_of_y(transformer: Any, prediction: Numbers) -> Numbers:
+    transformer = _unwrapped(transformer)
+    if type(transformer) is Pipeline:
+        for _, step in reversed(transformer.steps):
+            prediction = _in_units_of_y(step, prediction)
+        return prediction
+    if _is_identity(transformer) and getattr(transformer, "inverse_func", None) is None:
+        return prediction
+    with _blaming(transformer, role=" of the target"):
+        return supported.find(supported.TARGET_TRANSFORMERS, transformer)(transformer, prediction)
+
+
+def _column_transformer(converter: Converter, union: ColumnTransformer, flow: Flow) -> str:
+    branches = {}
+    for name, step, columns in union.transformers_:
+        span = union.output_indices_[name]
+        if span.stop > span.start:
+            selection = _by_name(columns, union, flow)
+            branches[name] = converter.transformed(step, flow.select(selection))
+    return _side_by_side(branches, union.transformer_weights or {})
+
+
+def _by_name(columns: Any, union: ColumnTransformer, flow: Flow) -> Any:
+    """Turn positions into the names that they had in `fit`, since a frame is matched by name."""
+    has_names = hasattr(union, "feature_names_in_") and hasattr(flow.example, "columns")
+    keys = [columns.start, columns.stop] if isinstance(columns, slice) else np.ravel(columns)
+    if not has_names or any(isinstance(key, str) for key in keys):
+        return columns
+    return np.asarray(union.feature_names_in_[columns]).tolist()
+
+
+def _feature_union(converter: Converter, union: FeatureUnion, flow: Flow) -> str:
+    branches = {
+        name: converter.transformed(step, flow)
+        for name, step in union.transformer_list
+        if step != "drop"
+    }
+    return _side_by_side(branches, union.transformer_weights or {})
+
+
+def _side_by_side(branches: dict[str, Flow], weights: dict[str, float]) -> str:
+    parts, dtypes = [], []
+    for name, branch in branches.items():
+        tensor, example = branch.whole()
+        if example.dtype == object:
+            raise ValueError(f"its part {name!r} gives text. Encode the text in that part.")
+        if name in weights:
+            weighted = Numbers.of(branch.graph, tensor) * weights[name]
+            example = example * weights[name]
+            tensor = weighted.rounded_to(example.dtype).name
+        parts.append(tensor)
+        dtypes.append(example.dtype)
+    return branch.graph.joined(parts, np.result_type(*dtypes))
+
+
+# The steps that hold other steps. Each function takes the converter, the step and a flow.
+_PREDICTING: dict[type, Support] = {
+    Pipeline: Support(_pipeline, "steps transform_input memory"),
+    TransformedTargetRegressor: Support(
+        _transformed_target, "regressor transformer func inverse_func check_inverse"
+    ),
+    VotingClassifier: Support(_vote, "estimators voting weights flatten_transform"),
+    VotingRegressor: Support(_vote, "estimators weights"),
+}
+_UNION = "transformer_weights verbose_feature_names_out"
+_TRANSFORMING: dict[type, Support] = {
+    ColumnTransformer: Support(
+        _column_transformer, f"{_UNION} transformers remainder sparse_threshold"
+    ),
+    FeatureUnion: Support(_feature_union, f"{_UNION} transformer_list"),
+}
 
 
 @contextmanager
-def _blaming(step: object) -> Iterator[None]:
+def _blaming(step: object, role: str = "") -> Iterator[None]:
     """Name the innermost step that fails."""
     try:
         yield
@@ -151,5 +211,7 @@ def _blaming(step: object) -> Iterator[None]:
         cause = error
         while isinstance(cause.__cause__, Exception):  # torch wraps the cause in pages of advice.
             cause = cause.__cause__
-        summary = " ".join(f"{type(cause).__name__}: {cause}".split())[:300]
-        raise ExportError(f"{type(step).__name__} cannot be exported to ONNX. {summary}") from error
+        kind = "" if type(cause) is ValueError else f"{type(cause).__name__}: "
+        summary = " ".join(f"{kind}{cause}".split())[:400]
+        subject = f"{type(step).__name__}{role}"
+        raise ExportError(f"{subject} cannot be exported to ONNX: {summary}") from error

@@ -1,0 +1,27 @@
+"""What fitted steps have learnt and scikit-learn keeps in private attributes only."""
+
+from typing import Any
+
+import numpy as np
+
+
+def scaler_of(power_transformer: Any) -> Any:
+    return power_transformer._scaler
+
+
+def baseline_of(histogram_booster: Any) -> np.ndarray:
+    return histogram_booster._baseline_prediction
+
+
+def nodes_of(histogram_booster: Any) -> list[list[np.ndarray]]:
+    """Return the record array of each tree's nodes, by iteration and class."""
+    return [[tree.nodes for tree in trees] for trees in histogram_booster._predictors]
+
+
+def training_data_of(neighbors: Any) -> tuple[Any, np.ndarray]:
+    """Return the rows, and their targets or the positions of their labels in `classes_`."""
+    return neighbors._fit_X, neighbors._y
+
+
+def gamma_of(support_vector_machine: Any) -> float:
+    return support_vector_machine._gamma

@@ -116,7 +116,7 @@ class Comparison:
                 raise ValueError(
                     f"The exported graph's output {name!r} differs from the estimator's, for "
                     f"{description}. Likely causes: Python in the model that depends on the data, "
-                    "randomness, or rows that affect each other."
+                    "randomness, rows that affect each other, or a threshold that rounding decides."
                 )
 
     def _is_label(self, name: str) -> bool:
@@ -135,8 +135,9 @@ class Comparison:
         # At the edge of a bin, or where large numbers cancel, rounding decides the estimator's
         # own result. The graph may be off by as much as that.
         spread = np.zeros(wanted.shape)
-        for _ in range(N_NUDGES):
-            nearby = self._try_to_predict(nudged(X, self.rng))
+        for attempt in range(N_NUDGES):
+            # Whole floats may be measurements, or ids that the estimator refuses once nudged.
+            nearby = self._try_to_predict(nudged(X, self.rng, whole_floats_too=attempt % 2 == 1))
             if nearby is not None:
                 spread = np.maximum(spread, _distances(nearby[name], wanted))
         return bool((errors <= allowed + 2 * spread.max(axis=within_rows, keepdims=True)).all())

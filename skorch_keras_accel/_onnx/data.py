@@ -26,6 +26,8 @@ class Flow:
     tensors: dict[str, str]
     #: Whether an imputer has just replaced each missing text.
     is_imputed: bool = False
+    #: Whether an earlier step may have rounded its last digits otherwise than scikit-learn.
+    is_approximate: bool = False
 
     @classmethod
     def of(cls, graph: Graph, example: Any, tensor: str) -> "Flow":

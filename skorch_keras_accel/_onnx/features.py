@@ -18,7 +18,9 @@ def binarized(binarizer: Any, flow: Flow) -> Numbers:
 
 def binned(discretizer: Any, flow: Flow) -> Numbers:
     x = flow.checked_numbers(discretizer).rounded_to(discretizer.dtype or float)
-    inner_edges = [edges[1:-1] for edges in discretizer.bin_edges_]
+    inner_edges = [edges[1:-1].astype(float) for edges in discretizer.bin_edges_]
+    if flow.is_approximate:
+        inner_edges = [_lowered(edges, flow.float_dtype) for edges in inner_edges]
     bins = Numbers.of(flow.graph, search_sorted(x, inner_edges))
     if discretizer.encode == "ordinal":
         return bins
@@ -26,6 +28,18 @@ def binned(discretizer: Any, flow: Flow) -> Numbers:
     source_of_output = np.repeat(np.arange(len(n_bins)), n_bins)
     bin_of_output = np.concatenate([np.arange(count) for count in n_bins])
     return Numbers.of(flow.graph, bins.columns(source_of_output).equals(bin_of_output))
+
+
+def _lowered(edges: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Lower edges by a few roundings.
+
+    A quantile is often a value that many rows have. Those rows belong to the bin above it, and
+    must stay there if the graph computes the value a rounding lower.
+    """
+    rounding = 1e-12 if dtype == np.float64 else 2e-6
+    slack = rounding * abs(edges).max(initial=0)
+    narrowest_bin = np.diff(edges).min(initial=np.inf)
+    return edges - min(slack, 1e-3 * narrowest_bin)
 
 
 def polynomial(step: Any, flow: Flow) -> Numbers:

@@ -70,6 +70,8 @@ class Converter:
             tensor = result.name if isinstance(result, Numbers) else result
             after = Flow.of(flow.graph, example, tensor)
             after.is_imputed = type(step) is SimpleImputer and text(step.missing_values) == ""
+            is_approximate = isinstance(step, (NeuralNet, *supported.APPROXIMATE))
+            after.is_approximate = flow.is_approximate or is_approximate
             return after
 
 

@@ -185,6 +185,18 @@ TRANSFORMERS: dict[type, Support] = {
     text.TfidfTransformer: Support(vectorizers.tfidf_of_counts, _TFIDF, norm=_TFIDF_NORMS),
 }
 
+#: Sums, powers and logarithms, whose last digits depend on the library that computes them.
+APPROXIMATE = (
+    preprocessing.Normalizer,
+    preprocessing.PowerTransformer,
+    preprocessing.QuantileTransformer,
+    preprocessing.FunctionTransformer,
+    decomposition.PCA,
+    decomposition.IncrementalPCA,
+    decomposition.TruncatedSVD,
+    decomposition.FastICA,
+)
+
 #: Each function takes the step and `Numbers`, and does what `inverse_transform` does.
 TARGET_TRANSFORMERS: dict[type, Support] = {
     preprocessing.StandardScaler: Support(scalers.undo_standard, _STANDARD),

@@ -26,11 +26,14 @@ def variants(example: Any, rng: np.random.Generator) -> Iterator[tuple[str, Any]
     yield "doubled", _changed(example, lambda values: values + values)
 
 
-def nudged(rows: Any, rng: np.random.Generator) -> Any:
+def nudged(rows: Any, rng: np.random.Generator, whole_floats_too: bool) -> Any:
     """Return rows that differ from the given ones only as if by rounding."""
 
     def nudge(values: np.ndarray) -> np.ndarray:
-        return _moved(values, factor=1 + rng.uniform(-NUDGE, NUDGE, values.shape))
+        factors = 1 + rng.uniform(-NUDGE, NUDGE, values.shape)
+        if whole_floats_too and values.dtype.kind == "f":
+            return (values * factors).astype(values.dtype)
+        return _moved(values, factor=factors)
 
     return _changed(rows, nudge)
 

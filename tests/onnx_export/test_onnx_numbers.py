@@ -245,6 +245,15 @@ def test_a_scaled_value_on_the_edge_of_a_bin_keeps_its_side(scaler, dtype):
     assert_right_on(make_pipeline(scaler(), bins).fit(rows), rows[:3], rows, tolerance=0)
 
 
+@pytest.mark.filterwarnings("ignore:Bins whose width")
+@pytest.mark.parametrize("dtype", ["float64", "float32"])
+@pytest.mark.parametrize("first", [pre.PowerTransformer(), pre.FunctionTransformer(np.log1p)])
+def test_a_frequent_value_on_the_edge_of_a_bin_keeps_its_side(first, dtype):
+    counts = np.random.default_rng(0).poisson(4, (200, 8)).astype(dtype)
+    pipe = make_pipeline(clone(first), pre.KBinsDiscretizer(encode="ordinal")).fit(counts)
+    assert_right_on(pipe, counts[:3], counts, tolerance=0)
+
+
 def test_sparse_rows():
     steps = pre.MaxAbsScaler(clip=True), pre.Normalizer(), pre.StandardScaler(with_mean=False)
     training, new = (sparse.csr_array(np.maximum(rows, 0)) for rows in (X, NEW))

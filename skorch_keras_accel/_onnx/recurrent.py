@@ -6,12 +6,17 @@ from functools import partial
 from typing import Any
 
 import keras
+import onnxscript
 import torch
+from packaging.version import Version
 
 from .._compat import keras as keras_compat
 from .._engine.kernels import lstm, recurrent
 from .._utils.modules import replaced
 from .._utils.types import Tensors
+
+#: Earlier releases translate torch's LSTM or GRU into a graph that onnxruntime cannot run.
+HAS_RECURRENT_OPERATORS = Version(onnxscript.__version__) >= Version("0.7.1")
 
 
 @contextmanager
@@ -33,6 +38,7 @@ def _inner_loop(
     run = {keras.layers.LSTM: lstm.run, keras.layers.GRU: _gru}.get(type(layer))
     if (
         run
+        and HAS_RECURRENT_OPERATORS
         and mask is None
         and layer.dtype_policy.name == "float32"
         and recurrent.is_standard(layer)

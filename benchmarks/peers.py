@@ -198,7 +198,7 @@ PEERS = {
     "ours": Peer(ours, OURS, takes_real_size=True),
     "ours-compile": Peer(partial(ours, compile=True), OURS, takes_real_size=True),
     "ours-graph": Peer(ours_graphed, OURS, takes_real_size=True),
-    "ours-onnx": Peer(ours_exported, (*OURS, "onnxruntime", "onnxscript", "skl2onnx")),
+    "ours-onnx": Peer(ours_exported, (*OURS, "onnxruntime", "onnxscript")),
     **{
         f"own-{method}": Peer(partial(ours, overridden=method), OURS, takes_real_size=True)
         for method in ("on_batch_end", "get_loss", "train_step_single")

@@ -3,6 +3,8 @@
 import copy
 from typing import TYPE_CHECKING, Any
 
+import skorch_keras_accel._keras  # noqa: F401  It selects the backend, before Keras loads.
+
 import numpy as np
 from sklearn.base import BaseEstimator, is_classifier
 from skorch import NeuralNet, NeuralNetBinaryClassifier, NeuralNetClassifier, NeuralNetRegressor

@@ -13,6 +13,7 @@ import torch
 from .._data import leaves
 from .._feeding import tables
 from .._feeding.inputs import InputSpec
+from .._feeding.stand_ins import CodeTables
 from .._targets import Labels
 from . import strings
 from .arithmetic import Numbers
@@ -24,7 +25,7 @@ from .recurrent import exportable
 def features(flow: Flow, spec: InputSpec, is_named: bool) -> Any:
     """Return the tensor of each of the model's inputs, nested as the model takes them."""
     if spec.categories is not None:
-        return _raw_table(flow, spec.categories)
+        return _raw_table(flow, spec.categories, spec.code_tables)
     if is_named and spec.input_columns is None:
         return dict(flow.tensors)
     whole = flow.whole()[0]
@@ -107,8 +108,10 @@ def label(graph: Graph, probabilities: str, labels: Labels) -> str:
     return graph.add("Equal", best, classes) if is_matrix else graph.add("Gather", classes, best)
 
 
-def _raw_table(flow: Flow, categories: tables.Categories) -> dict[str, str]:
-    """Do what `tables.encode` does."""
+def _raw_table(
+    flow: Flow, categories: tables.Categories, code_tables: CodeTables | None
+) -> dict[str, str]:
+    """Do what `tables.encode` and `stand_ins.apply` do."""
     graph = flow.graph
     numbers, texts = [], []
     for (name, tensor), known in zip(flow.tensors.items(), categories, strict=True):
@@ -131,6 +134,9 @@ def _raw_table(flow: Flow, categories: tables.Categories) -> dict[str, str]:
                 stripped=graph.columns(stripped, [position]),
                 folded=graph.columns(folded, [position]),
             )
+            if code_tables:
+                table = graph.constant(code_tables[position], np.int64)
+                column_codes = graph.add("Gather", table, column_codes)
             codes.append(column_codes)
 
     nothing = graph.columns((numbers or codes)[0], [])

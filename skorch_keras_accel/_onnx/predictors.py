@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from sklearn.base import is_classifier
 
-from . import private
+from .._compat import sklearn as sklearn_compat
 from .arithmetic import Numbers, taken
 from .data import Flow, plain
 from .features import squared_distances
@@ -55,7 +55,7 @@ def support_vector_regressor(model: Any, flow: Flow) -> Numbers:
     if model.kernel == "linear":
         return linear(model, flow)
     squares = squared_distances(flow.checked_numbers(model), plain(model.support_vectors_))
-    kernel = (squares * -private.gamma_of(model)).apply("Exp")
+    kernel = (squares * -sklearn_compat.gamma_of(model)).apply("Exp")
     return kernel @ plain(model.dual_coef_).T + model.intercept_
 
 
@@ -66,7 +66,7 @@ def nearest_center(kmeans: Any, flow: Flow) -> Numbers:
 
 def nearest_neighbors(model: Any, flow: Flow) -> Numbers:
     graph = flow.graph
-    points, targets = private.training_data_of(model)
+    points, targets = sklearn_compat.training_data_of(model)
     points = plain(points)
     if is_classifier(model):
         if targets.ndim > 1:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse, special
 
-from . import private
+from .._compat import sklearn as sklearn_compat
 from .arithmetic import Numbers, interpolated
 from .data import Flow
 
@@ -73,7 +73,7 @@ def power(transformer: Any, flow: Flow) -> Numbers:
     if not transformer.standardize:
         return x
     dtype = flow.float_dtype
-    return _standardized(private.scaler_of(transformer), x.rounded_to(dtype), dtype)
+    return _standardized(sklearn_compat.scaler_of(transformer), x.rounded_to(dtype), dtype)
 
 
 def _box_cox(x: Numbers, exponents: np.ndarray) -> Numbers:
@@ -132,7 +132,7 @@ def undo_max_abs(scaler: Any, x: Numbers) -> Numbers:
 
 def undo_power(transformer: Any, x: Numbers) -> Numbers:
     if transformer.standardize:
-        x = undo_standard(private.scaler_of(transformer), x)
+        x = undo_standard(sklearn_compat.scaler_of(transformer), x)
     exponents = transformer.lambdas_.astype(float)
     if transformer.method == "box-cox":
         return _undo_box_cox(x, exponents)

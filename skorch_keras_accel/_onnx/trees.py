@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from sklearn.base import is_classifier
 
-from . import private
+from .._compat import sklearn as sklearn_compat
 from .arithmetic import Numbers, taken
 from .data import Flow
 from .predictors import probabilities_of
@@ -62,10 +62,10 @@ def histogram_boosting(model: Any, flow: Flow) -> Numbers:
     outputs = np.eye(model.n_trees_per_iteration_)
     trees = [
         _histogram_tree(nodes, weights=output)
-        for iteration in private.nodes_of(model)
+        for iteration in sklearn_compat.nodes_of(model)
         for nodes, output in zip(iteration, outputs, strict=True)
     ]
-    total = _sum_of_trees(trees, flow.numbers()) + private.baseline_of(model)
+    total = _sum_of_trees(trees, flow.numbers()) + sklearn_compat.baseline_of(model)
     if is_classifier(model):
         return probabilities_of(total, len(model.classes_))
     return total.apply("Exp") if model.loss in ("gamma", "poisson") else total

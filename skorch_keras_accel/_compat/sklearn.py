@@ -1,4 +1,4 @@
-"""What fitted steps have learnt and scikit-learn keeps in private attributes only."""
+"""Private API of scikit-learn: what fitted steps have learnt, for exporting them."""
 
 from typing import Any
 

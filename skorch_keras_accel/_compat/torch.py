@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch.utils._foreach_utils import _get_fused_kernels_supported_devices
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 __all__ = ["TorchDispatchMode", "tree_flatten", "tree_leaves", "tree_map_only", "tree_unflatten"]
@@ -150,3 +150,28 @@ def global_module_hooks() -> list[object]:
     module = torch.nn.modules.module
     forward = [module._global_forward_pre_hooks, module._global_forward_hooks]
     return [*forward, module._global_backward_pre_hooks, module._global_backward_hooks]
+
+
+def call_hooks(module: torch.nn.Module) -> list[Callable[..., Any]]:
+    """Return the forward and backward hooks that a call of a module runs, global ones too."""
+    tables: list[Any] = [module._forward_pre_hooks, module._forward_hooks]
+    tables += [module._backward_pre_hooks, module._backward_hooks]
+    tables += global_module_hooks()
+    return [hook for table in tables for hook in table.values()]
+
+
+@contextmanager
+def without_modes() -> Iterator[None]:
+    """Hide a block's torch calls from function modes and dispatch modes, such as a recorder."""
+    with torch._C.DisableTorchFunction(), _disable_current_modes():
+        yield
+
+
+#: The operators behind a GPU's recurrent layers. The compiler cannot work out their results: the
+#: size of their workspace is known only to the library, and the gradients have no meta kernel.
+GPU_RECURRENT_OPERATORS = {
+    torch.ops.aten._cudnn_rnn.default,
+    torch.ops.aten._cudnn_rnn_backward.default,
+    torch.ops.aten.miopen_rnn.default,
+    torch.ops.aten.miopen_rnn_backward.default,
+}

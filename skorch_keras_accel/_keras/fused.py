@@ -12,10 +12,12 @@ import torch
 
 from .._compat import keras as keras_compat
 from .._compat import torch as torch_compat
+from .._compat.keras_objects import instance_type
 from .._step import are_moderate
 from .._utils.seeding import CPU
 from .._utils.types import Tensors
 from .object_graph import is_library
+from .stock import is_stock
 from .variables import apply_constraints
 
 _plain_adam = partial(torch_compat.fused_adam, weight_decay=0.0, amsgrad=False, maximize=False)
@@ -47,6 +49,8 @@ class FusedUpdate:
     def applies(self) -> bool:
         """Tell whether there is a kernel for the optimizer with its current settings."""
         optimizer = self.optimizer
+        if not is_stock(optimizer):
+            return False
         has_extras = optimizer.use_ema or optimizer.gradient_accumulation_steps
         is_variant = getattr(optimizer, "amsgrad", False) or getattr(optimizer, "centered", False)
         is_covered = self.kernel is not None and not (has_extras or is_variant)
@@ -168,14 +172,9 @@ def _contiguous(gradients: Tensors) -> Tensors:
     return [each.contiguous() for each in gradients]
 
 
-def _exact_type(cls: Any) -> type:
-    """Return the type of a Keras optimizer's instances, which on torch is a hidden subclass."""
-    return type(cls.__new__(cls))
-
-
 _KERNELS: dict[type, Callable[[FusedUpdate, Tensors, float, int], None]] = {
-    _exact_type(keras.optimizers.Adam): FusedUpdate.adam,
-    _exact_type(keras.optimizers.AdamW): FusedUpdate.adam,
-    _exact_type(keras.optimizers.SGD): FusedUpdate.sgd,
-    _exact_type(keras.optimizers.RMSprop): FusedUpdate.rmsprop,
+    instance_type(keras.optimizers.Adam): FusedUpdate.adam,
+    instance_type(keras.optimizers.AdamW): FusedUpdate.adam,
+    instance_type(keras.optimizers.SGD): FusedUpdate.sgd,
+    instance_type(keras.optimizers.RMSprop): FusedUpdate.rmsprop,
 }

@@ -8,7 +8,8 @@ import keras
 import torch
 
 from .._compat import keras as keras_compat
-from .._compat.torch import softmax_axis
+from .._compat import keras_objects
+from .._compat.torch import has_gradient_hooks, softmax_axis
 from .._data import Batch, leaves
 from .._data.arrays import broadcastable
 from .._step import is_summed, n_rows, torch_divisor
@@ -16,6 +17,7 @@ from .._utils.overrides import overrides
 from .._utils.types import NestedTensors, Tensors
 from . import probe
 from .compiling import flat_losses, is_torch_criterion
+from .stock import is_stock
 
 
 def penalty(model: keras.Model) -> torch.Tensor | int:
@@ -30,21 +32,21 @@ def short_crossentropy(
 
     Keras divides each row by its sum, which is already 1 after a softmax. It also clips and takes
     the logarithm of all classes before it picks the true one, whereas this picks first.
-
-    The compiled loss is built here although it is not used. Building it later would change the
-    model, and so invalidate the recorded graphs.
     """
     is_plain = (
         isinstance(y_pred, torch.Tensor)
         and (y_pred.ndim, y_pred.dtype, indices.dtype) == (2, torch.float32, torch.int64)
         and softmax_axis(y_pred) == 1
-        and not (probe.masks(y_pred) or overrides(model, "compute_loss", keras.Model))
-        and keras_compat.compile_arguments(model)["loss_weights"] is None
-        and _is_default_crossentropy(model.loss)
+        and not has_gradient_hooks(y_pred)
+        and not probe.masks(y_pred)
+        and not any(overrides(model, name, keras.Model) for name in keras_objects.LOSS_METHODS)
+        and is_stock(keras_objects.compiled_loss(model))
     )
     if not is_plain:
         return None
     keras_compat.build_loss(model, indices, y_pred)
+    if not _is_default_crossentropy(keras_objects.compiled_loss(model)):
+        return None
     epsilon = keras.config.epsilon()
     picked = y_pred.gather(1, indices[:, None])
     logs = torch.nn.functional.hardtanh(picked, epsilon, 1 - epsilon).log()
@@ -76,11 +78,19 @@ def with_classes_apart(criterion: object, y_pred: Any) -> Any:
     return keras.tree.map_structure(apart, y_pred)
 
 
-def _is_default_crossentropy(loss: Any) -> bool:
-    if type(loss) is not keras.losses.SparseCategoricalCrossentropy:
-        return loss == "sparse_categorical_crossentropy" and keras.config.floatx() == "float32"
-    ours, default = loss.get_config(), type(loss)(name=loss.name).get_config()
-    return loss.dtype == "float32" and {**ours, "dtype": None} == {**default, "dtype": None}
+def _is_default_crossentropy(compiled: keras.Loss) -> bool:
+    """Tell whether a built compiled loss is Keras's sparse cross-entropy without any option."""
+    loss = keras_objects.only_loss(compiled)
+    if loss is None or not is_stock(loss):
+        return False
+    function, options = keras_objects.loss_function(loss)
+    defaults = {"from_logits": False, "ignore_class": None, "axis": -1, "label_smoothing": 0.0}
+    return (
+        function is keras.losses.sparse_categorical_crossentropy
+        and all(option in defaults.items() for option in options.items())
+        and loss.reduction == "sum_over_batch_size"
+        and loss.dtype == compiled.dtype == "float32"
+    )
 
 
 def torch_loss(criterion: Any, y_pred: Any, target: Any, weight: torch.Tensor | None) -> Any:

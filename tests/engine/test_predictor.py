@@ -2,6 +2,7 @@
 
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 from skorch_keras_accel import KerasNet
 from skorch_keras_accel._engine.kernels import using_kernels
@@ -153,13 +154,17 @@ def test_threads_share_a_net():
 
 
 def sizes_of_calls(net, rows):
-    sizes = []
-    net.module_.layers[0].register_forward_pre_hook(lambda _, args: sizes.append(len(args[0])))
-    batches = list(net.forward_iter(rows))
+    # A hook would keep the batches apart. A patch of Keras's own class does not.
+    with mock.patch.object(
+        keras.Layer, "__call__", autospec=True, side_effect=keras.Layer.__call__
+    ) as spy:
+        batches = list(net.forward_iter(rows))
+    calls = [call.args for call in spy.call_args_list]
+    sizes = [len(args[1]) for args in calls if args[0] is net.module_]
     assert [len(each) for each in batches] == [8] * 5 + [4]
     by_hand = [net.module_(rows[start : start + 8], training=False) for start in range(0, 44, 8)]
     np.testing.assert_allclose(torch.cat(batches), torch.cat(by_hand).detach().cpu(), atol=1e-6)
-    return sizes[:-6]
+    return sizes
 
 
 def test_prediction_takes_many_batches_at_a_time_within_a_bound(monkeypatch):
@@ -182,8 +187,57 @@ def always_training():
         {"module": around(as_layer(lambda x: x - x.mean(0)))},
         {"module": around(lambda: layers.Activation(lambda x: x - x.mean(0)))},
         {"module": around(lambda: layers.Softmax(axis=0))},
+        {"module": around(lambda: layers.Dense(8, layers.Softmax(axis=0)))},
+        {"module": around(lambda: layers.Activation(keras.ops.flip))},
         {"module": always_training},
     ],
 )
 def test_prediction_keeps_its_batches_where_they_could_matter(params):
     assert sizes_of_calls(classifier(**params).fit(X, y), X) == [8] * 5 + [4]
+
+
+def centre(module, args, output):
+    return output - output.mean(0)
+
+
+def replace_forward(layer):
+    forward = layer.forward
+    vars(layer)["forward"] = lambda *args, **kwargs: centre(layer, args, forward(*args, **kwargs))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: model.register_forward_hook(centre),
+        lambda model: model.layers[0].register_forward_hook(centre),
+        lambda model: model.layers[1].register_forward_pre_hook(lambda _, x: x[0] - x[0].mean(0)),
+        replace_forward,
+        lambda model: replace_forward(model.layers[0]),
+        lambda model: setattr(model.layers[0], "option_of_a_newer_keras", True),
+    ],
+)
+def test_prediction_keeps_its_batches_for_a_hook_or_a_changed_layer(change):
+    net = classifier().fit(X, y)
+    change(net.module_)
+    assert sizes_of_calls(net, X) == [8] * 5 + [4]
+
+
+def test_prediction_keeps_its_batches_for_a_global_hook():
+    net = classifier().fit(X, y)
+    with torch.nn.modules.module.register_module_forward_hook(centre):
+        assert sizes_of_calls(net, X) == [8] * 5 + [4]
+
+
+def test_each_layer_that_keeps_rows_apart_is_known():
+    tokens = keras.Input((6,), dtype="int32")
+    x = layers.Flatten()(layers.Reshape((3, -1))(layers.Embedding(3, 2, lora_rank=1)(tokens)))
+    x = layers.Concatenate()([x, layers.Add()([x, x])])
+    activations = [layers.ReLU(), layers.LeakyReLU(), layers.PReLU(), layers.ELU()]
+    norms = [layers.BatchNormalization(), layers.LayerNormalization(), layers.Softmax()]
+    noise = [layers.Dropout(0.1), layers.GaussianNoise(0.1)]
+    last = [layers.Activation("gelu"), layers.Dense(3, layers.LeakyReLU())]
+    for layer in [*activations, *norms, *noise, *last]:
+        x = layer(x)
+    model = keras.Model(tokens, x)
+    assert {type(layer) for layer in model.layers} == rowwise.LAYERS
+    assert sizes_of_calls(classifier(model).fit(X > 0, y), X > 0) == [44]

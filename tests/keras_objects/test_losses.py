@@ -54,6 +54,38 @@ def test_anything_else_is_left_to_keras(loss, options, head):
     assert short_crossentropy(compiled(loss, **options), y_pred, torch.arange(3), None) is None
 
 
+def doubled(function):
+    return lambda *args, **kwargs: 2 * function(*args, **kwargs)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        (lambda model: model.loss, "call"),
+        (lambda model: model.loss, "fn"),
+        (lambda model: model._compile_loss, "call"),
+        (lambda model: model, "compute_loss"),
+        (lambda model: model, "_compute_loss"),
+        (lambda model: model, "_aggregate_additional_loss"),
+    ],
+)
+def test_a_replaced_method_is_left_to_keras(owner, name):
+    model = compiled(Loss())
+    y_pred = torch.randn(3, 3, requires_grad=True).softmax(1)
+    assert short_crossentropy(model, y_pred, torch.arange(3), None) is not None
+    vars(owner(model))[name] = doubled(getattr(owner(model), name))
+    assert short_crossentropy(model, y_pred, torch.arange(3), None) is None
+
+
+def test_an_unknown_option_or_a_gradient_hook_is_left_to_keras():
+    y_pred = torch.randn(3, 3, requires_grad=True).softmax(1)
+    newer = Loss()
+    newer._fn_kwargs["option_of_a_newer_keras"] = 1
+    assert short_crossentropy(compiled(newer), y_pred, torch.arange(3), None) is None
+    y_pred.register_hook(torch.sign)
+    assert short_crossentropy(compiled(Loss()), y_pred, torch.arange(3), None) is None
+
+
 def test_a_loss_that_cannot_train_is_refused():
     X, y = classification(40)
     with pytest.raises(ValueError, match="no gradient"):

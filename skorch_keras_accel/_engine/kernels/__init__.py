@@ -1,4 +1,7 @@
-"""Torch's fused operators for Keras's built-in layers. A new kernel gets a line in `KERNELS`."""
+"""Torch's fused operators for Keras's built-in layers.
+
+A new kernel gets a line in `KERNELS`, and its layer one in `KNOWN` of `_compat/keras_objects.py`.
+"""
 
 from contextlib import AbstractContextManager
 from functools import partial
@@ -7,6 +10,7 @@ import keras
 from keras import layers
 
 from ..._compat import keras as keras_compat
+from ..._keras.stock import is_stock
 from ..._keras.substitutes import Kernel, Substitute, substituted
 from . import attention, batch_norm, convolution, dense, gru, layer_norm, lstm, pooling, recurrent
 
@@ -32,5 +36,14 @@ def using_kernels(model: keras.Model) -> AbstractContextManager[None]:
 
     The block must include the backward pass, in which a checkpointed layer is called again.
     """
-    covered = (each for each in keras_compat.all_layers(model) if type(each) in KERNELS)
-    return substituted([Substitute(layer, *KERNELS[type(layer)]) for layer in covered])
+    substitutes = []
+    for layer in keras_compat.all_layers(model):
+        if type(layer) in KERNELS:
+            method, kernel = KERNELS[type(layer)]
+            substitutes.append(Substitute(layer, method, partial(_if_stock, kernel)))
+    return substituted(substitutes)
+
+
+def _if_stock(kernel: Kernel, layer: keras.Layer, /, *args: object, **kwargs: object) -> object:
+    """Run a kernel if it knows all of its layer. A hook may change the layer before any call."""
+    return kernel(layer, *args, **kwargs) if is_stock(layer) else NotImplemented

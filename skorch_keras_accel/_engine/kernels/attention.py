@@ -6,6 +6,7 @@ import keras
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
+from ..._compat.keras_objects import attention_settings
 from .operands import is_single
 
 #: What Keras adds to a hidden score. It is finite, so a row with nothing to see gives no NaN.
@@ -27,12 +28,19 @@ def attend(
     # On a GPU, Keras itself chooses among torch's kernels.
     if not is_covered or not query.is_cpu or layer.dropout or return_attention_scores:
         return NotImplemented
+    settings = attention_settings(layer)
+    if type(settings.scale) is not float or settings.n_axes != 1 or settings.demands_flash:
+        return NotImplemented
+
     bias = None
     if attention_mask is not None:
-        if use_causal_mask or attention_mask.ndim not in (2, 3, 4):
+        is_tensor = isinstance(attention_mask, torch.Tensor)
+        if use_causal_mask or not is_tensor or attention_mask.ndim not in (2, 3, 4):
             return NotImplemented
         bias = torch.where(attention_mask.bool(), 0.0, HIDDEN).to(query.dtype)
         bias = bias.unsqueeze(1) if bias.ndim == 3 else bias
     q, k, v = (each.transpose(1, 2) for each in (query, key, value))
-    output = scaled_dot_product_attention(q, k, v, bias, is_causal=use_causal_mask)
+    output = scaled_dot_product_attention(
+        q, k, v, bias, is_causal=use_causal_mask, scale=settings.scale
+    )
     return output.transpose(1, 2), None

@@ -13,7 +13,7 @@ from .operands import as_image, for_image, from_image, is_single, value
 def call(layer: keras.Layer, inputs: Any) -> Any:
     is_covered = is_single(layer, inputs) and layer.data_format == "channels_last"
     # Keras turns a kernel of size 1 into a matrix product, which is faster still.
-    if not is_covered or math.prod(layer.kernel_size) == 1 or "convolution_op" in vars(layer):
+    if not is_covered or math.prod(layer.kernel_size) == 1:
         return NotImplemented
     x, kernel = as_image(inputs), value(layer.kernel)
     kernel = (kernel[None] if inputs.ndim == 3 else kernel).movedim((-1, -2), (0, 1))

@@ -6,6 +6,7 @@ from typing import Any
 import keras
 import torch
 
+from ..._keras.stock import has_hooks, is_stock
 from ..._utils.types import Tensors
 from .operands import is_single
 
@@ -13,9 +14,16 @@ from .operands import is_single
 #: last states other than the output. The steps that the mask hides come last, and are all zeros.
 Run = Callable[[Any, torch.Tensor, Tensors, torch.Tensor | None], tuple[torch.Tensor, Tensors]]
 
+CELLS = {keras.layers.LSTM: keras.layers.LSTMCell, keras.layers.GRU: keras.layers.GRUCell}
+
 
 def inner_loop(
-    run: Run, layer: keras.Layer, sequences: Any, initial_state: Any, mask: Any, training: bool
+    run: Run,
+    layer: keras.Layer,
+    sequences: Any,
+    initial_state: Any,
+    mask: Any,
+    training: bool = False,
 ) -> Any:
     """Return the last output, all outputs and the last states, as Keras's method does."""
     if not _is_covered(layer, sequences, mask, training):
@@ -54,8 +62,22 @@ def _is_covered(layer: keras.Layer, sequences: Any, mask: Any, training: bool) -
         is_single(layer, sequences)
         and (sequences.is_cpu or mask is not None)  # Otherwise Keras itself calls cuDNN.
         and (mask is None or getattr(mask, "shape", None) == sequences.shape[:2])
+        and _may_bypass_cell(layer)
         and is_standard(layer)
         and not (training and (layer.cell.recurrent_dropout or layer.cell.dropout >= 1))
+    )
+
+
+def _may_bypass_cell(layer: keras.Layer) -> bool:
+    """Tell whether calling the layer's cell would do nothing but Keras's float32 arithmetic."""
+    cell = layer.cell
+    return (
+        type(cell) is CELLS[type(layer)]
+        and is_stock(cell)
+        and not has_hooks(cell)
+        and cell.activity_regularizer is None
+        and cell.dtype_policy.name == "float32"
+        and bool(cell.use_bias) == (cell.bias is not None)
     )
 
 

@@ -1,9 +1,10 @@
 """Each kernel against Keras's own code: outputs, gradients and the layer's state."""
 
+import sys
 from contextlib import nullcontext
 from unittest import mock
 
-from skorch_keras_accel._engine.kernels import KERNELS, dense, using_kernels
+from skorch_keras_accel._engine.kernels import KERNELS, batch_norm, dense, using_kernels
 
 import keras
 import numpy as np
@@ -263,3 +264,213 @@ def test_pooling(axes, kind, has_ties):
     x = normal(2, *lengths, 3)
     x = x.detach().round().requires_grad_() if has_ties else x
     assert check(getattr(layers, f"{kind}Pooling{len(axes)}D")(pool_size, strides), x)
+
+
+# Precision, against arithmetic in float64
+
+
+def batch_norm_in_float64(x, d_y):
+    """Return the output, the statistics, and the gradients for x, gamma and beta."""
+    x = x.detach().double().requires_grad_()
+    variance, mean = torch.var_mean(x, dim=0, correction=0)
+    normalized = (x - mean) / (variance + 1e-3).sqrt()
+    (d_x,) = torch.autograd.grad(normalized, x, d_y.double())
+    d_gamma = (normalized * d_y).sum(0)
+    return [normalized, mean, variance, d_x, d_gamma, d_y.double().sum(0)]
+
+
+@pytest.mark.parametrize("n_rows", [80, 4096, 4099, 3_000_000])
+@pytest.mark.parametrize("axis", [-1, 1])
+def test_batch_normalization_is_precise_over_many_rows_and_large_values(n_rows, axis):
+    pixels = (235 + 10 * torch.randn(n_rows)).round()
+    dates = torch.full((n_rows,), 20240101.0)
+    rows = torch.stack([pixels, dates, 1e6 + torch.randn(n_rows)], 1)
+    d_rows = 0.1 + 0.1 * (rows > rows.median(0).values)
+    x = rows[None].movedim(-1, axis).contiguous().requires_grad_()
+    layer = layers.BatchNormalization(axis, momentum=0.0)
+    layer.build(x.shape)
+
+    spy = mock.patch.object(batch_norm, "_moments", side_effect=batch_norm._moments)
+    with using_kernels(layer), spy as long_sums:
+        y = layer(x, training=True).movedim(axis, -1)[0]
+    assert long_sums.called == (n_rows > 4096)
+
+    weights = [layer.gamma.value, layer.beta.value]
+    d_x, *d_weights = torch.autograd.grad(y, [x, *weights], d_rows)
+    statistics = [layer.moving_mean.value, layer.moving_variance.value]
+    found = [y, *statistics, d_x.movedim(axis, -1)[0], *d_weights]
+    for ours, exact in zip(found, batch_norm_in_float64(rows, d_rows), strict=True):
+        torch.testing.assert_close(ours.double(), exact, rtol=3e-4, atol=3e-4)
+
+
+@pytest.mark.parametrize("order", [1, 2])
+@pytest.mark.parametrize("has_weights", [False, True])
+def test_batch_normalization_of_many_rows(order, has_weights):
+    layer = layers.BatchNormalization(center=has_weights, scale=has_weights)
+    with mock.patch.object(batch_norm, "MOST_ROWS_IN_SEQUENCE", 4):
+        assert check(layer, normal(3, 5, 2), training=True, order=order, tolerance=2e-4)
+
+
+def test_batch_normalization_of_a_large_constant_in_inference():
+    layer = layers.BatchNormalization()
+    layer.build((None, 1))
+    layer.set_weights([np.ones(1), np.full(1, 0.7), np.full(1, 20240100.0), np.zeros(1)])
+    spy = mock.patch.object(
+        batch_norm, "_by_moving_statistics", side_effect=batch_norm._by_moving_statistics
+    )
+    with using_kernels(layer), spy as kernel:
+        y = layer(torch.full((4, 1), 20240100.0))
+    assert kernel.called
+    torch.testing.assert_close(y, torch.full((4, 1), 0.7))
+
+
+def test_layer_normalization_of_large_values():
+    x = (1e6 + torch.randn(4, 64)).requires_grad_()
+    assert check(layers.LayerNormalization(), x)
+
+
+# Layers that are not as Keras made them
+
+
+def doubling(obj, name):
+    """Give an object a method of its own, whose tensors are twice those of Keras's."""
+    method = getattr(obj, name)
+
+    def doubled(*args, **kwargs):
+        return keras.tree.map_structure(lambda tensor: 2 * tensor, method(*args, **kwargs))
+
+    vars(obj)[name] = doubled
+
+
+def with_cell(layer, cell):
+    layer.cell = cell
+
+
+def double_output(module, args, result):
+    return keras.tree.map_structure(lambda tensor: 2 * tensor, result)
+
+
+CELL_CHANGES = {
+    "forward hook": lambda layer: layer.cell.register_forward_hook(double_output),
+    "pre-hook": lambda layer: layer.cell.register_forward_pre_hook(
+        lambda _, args: (2 * args[0], args[1])
+    ),
+    "backward hook": lambda layer: layer.cell.register_full_backward_pre_hook(lambda *_: None),
+    "call": lambda layer: doubling(layer.cell, "call"),
+    "forward": lambda layer: doubling(layer.cell, "forward"),
+    "subclass": lambda layer: with_cell(layer, type("Mine", (type(layer.cell),), {})(3)),
+    "other cell": lambda layer: with_cell(layer, type(layer.cell)(3, dtype="mixed_bfloat16")),
+    "regularizer": lambda layer: setattr(
+        layer.cell, "activity_regularizer", keras.regularizers.L2()
+    ),
+    "new option": lambda layer: setattr(layer.cell, "option_of_a_newer_keras", True),
+}
+
+
+@pytest.mark.parametrize("cls", [layers.LSTM, layers.GRU])
+@pytest.mark.parametrize("name", CELL_CHANGES)
+@pytest.mark.filterwarnings("ignore:For backward hooks to be called")
+def test_a_changed_cell_is_called(cls, name):
+    layer = cls(3)
+    CELL_CHANGES[name](layer)
+    assert not check(layer, normal(3, 5, 2), mask=random_mask(3, 5), tolerance=0)
+
+
+def test_a_global_hook_sees_the_cell():
+    with torch.nn.modules.module.register_module_forward_hook(double_output):
+        assert not check(layers.LSTM(3), normal(3, 5, 2), mask=random_mask(3, 5), tolerance=0)
+
+
+#: A layer for each kernel, with the shapes of its arguments.
+COVERED = {
+    layers.Dense: (lambda: layers.Dense(2), [(3, 5, 2)]),
+    layers.EinsumDense: (lambda: layers.EinsumDense("ab,bc->ac", 2), [(3, 2)]),
+    layers.LSTM: (lambda: layers.LSTM(2), [(3, 5, 2)]),
+    layers.GRU: (lambda: layers.GRU(2), [(3, 5, 2)]),
+    layers.BatchNormalization: (layers.BatchNormalization, [(3, 5, 2)]),
+    layers.LayerNormalization: (layers.LayerNormalization, [(3, 5, 4)]),
+    layers.MultiHeadAttention: (lambda: layers.MultiHeadAttention(2, 4), [(3, 5, 2)] * 2),
+    layers.Conv1D: (lambda: layers.Conv1D(2, 2), [(3, 5, 2)]),
+    layers.Conv2D: (lambda: layers.Conv2D(2, 2), [(3, 4, 4, 2)]),
+    layers.Conv3D: (lambda: layers.Conv3D(2, 2), [(1, 3, 3, 3, 2)]),
+    layers.MaxPooling1D: (lambda: layers.MaxPooling1D(2), [(3, 4, 2)]),
+    layers.MaxPooling2D: (lambda: layers.MaxPooling2D(2), [(3, 4, 4, 2)]),
+    layers.AveragePooling1D: (lambda: layers.AveragePooling1D(2), [(3, 4, 2)]),
+    layers.AveragePooling2D: (lambda: layers.AveragePooling2D(2), [(3, 4, 4, 2)]),
+}
+
+
+def onednn_for(cls):
+    """Let the products use their kernel, but not those inside another layer."""
+    return always_onednn() if cls in (layers.Dense, layers.EinsumDense) else nullcontext()
+
+
+def covered(cls):
+    make, shapes = COVERED[cls]
+    return make(), [normal(*shape) for shape in shapes]
+
+
+@pytest.mark.parametrize("cls", KERNELS)
+def test_an_unknown_option_keeps_keras_code(cls):
+    layer, inputs = covered(cls)
+    with onednn_for(cls):
+        assert check(layer, *inputs, tolerance=2e-4)
+        layer.option_of_a_newer_keras = True
+        assert not check(layer, *inputs, tolerance=0)
+
+
+def test_an_unknown_call_argument_keeps_keras_code():
+    # This is compiled in a module of Keras, as the method of a later release would be.
+    source = "lambda self, inputs, training=None, mask=None, gain=2.0: inputs * self.gamma * gain"
+    newer = eval(source, vars(sys.modules[layers.BatchNormalization.__module__]))
+    with mock.patch.object(layers.BatchNormalization, "call", newer):
+        assert not check(layers.BatchNormalization(), normal(3, 2), tolerance=0)
+        assert not check(layers.BatchNormalization(), normal(3, 2), gain=3.0, tolerance=0)
+
+
+@pytest.mark.parametrize(
+    ("cls", "method"),
+    [
+        (layers.BatchNormalization, "_moments"),
+        (layers.Conv2D, "convolution_op"),
+        (layers.Conv1D, "_compute_causal_padding"),
+    ],
+)
+def test_a_replaced_helper_method_keeps_keras_code(cls, method):
+    layer, inputs = covered(cls)
+    doubling(layer, method)
+    assert not check(layer, *inputs, training=True, tolerance=0)
+
+
+def test_a_batch_norm_with_other_axes_keeps_keras_code():
+    layer = layers.BatchNormalization()
+    layer.build((1, 5, 2))
+    layer._reduction_axes = (1,)
+    with using_kernels(layer):
+        assert batch_norm.call(layer, normal(1, 5, 2), training=True) is NotImplemented
+
+
+@pytest.mark.parametrize(("scale", "is_covered"), [(1.0, True), (np.float32(1), False)])
+def test_attention_with_a_changed_scale(scale, is_covered):
+    layer, inputs = covered(layers.MultiHeadAttention)
+    layer._inverse_sqrt_key_dim = scale
+    assert check(layer, *inputs) == is_covered
+
+
+@pytest.mark.parametrize("cls", KERNELS)
+def test_a_hook_on_the_layer_itself_runs_around_the_kernel(cls):
+    layer, inputs = covered(cls)
+    layer.register_forward_hook(double_output)
+    with onednn_for(cls):
+        assert check(layer, *inputs, tolerance=2e-4)
+
+
+def test_a_quantized_layer_keeps_keras_code():
+    layer = layers.Dense(4)
+    layer.build((None, 2))
+    layer.quantize("int8")
+    x = normal(3, 2)
+    with always_onednn(), mock.patch.object(dense, "_product") as product, using_kernels(layer):
+        found = layer(x)
+    assert not product.called
+    torch.testing.assert_close(found, layer(x), rtol=0, atol=0)

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 from skorch_keras_accel import vectorized
-from skorch_keras_accel._engine.kernels import KERNELS, dense
+from skorch_keras_accel._engine.kernels import KERNELS, batch_norm, dense
 
 import keras
 import numpy as np
@@ -14,6 +14,7 @@ from architectures import around, as_layer, stack
 from engines import X, both_engines, is_replayed, warmed, y
 from helpers import On, assert_same_weights, classifier
 from keras import layers
+from sklearn.base import clone
 from sklearn.model_selection import cross_validate
 
 MODEL = stack(["conv", "lstm", "gru"], ["batch norm", "layer norm"])
@@ -136,3 +137,17 @@ def test_masked_sequences_are_traced_and_stacked(cls):
     for ours, theirs in zip(together, apart, strict=True):
         assert ours.engine_ == "stacked", ours.engine_reason_
         assert_same_weights(ours, theirs, 2e-5)
+
+
+def test_a_batch_norm_of_many_rows_is_traced_stacked_and_compiled(recordings):
+    with mock.patch.object(batch_norm, "MOST_ROWS_IN_SEQUENCE", 2):
+        build = around(layers.BatchNormalization)
+        net = both_engines(build, engine="traced")
+        with vectorized(progress=False):
+            together = cross_validate(net, X, y, cv=4, return_estimator=True)["estimator"]
+        apart = cross_validate(net, X, y, cv=4, return_estimator=True)["estimator"]
+        compiled = clone(net).set_params(compile=True, compile__backend="aot_eager").fit(X, y)
+    assert_same_weights(compiled, net, 2e-5)
+    for ours, theirs in zip(together, apart, strict=True):
+        assert ours.engine_ == "stacked", ours.engine_reason_
+        assert_same_weights(ours, theirs, 1e-4)

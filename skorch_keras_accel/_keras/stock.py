@@ -1,0 +1,64 @@
+"""Tells whether a Keras object is as Keras made it, which each shortcut past its code relies on."""
+
+import functools
+import inspect
+from types import FunctionType
+
+import torch
+
+from .._compat import keras as keras_compat
+from .._compat.keras_objects import KNOWN
+from .._compat.torch import call_hooks
+from .object_graph import home
+from .substitutes import Substitute
+
+_PACKAGE = __name__.partition(".")[0]
+
+
+def is_stock(obj: object) -> bool:
+    """Tell whether we know an object's class, each of its attributes, and its methods' arguments.
+
+    That rules out a subclass, a replaced method, a quantized layer, and an option that a newer
+    Keras has added. The values of the attributes are left for the caller to judge.
+    """
+    cls = type(obj)
+    known = KNOWN.get(cls)
+    if known is None:
+        return False
+
+    attributes = vars(obj)
+    for name in attributes.keys() - known.attributes:
+        if type(attributes[name]) is not Substitute:
+            return False
+    if not known.attributes.issuperset(keras_compat.submodules(obj)):
+        return False
+
+    for method, known_arguments in known.arguments.items():
+        arguments = _arguments_of_keras_method(getattr(cls, method, None))
+        # An older Keras may lack the last arguments.
+        if arguments is None or arguments != known_arguments[: len(arguments)]:
+            return False
+    return True
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Tell whether a call of a layer runs a hook of the user's, its own or a global one."""
+    for hook in call_hooks(module):
+        function = getattr(hook, "__func__", hook)
+        if home(function).partition(".")[0] != _PACKAGE:  # Ours only free offloaded weights.
+            return True
+    return False
+
+
+def has_replaced_methods(model: torch.nn.Module) -> bool:
+    """Tell whether a model has an attribute that hides a method with a part in its output."""
+    names = vars(model).keys() - keras_compat.MODEL_BOOKKEEPING
+    return any(isinstance(getattr(type(model), name, None), FunctionType) for name in names)
+
+
+@functools.lru_cache(maxsize=256)
+def _arguments_of_keras_method(method: object) -> list[str] | None:
+    """Return the names of a method's arguments after `self`, or None if it is not Keras's."""
+    if not isinstance(method, FunctionType) or not home(method).startswith("keras."):
+        return None
+    return list(inspect.signature(method).parameters)[1:]

@@ -3,10 +3,12 @@
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+import torch
 from skorch.dataset import unpack_data
 
 from .._step import FitSetup, ModelAdapter
 from .._utils.types import Params, Step
+from . import cudnn_rnn
 
 #: Takes the losses of some batches, and the number of rows that each has.
 RecordLosses = Callable[[list[float], int], None]
@@ -75,9 +77,16 @@ class TorchEngine(Engine):
         net, precision, window = self.setup.net, self.setup.precision, self.setup.progress.window
         self.setup.adapter.set_training(True)
         Xi, yi = unpack_data(batch)
-        with precision.autocast():
-            y_pred = net.infer(Xi, **options)
-            with precision.safe_losses():
-                loss = net.get_loss(y_pred, yi, X=Xi, training=True)
-        self.setup.backward(loss if window is None else loss * window.share)
+        with cudnn_rnn.called_safely(self._computing_in_fp16_unasked()):
+            with precision.autocast():
+                y_pred = net.infer(Xi, **options)
+                with precision.safe_losses():
+                    loss = net.get_loss(y_pred, yi, X=Xi, training=True)
+            self.setup.backward(loss if window is None else loss * window.share)
         return {"loss": loss, "y_pred": y_pred}
+
+    def _computing_in_fp16_unasked(self) -> list[torch.nn.Module]:
+        """Return the modules that autocast would run in fp16, although there is no loss scale."""
+        if self.setup.device.type == "cpu" or self.setup.precision.name in ("no", "fp16"):
+            return []
+        return cudnn_rnn.recurrent_modules(self.setup.adapter.torch_modules())

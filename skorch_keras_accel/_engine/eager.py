@@ -1,7 +1,7 @@
 """`EagerEngine`: runs a Keras model's Python on every batch. It is the reference for the others."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -12,10 +12,13 @@ from accelerate.utils import convert_to_fp32
 from .._compat import keras as keras_compat
 from .._data import Batch
 from .._keras import losses, variables
+from .._keras.remat import ExactRemat
+from .._keras.substitutes import Substitute, substituted
 from .._model.adapter import KerasAdapter
 from .._step import FitSetup
 from .._utils.devices import download
 from .._utils.types import Nested, Params, Step, Tensors
+from . import cudnn_rnn
 from .base import Engine
 from .kernels import using_kernels
 
@@ -49,6 +52,7 @@ class EagerEngine(Engine):
         """Find out what there is to train and to measure."""
         self.variables = list(variables.learnable(self.model).values())
         self.has_metrics = keras_compat.has_metrics(self.model)
+        self.remat = ExactRemat(self.model)
         self.forget_weights()
         self.follow_freezing()
 
@@ -108,8 +112,14 @@ class EagerEngine(Engine):
     @contextmanager
     def stepping(self) -> Iterator[None]:
         """Span a step, with its backward pass."""
-        kernels = using_kernels(self.model) if self.has_kernels else nullcontext()
-        with kernels, self.setup.adapter.fetching(), self.setup.precision.safe_losses():
+        with ExitStack() as scopes:
+            if self.has_kernels:
+                scopes.enter_context(using_kernels(self.model))
+            if self.setup.device.type != "cpu":
+                scopes.enter_context(_with_safe_recurrence(self.model))
+            scopes.enter_context(self.remat.step())
+            scopes.enter_context(self.setup.adapter.fetching())
+            scopes.enter_context(self.setup.precision.safe_losses())
             yield
 
     def forward(self, batch: Batch, training: bool, options: Params) -> tuple[torch.Tensor, Any]:
@@ -153,6 +163,22 @@ class EagerEngine(Engine):
                 weight = keras_compat.maskable(weight, y_pred)
                 self.model.compute_metrics(batch[0], target, y_pred, weight)
             batch.measured = True
+
+
+def _with_safe_recurrence(model: keras.Model) -> AbstractContextManager[None]:
+    """In a block, run the layers that may reach cuDNN through `cudnn_rnn.call_safely`."""
+    substitutes = []
+    for layer in keras_compat.all_layers(model):
+        is_recurrent = isinstance(layer, keras.layers.RNN | keras.layers.Bidirectional)
+        if isinstance(layer, keras.layers.TorchModuleWrapper):
+            is_recurrent = bool(cudnn_rnn.recurrent_modules([layer]))
+        if is_recurrent:
+            substitutes.append(Substitute(layer, "call", _call_with_safe_recurrence))
+    return substituted(substitutes)
+
+
+def _call_with_safe_recurrence(layer: keras.Layer, /, *args: object, **kwargs: object) -> object:
+    return cudnn_rnn.call_safely(type(layer).call, layer, *args, **kwargs)
 
 
 def for_callbacks(y_pred: Nested[torch.Tensor]) -> Nested[torch.Tensor]:

@@ -1,12 +1,10 @@
-"""Gives single layers a faster form of one of their methods, for the length of a block."""
+"""Gives single layers another form of one of their methods, for the length of a block."""
 
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
-
-import keras
 
 from .._compat.torch import is_transforming
 
@@ -18,17 +16,17 @@ _lock = threading.Lock()
 
 @dataclass(eq=False)
 class Substitute:
-    """An attribute that hides a layer's method. It is no part of the layer's state.
+    """An attribute that hides a method of a layer or a variable. It is no part of their state.
 
     `users` counts the blocks that it is in place for, since threads may predict at the same time.
     """
 
-    layer: keras.Layer
+    layer: Any
     method: str
     kernel: Kernel
     users: int = 0
 
-    def __call__(self, *args: object, **kwargs: object) -> object:
+    def __call__(self, /, *args: object, **kwargs: object) -> object:
         result = NotImplemented if is_transforming() else self.kernel(self.layer, *args, **kwargs)
         if result is NotImplemented:
             return getattr(type(self.layer), self.method)(self.layer, *args, **kwargs)

@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from ..._compat.keras import seeded_generator
-from ..._compat.torch import compile_for_cpu, mark_static
+from ..._compat.torch import GPU_RECURRENT_OPERATORS, compile_for_cpu, mark_static
 from ..._keras import formulas
 from ..._keras.fused import FusedUpdate
 from ..._utils.devices import upload
@@ -111,7 +111,8 @@ def _with_update(program: Program, n_inputs: int, update: _Update, wants_outputs
 
 def _compile(graph: fx.Graph, program: Program, example: Sequence[torch.Tensor]) -> Function:
     """Compile without dynamo where possible: its guards repeat ours, at a third of a small step."""
-    needs_dynamo = any(node.target in (seeded_generator, *NEEDS_GRAD_MODE) for node in graph.nodes)
+    uncompiled = {seeded_generator, *NEEDS_GRAD_MODE, *GPU_RECURRENT_OPERATORS}
+    needs_dynamo = any(node.target in uncompiled for node in graph.nodes)
     if program.compile_options != {} or needs_dynamo or not all(each.is_cpu for each in example):
         return as_function(graph, program.compile_options)
     module = fx.GraphModule(torch.nn.Module(), graph)

@@ -11,7 +11,7 @@ from typing import Any, cast
 import torch
 from torch import fx
 
-from ..._compat.torch import below_autograd, set_grad_mode
+from ..._compat.torch import GPU_RECURRENT_OPERATORS, below_autograd, set_grad_mode
 from .in_place import in_place
 from .recorder import Recording, aten
 
@@ -189,6 +189,9 @@ def as_function(graph: fx.Graph, compile_options: dict[str, Any] | None = None) 
     for node in copied.nodes:
         if node.target in NEEDS_GRAD_MODE and node.meta["grad_mode"]:
             node.target, node.args = _in_grad_mode, (node.target, *node.args)
+        elif node.target in GPU_RECURRENT_OPERATORS:
+            node.args = (node.target, *node.args)
+            node.target = _uncompiled
     function = fx.GraphModule(torch.nn.Module(), copied).forward
     compiled = torch.compile(function, **{"dynamic": False, **compile_options})
     return partial(_with_own_results, compiled) if compile_options else compiled
@@ -222,6 +225,11 @@ def _keeping_grad_mode(function: Function, *args: torch.Tensor) -> list[torch.Te
 def _in_grad_mode(op: Callable[..., object], *args: object) -> object:
     with torch.enable_grad(), below_autograd():
         return op(*args)
+
+
+@torch.compiler.disable
+def _uncompiled(op: Callable[..., object], *args: object) -> object:
+    return op(*args)
 
 
 def _fold_constants(recording: Recording, captured: dict[fx.Node, torch.Tensor]) -> None:

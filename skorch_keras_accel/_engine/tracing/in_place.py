@@ -26,6 +26,8 @@ def in_place(graph: fx.Graph) -> fx.Graph:
             is_spare = memory not in arguments and last_reader[memory] is node
             layout = first.meta["layout"]  # A complex tensor may be a lazy conjugate.
             fits = layout == node.meta["layout"] and not layout.dtype.is_complex
+            # A GPU's operator may be given a number on the CPU, but cannot write to it.
+            fits = fits and first.meta.get("device") == node.meta["device"]
             if is_spare and fits and _read_by(node).count(memory) == 1:
                 node.target = IN_PLACE[node.target]
     return graph

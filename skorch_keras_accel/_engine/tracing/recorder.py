@@ -7,7 +7,7 @@ wasted. `make_fx` cannot promise that, because it raises in the middle of such a
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -18,6 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..._compat.keras import generator_being_seeded, seeded_generator
 from ..._compat.torch import TorchDispatchMode, is_same_generator, tree_leaves, written_arguments
+from .draws import Draw, generator_state, request_of
 
 aten = torch.ops.aten
 Args = tuple[Any, ...]
@@ -124,6 +125,8 @@ class _Recorder(TorchDispatchMode):
         For each operator of the torch function in progress, the memories that it has read.
     seeded
         The generator that Keras has just made for a seeded layer's draw, and its node.
+    draws
+        The draws from torch's global generators, by the state that each started from.
     """
 
     def __init__(self, inputs: Sequence[torch.Tensor], limit: float) -> None:
@@ -133,6 +136,7 @@ class _Recorder(TorchDispatchMode):
         self.memories: Any = WeakIdKeyDictionary()
         self.reads: list[list[Memory]] = []
         self.seeded: tuple[torch.Generator, fx.Node] | None = None
+        self.draws: dict[Hashable, Draw] = {}
         for tensor in inputs:
             self.memory_of(tensor)
             self.bind(tensor, self.recording.graph.placeholder("x"), live=True)
@@ -218,13 +222,19 @@ class _Recorder(TorchDispatchMode):
 
         arguments = tuple(map(self.argument, args))
         options = {name: self.argument(value) for name, value in kwargs.items()}
+        is_random = torch.Tag.nondeterministic_seeded in op.tags
+        state = generator_state(args, kwargs) if is_random else None
         result = op(*args, **kwargs)
         if self.recording.obstacle is not None:
+            return result
+        # An operator such as attention counts as random, but draws only if it has dropout.
+        has_drawn = state is not None and state != generator_state(args, kwargs)
+        if has_drawn and state in self.draws:
+            self.repeat_draw(self.draws[state], op, args, kwargs, result)
             return result
 
         node = graph.call_function(op, arguments, options)
         node.meta["grad_mode"] = torch.is_grad_enabled()
-        is_random = torch.Tag.nondeterministic_seeded in op.tags
         self.reads.append([each.meta["memory"] for each in node.all_input_nodes])
         reads_live = any(memory.live for memory in self.reads[-1])
         live = is_random or (reads_live and op.overloadpacket not in SHAPE_ONLY)
@@ -239,7 +249,38 @@ class _Recorder(TorchDispatchMode):
                 f"or keras.random without a seed does (through {op.overloadpacket.__name__})"
             )
         self.bind_result(result, node, live)
+        if has_drawn:
+            results = [self.nodes[tensor] for tensor in _tensors_in(result)]
+            self.draws[state] = Draw(request_of(op, args, kwargs), results)
         return result
+
+    def repeat_draw(self, first: Draw, op: Any, args: Args, kwargs: Any, result: object) -> None:
+        """Record a draw from a rewound generator as a copy of what the first draw gave."""
+        tensors = _tensors_in(result)
+        written = written_arguments(op, args, kwargs)
+        fills_result = len(written) == 1 and written[0] is result
+        if request_of(op, args, kwargs) != first.request or (written and not fills_result):
+            self.refuse("it sets torch's random generator back")
+            return
+
+        graph = self.recording.graph
+        for source, tensor in zip(first.results, tensors, strict=True):
+            # The step may go on to change the first result. A dropout mask needs one byte a value.
+            is_mask = op.overloadpacket in (aten.bernoulli, aten.bernoulli_)
+            dtype = torch.bool if is_mask else tensor.dtype
+            with graph.inserting_after(source):
+                kept = graph.call_function(aten._to_copy.default, (source,), {"dtype": dtype})
+            layout = source.meta["layout"]._replace(offset=0, dtype=dtype)
+            kept.meta.update(memory=Memory(live=True), layout=layout, device=tensor.device)
+
+            if fills_result:
+                node = graph.call_function(aten.copy_.default, (self.node_of(tensor), kept))
+                node.meta["has_effect"] = True
+                memory = self.memory_of(tensor)
+                memory.written = memory.live = True
+            else:
+                node = graph.call_function(aten._to_copy.default, (kept,), {"dtype": tensor.dtype})
+            self.bind(tensor, node, live=True)
 
     def bind_result(self, result: object, node: fx.Node, live: bool) -> None:
         if isinstance(result, torch.Tensor):
@@ -249,6 +290,10 @@ class _Recorder(TorchDispatchMode):
                 if item is not None:
                     part = self.recording.graph.call_function(operator.getitem, (node, index))
                     self.bind_result(item, part, live)
+
+
+def _tensors_in(result: object) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
 
 
 def _depends_on_values(op: Any, args: Args, result: object) -> bool:

@@ -18,6 +18,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 import torch
+from accelerate.utils import check_cuda_p2p_ib_support
 
 from .forking import Server, server_for
 from .group import PeerError
@@ -70,6 +71,10 @@ def _environment(count: int, device: torch.device) -> dict[str, str]:
         "FSDP_VERSION": os.environ.get("FSDP_VERSION", 2),  # For a plugin that was given in code.
     }
     inherited = {k: v for k, v in os.environ.items() if k != "ACCELERATE_TORCH_DEVICE"}
+    if device.type == "cuda" and not check_cuda_p2p_ib_support():
+        # Without these, accelerate refuses RTX 40 cards with an old driver. Its launchers set them.
+        inherited.setdefault("NCCL_P2P_DISABLE", "1")
+        inherited.setdefault("NCCL_IB_DISABLE", "1")
     return {**inherited, **{name: str(value) for name, value in settings.items()}}
 
 

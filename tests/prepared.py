@@ -45,6 +45,14 @@ EQUAL = {
         X, y
     ),
     "plain": lambda a: plain(accelerator=a, **ADAM).fit(X, y),
+    "large gradients": lambda a: plain(
+        accelerator=a, criterion__reduction="sum", optimizer=torch.optim.SGD, lr=0.001
+    ).fit(X, y),
+    "two fits": lambda a: (
+        plain(accelerator=a, optimizer__param_groups=[("last.*", {"momentum": 0.9})])
+        .fit(X, y)
+        .partial_fit(X, y)
+    ),
     "validation": lambda a: plain(accelerator=a, train_split=ValidSplit(0.26)).fit(X, y),
     "accumulation": lambda a: plain(accelerator=a, gradient_accumulation_steps=4).fit(X, y),
     "schedule": lambda a: plain(accelerator=a, callbacks=halving(), **ADAM).fit(X, y),
@@ -90,7 +98,7 @@ def make_accelerator(mode):
         return Accelerator(gradient_accumulation_steps=2)
     from accelerate import DeepSpeedPlugin
 
-    config = {"zero_optimization": {"stage": int(mode[-1])}, "gradient_clipping": 0.0}
+    config = {"zero_optimization": {"stage": int(mode[-1])}}
     config |= {"train_micro_batch_size_per_gpu": "auto", "gradient_accumulation_steps": 2}
     return Accelerator(deepspeed_plugin=DeepSpeedPlugin(config))
 

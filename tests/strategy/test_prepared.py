@@ -6,6 +6,7 @@ from importlib.util import find_spec
 import launched
 import numpy as np
 import prepared
+import prepared_half
 import pytest
 from helpers import assert_same_weights, run_python
 from launching import agreed, assert_same_history, launch, results
@@ -55,13 +56,30 @@ def test_what_the_mode_cannot_keep_is_refused(run, message):
         assert message in each[message].splitlines()[-1]
 
 
-def test_the_net_comes_back_as_an_ordinary_one(run, mode):
+def test_the_net_comes_back_as_an_ordinary_one(run):
     expected = prepared.EQUAL["plain"](None)
     for each in results(run, "afterwards"):
         loaded = pickle.loads(each["pickle"])
         assert (type(loaded.module_), each["held"]) == (type(expected.module_), 0)
         for found in (each["proba"], loaded.predict_proba(launched.X)):
             np.testing.assert_allclose(found, expected.predict_proba(launched.X), atol=1e-5)
-        assert each["warned"] == (mode != "xla")
-    if mode == "xla":
-        assert_same_weights(each["further"], expected.partial_fit(launched.X, launched.y), 1e-5)
+        assert not each["warned"]
+    expected.partial_fit(launched.X, launched.y)
+    for each in results(run, "afterwards"):
+        assert_same_weights(each["further"], expected, 1e-5)
+
+
+@pytest.mark.skipif(find_spec("deepspeed") is None, reason="needs deepspeed")
+@pytest.mark.parametrize("stage", [0, 1, 2, 3])
+def test_deepspeed_in_bf16_returns_its_float32_weights(stage, tmp_path):
+    options = {"STAGE": str(stage), "DS_ACCELERATOR": "cpu", "ACCELERATE_USE_CPU": "false"}
+    run = launch(prepared_half, 2, tmp_path, **options)
+    for name in ["torch"] if stage == 3 else prepared_half.CASES:
+        initial = prepared_half.trained(name, None, lr=0.0)["weights"]
+        expected = prepared_half.trained(name, None)
+        pairs = zip(initial, expected["weights"], strict=True)
+        largest_update = max(np.abs(after - before).max() for before, after in pairs)
+        assert 0 < largest_update < 2**-9  # Rounding a weight of 0.5 to bf16 may move it that far.
+        for found in results(run, name):
+            assert_same_weights(found["weights"], expected["weights"], 0.05 * largest_update)
+            assert found["buffers"] == expected["buffers"]

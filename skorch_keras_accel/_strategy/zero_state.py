@@ -1,0 +1,111 @@
+"""Carries an optimizer's state between whole weights and DeepSpeed's flat shards of them.
+
+DeepSpeed can gather and scatter its float32 weights at any time, but its optimizer's state only
+after a step. The two are laid out alike, so each kind of state travels in the place of the weights.
+"""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, optim
+
+from .._compat import deepspeed
+
+#: These keep a few counters, and otherwise one value of each kind for each value of a weight.
+ELEMENTWISE = {
+    *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
+    *(optim.RMSprop, optim.Adagrad, optim.Adadelta),
+}
+COUNTERS = {"step", "mu_product"}
+
+
+class _Group(NamedTuple):
+    """A parameter group: its trained weights, their prepared copies, and this process's shards."""
+
+    originals: list[Tensor]
+    prepared: list[Tensor]
+    shards: list[Tensor]
+
+
+class ZeroState:
+    """Links an optimizer with the copy that DeepSpeed runs. All processes must make each call."""
+
+    def __init__(
+        self, engine: Any, original: optim.Optimizer, inner: Any, copies: dict[Tensor, Tensor]
+    ) -> None:
+        self.engine = engine
+        self.original = original
+        self.inner = inner
+        self.groups = []
+        for index, group in enumerate(original.param_groups):
+            originals = [param for param in group["params"] if param.requires_grad]
+            prepared = [copies[param] for param in originals]
+            shards = deepspeed.master_shards(engine, inner, index)
+            self.groups.append(_Group(originals, prepared, shards))
+
+    @staticmethod
+    def is_possible(engine: Any, original: optim.Optimizer, inner: object) -> bool:
+        is_known = type(original) in ELEMENTWISE and type(inner) is type(original)
+        return is_known and deepspeed.has_shards_in_memory(engine)
+
+    def scatter(self) -> None:
+        """Give DeepSpeed's optimizer the state of the original."""
+        for group in self.groups:
+            states = [self.original.state.get(param, {}) for param in group.originals]
+            for key, example in max(states, key=len, default={}).items():
+                if key in COUNTERS or example is None:
+                    values = [copy.deepcopy(example) for _ in group.shards]
+                else:
+                    values = self._scattered(group, [state.get(key) for state in states])
+                for shard, value in zip(group.shards, values, strict=True):
+                    self.inner.state[shard][key] = value
+
+    def gather(self) -> None:
+        """Give the original optimizer the state of DeepSpeed's."""
+        for group in self.groups:
+            states = [self.inner.state.get(shard, {}) for shard in group.shards]
+            for key, example in next(iter(states), {}).items():
+                if key in COUNTERS or example is None:
+                    values = [copy.deepcopy(example) for _ in group.originals]
+                else:
+                    values = self._gathered(group, [state[key] for state in states])
+                for param, value in zip(group.originals, values, strict=True):
+                    self.original.state[param][key] = value
+        # Loading puts each counter on the device where torch wants it.
+        self.original.load_state_dict(self.original.state_dict())
+
+    def _scattered(self, group: _Group, values: list[Tensor | None]) -> list[Tensor]:
+        """Cut one value for each weight into shards. A weight without one starts from zeros."""
+        with _borrowed(group.shards):
+            for shard in group.shards:
+                shard.detach().zero_()
+            for prepared, value in zip(group.prepared, values, strict=True):
+                if value is not None:
+                    deepspeed.set_master_weight(self.engine, prepared, value.to(prepared.device))
+            return [shard.detach().clone() for shard in group.shards]
+
+    def _gathered(self, group: _Group, values: list[Tensor]) -> list[Tensor]:
+        """Join one value for each shard into whole tensors, which are where the originals are."""
+        with _borrowed(group.shards):
+            for shard, value in zip(group.shards, values, strict=True):
+                shard.detach().copy_(value)
+            gathered = []
+            for original, prepared in zip(group.originals, group.prepared, strict=True):
+                whole = deepspeed.master_weight(self.engine, prepared)
+                gathered.append(whole.to(original, copy=True))
+            return gathered
+
+
+@contextmanager
+def _borrowed(shards: list[Tensor]) -> Iterator[None]:
+    """Let a block overwrite the shards. Their values wait on the CPU meanwhile."""
+    before = [shard.detach().to("cpu", copy=True) for shard in shards]
+    try:
+        yield
+    finally:
+        with torch.no_grad():
+            for shard, value in zip(shards, before, strict=True):
+                shard.copy_(value)

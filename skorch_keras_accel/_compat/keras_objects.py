@@ -73,7 +73,11 @@ def instance_type(cls: Any) -> type:
 
 
 _LORA = "lora_alpha lora_enabled lora_rank"
-_AFFINE = f"{_weights('kernel', 'bias')} {_LORA} _kernel activation lora_kernel_a lora_kernel_b"
+# Keras 3.15 sets the two flags on each layer that it loads. Only a quantized layer reads them.
+_AFFINE = f"""
+    {_weights("kernel", "bias")} {_LORA} _kernel activation is_awq_calibrated is_gptq_calibrated
+    lora_kernel_a lora_kernel_b
+"""
 _NORMALIZATION = f"{_weights('gamma', 'beta')} axis center epsilon scale"
 _CELL = f"""
     {_weights("kernel", "bias")} _dropout_mask _recurrent_dropout_mask activation dropout
@@ -107,7 +111,10 @@ _ATTENTION = _layer(
     },
 )
 _ADAM = _optimizer("_momentums _velocities _velocity_hats amsgrad beta_1 beta_2 epsilon")
-_FUNCTION_LOSS = Known(_names(_LOSS, "_fn_kwargs fn"), {"call": ["y_true", "y_pred"]})
+# Keras 3.15 repeats two of the options in attributes, which only its `get_config` reads.
+_FUNCTION_LOSS = Known(
+    _names(_LOSS, "_fn_kwargs fn from_logits ignore_class"), {"call": ["y_true", "y_pred"]}
+)
 
 #: What is known of each exact class. A subclass may do anything.
 KNOWN: dict[type, Known] = {

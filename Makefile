@@ -105,7 +105,7 @@ $(BIN)/python:
 .venv-deepspeed/.dev: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv-deepspeed
 	.venv-deepspeed/bin/python -m pip install --quiet --constraint constraints.txt --editable . \
-		hypothesis pytest pytest-timeout pytest-xdist setuptools transformers wheel
+		hypothesis pandas pytest pytest-timeout pytest-xdist setuptools transformers wheel
 	DS_ACCELERATOR=cpu .venv-deepspeed/bin/python -m pip install --quiet --no-build-isolation \
 		--constraint constraints.txt deepspeed==0.19.8
 	touch $@

@@ -392,10 +392,6 @@ def moments_method(
     return {"_moments": own}
 
 
-def has_other_moments(layer: keras.layers.BatchNormalization) -> bool:
-    return "_moments" in vars(layer)
-
-
 # Variables whose values are stored elsewhere
 
 

@@ -1,6 +1,7 @@
 """`Engine`: the interface, and the engine of a torch module."""
 
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -42,6 +43,10 @@ class Engine:
     ) -> Iterable[Any]:
         """Make many steps at once where that is possible, and yield the other batches in turn."""
         return batches
+
+    def around_own_step(self) -> AbstractContextManager[None]:
+        """Return the scope of a step method that the user has written, with its backward pass."""
+        return nullcontext()
 
     def begin_pass(self) -> None:
         """Called before the training batches of an epoch, and before its validation batches."""

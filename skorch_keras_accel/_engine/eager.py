@@ -80,6 +80,9 @@ class EagerEngine(Engine):
         self.survey()
         self.reset_metrics()
 
+    def around_own_step(self) -> AbstractContextManager[None]:
+        return self.remat.step()
+
     def before_batch(self) -> None:
         if self.is_vigilant:
             self.follow_freezing()

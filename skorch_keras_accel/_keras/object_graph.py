@@ -232,6 +232,8 @@ def map_container(function: Callable[[Any], Any], value: Any) -> Any:
 
     Any other value is returned as it is.
     """
+    if isinstance(value, tuple) and hasattr(value, "_fields") and home(value).startswith("keras."):
+        return type(value)(*map(function, value))  # A named tuple, such as a layer's `RematMode`.
     for kind in (OrderedDict, dict, list, tuple, set):
         if type(value) is kind or (isinstance(value, kind) and home(value).startswith("keras.")):
             if isinstance(value, dict):

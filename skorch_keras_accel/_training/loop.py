@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 
 from skorch.history import History
@@ -115,7 +115,10 @@ class Pass:
         autocast = nullcontext() if self.is_ours else precision.autocast(cache_enabled=False)
         progress.window = window
         try:
-            with autocast, precision.safe_losses() if self.is_users else nullcontext():
+            with autocast, ExitStack() as scopes:
+                if self.is_users:
+                    scopes.enter_context(precision.safe_losses())
+                    scopes.enter_context(self.fit.engine.around_own_step())
                 yield
         finally:
             progress.window = None

@@ -1,10 +1,11 @@
 """Training under `keras.RematScope` against the same training without it."""
 
+import pickle
 import random
 import weakref
 from functools import partial
 
-from skorch_keras_accel import vectorized
+from skorch_keras_accel import KerasClassifier, vectorized
 from skorch_keras_accel._compat import keras_calls
 
 import keras
@@ -149,6 +150,28 @@ def test_no_mode_changes_training(mode, name, engine):
     net = assert_same_training(TRACED[name], mode, engine)
     expected = net_with(TRACED[name], None).fit(PADDED, y)
     np.testing.assert_allclose(net.predict_proba(X), expected.predict_proba(X), atol=1e-4)
+
+
+def with_state():
+    return [layers.Dense(8), layers.BatchNormalization(), layers.Dropout(0.5, seed=1)]
+
+
+def test_a_pickle_of_a_rematerialized_net_trains_on():
+    net = net_with(with_state, "full").fit(X, y)
+    assert_same_weights(pickle.loads(pickle.dumps(net)).partial_fit(X, y), net.partial_fit(X, y))
+
+
+def test_a_nets_own_backward_pass_is_not_changed():
+    class Own(KerasClassifier):
+        def train_step_single(self, batch):
+            self._set_training(True)
+            y_pred = self.infer(batch[0])
+            loss = self.get_loss(y_pred, batch[1], training=True)
+            loss.backward()
+            return {"loss": loss, "y_pred": y_pred}
+
+    nets = [Own(**net_with(with_state, mode).get_params(deep=False)) for mode in ("full", None)]
+    assert_same_weights(*(net.fit(X, y) for net in nets), 1e-6)
 
 
 def test_rematerialized_nets_are_stacked():

@@ -35,7 +35,7 @@ from ._training.rollback import rollback
 from ._utils.cloning import clone_together
 from ._utils.devices import to_device
 from ._utils.files import PathLike
-from ._utils.history import batch_rows, n_rows
+from ._utils.history import batch_rows
 from ._utils.modules import DetachingCopies, scratch_buffers
 from ._utils.overrides import overrides
 from ._utils.seeding import Stream, brief_turn, draw_seed, seed_all, seeded, without_draw
@@ -457,7 +457,7 @@ class AccelerateMixin(NetBase):
             with Settings(self._adapter()).building() if rebuilds else nullcontext():
                 if self.initialized_ and not rebuilds:
                     for name in params.keys() & {"lr", "optimizer__lr"}:
-                        set_rate(params[name], self, self._net_state)
+                        set_rate(params[name], self, self._net_state, self.callbacks_)
                 super().set_params(**params)
             live = [key for key in params if self._is_virtual_param(key) and key.count("__") == 1]
             self.__dict__.update({key: params[key] for key in live})
@@ -619,9 +619,8 @@ class AccelerateMixin(NetBase):
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         make, args, state = super().__reduce_ex__(protocol)[:3]
         model_state = pickles.model_part(state)
-        definitions = main_module.definitions(
-            [type(self), state], model_state, n_rows(self.history)
-        )
+        data = self._adapter().training_data()
+        definitions = main_module.definitions([type(self), state], model_state, data)
         if not definitions:
             return make, args, state
         return main_module.Prelude(self._define_in_main, definitions), (type(self),), state

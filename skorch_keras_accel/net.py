@@ -487,7 +487,10 @@ torch_load_kwargs
                         f"The callback {names[0]} needs validation scores, but train_split="
                         f"{self.train_split!r} gives none. Use train_split='auto', or pass X_val."
                     )
-                return split.as_part(train, data), split.as_part(held_out, data)
+                as_part = functools.partial(
+                    split.as_part, dataset=data, train_split=self.train_split
+                )
+                return as_part(train), as_part(held_out)
             held_out, targets = self._read(*valid, suffix="_val"), self._model_state.targets
             reproduces_x = isinstance(targets, Reconstruction)
             if (y_val := self._targets_for_fitting(held_out)) is not None:
@@ -1101,8 +1104,12 @@ torch_load_kwargs
         keras_state.check_task(state, self._task)
         if running_fit(self) is None:
             keras_state.adopt_data(self._adapter(), state)
-            self.initialize()
-            arguments = compilation.arguments_from(state["keras"].get("compiled", {}), self.module_)
+            compiled = state["keras"].get("compiled", {})
+            with compilation.without_options(
+                self, [name for name in compiled if compiled[name]["config"]]
+            ):
+                self.initialize()
+            arguments = compilation.arguments_from(compiled, self.module_)
             if arguments:
                 keras.Model.compile(self.module_, **{"optimizer": None, **arguments})
                 self._update_components()

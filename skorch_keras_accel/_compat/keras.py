@@ -327,6 +327,9 @@ def untracked_setattr(obj: Any, name: str, value: object) -> None:
 
 
 def has_metrics(model: keras.Model) -> bool:
+    # Keras tracks the loss of each of several outputs, but makes those metrics only in a step.
+    if len(getattr(model, "outputs", None) or ()) > 1 and getattr(model, "loss", None) is not None:
+        return True
     return any(metric is not model._loss_tracker for metric in model.metrics)
 
 

@@ -65,7 +65,14 @@ def _first_row(array: np.ndarray) -> Any:
 
 
 class SplitPart(Subset[Any]):
-    """The training or the validation rows that a net's split has taken out of the user's X."""
+    """The training or the validation rows that a net's split has taken out of the user's X.
+
+    `is_users_choice` tells whether a splitter of the user's chose them, who may so know them.
+    """
+
+    def __init__(self, rows: Subset[Any], is_users_choice: bool) -> None:
+        super().__init__(rows.dataset, rows.indices)
+        self.is_users_choice = is_users_choice
 
 
 class Batched(IterableDataset):

@@ -14,17 +14,20 @@ def for_part(options: Params, dataset: object) -> Params:
     options = dict(options)
     for name, confined in (("sampler", _RowSampler), ("batch_sampler", _BatchSampler)):
         sampler = options.get(name)
-        if sampler is not None and _rows_covered(sampler) != len(dataset):
+        if sampler is not None and not _is_made_for(dataset, sampler):
             positions = {int(row): position for position, row in enumerate(dataset.indices)}
             options[name] = confined(sampler, positions)
     return options
 
 
-def _rows_covered(sampler: Any) -> int | None:
-    """Return how many rows a sampler was made for. A user may have made it for the split."""
+def _is_made_for(part: SplitPart, sampler: Any) -> bool:
+    """Tell whether the user has made a sampler for the part's rows, as skorch would need it."""
     sampler = getattr(sampler, "sampler", sampler)  # A batch sampler wraps one of rows.
-    rows = getattr(sampler, "weights", getattr(sampler, "data_source", sampler))
-    return len(rows) if isinstance(rows, Sized) else None
+    for name in ("weights", "data_source"):  # torch's samplers have an entry there for each row.
+        if hasattr(sampler, name):
+            return len(getattr(sampler, name)) == len(part)
+    has_its_length = isinstance(sampler, Sized) and len(sampler) == len(part)
+    return has_its_length and part.is_users_choice
 
 
 class _RowSampler:

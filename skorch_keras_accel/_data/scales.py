@@ -25,6 +25,8 @@ MOST_SHIFT = 20
 MOST_SHRINKING = 100
 #: Half of the columns must be on another scale, unless one is this many times beyond a limit.
 BEYOND_DOUBT = 50
+#: How near to 0 and 1 the mean and the deviation of a sample of standardized rows are.
+NEAR = 0.02
 
 ADVICE = {
     "X": "A Pipeline hands X_val on untransformed, unless you enable scikit-learn's metadata "
@@ -53,10 +55,39 @@ def _is_other_scale(train: Any, valid: Any) -> bool:
     valid_values = _sample(valid)
     if train_values.shape[1] != valid_values.shape[1]:
         return False
-    excess = _excess(train_values, valid_values)
-    if not excess.size:
-        return False
-    return bool(np.median(excess) > 1 or excess.max() > BEYOND_DOUBT)
+
+    with warnings.catch_warnings(action="ignore"):  # A column may be NaN or zero throughout.
+        too_large, too_small = _excess(train_values, valid_values)
+        if not too_large.size:
+            return False
+        if np.median(np.fmax(too_large, too_small)) > 1 or too_large.max() > BEYOND_DOUBT:
+            return True
+        # After a scaler, less evidence will do.
+        is_far = too_large.max() > 1
+        return _is_scaled(train_values) and (
+            is_far or _only_valid_is_round(train_values, valid_values)
+        )
+
+
+def _is_scaled(train: np.ndarray) -> bool:
+    """Tell whether most columns have a mean of 0 and a deviation of 1, or reach from 0 to 1."""
+    is_standard = (abs(np.nanmean(train, 0)) < NEAR) & (abs(np.nanstd(train, 0) - 1) < NEAR)
+    is_unit = (np.nanmin(train, 0) == 0) & (abs(np.nanmax(train, 0) - 1) < 1e-6)
+    has_fractions = (train % 1 > 0).any(0)  # A column of 0 and 1 need not have been scaled.
+    return bool(np.mean(is_standard | (is_unit & has_fractions)) >= 0.5)
+
+
+def _only_valid_is_round(train: np.ndarray, valid: np.ndarray) -> bool:
+    """Tell whether the validation values have few digits, as measured ones do and scaled don't."""
+    valid = np.unique(valid[np.isfinite(valid) & (valid != 0)])
+    train = np.unique(train[np.isfinite(train) & (train != 0)])
+    return len(valid) >= FEWEST_ROWS and _round_share(valid) > 0.9 and _round_share(train) < 0.3
+
+
+def _round_share(values: np.ndarray) -> float:
+    """Return the share of values that have at most five significant digits."""
+    shifted = values / 10 ** np.floor(np.log10(abs(values))) * 1e4
+    return float(np.isclose(shifted, shifted.round(), rtol=2e-7, atol=0).mean())
 
 
 def _sample(array: Any) -> np.ndarray:
@@ -69,20 +100,20 @@ def _sample(array: Any) -> np.ndarray:
     return rows.reshape(-1, n_columns).astype(float)
 
 
-def _excess(train: np.ndarray, valid: np.ndarray) -> np.ndarray:
-    """Return how far each column is from its training scale, where 1 is the limit.
+def _excess(train: np.ndarray, valid: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return how much too large and how much too small each column is, where 1 is the limit.
 
     Columns that are constant in most training rows have no scale, and are left out.
     """
     quantile = np.nanquantile if np.isnan(train).any() or np.isnan(valid).any() else np.quantile
-    with warnings.catch_warnings(action="ignore"):  # A column may be NaN or zero throughout.
-        least, lower, median, upper, most = quantile(train, [0, 0.25, 0.5, 0.75, 1], axis=0)
-        valid_lower, valid_median, valid_upper = quantile(valid, [0.25, 0.5, 0.75], axis=0)
-        spread = (valid_upper - valid_lower) / (most - least)
-        shift = abs(valid_median - median) / (most - least)
-        shrinking = (upper - lower) / np.nanmax(abs(valid), axis=0)
+    least, lower, median, upper, most = quantile(train, [0, 0.25, 0.5, 0.75, 1], axis=0)
+    valid_lower, valid_median, valid_upper = quantile(valid, [0.25, 0.5, 0.75], axis=0)
+
+    spread = (valid_upper - valid_lower) / (most - least)
+    shift = abs(valid_median - median) / (most - least)
+    too_large = np.maximum(spread / MOST_SPREAD, shift / MOST_SHIFT)
 
     varies = (valid_upper > valid_lower) & (len(valid) >= FEWEST_ROWS)
-    shrinking = np.where(varies, shrinking, 0)
-    excess = np.max([spread / MOST_SPREAD, shift / MOST_SHIFT, shrinking / MOST_SHRINKING], axis=0)
-    return excess[(upper > lower) & ~np.isnan(excess)]
+    shrinking = np.where(varies, (upper - lower) / np.nanmax(abs(valid), axis=0), 0)
+    has_scale = (upper > lower) & ~np.isnan(too_large)
+    return too_large[has_scale], shrinking[has_scale] / MOST_SHRINKING

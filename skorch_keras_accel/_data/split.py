@@ -69,7 +69,11 @@ def split_dataset(
     return train, valid
 
 
-def as_part(rows: Any, dataset: object) -> Any:
+def as_part(rows: Any, dataset: object, train_split: object) -> Any:
     """Mark a splitter's result as a part of the dataset, if it is one."""
     is_part = type(rows) is Subset and rows.dataset is dataset
-    return SplitPart(rows.dataset, rows.indices) if is_part else rows
+    return (
+        SplitPart(rows, is_users_choice=not isinstance(train_split, str | float))
+        if is_part
+        else rows
+    )

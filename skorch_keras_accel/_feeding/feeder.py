@@ -250,8 +250,9 @@ class Feeder:
         return self._tensors(self.targets.encode(x, y))
 
     def batch(self, x: Arrays, y: Arrays | None, weight: Any) -> Batch:
-        if y is None and self.targets.needs_y:  # The rows are to be predicted.
-            return self.features(x)
+        if y is None and self.targets.needs_y:
+            # The rows are to be predicted. As in skorch, zeros stand for the missing y.
+            return Batch(self._inputs(x), np.zeros((len(leaves(x)[0]), 1), np.float32))
         inputs, target = self._inputs(x), self.target(x, y)
         if isinstance(weight, dict):
             weight = self.targets.weights_by_output(weight)

@@ -42,6 +42,8 @@ class InputSpec:
         The column names of any frames in a dict X, and of those in y.
     code_tables
         For a raw table, the trained code that stands in for each; see `stand_ins`.
+    amounts
+        The input and position of each column whose large integers are known to be no ids.
     """
 
     like: Any = None
@@ -52,6 +54,7 @@ class InputSpec:
     dtypes: dict[str | int | None, str] = field(default_factory=dict)
     frames: columns.ColumnNames = field(default_factory=dict)
     code_tables: stand_ins.CodeTables | None = None
+    amounts: set[tuple[Any, int]] = field(default_factory=set)
 
     # Checking
 
@@ -112,7 +115,7 @@ class InputSpec:
     def check_frames(self, data: object, name: str) -> None:
         """Match the frames in X or y to those of the fit. `name` may end in "_val"."""
         for place, given in columns.frames_in(data, name).items():
-            known = self.frames.get(name[0] + place.removeprefix(name))
+            known = self.frames.get(place.replace(name, name.removesuffix("_val"), 1))
             is_single = known is not None and len(known) == len(given) == 1
             if known is not None and not is_single:
                 columns.check_names(known, given, place)
@@ -143,7 +146,12 @@ class InputSpec:
         float_dtype = "float64" if "float64" in used else "float32"
         dtypes = probe.declared_dtypes(model)
         return replace(
-            self, like=like, input_columns=by_column, float_dtype=float_dtype, dtypes=dtypes
+            self,
+            like=like,
+            input_columns=by_column,
+            float_dtype=float_dtype,
+            dtypes=dtypes,
+            amounts=set(),
         )
 
     def by_input(self, x: Any) -> dict[Any, Any]:

@@ -27,14 +27,15 @@ REMAINDERS = {"remainder", "fmod", "__mod__"}
 
 def check_ids(spec: InputSpec, model: keras.Model, x: Any) -> None:
     """Raise if rounding changes integers that the model takes for ids."""
-    for key, column, _ in _rounded_columns(spec, x):
+    for key, column, _ in _rounded_columns(spec, x, skipped=spec.amounts):
         if _is_read_as_integer(spec, model, key, column):
             raise _error(key, column, "the model uses them as ids")
+        spec.amounts.add((key, column))
 
 
 def check_spread(spec: InputSpec, x: Any) -> None:
     """Raise if rounding blurs the differences between the training rows of a column."""
-    for key, column, values in _rounded_columns(spec, x):
+    for key, column, values in _rounded_columns(spec, x, skipped=set()):
         spread = np.ptp(values)
         error = abs(values - values.astype(np.float32)).max()
         if spread and error > MOST_ERROR * spread:
@@ -49,7 +50,9 @@ def _error(key: object, column: int, harm: str) -> ValueError:
     )
 
 
-def _rounded_columns(spec: InputSpec, x: Any) -> Iterator[tuple[Any, int, np.ndarray]]:
+def _rounded_columns(
+    spec: InputSpec, x: Any, skipped: set[tuple[Any, int]]
+) -> Iterator[tuple[Any, int, np.ndarray]]:
     """Yield the input, the position and the values of each column of integers that is rounded."""
     if spec.float_dtype != "float32":
         return
@@ -60,7 +63,13 @@ def _rounded_columns(spec: InputSpec, x: Any) -> Iterator[tuple[Any, int, np.nda
         if np.fmin.reduce(array, None) >= -LIMIT and np.fmax.reduce(array, None) <= LIMIT:
             continue
         columns = array[:, None] if array.ndim == 1 else array
-        for column in range(columns.shape[-1]):
+        rows = tuple(range(columns.ndim - 1))
+        is_large = (np.fmin.reduce(columns, rows) < -LIMIT) | (
+            np.fmax.reduce(columns, rows) > LIMIT
+        )
+        for column in np.flatnonzero(is_large).tolist():
+            if (key, column) in skipped:
+                continue
             values = columns[..., column].astype(float)
             values = values[~np.isnan(values)]
             if (values % 1 == 0).all() and (values != values.astype(np.float32)).any():

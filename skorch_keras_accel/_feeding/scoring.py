@@ -22,11 +22,16 @@ def truth_and_prediction(
     predicted = predict(Batched(features))
     own = np.concatenate(features.targets)
     given = np.asarray(y)
-    if own.size != given.size:
+    if own.size != len(own) * given[0].size:
         return y, predicted
-    own = own.reshape(given.shape).astype(given.dtype)
-    if _are_equal(own, given) or not _are_equal(np.sort(own, axis=0), np.sort(given, axis=0)):
-        return y, predicted  # The dataset has the order of y, or its targets are placeholders.
+    own = own.reshape(-1, *given.shape[1:])
+    if _are_equal(own, given):
+        return y, predicted
+
+    is_permuted = _are_equal(np.sort(own, axis=0), np.sort(given, axis=0))
+    is_drawn_anew = not _are_equal(own.ravel(), reader.column(dataset, TARGETS).ravel())
+    if not (is_permuted or is_drawn_anew):
+        return y, predicted  # The order is fixed, so the dataset's targets are just other ones.
     if has_weights:
         raise ValueError(
             "X gives its rows in another order than y, so sample_weight cannot be matched to them. "
@@ -36,7 +41,9 @@ def truth_and_prediction(
 
 
 def _are_equal(first: np.ndarray, second: np.ndarray) -> bool:
-    if first.dtype.kind == "f":  # A dataset may hold its targets in less precision.
+    if first.shape != second.shape:
+        return False
+    if first.dtype.kind == second.dtype.kind == "f":  # A dataset may hold less precise targets.
         return np.allclose(first, second, rtol=1e-6, atol=0, equal_nan=True)
     return np.array_equal(first, second)
 

@@ -64,9 +64,10 @@ def _categories(column: Column) -> list[str]:
 
 
 def _declared(column: Column) -> set[str]:
-    """Return the categories of a column's dtype. Those of polars's Categorical are global."""
+    """Return the categories of a column's dtype. Only pandas's and an Enum declare any."""
     is_pandas = column.implementation.is_pandas_like()
-    if column.dtype == nw.Enum or (column.dtype == nw.Categorical and is_pandas):
+    is_pandas_categorical = is_pandas and hasattr(column.to_native().dtype, "categories")
+    if column.dtype == nw.Enum or is_pandas_categorical:
         return {_name(value) for value in column.cat.get_categories().to_list()} - {""}
     return set()
 

@@ -30,13 +30,13 @@ class ByValue:
     """Wraps a function or class that `pickle` cannot find by name, so that its code is stored.
 
     Examples are lambdas, local classes, and notebook functions that a worker process sends back.
-    Unpickling gives the object itself, not the wrapper. For `training_rows`, see
+    Unpickling gives the object itself, not the wrapper. For `left_out`, see
     `code_pickles.dumps`.
     """
 
-    def __init__(self, obj: object, training_rows: int | None = None) -> None:
+    def __init__(self, obj: object, left_out: code_pickles.TrainingData | None = None) -> None:
         self.obj = obj
-        self.training_rows = training_rows
+        self.left_out = left_out
 
     @classmethod
     def if_needed(cls, obj: object) -> object:
@@ -48,7 +48,7 @@ class ByValue:
         return obj if found is named else cls(obj)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return code_pickles.loads, (code_pickles.dumps(self.obj, self.training_rows),)
+        return code_pickles.loads, (code_pickles.dumps(self.obj, self.left_out),)
 
     def __getstate__(self) -> None:
         """Refuse a storer that ignores `__reduce__`, as skops does, and so could not load it."""

@@ -4,6 +4,8 @@ The net that loads the file has only its parameters, which that call has overrul
 """
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import keras
@@ -77,3 +79,14 @@ def _name(value: object) -> str:
     if isinstance(value, str | int | float):
         return str(value)
     return getattr(value, "__name__", type(value).__name__)
+
+
+@contextmanager
+def without_options(net: object, parameters: list[str]) -> Iterator[None]:
+    """Hide options such as `optimizer__momentum`, which may be meant for what was compiled."""
+    prefixes = tuple(f"{parameter}__" for parameter in parameters)
+    hidden = {name: vars(net).pop(name) for name in list(vars(net)) if name.startswith(prefixes)}
+    try:
+        yield
+    finally:
+        vars(net).update(hidden)

@@ -7,6 +7,7 @@ model that is built again would have others.
 import dis
 import functools
 import hashlib
+import inspect
 from collections.abc import Iterator
 from itertools import pairwise
 from numbers import Number
@@ -21,6 +22,7 @@ from .._compat import keras as keras_compat
 from .._data import from_torch
 from .._utils.code_pickles import uses_of_globals
 from .._utils.types import Params
+from .code_names import mentioned_names
 from .layer_state import visible_layers
 from .object_graph import is_library, map_container, own_attributes
 
@@ -45,8 +47,12 @@ def loose_tensors(model: keras.Layer) -> list[torch.Tensor]:
     return [variable.value for variable in variables]
 
 
-def constants(model: keras.Model) -> Params:
-    """Return the numeric attributes of the user's own layers, by names such as "2/mask"."""
+def constants(model: keras.Model, with_settings: bool = True) -> Params:
+    """Return the numeric attributes of the user's own layers, by names such as "2/mask".
+
+    Numbers and lists count as settings, such as a dropout rate, unless the layer may have drawn
+    them at random. Arrays never do.
+    """
     found = {}
     for position, layer in enumerate(visible_layers(model)):
         if is_library(layer) and not isinstance(layer, keras.layers.Lambda):
@@ -54,9 +60,21 @@ def constants(model: keras.Model) -> Params:
         # What `call` keeps comes from a batch, which must not be stored.
         skipped = _keras_attributes() | _assigned_in(type(layer).call)
         for name, value in own_attributes(layer).items():
-            if name not in skipped and _is_numeric(value):
+            if name in skipped or not _is_numeric(value):
+                continue
+            has_arrays = any(map(_is_array, keras.tree.flatten(value)))
+            if with_settings or has_arrays or _may_be_drawn(type(layer), name):
                 found[f"{position}/{name}"] = map_container(lambda item: item, value)
     return found
+
+
+def _may_be_drawn(cls: Any, attribute: str) -> bool:
+    """Tell whether a layer uses random numbers as it is made, and does not take the attribute."""
+    if attribute in inspect.signature(cls.__init__).parameters:
+        return False
+    methods = [inspect.unwrap(cls.__init__), inspect.unwrap(cls.build)]
+    names = (name for method in methods for name in mentioned_names(method.__code__))
+    return any("rand" in name or "rng" in name for name in names)
 
 
 def set_constants(model: keras.Model, stored: Params) -> None:
@@ -65,13 +83,25 @@ def set_constants(model: keras.Model, stored: Params) -> None:
     current = constants(model)
     for key in stored.keys() & current.keys():
         position, _, name = key.partition("/")
-        value = stored[key]
-        if isinstance(current[key], torch.Tensor):
-            value = torch.as_tensor(value).to(current[key].device)
-        elif isinstance(current[key], np.ndarray):
-            value = np.asarray(from_torch(value), current[key].dtype)
+        value = _with_types_of(current[key], stored[key])
         if _digest([value]) != _digest([current[key]]):
             keras_compat.untracked_setattr(layers[int(position)], name, value)
+
+
+def _with_types_of(like: Any, value: Any) -> Any:
+    """Make arrays, tensors and numbers of the leaves of a stored value, as `like` has them."""
+    leaves, stored_leaves = keras.tree.flatten(like), keras.tree.flatten(value)
+    if len(leaves) != len(stored_leaves):
+        return value
+    converted: list[Any] = []
+    for leaf, stored in zip(leaves, stored_leaves, strict=True):
+        if isinstance(leaf, torch.Tensor):
+            converted.append(torch.as_tensor(stored).to(leaf.device))
+        elif isinstance(leaf, np.ndarray):
+            converted.append(np.asarray(from_torch(stored), leaf.dtype))
+        else:
+            converted.append(stored.item() if isinstance(stored, torch.Tensor) else stored)
+    return keras.tree.pack_sequence_as(like, converted)
 
 
 def fixed_digest(model: keras.Layer, closures: bool = True) -> str:
@@ -105,7 +135,7 @@ def _is_numeric(value: object) -> bool:
     if isinstance(value, dict):
         value = list(value.values())
     if isinstance(value, list | tuple):
-        return bool(value) and all(map(_is_numeric, value))
+        return bool(value) and all(_is_numeric(x) or isinstance(x, bool | np.bool_) for x in value)
     return _is_array(value) or (isinstance(value, Number) and not isinstance(value, bool | complex))
 
 

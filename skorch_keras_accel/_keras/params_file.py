@@ -6,6 +6,7 @@ import keras
 import numpy as np
 import torch
 
+from .._data import from_torch
 from . import adapting, layer_values
 from .variables import PositionalState
 
@@ -24,11 +25,9 @@ class ParamsFile:
         for position, boundaries in enumerate(adapting.boundaries(self.model)):
             if boundaries is not None:
                 state[f"{BOUNDARIES}{position}"] = torch.tensor(boundaries, dtype=torch.float64)
-        for key, value in layer_values.constants(self.model).items():
-            if isinstance(value, np.ndarray):
-                state[CONSTANTS + key] = torch.from_numpy(value.copy())
-            elif isinstance(value, torch.Tensor):
-                state[CONSTANTS + key] = value.detach().cpu().contiguous().clone()
+        for key, value in layer_values.constants(self.model, with_settings=False).items():
+            for index, leaf in enumerate(keras.tree.flatten(value)):
+                state[f"{CONSTANTS}{key}/{index}"] = torch.from_numpy(np.array(from_torch(leaf)))
         return state
 
     def load_state_dict(self, state: Mapping[str, torch.Tensor]) -> None:
@@ -39,7 +38,13 @@ class ParamsFile:
         for position, values in _entries(state, BOUNDARIES).items():
             boundaries[int(position)] = values.tolist()
         adapting.set_boundaries(self.model, boundaries)
-        layer_values.set_constants(self.model, _entries(state, CONSTANTS))
+
+        constants = {}
+        for key in layer_values.constants(self.model, with_settings=False):
+            leaves = _entries(state, f"{CONSTANTS}{key}/")
+            if leaves:
+                constants[key] = [leaves[str(index)] for index in range(len(leaves))]
+        layer_values.set_constants(self.model, constants)
 
 
 def _entries(state: Mapping[str, torch.Tensor], prefix: str) -> dict[str, torch.Tensor]:

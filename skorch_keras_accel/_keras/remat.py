@@ -51,7 +51,9 @@ class ExactRemat:
             if keras_calls.remat_mode(layer) == "larger_than":
                 substitutes.append(Substitute(layer, "compute_output_spec", _output_spec))
         for variable in [*self.variables, *keras_calls.global_seed_variables()]:
-            substitutes.append(Substitute(variable, keras_calls.ASSIGN_METHOD, journal.note))
+            substitutes.append(
+                Substitute(variable, keras_calls.ASSIGN_METHOD, journal.keep_old_value)
+            )
         return substituted(substitutes)
 
 
@@ -60,7 +62,7 @@ def _rematerialized_call(
 ) -> Any:
     """Let Keras decide whether to rematerialize `call`, but give it a repeatable form of that."""
     if not torch.is_grad_enabled():
-        return NotImplemented
+        return NotImplemented  # Nothing runs twice, so Keras's own method will do.
     if keras_calls.remat_mode(layer) == "activations" and vars(layer).get("activation"):
         return partial(_call_with_rematerialized_activation, journal, layer, call)
     wrap = getattr(type(layer), keras_calls.REMAT_METHOD)
@@ -111,8 +113,8 @@ class _Journal:
         self.entries: list[tuple[keras.Variable, torch.Tensor]] = []
         self.open_calls = 0
 
-    def note(self, variable: keras.Variable, value: torch.Tensor) -> object:
-        """Note a variable's old value, and leave the assignment to Keras."""
+    def keep_old_value(self, variable: keras.Variable, value: torch.Tensor) -> object:
+        """Keep a variable's old value. `NotImplemented` leaves the assignment to Keras."""
         if self.open_calls:
             self.entries.append((variable, _copy_of(variable)))
         return NotImplemented

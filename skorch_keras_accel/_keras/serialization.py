@@ -215,7 +215,8 @@ def _model_patches(model: keras.Layer, twin: keras.Layer) -> dict[int, dict[str,
         copies = [each for each in copies if not isinstance(each, keras.layers.InputLayer)]
     if list(map(_kind, originals)) != list(map(_kind, copies)):
         raise ValueError("the rebuilt model has other layers or variables")
-    if layer_values.fixed_digest(model, False) != layer_values.fixed_digest(twin, False):
+    graph_constants = partial(layer_values.fixed_digest, closures=False)  # Closures get patches.
+    if graph_constants(model) != graph_constants(twin):
         raise ValueError("the rebuilt model has other constants")
     own = set(map(id, originals))
     if own & set(map(id, copies)):

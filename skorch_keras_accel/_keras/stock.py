@@ -27,6 +27,7 @@ def is_stock(obj: object) -> bool:
         return False
 
     attributes = vars(obj)
+    # An attribute that we do not know must be one of our own kernels, which is in place for a call.
     for name in attributes.keys() - known.attributes:
         if type(attributes[name]) is not Substitute:
             return False

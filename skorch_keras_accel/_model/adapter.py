@@ -38,6 +38,8 @@ from .._keras.optimizer import KerasOptimizer, load_optimizer_state, optimizer_s
 from .._keras.params_file import ParamsFile
 from .._keras.sources import Source
 from .._step import Finder, ModelAdapter
+from .._step.directions import ACCURACY
+from .._utils.code_pickles import TrainingData
 from .._utils.modules import Owner, buffer_holders, buffers_by_place, replaced
 from .._utils.overrides import overrides
 from .._utils.seeding import CPU
@@ -301,7 +303,14 @@ class KerasAdapter(ModelAdapter):
 
     def rising_metrics(self) -> list[str]:
         metrics = _targets.metrics.by_name(self.compiled_metrics())
-        return [name for name, metric in metrics.items() if keras_compat.should_rise(metric)]
+        rising = [name for name, metric in metrics.items() if keras_compat.should_rise(metric)]
+        return self.as_logged([*ACCURACY, *rising])
+
+    def as_logged(self, scores: list[str]) -> list[str]:
+        """Return the names of scores, also as Keras logs them for each of several outputs."""
+        output = self.model_state.targets.output
+        names = list(output) if type(output) is dict else getattr(self.model, "output_names", [])
+        return [*scores, *(f"{name}_{score}" for name in names for score in scores)]
 
     def wants_stop(self, training: bool = True) -> bool:
         return bool(vars(self.model).get("stop_training" if training else "stop_evaluating"))
@@ -404,6 +413,12 @@ class KerasAdapter(ModelAdapter):
         layers = {f"layer {i}": kind for i, kind in enumerate(layer_state.kinds(self.model))}
         return {"task": self.task, **layers, **super().layout()}
 
+    def training_data(self) -> TrainingData:
+        state = self.model_state
+        described = leaves([state.inputs.like, getattr(state.targets, "like", None)])
+        row_shapes = tuple(array.shape[1:] for array in described)
+        return replace(super().training_data(), row_shapes=row_shapes)
+
     def settings_of_parts(self) -> object:
         model, state = self.model, self.model_state
         changes = layer_state.changes(model, state.initial_numbers)
@@ -412,7 +427,8 @@ class KerasAdapter(ModelAdapter):
         return [super().settings_of_parts(), changes, compiled]
 
     def datasets_in(self, arguments: tuple[Any, ...]) -> list[object]:
-        train, _, (X_val, *_), _ = arguments
+        train, _y, valid, _groups = arguments
+        X_val = valid[0]
         found = [each for each in (train, as_dataset(X_val)) if not isinstance(each, Rows | None)]
         return [each.source if isinstance(each, Batched) else each for each in found]
 

@@ -1,7 +1,16 @@
 """Changes to a fitted Keras net, which come by `set_params` or through the model itself.
 
 The latest instruction wins, for what it names and nothing else. The functions here only take note,
-in `ModelState.outdated`. The net rebuilds what is outdated when it next needs it.
+in `ModelState.outdated`. The net rebuilds what is outdated when it next needs it. The entries:
+
+"module", "criterion", "metrics", "optimizer", "callbacks"
+    That parameter, or an option of it, was set. The part is built again.
+"optimizer option", "rate"
+    The optimizer is built again. It keeps its rate in the first case, and its state in the second.
+"layers"
+    The model has other layers or weights, so its output must be matched to the targets again.
+"compilation"
+    The loss and the metrics are as they should be, but the form of the targets must follow them.
 """
 
 import math
@@ -40,14 +49,17 @@ def set_params(adapter: KerasAdapter, params: Params, in_fit: bool) -> None:
         adapter.move_training_state()
         adapter.state.placed_on = None
 
-    for name, value in params.items():
+    # A new rate comes last, since what it does depends on the callbacks.
+    for name, value in sorted(params.items(), key=lambda item: item[0] in RATES):
         component = _component_of(name)
         is_overruled = name in state.overruled and value is not None
         is_new = is_overruled or not _is_same(vars(net).get(name, net), value)
         if component == "module" and in_fit and is_new:
             raise ValueError(f"{name} cannot be changed in the middle of a fit.")
-        if net.initialized_ and component and not _set_live(adapter, name, value) and is_new:
-            state.outdated |= {component}
+        if net.initialized_ and component is not None:
+            is_applied = _set_live(adapter, name, value)
+            if is_new and not is_applied:
+                state.outdated |= {component}
         if is_new:
             state.overruled -= _restated_by(name, state.overruled)
         vars(net)[name] = value
@@ -113,7 +125,9 @@ def _set_rate(adapter: KerasAdapter, rate: float) -> bool:
             return False
     elif "lr" not in optimizer.defaults:
         return False
-    set_rate(rate, adapter.net, adapter.state)
+    # The schedule among callbacks that have been replaced will not run again.
+    callbacks = [] if "callbacks" in adapter.model_state.outdated else adapter.net.callbacks_
+    set_rate(rate, adapter.net, adapter.state, callbacks)
     return True
 
 

@@ -1,14 +1,17 @@
 """Which of a Keras net's callbacks need validation rows."""
 
 import dis
-from types import FunctionType
+from collections.abc import Iterator
+from types import CodeType
 
 from skorch.callbacks import Callback
 
 from .._step import traits_of
+from .._step.directions import ACCURACY
 from .._step.monitors import monitor_of
 from .._targets import metrics
 from .._utils.history import metric_of
+from .._utils.introspection import is_installed
 from . import sharing
 from .adapter import KerasAdapter
 
@@ -34,29 +37,37 @@ def _is_callbacks_own(key: str, adapter: KerasAdapter) -> bool:
     if any(map(adapter.has_own, SCORING_METHODS)) or _is_models(key, adapter):
         return False
     functions = sharing.functions_of_callbacks(vars(adapter.net))
-    return bool(functions) and not any(_reads_validation(each, adapter) for each in functions)
+    if not functions or any(function.__name__ in VALIDATION_HOOKS for function in functions):
+        return False
+
+    words = [word for function in functions for word in _words_in(function.__code__)]
+    for _, bridge in adapter.net.callbacks_:
+        callback = getattr(bridge, "callback", bridge)
+        if not is_installed(type(callback)):
+            words += [value for value in vars(callback).values() if isinstance(value, str)]
+    return not any(_stands_for_validation(word, adapter) for word in words)
 
 
 def _is_models(key: str, adapter: KerasAdapter) -> bool:
     """Tell whether a validation pass reports a score, of the model or of one of its outputs."""
-    model = adapter.model
-    scores = {"loss", "acc", "accuracy", *metrics.by_name(adapter.compiled_metrics())}
-    scores |= {metric.name for metric in model.metrics}
-    outputs = adapter.model_state.targets.output
-    output_names = [
-        *getattr(model, "output_names", ()),
-        *(outputs if type(outputs) is dict else ()),
-    ]
-    of_outputs = {f"{output}_{score}" for output in output_names for score in scores}
-    return metric_of(key) in scores | of_outputs
+    scores = ["loss", *ACCURACY, *metrics.by_name(adapter.compiled_metrics())]
+    scores += [metric.name for metric in adapter.model.metrics]
+    return metric_of(key) in adapter.as_logged(scores)
 
 
-def _reads_validation(function: FunctionType, adapter: KerasAdapter) -> bool:
-    if function.__name__ in VALIDATION_HOOKS:
+def _stands_for_validation(word: str, adapter: KerasAdapter) -> bool:
+    """Tell whether a name or a string in a callback suggests that it reads validation results."""
+    if word in ("dataset_valid", "val", "val_", "valid", "valid_"):
         return True
-    for instruction in dis.get_instructions(function):
-        word = str(instruction.argval)
-        is_score = word.startswith(("val_", "valid_")) and _is_models(word, adapter)
-        if is_score or "dataset_valid" in word:
-            return True
-    return False
+    return word.startswith(("val_", "valid_")) and _is_models(word, adapter)
+
+
+def _words_in(code: CodeType) -> Iterator[str]:
+    """Yield the names and the strings that some code uses."""
+    for instruction in dis.get_instructions(code):
+        used = instruction.argval
+        for value in used if isinstance(used, tuple | frozenset) else [used]:
+            if isinstance(value, CodeType):
+                yield from _words_in(value)
+            elif isinstance(value, str):
+                yield value

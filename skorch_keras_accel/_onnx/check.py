@@ -116,7 +116,8 @@ class Comparison:
                 raise ValueError(
                     f"The exported graph's output {name!r} differs from the estimator's, for "
                     f"{description}. Likely causes: Python in the model that depends on the data, "
-                    "randomness, rows that affect each other, or a threshold that rounding decides."
+                    "randomness, rows that affect each other, a threshold that rounding decides, "
+                    "or neighbours that are equally near."
                 )
 
     def _is_label(self, name: str) -> bool:

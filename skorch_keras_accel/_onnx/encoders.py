@@ -83,6 +83,8 @@ def _positions(encoder: Any, flow: Flow) -> list[str]:
 
         unknown = len(keys)
         table = {key: position for position, key in enumerate(keys)}
+        if dtype.kind == "O" and categories.dtype.kind == "f":  # "1.0" is the category "1".
+            table = {str(number): index for index, number in enumerate(categories)} | table
         positions = graph.look_up(tensor, table, default=unknown)
         if getattr(encoder, "handle_unknown", None) == "error":
             reason = f"{type(encoder).__name__} got an unknown category in its column {column}"

@@ -74,7 +74,7 @@ def projected(step: Any, flow: Flow) -> Numbers:
 
 
 def selected(selector: Any, flow: Flow) -> Numbers:
-    return flow.numbers().columns(selector.get_support(indices=True))
+    return flow.checked_numbers(selector).columns(selector.get_support(indices=True))
 
 
 def distances_to_centers(kmeans: Any, flow: Flow) -> Numbers:

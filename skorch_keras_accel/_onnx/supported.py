@@ -217,12 +217,15 @@ _LINEAR_FIT = (
 )
 _LINEAR = Support(
     predictors.linear,
-    f"{_LINEAR_FIT} precompute selection eps epsilon loss learning_rate eta0 early_stopping",
+    f"{_LINEAR_FIT} precompute selection eps epsilon loss learning_rate eta0 early_stopping "
+    "n_iter_no_change validation_fraction shuffle average power_t store_cv_results gcv_mode "
+    "alpha_per_target alpha_1 alpha_2 lambda_1 lambda_2 alpha_init lambda_init compute_score",
 )
 _LOGISTIC = Support(predictors.logistic, f"{_LINEAR_FIT} refit use_legacy_attributes")
 _PERCEPTRON = (
     "hidden_layer_sizes solver alpha batch_size learning_rate learning_rate_init shuffle momentum "
-    "early_stopping validation_fraction n_iter_no_change"
+    "early_stopping validation_fraction n_iter_no_change epsilon beta_1 beta_2 power_t max_fun "
+    "nesterovs_momentum"
 )
 _NEIGHBORS = Support(
     predictors.nearest_neighbors,
@@ -254,7 +257,9 @@ PREDICTORS: dict[type, Support] = {
     linear_model.SGDRegressor: _LINEAR,
     svm.LinearSVR: _LINEAR,
     svm.SVR: Support(
-        predictors.support_vector_regressor, "gamma C epsilon cache_size", kernel=["linear"]
+        predictors.support_vector_regressor,
+        "gamma C epsilon cache_size shrinking",
+        kernel=["linear"],
     ),
     linear_model.LogisticRegression: _LOGISTIC,
     linear_model.LogisticRegressionCV: _LOGISTIC,

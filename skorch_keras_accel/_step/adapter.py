@@ -14,6 +14,8 @@ from skorch.callbacks import Callback
 from torch.nn.parameter import is_lazy
 
 from .._compat.torch import tree_leaves
+from .._utils.code_pickles import TrainingData
+from .._utils.history import rows_of_first_epoch
 from .._utils.modules import buffer_holders, buffers_by_place, replaced
 from .._utils.overrides import overrides
 from .._utils.torch_settings import adopt_torch_settings, torch_settings
@@ -273,6 +275,10 @@ class ModelAdapter:
             "optimizers": [type(each).__name__ for each in optimizers],
             **{f"torch module {index}": kind for index, kind in enumerate(kinds)},
         }
+
+    def training_data(self) -> TrainingData:
+        """Describe the data of the last fit, so that a pickle can leave them out."""
+        return TrainingData(rows_of_first_epoch(self.net.history))
 
     def settings_of_parts(self) -> object:
         """Return what the user may have changed in the built parts, beside values of tensors."""

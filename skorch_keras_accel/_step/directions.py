@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
+import sklearn.metrics
 from sklearn.metrics import get_scorer_names
 from skorch import NeuralNet
 from skorch.callbacks import Callback, Checkpoint, EarlyStopping, LRScheduler
@@ -17,17 +18,18 @@ ACCURACY = ("acc", "accuracy")
 def should_rise(scorer: ScoringBase) -> bool:
     """Tell whether a scorer's score is known to rise. By default, skorch assumes that it falls."""
     scoring = scorer.scoring
-    if scorer.lower_is_better is False:
+    if scorer.lower_is_better is False or scoring is None:  # None is the net's own `score`.
         return True
     if isinstance(scoring, str):
         return scoring in get_scorer_names()
-    is_scikit_learns = hasattr(scoring, "__module__") and package_of(scoring) == "sklearn"
-    name = getattr(scoring, "__name__", None)
-    if not is_scikit_learns:
+    if not hasattr(scoring, "__module__") or package_of(scoring) != "sklearn":
         return False
-    # Its scorers always rise, unless one wraps an error as it is.
-    name = name or repr(scoring).removeprefix("make_scorer(").partition(",")[0]
-    return name.endswith("_score") or "greater_is_better=False" in repr(scoring)
+    # It is one of scikit-learn's metrics, or a scorer, whose `repr` names the metric in it.
+    if "greater_is_better=False" in repr(scoring):
+        return True
+    name = getattr(scoring, "__name__", repr(scoring).removeprefix("make_scorer(").split(",")[0])
+    is_error = name.endswith(("_error", "_loss", "_deviance", "davies_bouldin_score"))
+    return hasattr(sklearn.metrics, name) and not is_error
 
 
 def check(net: NeuralNet, rising_metrics: Callable[[], list[str]]) -> None:
@@ -37,8 +39,7 @@ def check(net: NeuralNet, rising_metrics: Callable[[], list[str]]) -> None:
     def rises(monitor: str) -> bool:
         if monitor in scorers:
             return should_rise(scorers[monitor])
-        names = [*ACCURACY, *rising_metrics()]
-        return any(f"_{metric_of(monitor)}".endswith(f"_{name}") for name in names)
+        return metric_of(monitor) in [*ACCURACY, *rising_metrics()]
 
     for callback, monitor, fix in _seeking_minimum(net, scorers):
         if rises(monitor):

@@ -14,7 +14,7 @@ from .._keras.object_graph import map_container
 from .._keras.optimizer import KerasOptimizer
 from .._model import sharing
 from .._model.adapter import KerasAdapter, ModelState, Structure
-from .._utils.history import n_rows
+from .._utils.code_pickles import TrainingData
 from .._utils.introspection import is_called_by
 from .._utils.types import Params
 from . import pickles
@@ -60,17 +60,19 @@ def encode(adapter: KerasAdapter, in_fit: bool) -> Params:
     # A search's workers must be able to build the model, and so may the process that loads it.
     is_rebuilt = not built or "recipe" in built["module"]["blueprint"]
     needs_data = is_rebuilt or is_called_by("cloudpickle")
-    stored = _with_one_wrapper_each(stored, None if needs_data else net.module, n_rows(net.history))
+    stored = _with_one_wrapper_each(
+        stored, None if needs_data else net.module, adapter.training_data()
+    )
     linked = [(obj, None) for obj in sharing.linked_objects(vars(net), links)]
     return pickles.encode(adapter, in_fit, stored, [*_substitutes(adapter), *linked])
 
 
-def _with_one_wrapper_each(stored: Params, builder: object, training_rows: int) -> Params:
+def _with_one_wrapper_each(stored: Params, builder: object, data: TrainingData) -> Params:
     """Store each local function once, so that the parts of a copy share it as the net's do.
 
-    The `builder` is stored without the data that it refers to.
+    The `builder` is stored without the training data that it refers to.
     """
-    wrappers = {id(builder): ByValue(builder, training_rows)}
+    wrappers = {id(builder): ByValue(builder, data)}
 
     def unified(value: object) -> object:
         if isinstance(value, ByValue):

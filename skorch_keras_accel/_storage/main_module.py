@@ -10,7 +10,7 @@ import pickle
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from types import FunctionType, SimpleNamespace
 from typing import Any
@@ -30,13 +30,15 @@ REPLACEMENTS = "_stored_definitions"
 Replacements = dict[int, object]
 
 #: What earlier pickles have defined, by name: its code and the object.
-_defined: dict[str, tuple[bytes, object]] = {}
+_loaded_earlier: dict[str, tuple[bytes, object]] = {}
 #: What this process has stored, by the hash of its code. Loading a class that is still alive would
 #: overwrite its methods, so it is taken from here.
-_stored: dict[bytes, object] = {}
+_dumped_here: dict[bytes, object] = {}
 
 
-def definitions(state: object, model_state: object, training_rows: int) -> Params | None:
+def definitions(
+    state: object, model_state: object, data: code_pickles.TrainingData
+) -> Params | None:
     """Return the code of each name in `__main__` that a pickle of `state` refers to, if any.
 
     `model_state` is the part that the fitted model computes with, whose code keeps its data.
@@ -45,11 +47,12 @@ def definitions(state: object, model_state: object, training_rows: int) -> Param
         return None  # It stores such code by itself, as for the workers of a search.
     names = _names_in(state)
     of_model = _names_in(model_state) if names else {}
+    data = replace(data, takes_large=True)
     codes = {}
     for name, obj in names.items():
         with suppress(Exception):  # It still loads wherever the name is defined.
-            codes[name] = code_pickles.dumps(obj, None if name in of_model else training_rows)
-            _stored[_digest(codes[name])] = obj
+            codes[name] = code_pickles.dumps(obj, None if name in of_model else data)
+            _dumped_here[_digest(codes[name])] = obj
     return {"python": PYTHON, "codes": codes} if codes else None
 
 
@@ -59,7 +62,7 @@ def define(stored: Params) -> Callable[[type], object]:
     can_read = stored["python"] == PYTHON
     replacements: Replacements = {}
     for name, code in stored["codes"].items():
-        known_code, known = _defined.get(name, (None, None))
+        known_code, known = _loaded_earlier.get(name, (None, None))
         is_the_scripts_own = name in main and main[name] is not known
         if is_the_scripts_own:
             if can_read:
@@ -72,13 +75,13 @@ def define(stored: Params) -> Callable[[type], object]:
                     "loading."
                 )
             main[name] = code_pickles.loads(code)
-            _defined[name] = code, main[name]
+            _loaded_earlier[name] = code, main[name]
     return partial(_empty_net, replacements)
 
 
 def _replacement(own: object, code: bytes) -> Replacements:
     """Return the stored definition in place of the script's own, if they differ."""
-    stored = _stored.get(_digest(code)) or code_pickles.loads(code)
+    stored = _dumped_here.get(_digest(code)) or code_pickles.loads(code)
     is_same = stored is own or _behaviour(stored) == _behaviour(own)
     return {} if is_same else {id(own): stored}
 

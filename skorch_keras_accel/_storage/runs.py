@@ -5,8 +5,8 @@ comes before the suffix. A run is all that one net has written, and is known by 
 """
 
 import re
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from functools import cached_property
 from itertools import count
 from pathlib import Path
@@ -31,40 +31,57 @@ class Saved(NamedTuple):
     is_finished: bool
 
 
+#: Tells whether the `identity` in a checkpoint is that of the present fit.
+IsSameFit = Callable[[Params], bool]
+#: The checkpoint to resume, if any, and the path to write to.
+Choice = tuple[Path | None, Path]
+
+
 class Runs:
-    """Chooses the file that one fit resumes, and the file that it writes.
+    """Chooses the file that one fit resumes, and the file that it writes."""
 
-    An unseeded fit holds locks on both, in `locks`, so that a like fit beside it takes others.
-    """
-
-    def __init__(self, directory: Path, key: str, epochs: int, locks: ExitStack | None) -> None:
+    def __init__(self, directory: Path, key: str, epochs: int, seed: int) -> None:
         self.directory = directory
         self.key = key
         self.epochs = epochs
-        self.locks = locks
+        self.seed = seed
 
-    def choose(self, seed: int, matches: Callable[[Params], bool]) -> tuple[Path | None, Path]:
-        """Return the checkpoint to resume, if any, and the path to write to."""
-        longest_first = sorted(self._saved(f"{self.key}-*"), key=lambda saved: -saved.epochs)
-        for saved in longest_first:
-            if saved.epochs > self.epochs or not (saved.seed == seed or self._is_free(saved)):
-                continue
-            if saved.identity is not None and not matches(saved.identity):
-                continue
-            if self._lock(f"run-{saved.seed}") or saved.seed == seed:
-                is_own = saved.epochs == self.epochs
-                return saved.path, saved.path if is_own else self._unused_path()
-        self._lock(f"run-{seed}")
-        return None, self._unused_path()
+    def choose_seeded(self, is_same_fit: IsSameFit) -> Choice:
+        """Choose for a fit whose seed is in the key, so that any like run gives its result."""
+        for saved in self._not_longer():
+            if saved.identity is None or is_same_fit(saved.identity):
+                return self._continuing(saved, self._unused_paths())
+        return None, next(self._unused_paths())
 
-    def _is_free(self, saved: Saved) -> bool:
-        """Tell whether an unseeded fit may take over the run of another seed.
+    def choose_unseeded(self, is_same_fit: IsSameFit, locks: ExitStack) -> Choice:
+        """Choose for a fit without `random_state`. Its `locks` keep like fits off its run."""
+        paths = (path for path in self._unused_paths() if self._try_lock(path.stem, locks))
+        for saved in self._not_longer():
+            is_own_run = saved.seed == self.seed
+            if not (is_own_run or self._may_take_over(saved)):
+                continue
+            if saved.identity is not None and not is_same_fit(saved.identity):
+                continue
+            is_idle = self._try_lock(f"run-{saved.seed}", locks)
+            if is_idle or is_own_run:
+                return self._continuing(saved, paths)
+        self._try_lock(f"run-{self.seed}", locks)
+        return None, next(paths)
+
+    def _not_longer(self) -> list[Saved]:
+        """Return the checkpoints with this key that planned no more epochs, the longest first."""
+        found = [saved for saved in self._saved(f"{self.key}-*") if saved.epochs <= self.epochs]
+        return sorted(found, key=lambda saved: -saved.epochs)
+
+    def _continuing(self, saved: Saved, unused_paths: Iterator[Path]) -> Choice:
+        return saved.path, saved.path if saved.epochs == self.epochs else next(unused_paths)
+
+    def _may_take_over(self, saved: Saved) -> bool:
+        """Tell whether an unseeded fit may go on with the run of another seed.
 
         It may if that run was cut off, or to extend it. A run that has ended could as well be
         another member of the same ensemble.
         """
-        if self.locks is None:
-            return True  # The name holds the seed.
         longest = {saved.key: saved}
         for other in self._all_saved:
             if other.seed == saved.seed:
@@ -88,16 +105,17 @@ class Runs:
             found.append(Saved(path, name[1], int(name[2]), entries["seed"], identity, is_finished))
         return found
 
-    def _unused_path(self) -> Path:
-        numbers = (f".{number}" if number else "" for number in count())
-        paths = (self.directory / f"{self.key}-{self.epochs}{n}.safetensors" for n in numbers)
-        return next(path for path in paths if not path.exists() and self._lock(path.stem))
+    def _unused_paths(self) -> Iterator[Path]:
+        for number in count():
+            variant = f".{number}" if number else ""
+            path = self.directory / f"{self.key}-{self.epochs}{variant}.safetensors"
+            if not path.exists():
+                yield path
 
-    def _lock(self, name: str) -> bool:
+    def _try_lock(self, name: str, locks: ExitStack) -> bool:
         """Take a lock until the fit ends or its process dies. Return False if another has it."""
-        if self.locks is None:
-            return True
-        with suppress(Timeout):
-            self.locks.enter_context(FileLock(self.directory / f"{name}.lock", blocking=False))
-            return True
-        return False
+        try:
+            locks.enter_context(FileLock(self.directory / f"{name}.lock", blocking=False))
+        except Timeout:
+            return False
+        return True

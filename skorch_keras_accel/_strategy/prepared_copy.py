@@ -112,7 +112,9 @@ class PreparedCopy(GradientSync):
             # A mode may add entries, such as the scales of fp8, and compiling renames them.
             found = {key.replace("_orig_mod.", ""): value for key, value in state.items()}
             trained = {key: found[key.replace("_orig_mod.", "")] for key in own}
-            changed = {key: value for key, value in trained.items() if _differs(own[key], value)}
+            changed = {
+                key: value for key, value in trained.items() if _must_be_copied(own[key], value)
+            }
             self.original.load_state_dict(own | changed)
         for original, rounded in self._rounded:
             original.detach().copy_(deepspeed.master_weight(self.module, rounded))
@@ -126,8 +128,8 @@ class PreparedCopy(GradientSync):
         optimizer.load_state_dict({**optimizer.state_dict(), "state": slots})
 
 
-def _differs(own: object, trained: object) -> bool:
-    """Tell whether a value has changed by more than a mode's cast, as a frozen weight has not."""
+def _must_be_copied(own: object, trained: object) -> bool:
+    """Return False for a value that only a mode's cast has changed, such as a frozen weight."""
     if not (isinstance(own, torch.Tensor) and isinstance(trained, torch.Tensor)):
         return True
     return own.dtype == trained.dtype or not torch.equal(own.to(trained), trained)

@@ -43,17 +43,18 @@ class Guess(NamedTuple):
     """What a model's output seems to be.
 
     `is_unknown` means that it comes from a custom activation, so a loss may overrule the guess.
-    `is_confined` means that it is taken for logits although its activation keeps it in a narrow
-    range.
+    `is_confined` means that it is taken for logits although its activation keeps it from going far
+    to one side of zero, and `is_narrow` that it goes far to neither.
     """
 
     head: Head
     is_unknown: bool = False
     is_confined: bool = False
+    is_narrow: bool = False
 
     def is_doubtful(self) -> bool:
-        """Tell whether the guess may be wrong. Values far to both sides of 0 can only be logits."""
-        return self.is_unknown and (self.is_confined or self.head != "logits")
+        """Tell whether the guess may be wrong. An output of wide range is no probability."""
+        return self.is_unknown and (self.is_narrow or self.head != "logits")
 
 
 def detect(model: keras.Model, x: NestedTensors, y_pred: torch.Tensor) -> Guess:
@@ -89,7 +90,8 @@ def detect(model: keras.Model, x: NestedTensors, y_pred: torch.Tensor) -> Guess:
     if is_bounded:
         return Guess("softmax" if sums_to_one else "sigmoid", is_unknown)
     is_confined = bool(seen.min() > -USEFUL_LOGIT or seen.max() < USEFUL_LOGIT)
-    return Guess("logits", is_unknown, is_confined)
+    is_narrow = bool(seen.abs().max() < USEFUL_LOGIT)
+    return Guess("logits", is_unknown, is_confined, is_narrow)
 
 
 def _sums_to_one(values: torch.Tensor, tolerance: float) -> bool:

@@ -179,6 +179,8 @@ def check_for_missing_targets(metrics: object, n_targets: int | None) -> None:
 
 
 def _can_skip_values(metric: Description, n_targets: int) -> bool:
+    if "reduction" in metric.config:  # A loss object averages before any weight is applied.
+        return False
     return metric.key in ELEMENTWISE or (metric.key == "r2score" and n_targets == 1)
 
 

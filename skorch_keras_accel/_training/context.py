@@ -126,6 +126,11 @@ class FitContext:
         return self._plain_engine(self.setup)
 
     @cached_property
+    def datasets(self) -> list[object]:
+        """The datasets that the fit was given, or that the net makes of what it was given."""
+        return self.adapter.datasets_in(self.data[0])
+
+    @cached_property
     def guard(self) -> StepGuard:
         adapter, any_shard = self.adapter, self.strategy.any_shard
         tensors = adapter.buffer_finder(), adapter.trained_tensors

@@ -16,9 +16,9 @@ import cloudpickle
 import torch
 from skorch import NeuralNet
 
-#: A global is taken for data if it has more values than this, or a row for each training row.
+#: A script's global with more values than this is taken for data.
 MOST_VALUES = 1024
-#: After a fit on fewer rows than this, a short list of settings would count as data too.
+#: After a fit on fewer rows than this, a short list of settings would look like its data.
 FEWEST_ROWS = 16
 ADVICE = (
     "The net's code uses a global of shape {} from the script or notebook that stored it. A pickle "
@@ -27,25 +27,50 @@ ADVICE = (
 )
 
 
-def dumps(code: object, training_rows: int | None) -> bytes:
+@dataclass(frozen=True)
+class TrainingData:
+    """What a net's training data were like. Before a fit, `n_rows` is 0.
+
+    `row_shapes` has the shapes of a row of X and of y, if they are known. With `takes_large`, any
+    large array counts as data too.
+    """
+
+    n_rows: int
+    row_shapes: tuple[tuple[int, ...], ...] | None = None
+    takes_large: bool = False
+
+    def may_be(self, obj: object, shape: tuple[int, ...]) -> bool:
+        """Tell whether an array, a frame or a list may be these data, or all rows of a search."""
+        if self.takes_large and math.prod(shape) > MOST_VALUES:
+            return True
+        if self.n_rows == 0 or shape[0] < max(self.n_rows, FEWEST_ROWS):
+            return False
+        if shape[0] == self.n_rows or self.row_shapes is None or hasattr(obj, "columns"):
+            return True
+        if len(shape) == 1:  # It is like y, unless it has a value for each feature.
+            return shape not in self.row_shapes
+        return shape[1:] in self.row_shapes
+
+
+def dumps(code: object, left_out: TrainingData | None) -> bytes:
     """Pickle code by value. Of a global whose values it never reads, only the shape is stored.
 
-    Given `training_rows`, which is 0 before a fit, the same holds for any global that may be data.
-    None is for code that the fitted model computes with, as is that of any layer.
+    The same holds for a global that may be the `left_out` data, unless a layer uses it.
     """
     only_measured = {id(value) for value in _globals_of(code).only_measured()}
-    keeps_data = training_rows is None or is_model(code)
+    if is_model(code):
+        left_out = None
 
     class Pickler(cloudpickle.Pickler):
         def persistent_id(self, obj: object) -> bytes | tuple[int, ...] | None:
             shape = _shape_of(obj)
             if isinstance(obj, NeuralNet | LeftOut) or id(obj) in only_measured:
                 return shape or ()
-            if keeps_data:
+            if left_out is None:
                 return None
             if is_model(obj):
                 return dumps(obj, None)
-            return shape if shape and _may_be_data(shape, training_rows or 0) else None
+            return shape if shape and left_out.may_be(obj, shape) else None
 
     stream = io.BytesIO()
     Pickler(stream).dump(code)
@@ -72,11 +97,6 @@ def _shape_of(obj: object) -> tuple[int, ...] | None:
         return (len(obj),)
     shape = None if isinstance(obj, type) else getattr(obj, "shape", None)
     return tuple(shape) if isinstance(shape, tuple) and None not in shape else None
-
-
-def _may_be_data(shape: tuple[int, ...], training_rows: int) -> bool:
-    has_each_row = training_rows > 0 and shape[0] >= max(training_rows, FEWEST_ROWS)
-    return has_each_row or math.prod(shape) > MOST_VALUES
 
 
 class _Globals(cloudpickle.Pickler):

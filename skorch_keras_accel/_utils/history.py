@@ -31,12 +31,12 @@ def batch_rows(history: list[Any]) -> list[dict[str, Any]]:
     return list.__getitem__(history, -1)["batches"]
 
 
-def n_rows(history: list[dict[str, Any]] | None) -> int:
-    """Return how many rows the first epoch has trained on, or 0 if there was none."""
+def rows_of_first_epoch(history: list[dict[str, Any]] | None) -> int:
+    """Return how many rows the first epoch has trained and validated on, or 0 if there was none."""
     if not (isinstance(history, list) and history):
         return 0
     batches = list.__getitem__(history, 0).get("batches", ())
-    return sum(batch.get("train_batch_size", 0) for batch in batches)
+    return sum(row.get("train_batch_size", 0) + row.get("valid_batch_size", 0) for row in batches)
 
 
 def metric_of(key: str) -> str:

@@ -4,7 +4,7 @@ import os
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +14,13 @@ from skorch.callbacks import Callback
 
 from .._step import ModelAdapter, OwnCallback, Traits
 from .._storage import identity
+from .._storage.contents import Contents, generators_unmoved
 from .._storage.files import read_state, write_state
 from .._storage.fingerprint import fingerprint
 from .._storage.pickles import ADDED_PARAMETERS
 from .._storage.runs import Runs
 from .._training.context import FitContext, running_fit
+from .._utils.types import Params
 
 #: Parameters that do not change what a fit computes, or that the key holds in another form.
 NOT_IN_KEY = {
@@ -70,13 +72,15 @@ class ResumeCheckpoint(OwnCallback):
         # The first process speaks for all, so other machines need not see its files.
         is_first, from_first = fit.hooks.is_first, fit.strategy.from_first
         key = f"{_settings_key(fit)}-{_start_key(fit)}" if is_first else ""
-        group = getattr(fit.strategy, "group", None)
-        datasets = fit.adapter.datasets_in(fit.data[0])
-        self._identity_["data"] = [identity.data_digest(dataset, group) for dataset in datasets]
         if fit.hooks.writes:
             Path(self.dirname).mkdir(parents=True, exist_ok=True)
 
-        earlier, path = self._choose_files(fit, key) if is_first else (None, Path())
+        group = getattr(fit.strategy, "group", None)
+        datasets = fit.datasets
+        with generators_unmoved(datasets):
+            contents = [Contents(dataset, group) for dataset in datasets]
+            self._identity_["data"] = [found.digests for found in contents]
+            earlier, path = self._choose_files(fit, key, contents) if is_first else (None, Path())
         self.path_ = Path(self.dirname) / from_first("a checkpoint's name", path.name)
         if fit.hooks.writes:
             for leftover in self.path_.parent.glob(f"{self.path_.name}.*.tmp"):
@@ -87,7 +91,7 @@ class ResumeCheckpoint(OwnCallback):
             before = len(net.history)
             net.load_state_dict(state)
             fit.progress.resumed_epochs = len(net.history) - before
-            for name, generator in _generators(net).items():
+            for name, generator in _generators(net, fit.datasets).items():
                 generator.set_state(state.get("generators", {}).get(name, generator.get_state()))
 
     def _traits(self, assumed: Traits) -> Traits:
@@ -100,7 +104,9 @@ class ResumeCheckpoint(OwnCallback):
         initial = vars(self).get("_initial_weights_", [])
         self._identity_ = identity.describe_start(_fit_of(net).adapter, initial)
 
-    def _choose_files(self, fit: FitContext, key: str) -> tuple[Path | None, Path]:
+    def _choose_files(
+        self, fit: FitContext, key: str, contents: list[Contents]
+    ) -> tuple[Path | None, Path]:
         """Return the checkpoint to resume, if any, and the path to write to."""
         net, directory = fit.net, Path(self.dirname)
         has_same_start = any(directory.glob(f"{key}-*.safetensors"))
@@ -114,9 +120,16 @@ class ResumeCheckpoint(OwnCallback):
             )
 
         rebuilt = cache(lambda: identity.weight_digests(fit.adapter.rebuild()))
-        matches = partial(identity.is_same_fit, self._identity_, rebuilt_digests=rebuilt)
-        locks = fit.resources if net.random_state is None else None
-        return Runs(directory, key, fit.progress.epochs, locks).choose(fit.settings.seed(), matches)
+
+        def is_same_fit(earlier: Params) -> bool:
+            pairs = zip(contents, earlier["data"], strict=True)
+            has_same_data = all(found.may_equal(digests) for found, digests in pairs)
+            return has_same_data and identity.is_same_start(self._identity_, earlier, rebuilt)
+
+        runs = Runs(directory, key, fit.progress.epochs, fit.settings.seed())
+        if net.random_state is None:
+            return runs.choose_unseeded(is_same_fit, locks=fit.resources)
+        return runs.choose_seeded(is_same_fit)
 
     def on_epoch_end(self, net: NeuralNet, **kwargs: object) -> None:
         """Replace the checkpoint by the net's current state.
@@ -130,7 +143,9 @@ class ResumeCheckpoint(OwnCallback):
         """
         # An epoch that ends the fit is run again on resuming, and so ends it again.
         if (fit := _fit_of(net)).hooks.writes and not fit.adapter.wants_stop():
-            generators = {name: each.get_state() for name, each in _generators(net).items()}
+            generators = {
+                name: each.get_state() for name, each in _generators(net, fit.datasets).items()
+            }
             own = {"identity": self._identity_, "generators": generators}
             write_state(net.state_dict() | own, self.path_)
 
@@ -156,10 +171,12 @@ def _fit_of(net: NeuralNet) -> FitContext:
     return fit
 
 
-def _generators(net: NeuralNet) -> dict[str, torch.Generator]:
+def _generators(net: NeuralNet, datasets: list[object]) -> dict[str, torch.Generator]:
     """Return the torch generators that the user has given to a loader or to its sampler."""
-    params = net.get_params(deep=False).items()
-    held = {name: getattr(value, "generator", value) for name, value in params}
+    given = net.get_params(deep=False)
+    for position, dataset in enumerate(datasets):
+        given[f"dataset {position}"] = dataset
+    held = {name: getattr(value, "generator", value) for name, value in given.items()}
     return {name: value for name, value in held.items() if isinstance(value, torch.Generator)}
 
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from helpers import On, assert_same_weights, classification, classifier, weights
 from marks import both_nets
-from sklearn.metrics import f1_score, make_scorer
+from sklearn.metrics import f1_score, make_scorer, matthews_corrcoef
 from sklearn.model_selection import cross_val_score
 from skorch.callbacks import Checkpoint, EarlyStopping, EpochScoring, LRScheduler
 
@@ -46,6 +46,8 @@ BACKWARDS = {
     "accuracy": lambda: [EarlyStopping("val_accuracy")],
     "keras metric": lambda: [EarlyStopping("valid_recall")],
     "scorer": lambda: [EpochScoring(F1, name="f1"), EarlyStopping("f1")],
+    "correlation": lambda: [EpochScoring(matthews_corrcoef, name="r"), EarlyStopping("r")],
+    "own score": lambda: [EpochScoring(None, name="score"), EarlyStopping("score")],
     "checkpoint": lambda: [EpochScoring("f1_macro"), Checkpoint("f1_macro_best")],
     "plateau": lambda: [LRScheduler("ReduceLROnPlateau", monitor="valid_acc")],
 }

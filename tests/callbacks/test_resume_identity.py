@@ -176,3 +176,32 @@ def test_a_generator_of_the_users_goes_on_where_it_stood(make, tmp_path):
     net = resuming(make, tmp_path, **options())
     assert epochs_run(lambda: net.fit(X, y)) == [2]
     assert_same_weights(net, make(**options()).fit(X, y))
+
+
+class Augmented(torch.utils.data.Dataset):
+    """Flips a share of its rows, by a generator of its own."""
+
+    def __init__(self, share, seed):
+        self.share, self.rng = share, np.random.default_rng(seed)
+
+    def __len__(self):
+        return 400
+
+    def __getitem__(self, index):
+        row = X[index % 48]
+        return (-row if self.rng.random() < self.share else row), y[index % 48]
+
+
+def test_a_dataset_that_seldom_augments_resumes(tmp_path):
+    def fit():
+        resuming(classifier, tmp_path, batch_size=200).fit(Augmented(0.05, None))
+
+    assert [epochs_run(fit, budget=1), epochs_run(fit)] == [[1], [2]]
+
+
+@both_nets
+def test_reading_a_dataset_for_its_hash_does_not_change_the_fit(make, tmp_path):
+    expected = make(batch_size=200).fit(Augmented(0.5, 0), None)
+    assert_same_weights(
+        resuming(make, tmp_path, batch_size=200).fit(Augmented(0.5, 0), None), expected
+    )

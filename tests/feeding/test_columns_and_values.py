@@ -128,6 +128,13 @@ def test_a_pyarrow_table_trains_like_a_pandas_frame():
     np.testing.assert_array_equal(net.predict(pa.table(frame)), expected)
 
 
+def test_a_categorical_that_arrow_backs_trains_like_text():
+    frame = pd.DataFrame({"size": X[:, 0], "colour": ["red", "blue"] * 40})
+    backed = pa.table(frame.astype({"colour": "category"})).to_pandas(types_mapper=pd.ArrowDtype)
+    expected = table_net().fit(frame, y).predict(frame)
+    np.testing.assert_array_equal(table_net().fit(backed, y).predict(backed), expected)
+
+
 def test_codes_with_leading_zeros_are_known_when_a_file_gives_them_as_numbers():
     frame = pd.DataFrame({"size": X[:, 0], "postcode": np.array(["02134", "1.50", "K1A"])[GROUP]})
     net, some = table_net().fit(frame, 3.0 * GROUP), frame[GROUP < 2]

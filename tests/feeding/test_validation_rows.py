@@ -10,6 +10,8 @@ import torch
 from against_keras import CLASSES, IN_ORDER, X, by_keras, linear, output, y
 from helpers import On, assert_same_weights, classifier, linear_mlp, regressor
 from sklearn.compose import TransformedTargetRegressor
+from sklearn.datasets import load_breast_cancer, load_iris, load_wine
+from sklearn.model_selection import train_test_split
 from sklearn.pipeline import Pipeline
 from sklearn.preprocessing import MinMaxScaler, StandardScaler
 from skorch.callbacks import EarlyStopping
@@ -52,7 +54,8 @@ class OwnScore(keras.callbacks.Callback):
 
 class Gap(keras.callbacks.Callback):
     def on_epoch_end(self, epoch, logs=None):
-        logs["val_gap"] = logs["val_loss"] - logs["loss"]
+        name = "loss"
+        logs["val_gap"] = logs[f"val_{name}"] - logs[name]
 
 
 def watching(callback, name):
@@ -75,6 +78,7 @@ ROWS = np.arange(80, dtype="float32")
 ODD_ROWS = {
     "weighted": WeightedRandomSampler(ROWS % 2, 64),
     "subset": SubsetRandomSampler(range(1, 80, 2)),
+    "as many draws as training rows": SubsetRandomSampler([*range(1, 80, 2), *range(1, 48, 2)]),
 }
 
 
@@ -90,9 +94,7 @@ def test_a_sampler_over_all_rows_draws_the_right_ones_beside_a_split(sampler, sp
     assert seen[True] <= set(ROWS[1::2]) - seen[False]
 
 
-@pytest.mark.parametrize(
-    "order", [{"shuffle": True}, {"sampler": SubsetRandomSampler(range(80))}], ids=str
-)
+@pytest.mark.parametrize("order", [{"shuffle": True}, {"sampler": SubsetRandomSampler(range(80))}])
 @pytest.mark.parametrize(("make", "targets"), [(classifier, CLASSES), (regressor, y)])
 def test_score_pairs_the_rows_of_a_shuffling_loader_with_their_own_targets(make, targets, order):
     net = make(lr=0.1).fit(X, targets)
@@ -115,3 +117,24 @@ def test_predict_uses_an_overridden_get_iterator(n_rows):
     net = Doubling(linear_mlp, max_epochs=1, verbose=0).fit(X, y)
     expected = output(net.module_, 2 * X[:n_rows])[:, 0]
     np.testing.assert_allclose(net.predict(X[:n_rows]), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("scaler", [StandardScaler, MinMaxScaler])
+@pytest.mark.parametrize("load", [load_breast_cancer, load_wine, load_iris])
+def test_real_tables_that_missed_their_scaler_are_refused_and_scaled_ones_pass(load, scaler):
+    rows, other_rows, labels, other_labels = train_test_split(
+        *load(return_X_y=True), random_state=0
+    )
+    fitted = scaler().fit(rows)
+    net, scaled = classifier(max_epochs=0), fitted.transform(rows)
+    with pytest.raises(ValueError, match="wholly other scale"):
+        net.fit(scaled, labels, X_val=other_rows, y_val=other_labels)
+    assert net.fit(scaled, labels, X_val=fitted.transform(other_rows), y_val=other_labels) is net
+    assert net.fit(rows, labels, X_val=other_rows, y_val=other_labels) is net
+
+
+def test_score_pairs_rows_that_are_drawn_with_replacement():
+    net = regressor(lr=0.05, max_epochs=20).fit(X, y)
+    dataset = TensorDataset(torch.tensor(X), torch.tensor(y))
+    loader = DataLoader(dataset, 32, sampler=WeightedRandomSampler(np.ones(80), 80))
+    assert net.score(loader, y) > 0.9

@@ -70,6 +70,15 @@ def test_a_number_in_place_of_a_schedule_keeps_the_optimizers_state():
     assert int(net.set_params(lr=0.01).partial_fit(X, y).module_.optimizer.iterations) == 40
 
 
+def test_a_state_file_opens_with_an_option_that_only_the_compiled_optimizer_takes(tmp_path):
+    net = regressor().fit(X, y)
+    net.module_.compile("sgd", "mse")
+    net.set_params(optimizer__momentum=0.5).save_state(tmp_path / "state")
+    loaded = clone(net).load_state(tmp_path / "state")
+    expected = net.partial_fit(X, y).predict(X)
+    np.testing.assert_allclose(loaded.partial_fit(X, y).predict(X), expected, atol=1e-6)
+
+
 def absolute_error(true, predicted):
     return keras.ops.mean(abs(true - predicted), axis=-1)
 
@@ -92,6 +101,7 @@ def test_a_lambda_schedule_goes_on_from_a_new_rate(make, copied):
     net = make(callbacks=[LRScheduler("LambdaLR", lr_lambda=decay)], lr=0.1).fit(*data)
     net = pickle.loads(pickle.dumps(net)) if copied else net
     net.set_params(lr=1e-5).partial_fit(*data)
+    assert net.history[:, "event_lr"] == pytest.approx([0.1, 0.09, 1e-5 * 0.9**2, 1e-5 * 0.9**3])
     assert rate_of(net) == pytest.approx(1e-5 * 0.9**4)
 
 
@@ -105,6 +115,7 @@ def test_a_new_rate_is_refused_under_a_schedule_that_would_ignore_it():
     with pytest.raises(ValueError, match="LRScheduler's OneCycleLR"):
         net.set_params(lr=1e-5)
     assert net.lr is None
+    assert rate_of(net.set_params(lr=1e-5, callbacks=None).partial_fit(X, y)) == 1e-5
 
 
 @pytest.mark.parametrize("averaging", [{"callbacks": [EMA()]}, {"optimizer__use_ema": True}])

@@ -67,7 +67,7 @@ def binned():
     return [layers.Discretization(num_bins=4), layers.Embedding(4, 2), layers.Flatten()]
 
 
-@pytest.mark.parametrize("make", [binned, lambda: [RandomArrays()]])
+@pytest.mark.parametrize("make", [binned, lambda: [RandomArrays()], lambda: [RandomNumbers()]])
 def test_save_params_keeps_boundaries_and_arrays(make, tmp_path):
     net = regressor(around(make), random_state=None).fit(X, y)
     np.testing.assert_array_equal(through_params(net, tmp_path).predict(X), net.predict(X))
@@ -120,6 +120,19 @@ def test_a_local_build_function_is_stored_without_the_rows_that_it_mentions():
     data = pickle.dumps(net)
     assert rows[7].tobytes() not in data
     np.testing.assert_array_equal(pickle.loads(data).predict(rows), net.predict(rows))
+
+
+def test_a_local_build_function_keeps_a_pretrained_matrix():
+    table = np.random.default_rng(1).random((200, 8))
+
+    def build():
+        vectors = layers.Embedding(200, 8, weights=[table])
+        return keras.Sequential([keras.Input((3,)), vectors, layers.Flatten(), layers.Dense(1)])
+
+    tokens = (200 * X).astype(int)
+    net = regressor(build).fit(tokens, y)
+    again = pickle.loads(pickle.dumps(net)).fit(tokens, y)
+    np.testing.assert_array_equal(again.predict(tokens), net.predict(tokens))
 
 
 def doubled(x):

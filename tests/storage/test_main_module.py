@@ -198,7 +198,7 @@ def test_a_pickle_does_not_take_another_class_of_the_same_name(edit, is_new_proc
     net = script(monkeypatch, SMALL).net
     data = pickle.dumps(net)
     if is_new_process:
-        main_module._stored.clear()
+        main_module._dumped_here.clear()
     main = script(monkeypatch, SMALL.replace(*edit))
     own_class = main.Block
     np.testing.assert_array_equal(pickle.loads(data).predict_proba(X), net.predict_proba(X))
@@ -207,7 +207,7 @@ def test_a_pickle_does_not_take_another_class_of_the_same_name(edit, is_new_proc
 
 def test_an_unchanged_script_uses_its_own_classes(monkeypatch):
     data = pickle.dumps(script(monkeypatch, SMALL).net)
-    main_module._stored.clear()
+    main_module._dumped_here.clear()
     main = script(monkeypatch, SMALL)
     assert type(pickle.loads(data).module_.layers[0]) is main.Block
 

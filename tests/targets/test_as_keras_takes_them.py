@@ -129,3 +129,18 @@ def test_r2_leaves_out_the_gaps_of_one_target_and_is_refused_for_several():
     net, gaps = with_gaps(2, [keras.metrics.R2Score()])
     with pytest.raises(ValueError, match="R2Score cannot leave out"):
         net.fit(X, gaps)
+
+
+def test_a_loss_object_serves_as_a_metric_while_no_target_is_missing():
+    net, gaps = with_gaps(1, [keras.losses.MeanAbsoluteError(name="error")])
+    expected = abs(net.fit(X, y).predict(X) - y).mean()
+    np.testing.assert_allclose(net.evaluate(X, y)["error"], expected, rtol=1e-4)
+    with pytest.raises(ValueError, match="cannot leave out"):
+        net.fit(X, gaps)
+
+
+def test_the_loss_of_each_head_is_reported_from_the_first_pass_on():
+    found = KerasNet(two_heads).initialize(X, TARGETS).evaluate(X, TARGETS)
+    assert found == pytest.approx(
+        two_heads().evaluate(X, TARGETS, verbose=0, return_dict=True, batch_size=80)
+    )

@@ -138,6 +138,7 @@ def _column_sums(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
 
     n_rows, n_columns = first.shape
     fewest = math.ceil(n_rows / MOST_ROWS_IN_SEQUENCE)
+    # It must divide the number of rows, so that no row is left over.
     side_by_side = next(count for count in itertools.count(fewest) if n_rows % count == 0)
     width = side_by_side * n_columns
     _, products, totals = torch.ops.aten.native_batch_norm_backward(

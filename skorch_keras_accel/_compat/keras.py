@@ -18,6 +18,7 @@ from keras.src.backend.torch.random import get_device as _get_device
 from keras.src.backend.torch.random import torch_seed_generator
 from keras.src.models.functional import Functional
 from keras.src.saving.serialization_lib import ObjectSharingScope as ObjectSharingScope
+from keras.src.saving.serialization_lib import in_safe_mode as in_safe_mode
 from keras.src.trainers import trainer
 from keras.src.utils.python_utils import is_default as is_default
 

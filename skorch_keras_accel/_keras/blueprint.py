@@ -15,7 +15,7 @@ import keras
 from .._compat import keras as keras_compat
 from .._compat.torch import tree_leaves
 from .._utils import code_pickles
-from .._utils.introspection import is_called_by, is_installed
+from .._utils.introspection import is_installed
 from .._utils.types import Arrays
 from . import assets, layer_state, probe, safe_configs
 from .from_parts import Assembler, Converter, dissected
@@ -110,8 +110,7 @@ def build(plan: Blueprint, deserialize: Converter) -> keras.Model:
         config, objects = copy.deepcopy(plan["config"]), deserialize(plan["objects"])
         for name in plan["dissected"]:
             objects[name] = Assembler(objects[name], copy.deepcopy(plan["parts"]), deserialize)
-        # A pickle can run any code anyway. A skops file must run only what its user has trusted.
-        is_safe = is_called_by("skops")
+        is_safe = safe_configs.is_required()
         if is_safe:
             safe_configs.check(config, objects)
         # The scope lets our classes win over later ones that are registered under their names.

@@ -3,12 +3,23 @@
 import re
 from typing import Any
 
+from .._compat import keras as keras_compat
+from .._utils.introspection import is_called_by
+
 #: The modules that hold the parts of a Keras model. "builtins" is how Keras names an activation.
 KERAS_PARTS = re.compile(
     r"(builtins|keras)$|keras\.(src\.)?(layers|models|activations|initializers|regularizers"
     r"|constraints|dtype_policies|quantizers|ops|random|losses|metrics|optimizers"
-    r"|backend\.torch\.optimizers)\b"
+    r"|applications|backend\.torch\.optimizers)\b"
 )
+
+
+def is_required() -> bool:
+    """Tell whether skops is storing or loading a model, and Keras's safe mode is still on.
+
+    A pickle can run any code anyway. A skops file must run only what its user has trusted.
+    """
+    return is_called_by("skops") and keras_compat.in_safe_mode() is not False
 
 
 def check(config: object, objects: dict[str, Any]) -> None:
@@ -22,7 +33,8 @@ def check(config: object, objects: dict[str, Any]) -> None:
     if kind in ("__lambda__", "TorchModuleWrapper"):
         raise ValueError(
             "The model's config holds a lambda's code or a pickled torch module, which cannot "
-            "be checked. Store and load this net with pickle."
+            "be checked. Store this net with pickle. To open such a file that you trust, call "
+            "keras.config.enable_unsafe_deserialization() first."
         )
     name = config.get("config") if kind == "function" else config.get("registered_name")
     module = config.get("module") if kind else None

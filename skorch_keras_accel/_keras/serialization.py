@@ -24,7 +24,6 @@ import torch
 from keras.optimizers import OptimizerMap
 
 from .._compat import keras as keras_compat
-from .._utils.introspection import is_called_by
 from .._utils.seeding import seeded
 from .._utils.types import Arrays
 from . import assets, blueprint, constants, layer_values, safe_configs, variables
@@ -137,7 +136,7 @@ def serialize_model(
         except Exception as error:
             failure = error
             continue
-        if "config" in plan and is_called_by("skops"):  # Refuse now what could not be loaded.
+        if "config" in plan and safe_configs.is_required():  # Refuse now what could not be loaded.
             safe_configs.check(plan["config"], plan["objects"])
         stored = {
             TAG: "model",

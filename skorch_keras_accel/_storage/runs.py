@@ -6,7 +6,7 @@ comes before the suffix. A run is all that one net has written, and is known by 
 
 import re
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import cached_property
 from itertools import count
 from pathlib import Path
@@ -114,8 +114,16 @@ class Runs:
 
     def _try_lock(self, name: str, locks: ExitStack) -> bool:
         """Take a lock until the fit ends or its process dies. Return False if another has it."""
+        lock = FileLock(self.directory / f"{name}.lock")
         try:
-            locks.enter_context(FileLock(self.directory / f"{name}.lock", blocking=False))
+            lock.acquire(blocking=False)
         except Timeout:
             return False
+        locks.callback(_release, lock)
         return True
+
+
+def _release(lock: FileLock) -> None:
+    with suppress(OSError):  # Windows cannot delete an open file, but filelock then does.
+        Path(lock.lock_file).unlink()
+    lock.release()

@@ -222,6 +222,8 @@ class DataParallel(Strategy):
         with ExitStack() as stack:
             stack.enter_context(self._stream.active())
             stack.enter_context(self.adapter.own_randomness(self.group.place))
+            if not counts:  # The rows are another process's, which measures them.
+                stack.enter_context(_metrics_unchanged(self.adapter))
             if self._norms is not None:
                 window = self.setup.progress.window
                 factor = window.share if window and self._has_own_updates else 1.0
@@ -291,6 +293,15 @@ def _ddp_settings(setup: FitSetup[ModelAdapter]) -> DistributedDataParallelKwarg
             "rows are the first axis, and all processes keep the same buffers. Remove that option."
         )
     return settings
+
+
+@contextmanager
+def _metrics_unchanged(adapter: ModelAdapter) -> Iterator[None]:
+    """Undo what a step adds to the model's metrics, such as the loss of each of its outputs."""
+    before = {id(total): total.clone() for total in adapter.metric_totals()}
+    yield
+    for total in adapter.metric_totals():
+        total.detach().copy_(before.get(id(total), torch.zeros_like(total)))
 
 
 def _mark_measured(batch: object) -> None:

@@ -20,11 +20,8 @@ def run(setup: FitSetup[ModelAdapter], group: Group, step_fn: StepFunction, rows
     window, adapter = setup.progress.window, setup.adapter
     assert window is not None
     row_share = window.row_shares[0]
-    before = {} if row_share else {id(each): each.clone() for each in adapter.metric_totals()}
     with adapter.combining_updates(partial(_combine, group, window.share)):
         step = step_fn(rows)
-    for total in () if row_share else adapter.metric_totals():  # The rows are another process's.
-        total.detach().copy_(before.get(id(total), torch.zeros_like(total)))
     shares, logs = zip(*group.gather("the logs", [row_share, step["logs"]]), strict=True)
     means = {k: np.average([each[k] for each in logs], 0, shares).tolist() for k in step["logs"]}
     return {**step, "logs": means}

@@ -18,6 +18,7 @@ def test_unseeded_fits_that_follow_each_other_differ(make, tmp_path):
     nets = [resuming(make, tmp_path, random_state=None) for _ in range(3)]
     assert [epochs_run(lambda net=net: net.fit(X, y)) for net in nets] == [[1, 2]] * 3
     assert min(distance(nets[0], nets[1]), distance(nets[1], nets[2])) > 0.01
+    assert [path.suffix for path in tmp_path.iterdir()] == [".safetensors"] * 3
 
     longer = [resuming(make, tmp_path, random_state=None, max_epochs=3) for _ in range(4)]
     assert [epochs_run(lambda net=net: net.fit(X, y)) for net in longer] == [

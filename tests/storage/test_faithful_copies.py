@@ -4,10 +4,13 @@ import copy
 import pickle
 from unittest import mock
 
+from skorch_keras_accel._compat import keras as keras_compat
+
 import keras
 import numpy as np
 import pytest
 import skops.io
+import torch
 from against_keras import X, around, y
 from helpers import regressor
 from keras import layers, ops
@@ -159,3 +162,19 @@ def test_loading_a_skops_file_runs_no_code_beyond_the_trusted_types(tmp_path):
     with pytest.raises(ValueError, match="a lambda's code"):
         skops.io.loads(data, trusted)
     assert not list(tmp_path.iterdir())
+
+
+def with_torch_module():
+    wrapped = layers.TorchModuleWrapper(torch.nn.Linear(3, 1))
+    return keras.Sequential([keras.Input((3,)), wrapped])
+
+
+def test_skops_takes_a_pickled_torch_module_only_with_keras_unsafe_mode():
+    net = regressor(with_torch_module()).fit(X, y)
+    with pytest.raises(ValueError, match="pickled torch module"):
+        skops.io.dumps(net)
+    with keras_compat.own_thread_state():
+        keras.config.enable_unsafe_deserialization()
+        data = skops.io.dumps(net)
+        loaded = skops.io.loads(data, skops.io.get_untrusted_types(data=data))
+    np.testing.assert_array_equal(loaded.predict(X), net.predict(X))

@@ -9,6 +9,7 @@ import format_v1_more_nets as more
 import format_v1_nets as v1
 import format_v2_nets as v2
 import numpy as np
+import polars as pl
 import pytest
 import skops.io
 from helpers import OLD_KERAS
@@ -75,3 +76,13 @@ def test_a_format_1_checkpoint_is_found_and_resumed(name, tmp_path):
     assert dict(net.callbacks_)["Crash"].epochs == 2  # The first two are in the file.
     found = more.outputs(net, more.FRAME if name == "table" else more.X)
     np.testing.assert_allclose(found, MORE["resumed"][name], atol=1e-5)
+
+
+@needs_new_keras
+@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="The stored code is for Python 3.11.")
+def test_a_pickle_keeps_local_code_trained_codes_and_a_later_compile():
+    net, table, target, stored, trained_on = pickle.loads((v2.DIRECTORY / "local.bin").read_bytes())
+    unseen = {**table, "zone": ["new"] * len(target)}
+    np.testing.assert_allclose(net.predict(pl.DataFrame(unseen)), stored, atol=1e-6)
+    net.set_params(metrics=["mse"]).partial_fit(pl.DataFrame(table), target)
+    np.testing.assert_allclose(net.predict(pl.DataFrame(table)), trained_on, atol=1e-5)

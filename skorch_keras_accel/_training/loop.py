@@ -38,6 +38,8 @@ class Pass:
         methods = ["train_step"] if training else ["validation_step", "get_loss"]
         #: Whether the user's code may compute a loss outside the engine.
         self.is_users = not self.is_nets_step or bool(fit.adapter.overridden(methods))
+        own_steps = fit.adapter.overridden(["train_step", "train_step_single"])
+        self.has_own_backward = training and bool(own_steps)
         self.losses: list[float] = []
         self.sizes: list[int] = []
 
@@ -118,6 +120,7 @@ class Pass:
             with autocast, ExitStack() as scopes:
                 if self.is_users:
                     scopes.enter_context(precision.safe_losses())
+                if self.has_own_backward:
                     scopes.enter_context(self.fit.engine.around_own_step())
                 yield
         finally:

@@ -129,6 +129,7 @@ def test_kinds_of_missing_text_that_the_graph_cannot_tell_apart_are_refused(step
 def test_a_raw_table_reads_each_spelling_as_predict_does():
     towns = ["Bergen", "New York", "Straße", "Tromsø", "ΟΔΟΣ", "us", "US", "a.b"]
     table = pd.DataFrame({"size": np.arange(16.0), "town": towns * 2, "kind": ["x", "Y"] * 8})
+    table.loc[15, "town"] = None  # So that unseen towns have a trained code of their own.
     with pytest.warns(UserWarning, match="differ only in case"):
         net = KerasRegressor(tasks.embedded, **QUIET).fit(table, np.arange(16.0))
 
@@ -196,3 +197,12 @@ def test_a_vectorizer_on_a_column_of_a_frame():
     table = pd.DataFrame({"note": NEW_DOCUMENTS, "size": np.arange(9.0)})
     step = make_column_transformer((TfidfVectorizer(), "note"), remainder="passthrough")
     assert_right_on(step.fit(table[:4]), table[:1], table)
+
+
+def test_an_untrained_category_gets_the_stand_in_that_predict_gives_it():
+    zones = pd.Categorical(list("abc") * 4, list("abcd"))
+    table = pd.DataFrame({"size": 0.0, "zone": zones})
+    net = KerasRegressor(tasks.embedded, **QUIET).fit(table, [9.0, 11, 10] * 4)
+    new = pd.DataFrame({"size": 0.0, "zone": ["c", "d", "new", None]})
+    found = run(assert_right_on(net, table, new, 1e-5), feeds_of(new))["variable"]
+    np.testing.assert_array_equal(found, found[0])

@@ -94,8 +94,9 @@ class Numbers:
         if allow_nan:
             self.graph.fail_if_any(self.apply("IsInf").name, f"{subject} got infinity")
         else:
-            # Infinity minus itself is NaN too.
-            self.graph.fail_if_any((self - self).is_nan(), f"{subject} got NaN or infinity")
+            # One such value spoils the sum of all, and infinity minus itself is NaN too.
+            total = Numbers(self.graph, self.graph.add("ReduceSum", self.name, keepdims=0))
+            self.graph.fail_if_any((total - total).is_nan(), f"{subject} got NaN or infinity")
 
 
 def taken(graph: Graph, values: ArrayLike, positions: str) -> Numbers:

@@ -1,6 +1,6 @@
 """`EMA`: an exponential moving average of the weights."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -33,6 +33,8 @@ class EMA(OwnCallback):
 
     average_: Tensors | None
     raw_: Tensors | None
+    #: The positions of the weights that got their raw values back as this epoch began.
+    _restored_: Sequence[int] = ()
     # It goes first, so that other callbacks see the averaged weights.
     _order = -1
 
@@ -93,6 +95,7 @@ class EMA(OwnCallback):
             The hook's other arguments, which are ignored.
         """
         params = self._params_ = [param for _, param in net.get_all_learnable_params()]
+        self._restored_ = restored = list[int]()
         if self.average_ is None:
             return
         if [each.shape for each in self.average_] != [each.shape for each in params]:
@@ -101,11 +104,12 @@ class EMA(OwnCallback):
         self.average_ = [a.to(p.device) for a, p in zip(self.average_, params, strict=True)]
         if self.raw_ is None:
             return
-        for param, average, raw in zip(params, self.average_, self.raw_, strict=True):
+        for position, (param, average) in enumerate(zip(params, self.average_, strict=True)):
             if not torch.equal(param, average):  # The user means training to go on from this value.
                 average.copy_(param)
             elif param.requires_grad:  # A weight that has been frozen stays as the user saw it.
-                param.copy_(raw)
+                param.copy_(self.raw_[position])
+                restored.append(position)
         self.raw_ = None
 
     def on_batch_begin(self, net: NeuralNet, training: bool = True, **kwargs: object) -> None:
@@ -122,6 +126,12 @@ class EMA(OwnCallback):
         """
         if not training:
             self._use_average(net)
+            return
+        # A callback such as `Freezer` may have frozen a weight since the epoch began.
+        for position in self._restored_:
+            if self.average_ is not None and not self._params_[position].requires_grad:
+                self._params_[position].detach().copy_(self.average_[position])
+        self._restored_ = ()
 
     @torch.no_grad()
     def on_batch_end(self, net: NeuralNet, training: bool = True, **kwargs: object) -> None:

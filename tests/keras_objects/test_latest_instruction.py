@@ -12,7 +12,7 @@ from against_keras import CLASSES, X, output, y
 from helpers import classification, classifier, linear_mlp, regressor, torch_net
 from keras import layers
 from sklearn.base import clone
-from skorch.callbacks import LRScheduler
+from skorch.callbacks import Freezer, LRScheduler
 
 
 def kernel_of(net, name="hidden"):
@@ -127,6 +127,12 @@ def test_a_frozen_layer_stays_as_it_is_under_an_average(averaging):
     before = hidden.get_weights()
     net.partial_fit(X, y)
     np.testing.assert_equal(hidden.get_weights(), before)
+
+
+def test_a_layer_that_a_callback_freezes_stays_as_it_is_under_ema():
+    net = regressor(lr=0.02, callbacks=[EMA(0.9), Freezer("hidden*", at=3)]).fit(X, y)
+    before = kernel_of(net)
+    np.testing.assert_array_equal(kernel_of(net.partial_fit(X, y)), before)
 
 
 def on_backbone(backbone):

@@ -65,11 +65,13 @@ def _categories(column: Column) -> list[str]:
 
 def _declared(column: Column) -> set[str]:
     """Return the categories of a column's dtype. Only pandas's and an Enum declare any."""
-    is_pandas = column.implementation.is_pandas_like()
-    is_pandas_categorical = is_pandas and hasattr(column.to_native().dtype, "categories")
-    if column.dtype == nw.Enum or is_pandas_categorical:
-        return {_name(value) for value in column.cat.get_categories().to_list()} - {""}
-    return set()
+    if column.dtype not in (nw.Categorical, nw.Enum):
+        return set()
+    categories = getattr(getattr(column.to_native(), "dtype", None), "categories", None)
+    # Those of a polars Categorical are a global pool, which is not listed.
+    if categories is None or not hasattr(categories, "to_list"):
+        return set()
+    return {_name(value) for value in categories.to_list()} - {""}
 
 
 def _empty(column: Column) -> ValueError:

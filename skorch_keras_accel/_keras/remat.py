@@ -5,21 +5,19 @@ its own generator for that. Left alone, a seeded dropout would draw another mask
 move its statistics twice, and an inner layer would no longer know that it is training.
 """
 
-import random
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import keras
-import numpy as np
 import torch
 
 from .._compat import keras as keras_compat
 from .._compat import keras_calls
 from .._compat.torch import without_modes
 from .._utils.modules import replaced, scratch_buffers
-from .._utils.seeding import CPU, set_torch_state, torch_state
+from .._utils.seeding import GeneratorStates
 from .object_graph import walk
 from .substitutes import Substitute, substituted
 
@@ -181,7 +179,9 @@ class _Start:
         self.attributes = [(inner, dict(vars(inner))) for inner in layers if inner.built]
         self.masks = [keras_compat.get_keras_mask(tensor) for tensor in inputs]
         self.thread_state = keras_calls.thread_state()
-        self.generators = _Generators({tensor.device for tensor in inputs})
+        # Torch would restore the generators of only some devices.
+        devices = {tensor.device for tensor in inputs if not tensor.is_meta}
+        self.generators = GeneratorStates(devices)
 
     @contextmanager
     def again(self, inputs: list[torch.Tensor]) -> Iterator[None]:
@@ -198,7 +198,7 @@ class _Start:
                 keras_compat.set_keras_mask(tensor, mask)
 
             undo.enter_context(keras_calls.in_thread_state(self.thread_state))
-            undo.callback(_Generators(set(self.generators.torch)).restore)
+            undo.callback(GeneratorStates(self.generators.devices).restore)
             self.generators.restore()
             yield
 
@@ -206,19 +206,3 @@ class _Start:
 def _set_attributes(layer: keras.Layer, attributes: dict[str, Any]) -> None:
     vars(layer).clear()
     vars(layer).update(attributes)
-
-
-class _Generators:
-    """The state of the global generators. Torch would restore that of only some devices."""
-
-    def __init__(self, devices: set[torch.device]) -> None:
-        self.python = random.getstate()
-        self.numpy = np.random.get_state(legacy=False)
-        devices = {CPU, *(device for device in devices if device.type != "meta")}
-        self.torch = {device: torch_state(device) for device in devices}
-
-    def restore(self) -> None:
-        random.setstate(self.python)
-        np.random.set_state(self.numpy)
-        for device, state in self.torch.items():
-            set_torch_state(state, device)

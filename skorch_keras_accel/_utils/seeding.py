@@ -7,7 +7,7 @@ thread, and restored when it comes back.
 
 import random
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from enum import IntEnum
 from typing import Any
@@ -99,11 +99,12 @@ def set_torch_state(state: torch.Tensor, device: torch.device) -> None:
         torch.get_device_module(device).set_rng_state(state, device)
 
 
-class _GeneratorStates:
-    """A snapshot of the global generators of Python, NumPy and torch."""
+class GeneratorStates:
+    """A snapshot of the global generators of Python, NumPy and torch, on the CPU and `devices`."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.device, self.thread = device, threading.get_ident()
+    def __init__(self, devices: Iterable[torch.device]) -> None:
+        self.devices = {CPU, *devices}
+        self.thread = threading.get_ident()
         self.save()
 
     def save(self) -> None:
@@ -111,7 +112,7 @@ class _GeneratorStates:
         self.numpy: Any = np.random.get_state(legacy=False)
         if self.numpy["bit_generator"] == "MT19937":  # `set_state` reads a list 15 times as fast.
             self.numpy["state"]["key"] = self.numpy["state"]["key"].tolist()
-        self.torch = {each: torch_state(each) for each in {CPU, self.device}}
+        self.torch = {device: torch_state(device) for device in self.devices}
 
     def restore(self) -> None:
         random.setstate(self.python)
@@ -121,10 +122,10 @@ class _GeneratorStates:
 
 
 #: The states that the open `seeded` blocks will restore, outermost first, for the turn's owner.
-_scopes: list[_GeneratorStates] = []
+_scopes: list[GeneratorStates] = []
 
 
-def _set_scopes(scopes: list[_GeneratorStates]) -> None:
+def _set_scopes(scopes: list[GeneratorStates]) -> None:
     _scopes[:] = scopes
     reserve_python_random(scopes[-1].thread if scopes else None)
 
@@ -133,7 +134,7 @@ def _set_scopes(scopes: list[_GeneratorStates]) -> None:
 def seeded(*key: int, device: torch.device = CPU) -> Iterator[None]:
     """Run a block on seeded generators, then put the caller's back."""
     with brief_turn():
-        saved = _GeneratorStates(device)
+        saved = GeneratorStates([device])
         try:
             _set_scopes([*_scopes, saved])
             seed_all(*key, device=device)
@@ -151,12 +152,12 @@ class OwnStream:
 
     def __init__(self, *key: int, device: torch.device) -> None:
         with seeded(*key, device=device):
-            self.saved = _GeneratorStates(device)
+            self.saved = GeneratorStates([device])
 
     @contextmanager
     def active(self) -> Iterator[None]:
         """Make the global generators draw from this stream inside the block."""
-        shared = _GeneratorStates(self.saved.device)
+        shared = GeneratorStates(self.saved.devices)
         self.saved.restore()
         try:
             yield
@@ -179,7 +180,7 @@ def suspended(depth: int = 0) -> Iterator[None]:
     inner = _scopes[depth:]
     with ExitStack() as stack:
         for scope in reversed(inner):
-            stack.callback(_GeneratorStates(scope.device).restore)
+            stack.callback(GeneratorStates(scope.devices).restore)
             stack.callback(scope.save)
             scope.restore()
         _set_scopes(_scopes[:depth])

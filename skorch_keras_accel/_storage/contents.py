@@ -13,7 +13,7 @@ from skorch.dataset import Dataset
 from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 
 from .._utils.seeding import seeded
-from .fingerprint import fingerprint
+from .fingerprint import plain_fingerprint
 
 #: The processes of a fit share the reading of a dataset in blocks of this many items.
 BLOCK_ITEMS = 256
@@ -45,7 +45,7 @@ class Contents:
             ]
 
         self.blocks = dict(sorted(blocks))
-        self.digests = [_digest(part) for part in zip_longest(*self.blocks.values())]
+        self.digests = [plain_fingerprint(part) for part in zip_longest(*self.blocks.values())]
 
     def may_equal(self, earlier: list[str]) -> bool:
         """Tell whether all parts are as in an earlier run, but for those that are random."""
@@ -63,7 +63,7 @@ class Contents:
         digests: list[str] = []
         with seeded(0):
             for item in self._items(start):
-                digests = [_digest(pair) for pair in zip_longest(digests, _parts(item))]
+                digests = [plain_fingerprint(pair) for pair in zip_longest(digests, _parts(item))]
         return digests
 
     def _items(self, start: int) -> Iterator[object]:
@@ -110,7 +110,3 @@ def _parts(item: object) -> list[object]:
     if isinstance(item, Mapping):
         return list(item.values())
     return list(item) if isinstance(item, list | tuple) else [item]
-
-
-def _digest(value: object) -> str:
-    return fingerprint(value, lambda part: part, follow_mutable=False)

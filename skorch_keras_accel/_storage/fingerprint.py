@@ -54,6 +54,11 @@ def fingerprint(
     return hasher.digest.hexdigest()
 
 
+def plain_fingerprint(value: object) -> str:
+    """Hash a value as it is, without the mutable globals that code in it names."""
+    return fingerprint(value, lambda part: part, follow_mutable=False)
+
+
 class _Hasher:
     """Feeds a value and everything in it to one digest.
 

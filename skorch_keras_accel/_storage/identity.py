@@ -4,13 +4,13 @@ from collections.abc import Callable
 
 from .._step import ModelAdapter
 from .._utils.types import Params
-from .fingerprint import fingerprint
+from .fingerprint import fingerprint, plain_fingerprint
 
 
 def weight_digests(adapter: ModelAdapter) -> list[str]:
     """Hash each tensor of a net's modules and criteria."""
     parts = map(adapter.part, adapter.module_names + adapter.criterion_names)
-    return [_digest(tensor) for part in parts for tensor in part.state_dict().values()]
+    return [plain_fingerprint(tensor) for part in parts for tensor in part.state_dict().values()]
 
 
 def describe_start(adapter: ModelAdapter, initial_digests: list[str]) -> Params:
@@ -40,7 +40,3 @@ def is_same_start(ours: Params, theirs: Params, rebuilt_digests: Callable[[], li
         if not is_random:
             return False
     return True
-
-
-def _digest(value: object) -> str:
-    return fingerprint(value, lambda part: part, follow_mutable=False)

@@ -125,18 +125,18 @@ class KerasCallback(OwnCallback):
         self.callback.on_train_begin({})
 
     def on_train_end(self, net: NeuralNet, **kwargs: Any) -> None:
-        self._log_resumed_epochs(net, net.history[:])
+        self._log_resumed_epochs(net, finished_epochs=len(net.history))
         self.callback.on_train_end(self.logs)
 
-    def _log_resumed_epochs(self, net: NeuralNet, epochs: list[Params]) -> None:
+    def _log_resumed_epochs(self, net: NeuralNet, finished_epochs: int) -> None:
         """Write the epochs of an earlier run again, since a `CSVLogger` has emptied its file."""
         logger, fit = self.callback, running_fit(net)
         if not isinstance(logger, keras.callbacks.CSVLogger) or fit is None:
             return
         if logger.append or logger.writer is not None:
             return
-        for index in range(len(epochs) - fit.progress.resumed_epochs, len(epochs)):
-            logs = keras_logs(epochs[index])
+        for index in range(finished_epochs - fit.progress.resumed_epochs, finished_epochs):
+            logs = keras_logs(net.history[index])
             columns = logger.keys or logs
             logger.on_epoch_end(index, {name: logs[name] for name in columns if name in logs})
 
@@ -148,7 +148,7 @@ class KerasCallback(OwnCallback):
             self.callback.csv_file = None
 
     def on_epoch_begin(self, net: NeuralNet, **kwargs: Any) -> None:
-        self._log_resumed_epochs(net, net.history[:-1])
+        self._log_resumed_epochs(net, finished_epochs=len(net.history) - 1)
         self.epoch, self.index = len(net.history) - 1, 0
         self.total = self.rows = 0.0
         self.callback.on_epoch_begin(self.epoch, {})

@@ -35,11 +35,11 @@ test-hub: .venv-hub/.dev
 	.venv-hub/bin/python $(PYTEST) $(HUB_TESTS)
 
 test-deepspeed: .venv-deepspeed/.dev
-	PATH=$(CURDIR)/.venv-deepspeed/bin:$$PATH python -m pytest tests/strategy/test_prepared.py
+	PATH=$(CURDIR)/.venv-deepspeed/bin:$$PATH python -m pytest tests/distributed/test_prepared.py
 
 # The variable keeps the tests' own, plain fits off XLA.
 test-xla: .venv-xla/.dev
-	USE_TORCH_XLA=0 KERAS_TORCH_DEVICE=cpu .venv-xla/bin/python -m pytest tests/strategy/test_prepared.py
+	USE_TORCH_XLA=0 KERAS_TORCH_DEVICE=cpu .venv-xla/bin/python -m pytest tests/distributed/test_prepared.py
 
 test-install: .venv/.dev
 	$(BIN)/python tests/integration/installed.py

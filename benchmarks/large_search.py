@@ -6,7 +6,7 @@ import time
 from contextlib import nullcontext
 
 from skorch_keras_accel import KerasClassifier, vectorized
-from skorch_keras_accel._engine.tracing import cache
+from skorch_keras_accel._tracing import cache
 
 import keras
 from joblib.externals.loky import get_reusable_executor

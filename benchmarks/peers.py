@@ -55,7 +55,7 @@ def ours_exported(work, X, y, device, seed):
 
 
 def ours_graphed(work, X, y, device, seed):
-    from skorch_keras_accel._engine.tracing import cuda_graph
+    from skorch_keras_accel._tracing import cuda_graph
 
     cuda_graph.ENABLED = True
     return ours(work, X, y, device, seed) if device.startswith("cuda") else None

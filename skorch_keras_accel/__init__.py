@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 from ._backend import prefer_torch_backend as _prefer_torch_backend
 
 if _TYPE_CHECKING:
-    from ._engine.stacking.backend import vectorized as vectorized
+    from ._tracing.stacking.backend import vectorized as vectorized
     from .classifier import KerasClassifier as KerasClassifier
     from .export import to_onnx as to_onnx
     from .mixin import AccelerateMixin as AccelerateMixin
@@ -24,7 +24,7 @@ _HOMES = {
     "KerasRegressor": "regressor",
     "KerasTransformer": "transformer",
     "to_onnx": "export",
-    "vectorized": "_engine.stacking.backend",
+    "vectorized": "_tracing.stacking.backend",
 }
 __all__ = [*_HOMES, "__version__"]
 

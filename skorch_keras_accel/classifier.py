@@ -15,10 +15,10 @@ from sklearn.utils import Tags
 from skorch.callbacks import Callback, EpochScoring
 from skorch.utils import to_numpy
 
+from ._data.feeder import TARGETS, ClassWeighting
 from ._data.loading import joined
-from ._feeding.feeder import TARGETS, ClassWeighting
 from ._keras.building import ModelRecipe
-from ._model.parameters import extends
+from ._keras.parameters import extends
 from ._targets import Labels
 from ._targets.class_weights import class_weights
 from ._targets.label_checks import check_labels, counted_labels, exact_array

@@ -14,7 +14,7 @@ from skorch.utils import to_tensor
 from torch.utils.data import DataLoader
 
 from ._data import Batch, map_arrays
-from ._feeding.inputs import InputSpec
+from ._data.inputs import InputSpec
 from ._targets import Labels
 from ._utils.overrides import overrides
 from ._utils.seeding import CPU, seeded

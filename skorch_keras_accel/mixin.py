@@ -20,18 +20,24 @@ from skorch.history import History
 from skorch.utils import params_for
 from torch.amp import GradScaler
 
+from ._callbacks.hooks import arrange_callbacks
+from ._callbacks.rates import set_rate
+from ._callbacks.traits import OwnCallback
 from ._compat import optuna
-from ._engine.base import TorchEngine
-from ._step import ModelAdapter, NetState, OwnCallback, Precision, Settings, arrange_callbacks
-from ._step.rates import set_rate
+from ._distributed import workers
+from ._engines.base import TorchEngine
+from ._fit import reporting, update
+from ._fit.adapter import ModelAdapter
+from ._fit.context import FitContext, running_fit
+from ._fit.loop import Pass
+from ._fit.precision import Precision
+from ._fit.progress import NetState
+from ._fit.rollback import rollback
+from ._fit.settings import Settings
 from ._storage import main_module, params_files, pickles
 from ._storage.callbacks import forget_schedules
 from ._storage.files import read_state, write_state
 from ._storage.state import TrainingState
-from ._training import reporting, update, workers
-from ._training.context import FitContext, running_fit
-from ._training.loop import Pass
-from ._training.rollback import rollback
 from ._utils.cloning import clone_together
 from ._utils.devices import to_device
 from ._utils.files import PathLike
@@ -714,7 +720,7 @@ class AccelerateMixin(NetBase):
         return Settings(self._adapter()).for_prediction()
 
     def _is_in_group(self) -> bool:
-        return (fit := running_fit(self)) is not None and fit.strategy.is_shared
+        return (fit := running_fit(self)) is not None and fit.strategy.is_distributed
 
     def _rollback(self) -> AbstractContextManager[None]:
         return rollback(self._adapter())

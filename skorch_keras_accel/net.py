@@ -26,35 +26,46 @@ from skorch.history import History
 from skorch.utils import to_device, to_numpy
 from torch.utils.data import DataLoader
 
+from ._callbacks import sharing, validation
+from ._callbacks.keras_bridge import bridged
 from ._compat import keras as keras_compat
 from ._compat import skorch as skorch_compat
-from ._data import Batch, Loader, Rows, arrays, as_dataset, scales, split
-from ._engine import predictor
-from ._engine.custom_step import CustomStepEngine
-from ._engine.eager import EagerEngine
-from ._engine.select import select_engines
-from ._engine.stacking.schedule import Fit
-from ._feeding import rounding, tables
-from ._feeding.feeder import FEATURES, TARGETS, ClassWeighting, Feeder, Reader
-from ._feeding.inputs import InputSpec, forget_features, takes_any_length
-from ._feeding.scoring import truth_and_prediction
-from ._keras import adapting, compilation, compiling, offload, probe, variables
+from ._data import Batch, Loader, Rows, arrays, as_dataset, rounding, scales, split, tables
+from ._data.feeder import FEATURES, TARGETS, ClassWeighting, Feeder, Reader
+from ._data.inputs import InputSpec, forget_features, takes_any_length
+from ._data.scoring import truth_and_prediction
+from ._distributed import workers
+from ._distributed.sharded.plan import check_distribution
+from ._distributed.sharded.strategy import choose_plan
+from ._engines.custom_step import CustomStepEngine
+from ._engines.eager import EagerEngine
+from ._engines.select import select_engines
+from ._fit import evaluation, update
+from ._fit.context import FitContext, running_fit, shared_reading
+from ._fit.settings import Settings
+from ._keras import (
+    adapting,
+    changes,
+    compiling,
+    components,
+    loss,
+    offload,
+    parameters,
+    probe,
+    variables,
+)
+from ._keras.adapter import KerasAdapter, ModelState
 from ._keras.building import ModelRecipe
 from ._keras.optimizer import KerasOptimizer
-from ._model import changes, components, loss, parameters, sharing, validation
-from ._model.adapter import KerasAdapter, ModelState
-from ._step import Settings
 from ._storage import keras_state
-from ._strategy.sharded.plan import check_distribution
-from ._strategy.sharded.strategy import choose_plan
+from ._storage.keras_model import compilation
 from ._targets import Labels, Reconstruction, Regression, Targets, Values, metrics
-from ._training import evaluation, update, workers
-from ._training.context import FitContext, running_fit, shared_reading
+from ._tracing import predictor
+from ._tracing.stacking.schedule import SearchTask
 from ._utils.files import PathLike
 from ._utils.modules import replaced
 from ._utils.seeding import CPU, Stream, seeded
 from ._utils.types import AnyDataset, Arrays, Data, Device, Nested, Params, Split, Step
-from .callbacks._keras_bridge import bridged
 from .mixin import AccelerateMixin
 
 # Features, targets and sample weights, as the user has given them.
@@ -282,7 +293,9 @@ torch_load_kwargs
             else:
                 self._check_classes(classes)
                 self._update_components()
-            sharing.check_callbacks(self._adapter())
+            sharing.check_callbacks(
+                self.__dict__, [source.layer for source in self._model_state.sources]
+            )
             if targets is not None:
                 self._check_targets(dataset, targets)
             X, y = train[:2]
@@ -342,7 +355,7 @@ torch_load_kwargs
         fit_params.pop("_routing_method", None)
         with self._fitting() as fit, fit.running_epochs(epochs) as n_left:
             self.check_data(X, y)
-            seed, search = fit.settings.seed(), Fit.current()
+            seed, search = fit.settings.seed(), SearchTask.current()
             train, valid = fit.split(seed) if fit.split else self.get_split_datasets(X, y)
             with self._reading_together(X):
                 batches = self.get_iterator(train, training=True)
@@ -1128,7 +1141,7 @@ torch_load_kwargs
 
     def _new_context(self, is_fit: bool) -> FitContext:
         # Inside `vectorized`, the logs of all fits would be interleaved.
-        return FitContext(self._adapter(), EagerEngine, is_fit, Fit.current() is not None)
+        return FitContext(self._adapter(), EagerEngine, is_fit, SearchTask.current() is not None)
 
     def _reader(self) -> Reader:
         return Reader(self, self._is_in_group(), self._model_state.peers)

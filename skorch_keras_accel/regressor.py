@@ -11,7 +11,7 @@ from sklearn.metrics import r2_score
 from sklearn.utils.metaestimators import available_if
 
 from ._data import check_targets
-from ._feeding.feeder import TARGETS
+from ._data.feeder import TARGETS
 from ._keras import probe
 from ._targets import Regression, WideRegression, metrics
 from ._targets.values import r2_by_output

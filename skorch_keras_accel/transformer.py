@@ -17,14 +17,14 @@ from sklearn.utils.multiclass import type_of_target
 from ._compat import keras as keras_compat
 from ._data import Batch, check_targets, from_torch, named_arrays
 from ._data.arrays import from_column, unmasked
-from ._engine.predictor import evaluating
-from ._feeding.feeder import TARGETS
+from ._data.feeder import TARGETS
 from ._keras import probe
 from ._keras.building import ModelRecipe
 from ._keras.compiling import flat_losses
-from ._model.parameters import extends
+from ._keras.parameters import extends
 from ._targets import Labels, Reconstruction, Regression, Targets, Values, heads
 from ._targets.label_checks import check_labels
+from ._tracing.predictor import evaluating
 from ._utils.types import AnyDataset, Data, Nested
 from .net import KerasNet
 

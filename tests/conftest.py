@@ -1,6 +1,6 @@
 import os
 
-from skorch_keras_accel._engine.tracing import cache, tracer
+from skorch_keras_accel._tracing import cache, tracer
 
 import keras
 import pytest

@@ -2,7 +2,7 @@
 
 from unittest import mock
 
-from skorch_keras_accel._engine.predictor import FEWEST_CALLS
+from skorch_keras_accel._tracing.predictor import FEWEST_CALLS
 
 import keras
 import numpy as np

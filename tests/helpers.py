@@ -162,7 +162,9 @@ def distance(first, second):
 def environment(**variables):
     """Return a child's environment: no Keras backend chosen, and these helpers importable."""
     inherited = {name: value for name, value in os.environ.items() if name != "KERAS_BACKEND"}
-    return {**inherited, "PYTHONPATH": str(Path(__file__).parent), **variables}
+    tests = Path(__file__).parent
+    path = os.pathsep.join([str(tests), str(tests.parent)])
+    return {**inherited, "PYTHONPATH": path, **variables}
 
 
 def run_python(code, *args, **variables):

@@ -52,7 +52,7 @@ def test_another_backend_is_refused_with_the_fix():
 
 
 @pytest.mark.parametrize(
-    "name", ["mixin", "net", "classifier", "regressor", "transformer", "_engine.stacking.backend"]
+    "name", ["mixin", "net", "classifier", "regressor", "transformer", "_tracing.stacking.backend"]
 )
 def test_docstring_examples(name):
     result = doctest.testmod(importlib.import_module(f"skorch_keras_accel.{name}"))

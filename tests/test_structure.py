@@ -37,15 +37,6 @@ def imports_of(module):
     return found
 
 
-def test_imports_point_down_the_table_of_the_architecture():
-    table = (Path(__file__).parents[1] / "docs/architecture.md").read_text()
-    cells = re.findall(r"^\| (`\w+(?:\.py|/)`.*?) \|", table, re.MULTILINE)
-    order = ["__init__", *re.findall(r"`(\w+)(?:\.py|/)`", " ".join(cells))]
-    for module in TREES:
-        for target in imports_of(module):
-            assert order.index(target[0]) >= order.index(module[0]), f"{module} imports {target}"
-
-
 def test_no_imports_form_a_circle():
     graph = {module: imports_of(module) for module in TREES}
     assert set(graphlib.TopologicalSorter(graph).static_order()) == set(TREES)

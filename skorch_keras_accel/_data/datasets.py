@@ -18,8 +18,8 @@ from .arrays import count_rows, from_torch, leaves, map_arrays, unmasked
 Block = tuple[Any, Any, Any]
 
 
-class Dealer(Protocol):
-    """Lets each of several processes load its share of the data; see `_strategy/dealing.py`."""
+class BatchSharder(Protocol):
+    """Lets each of several processes load its share of the data."""
 
     def read(self, loader: Any) -> Iterable[Any]: ...
     def own_rows(self, keys: Any) -> tuple[list[int], Any]: ...
@@ -93,7 +93,9 @@ class Batched(IterableDataset):
     def __iter__(self) -> Iterator[Any]:
         return self.epoch(shuffle=False, announce=False)
 
-    def epoch(self, shuffle: bool, announce: bool, dealer: Dealer | None = None) -> Iterator[Any]:
+    def epoch(
+        self, shuffle: bool, announce: bool, sharder: BatchSharder | None = None
+    ) -> Iterator[Any]:
         """Yield the batches of one epoch.
 
         `announce` calls a PyDataset's epoch hooks. Without it the pass is no epoch of a fit, as for
@@ -101,17 +103,19 @@ class Batched(IterableDataset):
         """
         source = self.source if announce else _unshuffled(self.source)
         if not isinstance(source, keras.utils.PyDataset):
-            yield from source if dealer is None else dealer.read(source)
+            yield from source if sharder is None else sharder.read(source)
             return
         if (count := source.num_batches) is None:
             raise ValueError("An endless PyDataset has no epochs. Give it a `__len__`.")
         if announce:
             source.on_epoch_begin()
         order = torch.randperm(count).tolist() if shuffle else range(count)
-        if dealer is None:
+        if sharder is None:
             yield from read_batches(source, order)
         else:
-            yield from dealer.in_turns(lambda keys: unpack(read_batches(source, keys), None), order)
+            yield from sharder.in_turns(
+                lambda keys: unpack(read_batches(source, keys), None), order
+            )
         if announce:
             source.on_epoch_end()
 

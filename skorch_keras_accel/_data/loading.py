@@ -14,7 +14,7 @@ from numpy.typing import DTypeLike
 from .._utils.devices import upload
 from .ahead import ahead
 from .arrays import leaves, map_arrays
-from .datasets import Block, Dealer, Rows
+from .datasets import BatchSharder, Block, Rows
 from .integers import as_integers
 
 #: Values per block: enough to spread the cost of a conversion, yet little extra memory.
@@ -98,18 +98,22 @@ def blocks(data: Rows, rows: np.ndarray | None, order: Order, on_device: bool) -
 
 
 def own_batches(
-    data: Rows, rows: np.ndarray | None, order: Order, convert: Callable[..., Batch], dealer: Dealer
+    data: Rows,
+    rows: np.ndarray | None,
+    order: Order,
+    convert: Callable[..., Batch],
+    sharder: BatchSharder,
 ) -> Iterator[Batch]:
     """Yield this process's rows of each batch. They too are gathered a block at a time."""
     positions, size = order.draw().numpy(), order.batch_size
     chosen = positions if rows is None else rows[positions]
-    dealer.check_order(zlib.crc32(chosen.data))
+    sharder.check_order(zlib.crc32(chosen.data))
     for block in order.cut(chosen):
         batches = (block[start : start + size] for start in range(0, len(block), size))
-        counts, own = zip(*map(dealer.own_rows, batches), strict=True)
+        counts, own = zip(*map(sharder.own_rows, batches), strict=True)
         converted = convert(*data.block(np.concatenate(own)))
         ends = pairwise(accumulate(map(len, own), initial=0))
-        yield from dealer.counted(counts, starmap(converted.rows, ends))
+        yield from sharder.counted(counts, starmap(converted.rows, ends))
 
 
 def joined(outputs: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
@@ -137,10 +141,10 @@ class Loader:
     blocks: Callable[[], Iterable[Batch]]
     count: Callable[[], int]
     batch_size: int | None = None
-    parts: Callable[[Dealer], Iterable[Batch]] | None = None
+    parts: Callable[[BatchSharder], Iterable[Batch]] | None = None
 
-    def dealt(self, dealer: Dealer) -> Iterable[Batch]:
-        return self if self.parts is None else self.parts(dealer)
+    def sharded(self, sharder: BatchSharder) -> Iterable[Batch]:
+        return self if self.parts is None else self.parts(sharder)
 
     def __iter__(self) -> Iterator[Batch]:
         for block in self.blocks():

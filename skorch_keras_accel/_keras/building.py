@@ -10,12 +10,12 @@ import keras
 import torch
 
 from .._compat import keras as keras_compat
+from .._storage.keras_model.blueprint import Recipe
+from .._storage.keras_model.serialization import duplicate
 from .._utils.types import Params
 from . import sources
-from .blueprint import Recipe
 from .object_graph import walk
 from .offload import is_offloaded
-from .serialization import duplicate
 
 #: The `module` parameter: a build function, a Model subclass, or a model.
 ModelRecipe = Callable[..., keras.Model]

@@ -9,9 +9,9 @@ import keras
 import torch
 
 from .._compat import keras as keras_compat
+from .._storage.keras_model.serialization import deserialize, duplicate, serialize
 from .._utils.types import Params
 from .optimizer import unwrapped
-from .serialization import deserialize, duplicate, serialize
 
 
 def recompile(model: keras.Model, auto_scale_loss: bool = False, **changes: object) -> None:

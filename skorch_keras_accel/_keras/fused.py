@@ -13,7 +13,7 @@ import torch
 from .._compat import keras as keras_compat
 from .._compat import torch as torch_compat
 from .._compat.keras_objects import instance_type
-from .._step import are_moderate
+from .._fit.finite import are_moderate
 from .._utils.seeding import CPU
 from .._utils.types import Tensors
 from .object_graph import is_library

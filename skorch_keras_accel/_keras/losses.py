@@ -12,7 +12,7 @@ from .._compat import keras_objects
 from .._compat.torch import has_gradient_hooks, softmax_axis
 from .._data import Batch, leaves
 from .._data.arrays import broadcastable
-from .._step import is_summed, n_rows, torch_divisor
+from .._fit.accumulation import is_summed, n_rows, torch_divisor
 from .._utils.overrides import overrides
 from .._utils.types import NestedTensors, Tensors
 from . import probe

@@ -24,8 +24,8 @@ import torch
 from .._compat import keras as keras_compat
 from .._compat.python import LRU_CACHE, METADATA, TUPLE_FIELD
 from .._compat.torch import TENSOR_BOOKKEEPING
+from .._storage.keras_model.code_names import bindings_of, closure_of
 from .._utils.introspection import has_slots, native_base, per_class, slot_values
-from .code_names import bindings_of, closure_of
 from .substitutes import Substitute
 
 #: Values that cannot change.

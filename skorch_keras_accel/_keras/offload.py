@@ -21,8 +21,9 @@ from accelerate.utils import convert_file_size_to_int
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .._compat.libc import trim_heap
+from .._storage.keras_model import layer_state
 from .._utils.files import PathLike
-from . import compiling, layer_state, variables
+from . import compiling, variables
 
 #: Each mapping holds a file descriptor, so many weights share one.
 MAPPING_BYTES = 2**30

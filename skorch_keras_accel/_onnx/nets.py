@@ -10,10 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._data import leaves
-from .._feeding import tables
-from .._feeding.inputs import InputSpec
-from .._feeding.stand_ins import CodeTables
+from .._data import leaves, tables
+from .._data.inputs import InputSpec
+from .._data.stand_ins import CodeTables
 from .._targets import Labels
 from . import strings
 from .arithmetic import Numbers

@@ -11,7 +11,7 @@ import torch
 from packaging.version import Version
 
 from .._compat import keras as keras_compat
-from .._engine.kernels import lstm, recurrent
+from .._keras.kernels import lstm, recurrent
 from .._utils.modules import replaced
 from .._utils.types import Tensors
 

@@ -9,7 +9,7 @@ from skorch import NeuralNet
 from skorch.callbacks import Callback, EpochTimer, LRScheduler, PrintLog
 from skorch.history import History
 
-from .._step import NetState
+from .._fit.progress import NetState
 from .._utils.modules import replaced
 from .._utils.types import Params
 from .plain import from_plain, plain_items, to_plain

@@ -36,10 +36,10 @@ class Contents:
         starts = list(range(0, len(self.dataset), BLOCK_ITEMS)) if self.is_indexed else [0]
         if _is_in_memory(self.dataset):  # The checkpoint's name holds its arrays already.
             starts = []
-        is_shared = group is not None and self.is_indexed and bool(starts)
-        own_starts = starts[group.rank :: group.size] if is_shared else starts
+        is_distributed = group is not None and self.is_indexed and bool(starts)
+        own_starts = starts[group.rank :: group.size] if is_distributed else starts
         blocks = [(start, self._read(start)) for start in own_starts]
-        if is_shared:
+        if is_distributed:
             blocks = [
                 block for part in group.exchange("a dataset's hash", blocks) for block in part
             ]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from .._step import ModelAdapter
+from .._fit.adapter import ModelAdapter
 from .._utils.types import Params
 from .fingerprint import fingerprint, plain_fingerprint
 

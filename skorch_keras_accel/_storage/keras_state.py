@@ -6,18 +6,19 @@ import keras
 from skorch.callbacks import LRScheduler
 
 from .. import _targets
+from .._callbacks import sharing
 from .._compat import keras as keras_compat
-from .._feeding.inputs import FEATURES, InputSpec, forget_features
-from .._keras import probe, serialization
-from .._keras.blueprint import ByValue
+from .._data.inputs import FEATURES, InputSpec, forget_features
+from .._keras import probe
+from .._keras.adapter import KerasAdapter, ModelState, Structure
 from .._keras.object_graph import map_container
 from .._keras.optimizer import KerasOptimizer
-from .._model import sharing
-from .._model.adapter import KerasAdapter, ModelState, Structure
 from .._utils.code_pickles import TrainingData
 from .._utils.introspection import is_called_by
 from .._utils.types import Params
 from . import pickles
+from .keras_model import serialization
+from .keras_model.blueprint import ByValue
 from .plain import from_plain
 
 #: The fields of `InputSpec` and `ModelState` that are stored under their own names.

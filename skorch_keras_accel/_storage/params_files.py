@@ -9,7 +9,7 @@ import torch
 from skorch import NeuralNet
 
 from .._compat.torch import tree_map_only
-from .._step import NetState
+from .._fit.progress import NetState
 from .._utils.files import replacing
 from .._utils.types import Params
 

@@ -13,9 +13,12 @@ import torch
 from skorch.callbacks import EpochScoring
 from skorch.exceptions import DeviceWarning
 
+from .._callbacks.best_checkpoint import CONTENTS
 from .._compat import optuna
-from .._step import ModelAdapter, NetState, Settings, make_scaler
-from .._step.best_checkpoint import CONTENTS
+from .._fit.adapter import ModelAdapter
+from .._fit.precision import make_scaler
+from .._fit.progress import NetState
+from .._fit.settings import Settings
 from .._utils.devices import is_present
 from .._utils.introspection import package_of
 from .._utils.seeding import CPU

@@ -5,7 +5,9 @@ from collections.abc import Callable
 
 from skorch.callbacks import LRScheduler
 
-from .._step import ModelAdapter, Settings, make_scaler
+from .._fit.adapter import ModelAdapter
+from .._fit.precision import make_scaler
+from .._fit.settings import Settings
 from .._utils.history import history_as_json
 from .._utils.seeding import CPU
 from .._utils.types import Params

@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from sklearn.metrics import accuracy_score
-from skorch import NeuralNet
 
 from .._compat import keras as keras_compat
 from .._data import check_weights, exact_limit
@@ -265,7 +264,9 @@ class Labels(Targets):
             y_pred = y_pred.sigmoid() if is_single else self._unit_probabilities(y_pred, True)
         return target, y_pred if mask is None else _masked(y_pred, mask), weight
 
-    def serving_metrics(self, net: NeuralNet, converted: bool) -> AbstractContextManager[None]:
+    def serving_metrics(
+        self, model: keras.Model, *, converted: bool, allow_nan: bool, nonlinearity: Any
+    ) -> AbstractContextManager[None]:
         is_logits = self._has_logits() and not (converted and self.metrics_take_probabilities)
 
         def choose(metric: keras.Metric, y_true: object, y_pred: Any) -> tuple[Any, Any]:
@@ -284,7 +285,7 @@ class Labels(Targets):
             batch = Predictions(truth, probabilities, output, is_logits, self.exclusive, positive)
             return batch.arguments_for(metric) or (y_true, y_pred)
 
-        return keras_compat.metric_arguments(net.module_, choose)
+        return keras_compat.metric_arguments(model, choose)
 
     def _has_logits(self) -> bool:
         return self.head in ("logits", "log_softmax")

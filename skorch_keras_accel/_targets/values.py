@@ -9,7 +9,6 @@ import keras
 import numpy as np
 import torch
 from sklearn.metrics import r2_score
-from skorch import NeuralNet
 
 from .._compat import keras as keras_compat
 from .._data import check_targets, check_weights, leaves, map_arrays
@@ -69,7 +68,9 @@ class Targets:
         """Convert the arguments of the loss into the form that the metrics have in common."""
         return target, y_pred, weight
 
-    def serving_metrics(self, net: NeuralNet, converted: bool) -> AbstractContextManager[None]:
+    def serving_metrics(
+        self, model: keras.Model, *, converted: bool, allow_nan: bool, nonlinearity: Any
+    ) -> AbstractContextManager[None]:
         """Within this block, give each compiled metric the arguments that it is defined on.
 
         `converted` tells whether the caller has already passed them through `for_metrics`.
@@ -211,10 +212,12 @@ class Regression(Values):
         if self.output is not None and self.output.shape[1:] in ((), (1,)):
             metrics.check_for_one_target(given)
 
-    def serving_metrics(self, net: NeuralNet, converted: bool) -> AbstractContextManager[None]:
-        if not net.allow_nan or self.output is None:
+    def serving_metrics(
+        self, model: keras.Model, *, converted: bool, allow_nan: bool, nonlinearity: Any
+    ) -> AbstractContextManager[None]:
+        if not allow_nan or self.output is None:
             return nullcontext()
-        return keras_compat.metric_arguments(net.module_, metrics.without_missing_targets)
+        return keras_compat.metric_arguments(model, metrics.without_missing_targets)
 
     def check(self, y: np.ndarray) -> None:
         output = self.output

@@ -8,7 +8,6 @@ from typing import Any
 import keras
 import numpy as np
 import torch
-from skorch import NeuralNet
 
 from .._compat import keras as keras_compat
 from .._keras import probe
@@ -59,18 +58,20 @@ class WideRegression(Regression):
         if self.like.shape[1:] in ((), (1,)):
             metrics.check_for_one_target(given)
 
-    def serving_metrics(self, net: NeuralNet, converted: bool) -> AbstractContextManager[None]:
+    def serving_metrics(
+        self, model: keras.Model, *, converted: bool, allow_nan: bool, nonlinearity: Any
+    ) -> AbstractContextManager[None]:
         def choose(metric: keras.Metric, y_true: Any, y_pred: Any) -> tuple[Any, ...]:
             if metrics.describe(metric) is None:  # The user's own may need the whole output.
                 return y_true, y_pred
-            mapped = net.predict_nonlinearity(y_pred)
+            mapped = nonlinearity(y_pred)
             y_true = y_true.reshape(len(y_true), -1)
             mapped = mapped.reshape(len(mapped), -1)
-            if net.allow_nan:
+            if allow_nan:
                 return metrics.without_missing_targets(metric, y_true, mapped)
             return y_true, mapped
 
-        return keras_compat.metric_arguments(net.module_, choose)
+        return keras_compat.metric_arguments(model, choose)
 
     def check(self, y: np.ndarray) -> None:
         self._check_shape(y, "y has", "Call fit to start anew.")

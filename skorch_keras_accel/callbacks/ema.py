@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from skorch import NeuralNet
 
-from .._step import OwnCallback, Traits
-from .._training.context import running_fit
+from .._callbacks.traits import OwnCallback, Traits
+from .._fit.context import running_fit
 from .._utils.types import Params, Tensors
 
 

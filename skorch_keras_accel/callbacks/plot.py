@@ -12,7 +12,7 @@ from typing import Any, Self
 
 from skorch import NeuralNet
 
-from .._step import OwnCallback, Traits
+from .._callbacks.traits import OwnCallback, Traits
 from .._utils.files import PathLike, replacing
 from .._utils.history import figures
 from .._utils.screen import in_notebook

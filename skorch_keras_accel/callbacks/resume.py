@@ -12,14 +12,15 @@ import torch
 from skorch import NeuralNet
 from skorch.callbacks import Callback
 
-from .._step import ModelAdapter, OwnCallback, Traits
+from .._callbacks.traits import OwnCallback, Traits
+from .._fit.adapter import ModelAdapter
+from .._fit.context import FitContext, running_fit
 from .._storage import identity
 from .._storage.contents import Contents, generators_unmoved
 from .._storage.files import read_state, write_state
 from .._storage.fingerprint import fingerprint
 from .._storage.pickles import ADDED_PARAMETERS
 from .._storage.runs import Runs
-from .._training.context import FitContext, running_fit
 from .._utils.types import Params
 
 #: Parameters that do not change what a fit computes, or that the key holds in another form.

@@ -5,7 +5,7 @@ from functools import partial
 
 from skorch_keras_accel import vectorized
 from skorch_keras_accel._data import loading, resident
-from skorch_keras_accel._engine.tracing import cuda_graph
+from skorch_keras_accel._tracing import cuda_graph
 
 import keras
 import numpy as np

@@ -3,8 +3,8 @@
 import warnings
 from functools import partial
 
-from skorch_keras_accel._engine.tracing.graph import assemble
-from skorch_keras_accel._engine.tracing.recorder import record
+from skorch_keras_accel._tracing.graph import assemble
+from skorch_keras_accel._tracing.recorder import record
 
 import keras
 import numpy as np

@@ -2,8 +2,8 @@
 
 from unittest import mock
 
-from skorch_keras_accel._engine import select
-from skorch_keras_accel._engine.kernels import dense
+from skorch_keras_accel._engines import select
+from skorch_keras_accel._keras.kernels import dense
 
 import keras
 import numpy as np

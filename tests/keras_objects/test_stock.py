@@ -6,9 +6,9 @@ from unittest import mock
 
 from skorch_keras_accel._compat import keras_objects
 from skorch_keras_accel._compat.torch import call_hooks, without_modes
-from skorch_keras_accel._engine.tracing.recorder import record
 from skorch_keras_accel._keras.fused import FusedUpdate
 from skorch_keras_accel._keras.stock import is_stock
+from skorch_keras_accel._tracing.recorder import record
 
 import keras
 import pytest
@@ -116,5 +116,5 @@ class TestPrivateAPI:
             return [x.exp()], None
 
         recording = record(step, [x])[2]
-        assert recording.obstacle is None
+        assert recording.fallback_reason is None
         assert "neg" not in str(recording.graph)

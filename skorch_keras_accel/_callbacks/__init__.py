@@ -1,0 +1,1 @@
+"""How callbacks are called in a fit, and what is known of each one."""

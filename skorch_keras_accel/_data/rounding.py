@@ -1,0 +1,106 @@
+"""Refuses integers that lose their meaning when they reach the model as float32.
+
+Rounding does no harm to a large amount, such as a price. It does to an id, and to a column such as
+timestamps whose values differ only in their last digits.
+"""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import keras
+import numpy as np
+import torch
+
+from .._keras import adapting, probe
+from . import exact_limit
+from .inputs import InputSpec
+
+LIMIT = exact_limit(np.float32)
+#: Rounding may move a value by this share of its column's range.
+MOST_ERROR = 1e-3
+#: The value by which a column is followed through the model. As an integer it is a valid index.
+MARKER = 0.4375
+CASTS = {"to", "type", "int", "long"}
+REMAINDERS = {"remainder", "fmod", "__mod__"}
+
+
+def check_ids(spec: InputSpec, model: keras.Model, x: Any) -> None:
+    """Raise if rounding changes integers that the model takes for ids."""
+    for key, column, _ in _rounded_columns(spec, x, skipped=spec.amounts):
+        if _is_read_as_integer(spec, model, key, column):
+            raise _error(key, column, "the model uses them as ids")
+        spec.amounts.add((key, column))
+
+
+def check_spread(spec: InputSpec, x: Any) -> None:
+    """Raise if rounding blurs the differences between the training rows of a column."""
+    for key, column, values in _rounded_columns(spec, x, skipped=set()):
+        spread = np.ptp(values)
+        error = abs(values - values.astype(np.float32)).max()
+        if spread and error > MOST_ERROR * spread:
+            raise _error(key, column, "rounding would blur their differences")
+
+
+def _error(key: object, column: int, harm: str) -> ValueError:
+    name = "X" if key is None else f"X[{key!r}]"
+    return ValueError(
+        f"Column {column} of {name} has integers that are too large for float32, and {harm}. Give "
+        "ids a keras.Input of their own with dtype='int64'. From other values, subtract an offset."
+    )
+
+
+def _rounded_columns(
+    spec: InputSpec, x: Any, skipped: set[tuple[Any, int]]
+) -> Iterator[tuple[Any, int, np.ndarray]]:
+    """Yield the input, the position and the values of each column of integers that is rounded."""
+    if spec.float_dtype != "float32":
+        return
+    for key, array in spec.by_input(x).items():
+        is_wide = isinstance(array, np.ndarray) and array.size and array.dtype != np.float32
+        if not is_wide or array.dtype.itemsize < 4 or not spec.is_float(key, array):
+            continue
+        if np.fmin.reduce(array, None) >= -LIMIT and np.fmax.reduce(array, None) <= LIMIT:
+            continue
+        columns = array[:, None] if array.ndim == 1 else array
+        rows = tuple(range(columns.ndim - 1))
+        is_large = (np.fmin.reduce(columns, rows) < -LIMIT) | (
+            np.fmax.reduce(columns, rows) > LIMIT
+        )
+        for column in np.flatnonzero(is_large).tolist():
+            if (key, column) in skipped:
+                continue
+            values = columns[..., column].astype(float)
+            values = values[~np.isnan(values)]
+            if (values % 1 == 0).all() and (values != values.astype(np.float32)).any():
+                yield key, column, values
+
+
+def _is_read_as_integer(spec: InputSpec, model: keras.Model, key: Any, column: int) -> bool:
+    """Tell whether the model casts a column to integers, or takes a remainder of it."""
+    x = spec.example(model)
+    if key is None:
+        x = x.float()
+    else:
+        x[key] = x[key].float()
+    marked = x if key is None else x[key]
+    (marked[:, None] if marked.ndim == 1 else marked)[..., column] = MARKER
+    watcher = _MarkerWatcher()
+    # The made-up rows may make the model fail, as for an id that it does not know.
+    with watcher, adapting.provisional(model), suppress(Exception):
+        probe.trial(model, x)
+    return watcher.has_seen_integer_use
+
+
+class _MarkerWatcher(torch.overrides.TorchFunctionMode):
+    """Notes whether a tensor that holds `MARKER` is treated as integers."""
+
+    has_seen_integer_use = False
+
+    def __torch_function__(self, func: Any, _: object, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        name = func.__name__
+        is_cast = name in CASTS and getattr(result, "dtype", None) in (torch.int32, torch.int64)
+        if (is_cast or name in REMAINDERS) and isinstance(args[0], torch.Tensor):
+            self.has_seen_integer_use |= bool((args[0] == MARKER).any())
+        return result

@@ -1,1 +1,0 @@
-"""From the X and y of a Keras net to checked datasets, and from those to batches of tensors."""

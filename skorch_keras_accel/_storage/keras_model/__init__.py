@@ -1,0 +1,1 @@
+"""Turns Keras models and other Keras objects into plain data, and back."""

@@ -1,0 +1,89 @@
+"""A chunk: several steps on batches of one shape, made in one tight loop."""
+
+from collections.abc import Callable, Generator, Hashable
+from contextlib import closing, nullcontext
+from dataclasses import dataclass, field
+from itertools import compress
+
+import torch
+
+from .._keras.fused import FusedUpdate
+from .._utils.types import Tensors
+from .compiled import can_include_update, whole_steps
+from .graph import Replay
+
+
+@dataclass(eq=False)
+class Chunk:
+    """Everything needed to train or validate one net on some batches, alone or in a stack.
+
+    No code of the user's runs between the batches.
+
+    Attributes
+    ----------
+    replay
+        The recorded step, which returns the loss, the gradients and the model's outputs.
+    data
+        The step's inputs, each with a leading axis of batches.
+    params
+        The weights that the step returns gradients for.
+    update
+        Applies those gradients. It is None in validation.
+    fused
+        The same update, if it is only a fused kernel at a constant learning rate; else None.
+    outputs
+        The model's outputs on each finished batch, or None if no callback needs them.
+    settings
+        The `StepSettings` of the fit's plan. Chunks share a stack only if these are equal.
+    losses
+        The loss of each finished batch.
+    """
+
+    replay: Replay
+    data: Tensors
+    params: Tensors
+    update: Callable[[Tensors], None] | None
+    fused: FusedUpdate | None
+    outputs: list[Tensors] | None
+    settings: Hashable = None
+    losses: list[float] = field(default_factory=list)
+
+    @property
+    def left(self) -> int:
+        """The number of batches that have not had their step yet."""
+        return len(self.data[0]) - len(self.losses)
+
+    def written(self) -> Tensors:
+        """Return the tensors that the step itself changes, such as batch-norm statistics."""
+        return list(compress(self.replay.variables, self.replay.program.written))
+
+    def finish(self, tick: Callable[[torch.Tensor], None] | None = None) -> None:
+        """Make the steps that are left, and show `tick` each loss. None is read until the end."""
+        if not self.left:
+            return
+        data, losses = [each[len(self.losses) :] for each in self.data], []
+        if self.fused is not None and can_include_update(self.replay, self.fused):
+            steps = whole_steps(self.replay, self.fused, data, self.outputs is not None)
+        else:
+            steps = self._steps(data)
+        try:
+            with closing(steps):
+                for loss, *outputs in steps:
+                    losses.append(loss)
+                    if tick is not None:
+                        tick(loss)
+                    if self.outputs is not None:
+                        self.outputs.append(outputs)
+        finally:
+            self.losses += torch.stack(losses).flatten().tolist() if losses else []
+
+    def _steps(self, data: Tensors) -> Generator[Tensors, None, None]:
+        """Replay and update for each batch, and yield its loss and the model's outputs."""
+        replay, end = self.replay, 1 + len(self.params)
+        with nullcontext(self.update) if self.fused is None else self.fused.series() as update:
+            for inputs in zip(*data, strict=True):
+                results = replay(*inputs)
+                if update is not None:
+                    update(results[1:end])
+                del results[1:end]
+                yield results

@@ -1,0 +1,41 @@
+"""Notices when a step rewinds torch's generator to draw the same numbers again.
+
+A checkpointed layer does that in its second run. No operator shows the rewinding, so a replay of
+both draws would get two different results.
+"""
+
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from .._compat.torch import tree_leaves, without_modes
+from .._utils.seeding import CPU, torch_state
+
+
+class Draw(NamedTuple):
+    """A recorded draw: what was asked for, and the node of each tensor that it gave."""
+
+    request: Hashable
+    results: list[fx.Node]
+
+
+def generator_state(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable | None:
+    """Return the state of the global generator that a random operator uses, if it uses one."""
+    leaves = tree_leaves([args, kwargs])
+    if any(isinstance(leaf, torch.Generator) for leaf in leaves):
+        return None
+    devices = [leaf.device for leaf in leaves if isinstance(leaf, torch.Tensor)]
+    device = kwargs.get("device") or next(iter(devices), CPU)
+    if device.type == "meta":
+        return None
+    with without_modes():
+        return device.type, torch_state(device).numpy().tobytes()
+
+
+def request_of(op: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
+    """Describe a call of a random operator by all but the values of its tensors."""
+    leaves = tree_leaves([args, kwargs])
+    described = [leaf.shape if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
+    return op, repr(described)

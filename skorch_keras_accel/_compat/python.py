@@ -1,6 +1,7 @@
 """Private API of the standard library."""
 
 import random
+import sys
 import threading
 from collections import namedtuple
 from functools import lru_cache, partial
@@ -20,11 +21,12 @@ METADATA = {
     *("__builtins__", "__path__", "__all__", "__warningregistry__"),
 }
 
-#: The generator behind the functions of `random`, and its methods that the others build on.
-_SHARED: Any = random._inst
-_SOURCES = ("getrandbits", "random")
-
-_spare = random.Random()
+#: The generator behind the functions of `random`.
+_GLOBAL_GENERATOR: Any = random._inst
+#: The two methods of a generator on which all its other methods build.
+_CORE_METHODS = ("getrandbits", "random")
+#: Threads draw from this generator while the global one is reserved for another thread.
+_SPARE_GENERATOR = random.Random()
 
 
 def reserve_python_random(thread: int | None) -> None:
@@ -32,15 +34,27 @@ def reserve_python_random(thread: int | None) -> None:
 
     Other threads that call `random.randint` or the like then draw from a spare generator. This
     keeps seeded fits repeatable: Keras seeds weights from `random`, and a Dask worker's event loop
-    draws from it all the time.
+    draws from it all the time. `random.random` and `random.getrandbits` themselves are bound when
+    the module is imported, so a direct call of either still draws from the global generator.
     """
-    for name in _SOURCES:
+    for method in _CORE_METHODS:
         if thread is None:
-            vars(_SHARED).pop(name, None)
+            vars(_GLOBAL_GENERATOR).pop(method, None)
         else:
-            vars(_SHARED)[name] = partial(_draw, thread, name)
+            vars(_GLOBAL_GENERATOR)[method] = partial(_draw, thread, method)
 
 
-def _draw(owner: int, name: str, *args: int) -> float:
-    generator = _SHARED if threading.get_ident() == owner else _spare
-    return getattr(random.Random, name)(generator, *args)
+def _draw(owner: int, method: str, *args: int) -> float:
+    generator = _GLOBAL_GENERATOR if threading.get_ident() == owner else _SPARE_GENERATOR
+    return getattr(random.Random, method)(generator, *args)
+
+
+def running_module(thread: int) -> str | None:
+    """Return the name of the module whose code a thread is running, or None if it has ended.
+
+    The name is empty for generated code that belongs to no module.
+    """
+    frame = sys._current_frames().get(thread)
+    if frame is None:
+        return None
+    return frame.f_globals.get("__name__") or ""

@@ -1,7 +1,6 @@
 """What a torch device can do, and moving data to and from it without stalling it."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -9,14 +8,15 @@ import torch.distributed as dist
 from skorch.utils import to_tensor
 
 from .._compat.torch import tree_map_only
-from .seeding import CPU
 from .types import Device, Tensors
+
+CPU = torch.device("cpu")
 
 
 def accelerator_type() -> str | None:
     """Return the type of this machine's accelerator, such as "cuda" or "mps", if it has one."""
-    found = torch.accelerator.current_accelerator(check_available=True)
-    return None if found is None else found.type
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    return None if accelerator is None else accelerator.type
 
 
 def resolved(given: Device) -> torch.device:
@@ -35,8 +35,11 @@ def is_present(given: Device) -> bool:
         device = torch.device(given)
     except RuntimeError:  # The package that adds this type of device is not installed.
         return False
-    is_counted = (device.index or 0) < torch.accelerator.device_count()
-    return device.type in ("cpu", "meta") or (device.type == accelerator_type() and is_counted)
+
+    if device.type in ("cpu", "meta"):
+        return True
+    index = device.index or 0
+    return device.type == accelerator_type() and index < torch.accelerator.device_count()
 
 
 def collective_backend(device: torch.device) -> str | None:
@@ -47,18 +50,21 @@ def collective_backend(device: torch.device) -> str | None:
 
 def free_bytes(device: torch.device) -> int:
     """Return how much of an accelerator's memory is free, or 0 if it does not say."""
-    with suppress(RuntimeError, ValueError):
-        return torch.accelerator.get_memory_info(device)[0]
-    return 0
+    try:
+        free, _ = torch.accelerator.get_memory_info(device)
+    except (RuntimeError, ValueError):
+        return 0
+    return free
 
 
 def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """Move a tensor to a device. If that has a queue of work, do not wait for it."""
+    """Move a tensor to a device. If the device has a queue of work, do not wait for the copy."""
     if device == CPU or not tensor.is_cpu or tensor.layout is not torch.strided:
         return tensor.to(device)
     if device.type != accelerator_type() or not hasattr(torch.get_device_module(device), "Stream"):
         return tensor.to(device)
-    # A copy of our own, since the caller may refill its memory before the device has read it.
+
+    # The tensor is copied first, since the caller may refill it before the device has read it.
     pinned = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
     return pinned.to(device, non_blocking=True)
 
@@ -68,19 +74,21 @@ def to_device(data: object, device: torch.device | None) -> Any:
     if device is None or device == CPU:
         return to_tensor(data, device)
     if type(data) in (dict, list, tuple, torch.Tensor):
-        data = tree_map_only(torch.Tensor, lambda each: upload(each, device), data)
+        data = tree_map_only(torch.Tensor, lambda tensor: upload(tensor, device), data)
     return to_tensor(data, device)
 
 
 def download(tensors: Sequence[torch.Tensor]) -> Tensors:
     """Return tensors on the CPU, with one transfer for all that have the same device and dtype."""
-    found, groups = list(tensors), dict[object, list[int]]()
+    groups: dict[tuple[torch.device, torch.dtype], list[int]] = {}
     for index, tensor in enumerate(tensors):
         if not tensor.is_cpu:
             groups.setdefault((tensor.device, tensor.dtype), []).append(index)
-    for group in groups.values():
-        flat = torch.cat([tensors[index].detach().flatten() for index in group]).cpu()
-        parts = flat.split([tensors[index].numel() for index in group])
-        for index, part in zip(group, parts, strict=True):
-            found[index] = part.view(tensors[index].shape)
-    return found
+
+    on_cpu = list(tensors)
+    for indices in groups.values():
+        flat = torch.cat([tensors[index].detach().flatten() for index in indices]).cpu()
+        parts = flat.split([tensors[index].numel() for index in indices])
+        for index, part in zip(indices, parts, strict=True):
+            on_cpu[index] = part.view(tensors[index].shape)
+    return on_cpu

@@ -1,8 +1,8 @@
 """Scoped seeding of the global random generators.
 
 Python, NumPy and torch each have one generator for all threads. So a thread seeds them only while
-it holds a lock, which is called its turn. Their state is saved when the turn passes to another
-thread, and restored when it comes back.
+it holds a lock, which is called its turn. The state of the generators is saved when the turn passes
+to another thread, and restored when the turn comes back.
 """
 
 import random
@@ -17,9 +17,8 @@ import torch
 from torch.utils.data import DataLoader
 
 from .._compat.python import reserve_python_random
+from .devices import CPU
 from .turn_lock import TurnLock
-
-CPU = torch.device("cpu")
 
 
 class Stream(IntEnum):
@@ -48,12 +47,15 @@ def draw_seed(random_state: object) -> int:
 def seed_all(*key: int, device: torch.device = CPU) -> None:
     """Seed Python, NumPy and torch from a key; keys that differ give unrelated streams."""
     _turn.reclaim()
-    python, numpy, pytorch = np.random.SeedSequence(key).generate_state(3).tolist()
-    random.seed(python)
-    np.random.seed(numpy)
-    torch.default_generator.manual_seed(pytorch)
+    seeds = np.random.SeedSequence(key).generate_state(3).tolist()
+    python_seed, numpy_seed, torch_seed = seeds
+
+    random.seed(python_seed)
+    np.random.seed(numpy_seed)
+    torch.default_generator.manual_seed(torch_seed)
     if device.type != "cpu":
-        set_torch_state(torch.Generator(device).manual_seed(pytorch).get_state(), device)
+        generator = torch.Generator(device).manual_seed(torch_seed)
+        set_torch_state(generator.get_state(), device)
 
 
 def own_turn() -> AbstractContextManager[None]:
@@ -63,12 +65,12 @@ def own_turn() -> AbstractContextManager[None]:
 
 def brief_turn() -> AbstractContextManager[None]:
     """Like `own_turn`, for a short job that need not wait for another thread's fit to end."""
-    return _turn.held()
+    return _turn.held(is_fit=False)
 
 
 def share_turn() -> None:
     """Let other threads have a turn. Call this often in a fit, and after any code of the user's."""
-    _turn.checkpoint()
+    _turn.share()
 
 
 def without_draw(loader: Any, in_group: bool) -> Any:
@@ -77,10 +79,11 @@ def without_draw(loader: Any, in_group: bool) -> Any:
     A `DataLoader` draws a seed for its workers even if it has none. Drawn from the global
     generator, that would shift the random stream of those fits.
     """
-    plain = type(loader) is DataLoader and loader.generator is None and not loader.num_workers
-    is_main = threading.current_thread() is threading.main_thread()
-    beside_others = not scope_depth() and (not is_main or _turn.is_wanted_by_others())
-    if plain and (beside_others or in_group):
+    is_plain = type(loader) is DataLoader and loader.generator is None and not loader.num_workers
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    is_seeded = scope_depth() > 0
+    may_disturb_thread = not is_seeded and (not is_main_thread or _turn.is_wanted_by_others())
+    if is_plain and (may_disturb_thread or in_group):
         loader.generator = torch.Generator()
     return loader
 
@@ -108,13 +111,16 @@ class GeneratorStates:
         self.save()
 
     def save(self) -> None:
+        """Replace the snapshot with the present state of the generators."""
         self.python = random.getstate()
         self.numpy: Any = np.random.get_state(legacy=False)
-        if self.numpy["bit_generator"] == "MT19937":  # `set_state` reads a list 15 times as fast.
+        if self.numpy["bit_generator"] == "MT19937":
+            # `set_state` reads a list 15 times as fast as an array.
             self.numpy["state"]["key"] = self.numpy["state"]["key"].tolist()
         self.torch = {device: torch_state(device) for device in self.devices}
 
     def restore(self) -> None:
+        """Put the generators in the state of the snapshot."""
         random.setstate(self.python)
         np.random.set_state(self.numpy)
         for device, state in self.torch.items():
@@ -126,13 +132,14 @@ _scopes: list[GeneratorStates] = []
 
 
 def _set_scopes(scopes: list[GeneratorStates]) -> None:
+    """Replace the open blocks, and reserve `random` for the thread that has opened them."""
     _scopes[:] = scopes
     reserve_python_random(scopes[-1].thread if scopes else None)
 
 
 @contextmanager
 def seeded(*key: int, device: torch.device = CPU) -> Iterator[None]:
-    """Run a block on seeded generators, then put the caller's back."""
+    """Run a block on seeded generators, then restore the state that they had before."""
     with brief_turn():
         saved = GeneratorStates([device])
         try:
@@ -143,7 +150,7 @@ def seeded(*key: int, device: torch.device = CPU) -> Iterator[None]:
             try:
                 _turn.reclaim()
             finally:
-                _set_scopes([each for each in _scopes if each is not saved])
+                _set_scopes([scope for scope in _scopes if scope is not saved])
                 saved.restore()
 
 
@@ -180,9 +187,12 @@ def suspended(depth: int = 0) -> Iterator[None]:
     inner = _scopes[depth:]
     with ExitStack() as stack:
         for scope in reversed(inner):
+            # On exit the callbacks run last to first. The scope takes note of what other code has
+            # drawn meanwhile, and then the block's own stream goes on.
             stack.callback(GeneratorStates(scope.devices).restore)
             stack.callback(scope.save)
             scope.restore()
+
         _set_scopes(_scopes[:depth])
         stack.callback(lambda: _set_scopes([*_scopes, *inner]))
         yield

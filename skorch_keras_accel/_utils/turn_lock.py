@@ -1,31 +1,47 @@
-"""A lock that threads take turns with, and that no nesting of threads can deadlock.
+"""The lock around the global random generators, which a waiting thread can borrow.
 
-A fit holds the lock from start to end, and runs the user's callbacks meanwhile. A callback may wait
-for another thread that wants the lock too. So a waiting thread inspects the owner's stack, and
-borrows the turn if the owner is only waiting itself.
+Keras seeds weights from Python's global generator, and dropout draws from torch's. Neither takes a
+generator as an argument, so a fit holds this lock from start to end. A plain lock would fail in two
+ways:
+
+- A long fit would keep every other thread from even pickling a net. So the owner calls `share`
+  often, which lets a waiting thread run for a while.
+- A callback that waits for a fit in another thread would deadlock. So a waiting thread looks at
+  which module the owner is running, and borrows the turn if the owner is only waiting too. A
+  timeout alone could not tell such a wait from a slow step, whose random numbers must stay its own.
 """
 
 import math
 import os
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 
-#: Seconds between two checks on the owner, and seconds that it may keep the turn while others wait.
-POLL, SLICE = 0.02, 0.1
+from .._compat.python import running_module
+
+#: Seconds between two checks of whether the owner is stuck.
+POLL_INTERVAL = 0.02
+#: Seconds for which the owner keeps the turn while other threads wait, before `share` passes it on.
+TIME_SLICE = 0.1
+
+#: A thread in one of these modules is training, and keeps the turn however long that takes.
+TRAINING_MODULES = ("torch", "keras", "optree", "sympy", __name__.partition(".")[0])
 #: A thread in one of these modules is waiting for another thread or process.
 WAITING_MODULES = (
-    *("threading", "queue", "selectors", "concurrent.futures", "multiprocessing"),
-    *("joblib.parallel", "asyncio"),
+    "threading",
+    "queue",
+    "selectors",
+    "concurrent.futures",
+    "multiprocessing",
+    "joblib.parallel",
+    "asyncio",
 )
-#: A thread in one of these is training, however long that takes.
-WORKING_MODULES = ("torch", "keras", "optree", "sympy", __name__.partition(".")[0])
-#: Seconds after which an owner loses the turn: in a waiting module, in other code that leaves the
-#: processor idle, and in other code that is busy, as a loop that polls a flag is.
-WAITING_PATIENCE, IDLE_PATIENCE, BUSY_PATIENCE = 0.1, 2.0, 15.0
+#: Seconds after which an owner in one of the `WAITING_MODULES` loses the turn.
+WAITING_TIMEOUT = 0.1
+#: The same for an owner in any other code, which may be a slow callback or a loop that polls.
+OTHER_CODE_TIMEOUT = 15.0
 
 
 @dataclass(eq=False)
@@ -34,49 +50,60 @@ class _Claim:
 
     Attributes
     ----------
-    is_pooled_fit
-        Whether it is a fit outside the main thread. Such fits run one after another if they can.
+    is_background_fit
+        Whether the thread runs a fit and is not the main thread. Such fits run one after another,
+        unless one of them is stuck.
     depth
         How many nested `held` blocks the thread is in.
+    has_started
+        Whether the thread has had the turn at least once.
     paused
-        Set while another thread has its turn. Closing it restores this thread's state.
-    away_since
-        When it was first seen outside `WORKING_MODULES`, since its last checkpoint.
+        Set while another thread has this thread's turn. Closing it restores this thread's state.
+    left_training_at
+        When the thread was first seen outside `TRAINING_MODULES`, since it last called `reclaim`.
     """
 
     thread: int
-    is_pooled_fit: bool
+    is_background_fit: bool
     depth: int = 0
     has_started: bool = False
     paused: ExitStack | None = None
-    away_since: float = math.inf
+    left_training_at: float = math.inf
 
 
 class TurnLock:
     """A re-entrant lock around some state that all threads share.
 
-    `pause` is entered when a thread loses its turn before it is done, and left when it gets the
-    turn back. It may run in any thread.
+    The block that `pause` returns is entered when a thread loses its turn before it is done, and
+    left when that thread gets the turn back. Any thread may be the one to enter or leave it.
     """
 
     def __init__(self, pause: Callable[[], AbstractContextManager[object]]) -> None:
         self._pause = pause
-        self._changed = threading.Condition()
         self._claims: dict[int, _Claim] = {}
-        self._queue: list[_Claim] = []
         self._owner: _Claim | None = None
         self._owned_since = 0.0
+        self._reset_queue()
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._forget_other_threads)
 
+    def _reset_queue(self) -> None:
+        #: The threads that are inside `_wait`, in the order of their arrival.
+        self._queue: list[_Claim] = []
+        # Methods enter the mutex and not the condition. An owner that is blocked on entering the
+        # condition would be running code of `threading`, and so look stuck.
+        self._mutex = threading.RLock()
+        self._owner_changed = threading.Condition(self._mutex)
+
     @contextmanager
-    def held(self, is_fit: bool = False) -> Iterator[None]:
+    def held(self, *, is_fit: bool) -> Iterator[None]:
         """Run a block in this thread's turn."""
         thread = threading.get_ident()
-        is_pooled_fit = is_fit and thread != threading.main_thread().ident
-        with self._changed:
-            claim = self._claims.setdefault(thread, _Claim(thread, is_pooled_fit))
+        is_background_fit = is_fit and thread != threading.main_thread().ident
+        with self._mutex:
+            claim = self._claims.setdefault(thread, _Claim(thread, is_background_fit))
             claim.depth += 1
+
         try:
             self._wait(claim)
             yield
@@ -84,114 +111,136 @@ class TurnLock:
             self._release(claim)
 
     def is_wanted_by_others(self) -> bool:
-        return len(self._claims) > (threading.get_ident() in self._claims)
+        """Tell whether another thread holds the lock or waits for it."""
+        n_own_claims = 1 if threading.get_ident() in self._claims else 0
+        return len(self._claims) > n_own_claims
 
     def reclaim(self) -> bool:
         """Wait for the turn if it has been borrowed. Tell whether this thread holds the lock."""
-        if (claim := self._claims.get(threading.get_ident())) is None:
+        claim = self._claims.get(threading.get_ident())
+        if claim is None:
             return False
-        claim.away_since = math.inf
+
+        claim.left_training_at = math.inf
         if self._owner is not claim:
             try:
                 self._wait(claim)
-            except KeyboardInterrupt:  # The caller's clean-up needs the turn too.
+            except KeyboardInterrupt:
+                # The caller's clean-up needs the turn too.
                 self._wait(claim)
                 raise
         return True
 
-    def checkpoint(self) -> None:
-        """Let a waiting thread have a turn, so that a long fit keeps nobody out."""
-        if self.reclaim() and self._queue and time.monotonic() > self._owned_since + SLICE:
-            with self._changed:
-                is_pool_busy = any(c.is_pooled_fit and c.has_started for c in self._claims.values())
-                for claim in self._queue:
-                    if claim.has_started or not (claim.is_pooled_fit and is_pool_busy):
-                        self._hand_over(claim)
-                        break
-            self.reclaim()
+    def share(self) -> None:
+        """Let a waiting thread have a turn, if this thread has used up its time slice."""
+        if not self.reclaim() or not self._queue:
+            return
+        if time.monotonic() <= self._owned_since + TIME_SLICE:
+            return
+
+        with self._mutex:
+            claim = self._next_to_share_with()
+            if claim is not None:
+                self._hand_over(claim)
+        self.reclaim()
+
+    def _next_to_share_with(self) -> _Claim | None:
+        """Return the first waiting thread that would not start a second background fit."""
+        has_background_fit = any(
+            claim.is_background_fit and claim.has_started for claim in self._claims.values()
+        )
+        for claim in self._queue:
+            is_new_background_fit = claim.is_background_fit and not claim.has_started
+            if not (is_new_background_fit and has_background_fit):
+                return claim
+        return None
 
     def _wait(self, claim: _Claim) -> None:
         """Block until it is the claim's turn. The first in the queue borrows from a stuck owner."""
-        with self._changed:
+        with self._mutex:
             if self._owner is None:
                 self._hand_over(claim)
             if self._owner is claim:
                 return
+
             self._queue.append(claim)
             try:
                 while self._owner is not claim:
-                    used = time.process_time()
-                    if not self._changed.wait(POLL) and self._queue[:1] == [claim]:
-                        is_idle = time.process_time() - used < POLL / 2
-                        if self._is_owner_stuck(is_idle):
-                            self._hand_over(claim)
+                    was_notified = self._owner_changed.wait(POLL_INTERVAL)
+                    if not was_notified and self._queue[0] is claim and self._is_owner_stuck():
+                        self._hand_over(claim)
             finally:
-                if claim in self._queue:
-                    self._queue.remove(claim)
+                self._queue.remove(claim)
 
     def _release(self, claim: _Claim) -> None:
+        """Leave one `held` block. After the outermost one, give the turn to the next thread."""
         try:
+            # A paused thread takes its turn back first, which restores its state.
             if claim.has_started and claim.depth == 1:
                 self.reclaim()
         finally:
-            with self._changed:
+            with self._mutex:
                 claim.depth -= 1
-                if not claim.depth:
-                    del self._claims[claim.thread]
-                    if self._owner is claim:
-                        self._owner = None
-                        self._pass_on()
+                if claim.depth == 0:
+                    self._drop(claim)
 
-    def _pass_on(self) -> None:
-        """Give a free turn to the next thread, if there is one.
+    def _drop(self, claim: _Claim) -> None:
+        del self._claims[claim.thread]
+        if self._owner is not claim:
+            return
 
-        A thread whose turn was borrowed goes first, because it may wake up and go on without asking
-        for the turn again.
-        """
-        started = [each for each in self._claims.values() if each.has_started]
-        lenders = [each for each in reversed(started) if each not in self._queue]
-        for claim in (*lenders, *started, *self._queue):
-            return self._hand_over(claim)
+        self._owner = None
+        started = [other for other in self._claims.values() if other.has_started]
+        # A thread whose turn was borrowed goes first, because it may wake up and go on without
+        # asking for the turn again.
+        lenders = [other for other in reversed(started) if other not in self._queue]
+        candidates = lenders + started + self._queue
+        if candidates:
+            self._hand_over(candidates[0])
 
     def _hand_over(self, claim: _Claim) -> None:
-        """Pause the owner, if any, and make `claim` the owner. The caller holds `_changed`."""
-        if (owner := self._owner) is not None:
-            owner.paused = ExitStack()
-            owner.paused.enter_context(self._pause())
+        """Pause the owner, if any, and make `claim` the owner. The caller holds the mutex."""
+        if self._owner is not None:
+            self._owner.paused = ExitStack()
+            self._owner.paused.enter_context(self._pause())
+
         if claim.paused is not None:
             claim.paused.close()
-        if claim in self._queue:
-            self._queue.remove(claim)
-        claim.has_started, claim.paused = True, None
-        self._owner, self._owned_since = claim, time.monotonic()
-        self._changed.notify_all()
+            claim.paused = None
 
-    def _is_owner_stuck(self, is_idle: bool) -> bool:
+        claim.has_started = True
+        self._owner = claim
+        self._owned_since = time.monotonic()
+        self._owner_changed.notify_all()
+
+    def _is_owner_stuck(self) -> bool:
         """Tell whether the owner has been outside training code for too long to keep the turn."""
-        assert self._owner is not None
-        if (frame := sys._current_frames().get(self._owner.thread)) is None:
+        owner = self._owner
+        assert owner is not None
+        module = running_module(owner.thread)
+        if module is None:  # The thread has died.
             return True
-        # An owner in this module's own wait has just been given the turn, and is about to wake.
-        callers = (frame, frame.f_back or frame)
-        is_waking = any(each.f_globals is globals() for each in callers)
-        module = frame.f_globals.get("__name__") or "torch"  # Code that torch.fx has generated.
-        if is_waking or _is_among(module, WORKING_MODULES):
-            self._owner.away_since = math.inf
+
+        # An owner that is still in the queue has just been given the turn, and is about to wake.
+        is_waking = owner in self._queue
+        # The code that torch.fx generates belongs to no module.
+        is_training = not module or _is_in(module, TRAINING_MODULES)
+        if is_waking or is_training:
+            owner.left_training_at = math.inf
             return False
+
         now = time.monotonic()
-        self._owner.away_since = min(self._owner.away_since, now)
-        patience = IDLE_PATIENCE if is_idle else BUSY_PATIENCE
-        if _is_among(module, WAITING_MODULES):
-            patience = WAITING_PATIENCE
-        return now > self._owner.away_since + patience
+        owner.left_training_at = min(owner.left_training_at, now)
+        timeout = WAITING_TIMEOUT if _is_in(module, WAITING_MODULES) else OTHER_CODE_TIMEOUT
+        return now > owner.left_training_at + timeout
 
     def _forget_other_threads(self) -> None:
         """Reset the lock in a forked child, where only the thread that forked exists."""
-        thread = threading.get_ident()
-        self._changed, self._queue = threading.Condition(), []
-        self._claims = {key: each for key, each in self._claims.items() if key == thread}
-        self._owner = self._claims.get(thread)
+        claim = self._claims.get(threading.get_ident())
+        self._claims = {} if claim is None else {claim.thread: claim}
+        self._owner = claim
+        self._reset_queue()
 
 
-def _is_among(module: str, packages: tuple[str, ...]) -> bool:
-    return any(module == each or module.startswith(each + ".") for each in packages)
+def _is_in(module: str, packages: tuple[str, ...]) -> bool:
+    return any(module == package or module.startswith(package + ".") for package in packages)

@@ -7,6 +7,7 @@ import random
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 from skorch_keras_accel._utils import turn_lock
 
@@ -25,8 +26,8 @@ pytestmark = pytest.mark.timeout(120)
 
 @pytest.fixture(autouse=True)
 def _quick_turns(monkeypatch):
-    for name, seconds in {"SLICE": 0.002, "IDLE_PATIENCE": 0.2, "BUSY_PATIENCE": 0.5}.items():
-        monkeypatch.setattr(turn_lock, name, seconds)
+    monkeypatch.setattr(turn_lock, "TIME_SLICE", 0.002)
+    monkeypatch.setattr(turn_lock, "OTHER_CODE_TIMEOUT", 0.5)
 
 
 def fit(make, seed=0, act=lambda: None, epochs=6):
@@ -125,13 +126,32 @@ def test_a_long_fit_in_another_thread_does_not_keep_the_main_thread_out():
     assert_same_fit(found, fit(classifier))
 
 
+def test_a_slow_step_keeps_its_turn_beyond_any_timeout():
+    lock = turn_lock.TurnLock(pause=nullcontext)
+    events = []
+
+    def enter():
+        with lock.held(is_fit=False):
+            events.append("other thread")
+
+    # The lock goes by the name of the module whose code is running.
+    step = eval("lambda: sleep(1)", {"__name__": "torch.slow", "sleep": time.sleep})
+    with lock.held(is_fit=True):
+        other = in_thread(enter)
+        step()
+        events.append("step")
+    other.get()
+    assert events == ["step", "other thread"]
+
+
 def search():
     with joblib.parallel_config("threading"):
         return cross_val_score(classifier(), X, y, cv=2, n_jobs=2, scoring="neg_log_loss").tolist()
 
 
 def by_lock():
-    (lock := threading.Lock()).acquire()
+    lock = threading.Lock()
+    lock.acquire()
     results = in_thread(lambda: (search(), lock.release()))
     lock.acquire()
     return results.get()[0]

@@ -5,7 +5,10 @@ import sys
 
 
 def prefer_torch_backend() -> None:
-    """Let Keras load on torch, unless the user has chosen a backend. The mixin needs none."""
+    """Let Keras load on torch, unless the user has chosen a backend.
+
+    Another backend is no error here, because the mixin works without Keras.
+    """
     if "keras" not in sys.modules:
         os.environ.setdefault("KERAS_BACKEND", "torch")
 
@@ -13,7 +16,8 @@ def prefer_torch_backend() -> None:
 def select_torch_backend() -> None:
     """Make this process and its workers load Keras on torch, or say why it is too late."""
     keras = sys.modules.get("keras")
-    if keras is not None and (backend := keras.backend.backend()) != "torch":
+    backend = "torch" if keras is None else keras.backend.backend()
+    if backend != "torch":
         raise ImportError(
             f"skorch_keras_accel needs Keras's torch backend, but Keras is already loaded on "
             f"{backend!r}. Restart Python (or the notebook kernel), and either set the environment "

@@ -29,10 +29,11 @@ def process_state() -> PartialState:
     fail, so it is reset again. A state that others created is never touched.
     """
     with _lock:
-        ours = not PartialState._shared_state
+        is_ours = not PartialState._shared_state
         state = PartialState(cpu=parse_flag_from_env("ACCELERATE_USE_CPU"))
+        # All instances share one dict, which a reset would empty. This instance gets a copy.
         state.__dict__ = dict(vars(state))
-        if ours and not _has_group():
+        if is_ours and not _has_group():
             PartialState._reset_state()
     return state
 
@@ -40,51 +41,60 @@ def process_state() -> PartialState:
 def default_device() -> torch.device:
     """Return the device that accelerate would choose, without creating its state.
 
-    That would wait for the other processes of a launcher, and start `nvidia-smi`.
+    Creating the state would wait for the other processes of a launcher, and start `nvidia-smi`.
     """
-    if found := PartialState._shared_state.get("device") or os.getenv("ACCELERATE_TORCH_DEVICE"):
-        return torch.device(found)
-    if "torch_xla" in sys.modules:  # Its devices are unknown to `torch.accelerator`.
+    chosen = PartialState._shared_state.get("device") or os.getenv("ACCELERATE_TORCH_DEVICE")
+    if chosen:
+        return torch.device(chosen)
+    if "torch_xla" in sys.modules:  # XLA's devices are unknown to `torch.accelerator`.
         return process_state().device
-    found = torch.accelerator.current_accelerator(check_available=True)
-    if found is None or parse_flag_from_env("ACCELERATE_USE_CPU"):
+
+    device = torch.accelerator.current_accelerator(check_available=True)
+    if device is None or parse_flag_from_env("ACCELERATE_USE_CPU"):
         return torch.device("cpu")
     if launched_processes() == 1:
-        return found
+        return device
     index = get_int_from_env(["LOCAL_RANK"], 0) % torch.accelerator.device_count()
-    return torch.device(found.type, index)
+    return torch.device(device.type, index)
 
 
 @contextmanager
 def reporting_skipped_step(accelerator: Accelerator) -> Iterator[None]:
-    """In a block, make `optimizer_step_was_skipped` true. It asks the prepared optimizers."""
+    """In a block, make `accelerator.optimizer_step_was_skipped` true."""
+    # That property asks the prepared optimizers, so a stand-in joins them.
     skipped = SimpleNamespace(step_was_skipped=True, state_dict=dict, optimizer=None)
     accelerator._optimizers.append(skipped)
     try:
         yield
     finally:
-        accelerator._optimizers[:] = (o for o in accelerator._optimizers if o is not skipped)
+        accelerator._optimizers[:] = [
+            optimizer for optimizer in accelerator._optimizers if optimizer is not skipped
+        ]
 
 
 @contextmanager
 def forgetting_prepared(accelerator: Accelerator) -> Iterator[None]:
     """After a block, drop what it has prepared. `free_memory` would drop the user's objects too."""
-    lists = accelerator._models, accelerator._optimizers
-    lengths, engine = list(map(len, lists)), getattr(accelerator, "deepspeed_engine_wrapped", None)
+    models = accelerator._models
+    optimizers = accelerator._optimizers
+    n_models = len(models)
+    n_optimizers = len(optimizers)
+    earlier_engine = getattr(accelerator, "deepspeed_engine_wrapped", None)
+
     accelerator.deepspeed_engine_wrapped = None
     try:
         yield
     finally:
-        for prepared, length in zip(lists, lengths, strict=True):
-            del prepared[length:]
+        del models[n_models:]
+        del optimizers[n_optimizers:]
         if accelerator.deepspeed_engine_wrapped is not None:
             accelerator.deepspeed_engine_wrapped.engine.destroy()
-        accelerator.deepspeed_engine_wrapped = engine
+        accelerator.deepspeed_engine_wrapped = earlier_engine
 
 
 def is_registered(accelerator: Accelerator, obj: object) -> bool:
     """Tell whether an object was given to `register_for_checkpointing`."""
-    return any(each is obj for each in accelerator._custom_objects)
+    return any(registered is obj for registered in accelerator._custom_objects)
 
 
 def _has_group() -> bool:

@@ -1,6 +1,7 @@
 """Private API of DeepSpeed: the float32 "master" weights that its optimizer trains.
 
-In half precision, the module has only rounded copies of them. `make test-deepspeed` tests this.
+In half precision, the module has only rounded copies of the master weights.
+`make test-deepspeed` tests this module.
 """
 
 import importlib
@@ -23,8 +24,8 @@ def set_master_weight(engine: Any, param: Any, value: Tensor) -> None:
         # This stage pads each weight to equal shards, which its setter for whole values forgets.
         size = param.ds_tensor.ds_numel
         rank = torch.distributed.get_rank(param.ds_process_group)
-        own = value.flatten()[rank * size : (rank + 1) * size]
-        padded = torch.nn.functional.pad(own, (0, size - len(own)))
+        shard = value.flatten()[rank * size : (rank + 1) * size]
+        padded = torch.nn.functional.pad(shard, (0, size - len(shard)))
         _utils().safe_set_local_fp32_param(param, padded)
     elif engine.zero_optimization():
         _utils().safe_set_full_fp32_param(param, value)
@@ -38,6 +39,7 @@ def master_shards(engine: Any, inner: torch.optim.Optimizer, group_index: int) -
     """Return the tensors in which this process has the master weights of a parameter group."""
     if engine.zero_optimization_stage() < 3:
         return list(inner.param_groups[group_index]["params"])
+
     zero = engine.optimizer
     shards = enumerate(zero.fp32_partitioned_groups_flat)
     return [shard for index, shard in shards if zero.sub_group_to_group_id[index] == group_index]
@@ -46,8 +48,9 @@ def master_shards(engine: Any, inner: torch.optim.Optimizer, group_index: int) -
 def has_shards_in_memory(engine: Any) -> bool:
     """Tell whether one optimizer holds all master weights, and none is swapped out to a disk."""
     zero = engine.optimizer
-    is_split = getattr(zero, "partial_offload", 1) != 1 and zero.offload_optimizer
-    return not (is_split or getattr(zero, "swap_optimizer", False))
+    is_partly_offloaded = getattr(zero, "partial_offload", 1) != 1 and zero.offload_optimizer
+    is_on_disk = getattr(zero, "swap_optimizer", False)
+    return not (is_partly_offloaded or is_on_disk)
 
 
 def _unsharded_master(engine: Any, param: Tensor) -> Tensor | None:
@@ -66,4 +69,5 @@ def _unsharded_master(engine: Any, param: Tensor) -> Tensor | None:
 
 
 def _utils() -> Any:
-    return importlib.import_module("deepspeed.utils")  # It is an optional dependency.
+    # DeepSpeed is an optional dependency, so it is imported only when it is needed.
+    return importlib.import_module("deepspeed.utils")

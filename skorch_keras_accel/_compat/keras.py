@@ -1,4 +1,4 @@
-"""Private API of Keras."""
+"""Private API of Keras: global state, layers, compilation, metrics, variables and optimizers."""
 
 import collections
 import inspect
@@ -62,6 +62,9 @@ BASE_ATTRIBUTES = BOOKKEEPING | {
 }
 
 
+# Global and thread-local state
+
+
 @contextmanager
 def _thread_state(name: str, value: object) -> Iterator[None]:
     """Set one entry of Keras's thread-local state for the length of a block."""
@@ -99,14 +102,14 @@ def reset_seed_generator() -> None:
 def generator_being_seeded() -> torch.Generator | None:
     """Return the torch generator that Keras is now seeding from a layer's own `SeedGenerator`.
 
-    It is found on the call stack. The result is None outside such a call.
+    The generator is found on the call stack. The result is None outside such a call.
     """
     code = inspect.unwrap(torch_seed_generator).__code__
     for frame, _ in traceback.walk_stack(None):
         if frame.f_code is code:
-            seed, shared = frame.f_locals["seed"], "global_seed_generator"
-            is_own = seed is not global_state.get_global_attribute(shared)
-            if type(seed) is keras.random.SeedGenerator and is_own:
+            seed = frame.f_locals["seed"]
+            is_global = seed is global_state.get_global_attribute("global_seed_generator")
+            if type(seed) is keras.random.SeedGenerator and not is_global:
                 return frame.f_locals["generator"]
     return None
 
@@ -130,15 +133,21 @@ def current_device() -> str:
 def global_settings() -> list[Any]:
     """Return the settings that Keras's operations consult."""
     config = keras.config
-    x64_mode = config.x64_mode() if HAS_X64_MODE else None
-    formats = [config.floatx(), config.epsilon(), config.image_data_format()]
-    return [*formats, config.is_flash_attention_enabled(), x64_mode, config.dtype_policy().name]
+    return [
+        config.floatx(),
+        config.epsilon(),
+        config.image_data_format(),
+        config.is_flash_attention_enabled(),
+        config.x64_mode() if HAS_X64_MODE else None,
+        config.dtype_policy().name,
+    ]
 
 
 def adopt_global_settings(settings: list[Any]) -> None:
     """Apply the result of `global_settings`, such as that of another process."""
     config = keras.config
     floatx, epsilon, image_format, flash_attention, x64_mode, policy = settings
+
     if HAS_X64_MODE and x64_mode != config.x64_mode():
         config.set_x64_mode(x64_mode)
     config.set_floatx(floatx)
@@ -150,36 +159,13 @@ def adopt_global_settings(settings: list[Any]) -> None:
 
 
 @contextmanager
-def without_collectives(model: keras.Model) -> Iterator[None]:
-    """Keep a model's metrics, `predict` and `evaluate` from communicating with other processes."""
-    has_group = torch.distributed.is_available() and torch.distributed.is_initialized()
-    if not (HAS_DISTRIBUTION and has_group):
-        yield
-        return
-    attributes, before = vars(model), model.ddp_model
-    attributes["ddp_model"] = False  # Keras would replace None with a DDP wrapper.
-    if type(model).get_metrics_result is keras.Model.get_metrics_result:
-        attributes["get_metrics_result"] = partial(trainer.BaseTrainer.get_metrics_result, model)
-    try:
-        yield
-    finally:
-        attributes["ddp_model"] = before
-        if before is not False:  # Else an outer block has set it.
-            attributes.pop("get_metrics_result", None)
-
-
-def seed_variables(model: keras.Model) -> Variables:
-    """Return the seed and the counter of each of the model's seed generators."""
-    found = {id(each): each for layer in all_layers(model) for each in layer._seed_generators}
-    return [generator.state for generator in found.values()]
-
-
-@contextmanager
 def own_thread_state() -> Iterator[None]:
     """Restore Keras's thread-local state (`keras.config`, open scopes) after a block."""
     state = vars(global_state.GLOBAL_STATE_TRACKER)
-    stacks = {name: list(value) for name, value in state.items() if isinstance(value, list)}
     before = dict(state)
+
+    # Scopes push onto these lists in place, so the block gets copies of them.
+    stacks = {name: list(value) for name, value in state.items() if isinstance(value, list)}
     state.update(stacks)
     try:
         yield
@@ -188,27 +174,49 @@ def own_thread_state() -> Iterator[None]:
         state.update(before)
 
 
+# Layers and models
+
+
+def seed_variables(model: keras.Model) -> Variables:
+    """Return the seed and the counter of each of the model's seed generators."""
+    generators = {}
+    for layer in all_layers(model):
+        for generator in layer._seed_generators:
+            generators[id(generator)] = generator  # Layers may share a generator.
+    return [generator.state for generator in generators.values()]
+
+
 def wiring(function: keras.Function) -> list[Call]:
     """Return each call in a functional model: the operation, its arguments and its outputs."""
-    nodes = (node for level in function._nodes_by_depth.values() for node in level)
-    return [(n.operation, n.arguments.args, n.arguments.kwargs, n.outputs) for n in nodes]
+    calls = []
+    for nodes in function._nodes_by_depth.values():
+        for node in nodes:
+            calls.append((node.operation, node.arguments.args, node.arguments.kwargs, node.outputs))
+    return calls
 
 
 def plain_wiring(model: keras.Model) -> list[Call]:
     """Return the `wiring` of a Sequential or functional model; empty if `call` may be custom."""
     if type(model) is keras.Sequential and "call" not in vars(model):
         model = model._functional
-    return wiring(model) if type(model) is Functional and "call" not in vars(model) else []
+    if type(model) is Functional and "call" not in vars(model):
+        return wiring(model)
+    return []
 
 
 def added_losses(layer: keras.Layer) -> list[torch.Tensor]:
     """Return what a layer and those inside it have given to `add_loss` in this call."""
-    return [loss for each in all_layers(layer) for loss in each._losses]
+    return [loss for sublayer in all_layers(layer) for loss in sublayer._losses]
 
 
 def all_layers(model: keras.Layer) -> list[keras.Layer]:
     """Return the model and its layers at every depth, each once."""
     return model._flatten_layers()
+
+
+def direct_layers(model: keras.Model) -> list[keras.Layer]:
+    """Like `model.layers`, but quick enough to ask for in every prediction."""
+    return model._layers
 
 
 def submodules(obj: object) -> dict[str, torch.nn.Module]:
@@ -231,7 +239,19 @@ def track(layer: keras.Layer, part: object) -> None:
     layer._tracker.track(part)
 
 
+def untracked_setattr(obj: Any, name: str, value: object) -> None:
+    """Set an attribute on a built layer, whose locked tracker would refuse new state."""
+    tracker = getattr(obj, "_tracker", None)
+    was_locked = tracker is not None and tracker.locked
+    if was_locked:
+        obj._tracker.unlock()
+    setattr(obj, name, value)
+    if was_locked:
+        obj._tracker.lock()
+
+
 def set_path(variable: keras.Variable, path: str) -> None:
+    """Set the name by which Keras shows a variable, such as "dense/kernel"."""
     variable._path = path
 
 
@@ -241,7 +261,24 @@ def declared_trainable(model: keras.Model) -> Variables:
 
 
 def takes_training(model: keras.Model) -> bool:
+    """Tell whether a model's `call` has the parameter `training`."""
     return model._call_has_training_arg
+
+
+def moments_method(
+    layer: keras.layers.BatchNormalization, moments: Callable[..., list[torch.Tensor]]
+) -> dict[str, object]:
+    """Return, by its name, a method that takes a layer's statistics from `moments`."""
+
+    def mean_and_variance(x: torch.Tensor, mask: torch.Tensor | None) -> list[torch.Tensor]:
+        if mask is not None:
+            mask = mask[..., None]
+        return moments(x, layer._reduction_axes, mask)[:2]
+
+    return {"_moments": mean_and_variance}
+
+
+# Losses and compilation
 
 
 def compute_loss(
@@ -262,7 +299,9 @@ def maskable(weight: Any, y_pred: object) -> Any:
     if HAS_DISTRIBUTION or weight is None or not isinstance(y_pred, torch.Tensor):
         return weight
     mask = get_keras_mask(y_pred)
-    return weight * torch.ones_like(mask) if getattr(mask, "ndim", 0) == weight.ndim else weight
+    if getattr(mask, "ndim", 0) != weight.ndim:
+        return weight
+    return weight * torch.ones_like(mask)
 
 
 def compile_arguments(model: keras.Model) -> dict[str, Any]:
@@ -272,6 +311,7 @@ def compile_arguments(model: keras.Model) -> dict[str, Any]:
     """
     if not getattr(model, "compiled", False):
         return {}
+
     arguments = {**model._compile_config.config, "optimizer": model.optimizer}
     named = named_in_compile(model)
     if "loss" not in named and model._compile_loss is not None:
@@ -287,7 +327,9 @@ def named_in_compile(model: keras.Model) -> set[str]:
     """Return which of "loss", "metrics" and "optimizer" the latest call of `compile` was given."""
     config = model._compile_config.config
     named = {name for name in ("loss", "metrics", "optimizer") if config[name] is not None}
-    return named if config["weighted_metrics"] is None else named | {"metrics"}
+    if config["weighted_metrics"] is not None:
+        named.add("metrics")
+    return named
 
 
 def mark_compilation(model: keras.Model) -> None:
@@ -296,12 +338,8 @@ def mark_compilation(model: keras.Model) -> None:
 
 
 def has_new_compilation(model: keras.Model) -> bool:
+    """Tell whether `compile` was called since `mark_compilation`."""
     return model.compiled and not hasattr(model._compile_config, "is_known")
-
-
-def direct_layers(model: keras.Model) -> list[keras.Layer]:
-    """Like `model.layers`, but quick enough to ask for in every prediction."""
-    return model._layers
 
 
 def uncompiled_view(model: keras.Model) -> keras.Model:
@@ -313,23 +351,19 @@ def uncompiled_view(model: keras.Model) -> keras.Model:
 
 def forget_compilation(model: keras.Model) -> None:
     """Clear the loss and metrics, which `compile` would keep if it is given none."""
-    model.loss = model._compile_loss = model._compile_metrics = None
+    model.loss = None
+    model._compile_loss = None
+    model._compile_metrics = None
 
 
-def untracked_setattr(obj: Any, name: str, value: object) -> None:
-    """Set an attribute on a built layer, whose locked tracker would refuse new state."""
-    tracker = getattr(obj, "_tracker", None)
-    locked = tracker is not None and tracker.locked
-    if locked:
-        obj._tracker.unlock()
-    setattr(obj, name, value)
-    if locked:
-        obj._tracker.lock()
+# Metrics
 
 
 def has_metrics(model: keras.Model) -> bool:
+    """Tell whether a model measures anything besides its total loss."""
     # Keras tracks the loss of each of several outputs, but makes those metrics only in a step.
-    if len(getattr(model, "outputs", None) or ()) > 1 and getattr(model, "loss", None) is not None:
+    outputs = getattr(model, "outputs", None) or ()
+    if len(outputs) > 1 and getattr(model, "loss", None) is not None:
         return True
     return any(metric is not model._loss_tracker for metric in model.metrics)
 
@@ -340,6 +374,7 @@ def should_rise(metric: object) -> bool:
 
 
 def wrapped_function(metric: keras.metrics.MeanMetricWrapper) -> tuple[Any, dict[str, Any]]:
+    """Return the function that a metric averages, and the options that it passes."""
     return metric._fn, metric._fn_kwargs
 
 
@@ -350,20 +385,29 @@ def metric_arguments(model: keras.Model, choose: Callable[[Any, Any, Any], Any])
     The model must have a single output. What its mask hides has the weight 0. `choose` may return
     a third value, which tells for each target whether it is present.
     """
-    if (compiled := getattr(model, "_compile_metrics", None)) is None:
+    compiled = getattr(model, "_compile_metrics", None)
+    if compiled is None:
         yield
         return
+
+    def update_group(group: Any, y_true: object, y_pred: object, weight: object) -> None:
+        if not group:
+            return
+        for metric in group.metrics:
+            arguments = choose(metric, y_true, y_pred)
+            _update_metric(metric, *arguments, weight=weight)
 
     def update_state(y_true: object, y_pred: object, sample_weight: object = None) -> None:
         if not compiled.built:
             compiled.build(y_true, y_pred)
-        unweighted, weighted = compiled._flat_metrics[0], compiled._flat_weighted_metrics[0]
-        if (shown := get_keras_mask(y_pred)) is not None:
-            shown = shown.float()
-            sample_weight = shown if sample_weight is None else shown * sample_weight
-        for group, weight in ((unweighted, shown), (weighted, sample_weight)):
-            for metric in group.metrics if group else ():
-                _update_metric(metric, weight, *choose(metric, y_true, y_pred))
+
+        mask = get_keras_mask(y_pred)
+        if mask is not None:
+            mask = mask.float()
+            sample_weight = mask if sample_weight is None else mask * sample_weight
+
+        update_group(compiled._flat_metrics[0], y_true, y_pred, weight=mask)
+        update_group(compiled._flat_weighted_metrics[0], y_true, y_pred, weight=sample_weight)
 
     vars(compiled)["update_state"] = update_state
     try:
@@ -373,27 +417,20 @@ def metric_arguments(model: keras.Model, choose: Callable[[Any, Any, Any], Any])
 
 
 def _update_metric(
-    metric: keras.Metric, weight: Any, y_true: Any, y_pred: Any, is_present: Any = None
+    metric: keras.Metric, y_true: Any, y_pred: Any, is_present: Any = None, *, weight: Any
 ) -> None:
     if is_present is None:
         metric.update_state(y_true, y_pred, sample_weight=weight)
         return
+
+    value_weight = is_present
     if weight is not None:
-        is_present = is_present * weight.reshape(*weight.shape, *[1] * (y_true.ndim - weight.ndim))
+        new_axes = (1,) * (y_true.ndim - weight.ndim)
+        value_weight = is_present * weight.reshape(*weight.shape, *new_axes)
+
     # Keras's metrics take one weight for each row, so each value becomes a row.
-    weight = is_present.flatten()
-    metric.update_state(y_true.reshape(-1, 1), y_pred.reshape(-1, 1), sample_weight=weight)
-
-
-def moments_method(
-    layer: keras.layers.BatchNormalization, moments: Callable[..., list[torch.Tensor]]
-) -> dict[str, object]:
-    """Return, by its name, a method that takes a layer's statistics from `moments`."""
-
-    def own(x: torch.Tensor, mask: torch.Tensor | None) -> list[torch.Tensor]:
-        return moments(x, layer._reduction_axes, None if mask is None else mask[..., None])[:2]
-
-    return {"_moments": own}
+    value_weight = value_weight.flatten()
+    metric.update_state(y_true.reshape(-1, 1), y_pred.reshape(-1, 1), sample_weight=value_weight)
 
 
 # Variables whose values are stored elsewhere
@@ -416,13 +453,40 @@ def redirect(variable: keras.Variable, source: object) -> None:
         variable.__class__ = vars(variable).pop("_class")
         del variable._source
     else:
-        variable._source, variable._class = source, type(variable)
+        variable._source = source
+        variable._class = type(variable)
         variable.__class__ = _Redirected
 
 
 def source_of(variable: keras.Variable) -> Any:
     """Return the source that `redirect` gave a variable, or None."""
     return vars(variable).get("_source")
+
+
+# Several processes
+
+
+@contextmanager
+def without_collectives(model: keras.Model) -> Iterator[None]:
+    """Keep a model's metrics, `predict` and `evaluate` from communicating with other processes."""
+    has_group = torch.distributed.is_available() and torch.distributed.is_initialized()
+    if not (HAS_DISTRIBUTION and has_group):
+        yield
+        return
+
+    attributes = vars(model)
+    earlier_ddp_model = model.ddp_model
+    is_outermost = earlier_ddp_model is not False
+
+    attributes["ddp_model"] = False  # Keras would replace None with a DDP wrapper.
+    if type(model).get_metrics_result is keras.Model.get_metrics_result:
+        attributes["get_metrics_result"] = partial(trainer.BaseTrainer.get_metrics_result, model)
+    try:
+        yield
+    finally:
+        attributes["ddp_model"] = earlier_ddp_model
+        if is_outermost:  # An enclosing block still needs the method.
+            attributes.pop("get_metrics_result", None)
 
 
 @contextmanager
@@ -440,6 +504,7 @@ def distribution() -> Any:
 
 
 def layout_map(model_parallel: keras.distribution.ModelParallel) -> keras.distribution.LayoutMap:
+    """Return the rules by which a distribution shards variables."""
     return model_parallel._layout_map
 
 
@@ -447,6 +512,7 @@ def layout_map(model_parallel: keras.distribution.ModelParallel) -> keras.distri
 
 
 def is_multi(optimizer: object) -> bool:
+    """Tell whether an optimizer hands its variables on to several others."""
     return isinstance(optimizer, keras.optimizers.MultiOptimizer)
 
 
@@ -457,7 +523,8 @@ def optimizer_map(multi: keras.optimizers.MultiOptimizer) -> Any:
 
 def part_for(multi: keras.optimizers.MultiOptimizer, variable: keras.Variable) -> keras.Optimizer:
     """Return the optimizer within a `MultiOptimizer` that updates a variable."""
-    index = getattr(multi, "_var_to_optimizer_idx", {}).get(multi._var_key(variable))
+    indices = getattr(multi, "_var_to_optimizer_idx", {})
+    index = indices.get(multi._var_key(variable))
     return multi._optimizer_map(variable) if index is None else multi.optimizers[index]
 
 
@@ -471,7 +538,9 @@ def optimizer_config(optimizer: keras.Optimizer) -> dict[str, Any]:
     rate = optimizer._learning_rate
     if isinstance(rate, keras.Variable):
         return optimizer.get_config()
-    view = object.__new__(type(optimizer))  # A schedule need not have a `get_config`.
+
+    # A schedule need not have a `get_config`, so the config is taken from a copy without it.
+    view = object.__new__(type(optimizer))
     vars(view).update(vars(optimizer), _learning_rate=None)
     return {**view.get_config(), "learning_rate": rate}
 
@@ -483,55 +552,83 @@ def built_on(optimizer: keras.Optimizer) -> Variables:
 
 def decay_exclusions(optimizer: keras.Optimizer) -> tuple[set[int], str | None]:
     """Return what `exclude_from_weight_decay` was given: ids of variables, and a pattern."""
-    pattern = getattr(optimizer, "_exclude_from_weight_decay_pattern", None)
-    return getattr(optimizer, "_exclude_from_weight_decay", set()), pattern and pattern.pattern
+    variable_ids: set[int] = getattr(optimizer, "_exclude_from_weight_decay", set())
+    regex = getattr(optimizer, "_exclude_from_weight_decay_pattern", None)
+    return variable_ids, None if regex is None else regex.pattern
 
 
 def extend_optimizer(optimizer: keras.Optimizer, variables: Variables) -> None:
     """Build an optimizer again on other variables, and keep the state of those it had."""
     if is_multi(optimizer):
-        for part in optimizer.optimizers:
-            if part.built:
-                extend_optimizer(part, [v for v in variables if part_for(optimizer, v) is part])
-        optimizer.built = False
-        return optimizer.build(variables)
-    old, before = built_on(optimizer), dict(vars(optimizer))
+        _extend_multi_optimizer(optimizer, variables)
+        return
+
+    old_variables = built_on(optimizer)
+    old_attributes = dict(vars(optimizer))
+    _unbuild(optimizer)
+    optimizer.build(variables)
+
+    for name, old_state in old_attributes.items():
+        new_state = getattr(optimizer, name)
+        if new_state is old_state or name == "_trainable_variables":
+            continue
+
+        # An attribute holds slots by key, or one slot for each variable, or a single value.
+        if isinstance(old_state, dict):
+            for key, old_slot in old_state.items():
+                if key in new_state:
+                    _copy_slot(source=old_slot, target=new_state[key])
+        elif isinstance(old_state, list) and len(old_state) == len(old_variables):
+            old_slots = {
+                id(variable): slot for variable, slot in zip(old_variables, old_state, strict=True)
+            }
+            for variable, new_slot in zip(variables, new_state, strict=False):
+                _copy_slot(source=old_slots.get(id(variable)), target=new_slot)
+        else:
+            _copy_slot(source=old_state, target=new_state)
+
+
+def _extend_multi_optimizer(multi: keras.optimizers.MultiOptimizer, variables: Variables) -> None:
+    for part in multi.optimizers:
+        if part.built:
+            assigned = [variable for variable in variables if part_for(multi, variable) is part]
+            extend_optimizer(part, assigned)
+    multi.built = False
+    multi.build(variables)
+
+
+def _unbuild(optimizer: keras.Optimizer) -> None:
+    """Make an optimizer forget its variables, except for its step count and its learning rate."""
     for variable in optimizer.variables:
         if variable is not optimizer._iterations and variable is not optimizer._learning_rate:
             optimizer._untrack_variable(variable)
-    optimizer.built, optimizer._trainable_variables_indices = False, {}
-    optimizer.build(variables)
-    for name, slots in before.items():
-        now = getattr(optimizer, name)
-        if now is slots or name == "_trainable_variables":
-            continue
-        pairs = [(now, slots)]
-        if isinstance(slots, dict):
-            pairs = [(now[key], slot) for key, slot in slots.items() if key in now]
-        elif isinstance(slots, list) and len(slots) == len(old):
-            previous = dict(zip(map(id, old), slots, strict=True))
-            pairs = [(new, previous.get(id(v))) for new, v in zip(now, variables, strict=False)]
-        for new, slot in pairs:
-            if isinstance(slot, keras.Variable):
-                new.assign(slot)
+    optimizer.built = False
+    optimizer._trainable_variables_indices = {}
+
+
+def _copy_slot(*, source: object, target: Any) -> None:
+    if isinstance(source, keras.Variable):
+        target.assign(source)
 
 
 def slots(optimizer: keras.Optimizer, name: str, variables: Variables) -> list[torch.Tensor]:
     """Return one kind of state, such as "_momentums", for each of the variables."""
-    kept = getattr(optimizer, name)
-    return [kept[optimizer._get_variable_index(variable)].value for variable in variables]
+    state = getattr(optimizer, name)
+    return [state[optimizer._get_variable_index(variable)].value for variable in variables]
 
 
 def slot_owners(optimizer: keras.Optimizer) -> list[tuple[keras.Variable, keras.Variable]]:
     """Return each variable that an optimizer keeps for a weight, with that weight."""
     if is_multi(optimizer):
         return [pair for part in optimizer.optimizers for pair in slot_owners(part)]
+
     weights = built_on(optimizer)
-    found: list[tuple[Any, Any]] = []
-    for name, kept in vars(optimizer).items():
-        if name not in BASE_ATTRIBUTES and isinstance(kept, list) and len(kept) == len(weights):
-            found += zip(kept, weights, strict=True)
-    return [(slot, weight) for slot, weight in found if isinstance(slot, keras.Variable)]
+    pairs: list[tuple[Any, Any]] = []
+    for name, state in vars(optimizer).items():
+        is_per_weight = isinstance(state, list) and len(state) == len(weights)
+        if is_per_weight and name not in BASE_ATTRIBUTES:
+            pairs.extend(zip(state, weights, strict=True))
+    return [(slot, weight) for slot, weight in pairs if isinstance(slot, keras.Variable)]
 
 
 def decays(optimizer: keras.Optimizer, variable: keras.Variable) -> bool:
@@ -540,4 +637,5 @@ def decays(optimizer: keras.Optimizer, variable: keras.Variable) -> bool:
 
 
 def clip_gradients(optimizer: keras.Optimizer, gradients: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Apply an optimizer's `clipnorm`, `global_clipnorm` or `clipvalue`."""
     return optimizer._clip_gradients(gradients)

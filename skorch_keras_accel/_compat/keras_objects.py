@@ -26,6 +26,7 @@ class Known(NamedTuple):
     arguments: dict[str, list[str]]
 
 
+# The attributes that the base classes of layers, optimizers and losses set, separated by spaces.
 _LAYER = """
     _allow_non_tensor_positional_args _auto_config _auto_config_error_args _build_shapes_dict
     _call_context_args _call_has_context_arg _call_has_mask_arg _call_has_training_arg
@@ -53,10 +54,12 @@ def _names(*texts: str) -> frozenset[str]:
 def _weights(*names: str) -> str:
     """Return the attributes that hold some weights and their usual three options."""
     suffixes = ("", "_initializer", "_regularizer", "_constraint")
-    return " ".join(name + suffix for name in names for suffix in suffixes)
+    attributes = [name + suffix for name in names for suffix in suffixes]
+    return " ".join(attributes)
 
 
 def _layer(*attributes: str, call: str = "inputs", **other_methods: str) -> Known:
+    """Describe a layer by its own attributes, and by the arguments of each named method."""
     methods = {"call": call, **other_methods}
     arguments = {method: names.split() for method, names in methods.items()}
     return Known(_names(_LAYER, *vars(torch.nn.Module()), *attributes), arguments)
@@ -210,7 +213,7 @@ def compiled_loss(model: keras.Model) -> keras.Loss:
 
 
 def only_loss(compiled: CompileLoss) -> keras.Loss | None:
-    """Return the single loss in a built `compiled_loss`; None if it has a weight or company."""
+    """Return the single loss in a built `compiled_loss`; None if it is weighted or not alone."""
     first, *others = compiled._flat_losses
     return None if others or first.loss_weights is not None else first.loss
 

@@ -1,4 +1,4 @@
-"""The C library's allocator."""
+"""Access to the C library's memory allocator."""
 
 import ctypes
 import sys

@@ -13,17 +13,21 @@ IS_COPY = "_is_unpickled"
 def trials_of(callback: object) -> list[Any]:
     """Return the trials and studies among a callback's attributes."""
     values = getattr(callback, "__dict__", {}).values()
-    kinds = ("optuna.trial.", "optuna.study.")
-    return [each for each in values if str(type(each).__module__).startswith(kinds)]
+    packages = ("optuna.trial.", "optuna.study.")
+    return [value for value in values if str(type(value).__module__).startswith(packages)]
 
 
 def monitored(callback: object) -> Iterator[tuple[str, bool]]:
     """Yield the score that a pruning callback reports, and whether its study maximizes."""
     name = getattr(callback, MONITOR, None)
-    for trial in trials_of(callback) if isinstance(name, str) else ():
-        directions: Any = getattr(getattr(trial, "study", None), "directions", ())
+    if not isinstance(name, str):
+        return
+
+    for trial in trials_of(callback):
+        study = getattr(trial, "study", None)
+        directions: Any = getattr(study, "directions", ())
         if len(directions) == 1:
-            yield str(name), directions[0].name == "MAXIMIZE"
+            yield name, directions[0].name == "MAXIMIZE"
 
 
 def trials_in(value: Any) -> list[Any]:
@@ -35,15 +39,16 @@ def trials_in(value: Any) -> list[Any]:
 
 def mark_copies(value: Any) -> None:
     """Note that the trials in an unpickled parameter are no longer those of the user's study."""
-    for item in value if type(value) in (list, tuple) else ():
-        mark_copies(item)
-    for trial in trials_of(value):
+    for trial in trials_in(value):
         setattr(trial, IS_COPY, True)
 
 
 @contextmanager
 def reporting(callback: object) -> Iterator[None]:
-    """Span a callback's hook, in which it may report to a trial and prune it."""
+    """Wrap a hook in which a callback may report to a trial and prune it.
+
+    A report that the user's study would never see is refused, and `TrialPruned` gets some advice.
+    """
     for trial in trials_of(callback):
         is_in_memory = type(getattr(trial, "storage", None)).__name__ == "InMemoryStorage"
         if is_in_memory and hasattr(trial, IS_COPY):
@@ -52,6 +57,7 @@ def reporting(callback: object) -> Iterator[None]:
                 "was pickled, as for n_jobs or num_processes. Give the study a storage that "
                 "processes can share, such as 'sqlite:///study.db'."
             )
+
     try:
         yield
     except Exception as error:

@@ -6,10 +6,12 @@ import numpy as np
 
 
 def scaler_of(power_transformer: Any) -> Any:
+    """Return the `StandardScaler` that a `PowerTransformer` applies last."""
     return power_transformer._scaler
 
 
 def baseline_of(histogram_booster: Any) -> np.ndarray:
+    """Return the raw prediction to which the outputs of the trees are added."""
     return histogram_booster._baseline_prediction
 
 
@@ -24,4 +26,5 @@ def training_data_of(neighbors: Any) -> tuple[Any, np.ndarray]:
 
 
 def gamma_of(support_vector_machine: Any) -> float:
+    """Return the kernel's coefficient as a number, also if it was "scale" or "auto"."""
     return support_vector_machine._gamma

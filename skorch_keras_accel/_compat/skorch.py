@@ -1,7 +1,8 @@
-"""skorch's `loss_scoring` takes the criterion and the labels for torch's.
+"""Stand-ins that let skorch's `loss_scoring` work on a Keras net.
 
-It reads `criterion_.reduction`, which a Keras loss spells differently or lacks, and `y.size(0)`,
-which a NumPy array cannot answer. It alone gets stand-ins, so all other code keeps the real ones.
+That function takes the criterion and the labels for torch's. It reads `criterion_.reduction`, which
+a Keras loss spells differently or lacks, and `y.size(0)`, which a NumPy array cannot answer. Only
+`loss_scoring` gets the stand-ins, so all other code keeps the real objects.
 """
 
 import sys
@@ -13,12 +14,13 @@ from skorch.scoring import loss_scoring
 
 
 class BuiltCriterion:
-    """The attribute `criterion_` of a Keras net."""
+    """The descriptor behind `criterion_` of a Keras net, which gives `loss_scoring` a stand-in."""
 
     def __get__(self, net: object, owner: type) -> Any:
         if net is None or "criterion_" not in vars(net):
             raise AttributeError(f"{owner.__name__!r} object has no attribute 'criterion_'")
         criterion = vars(net)["criterion_"]
+
         # No variable may hold this frame: the cycle would keep each caller's batch alive.
         if sys._getframe(1).f_code is not loss_scoring.__code__:
             return criterion

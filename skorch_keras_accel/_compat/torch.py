@@ -36,6 +36,7 @@ foreach_sqrt_ = torch._foreach_sqrt_
 
 
 def has_fused_optimizers(device: torch.device) -> bool:
+    """Tell whether `fused_adam` and its like have kernels for a device."""
     return device.type in _get_fused_kernels_supported_devices()
 
 
@@ -66,10 +67,18 @@ def written_arguments(
     declare that they are updated.
     """
     declared = op._schema.arguments
-    given = dict(zip((each.name for each in declared), args, strict=False)) | kwargs
-    names = [each.name for each in declared if each.alias_info and each.alias_info.is_write]
-    if given.get("training", given.get("train", True)) and "backward" not in op.__name__:
+    given = {argument.name: value for argument, value in zip(declared, args, strict=False)}
+    given.update(kwargs)
+
+    names = [
+        argument.name
+        for argument in declared
+        if argument.alias_info and argument.alias_info.is_write
+    ]
+    is_training = given.get("training", given.get("train", True))
+    if is_training and "backward" not in op.__name__:
         names += ["running_mean", "running_var"]
+
     written = [given.get(name) for name in names]
     return [leaf for leaf in tree_leaves(written) if isinstance(leaf, torch.Tensor)]
 
@@ -77,12 +86,12 @@ def written_arguments(
 @contextmanager
 def quiet_vmap_fallback() -> Iterator[None]:
     """Let `vmap` loop over an operator that has no batched form, without writing to stderr."""
-    switch = torch._C._functorch._set_vmap_fallback_warning_enabled  # type: ignore[attr-defined]
-    switch(False)
+    functorch: Any = torch._C._functorch
+    functorch._set_vmap_fallback_warning_enabled(False)
     try:
         yield
     finally:
-        switch(True)
+        functorch._set_vmap_fallback_warning_enabled(True)
 
 
 def is_transforming() -> bool:
@@ -107,8 +116,11 @@ def softmax_axis(tensor: torch.Tensor) -> int | None:
     node: Any = tensor.grad_fn
     if node is None or node.name() != "SoftmaxBackward0":
         return None
-    axis = node._saved_dim  # Unsigned, so that -1 comes as 2**64 - 1.
-    return (axis - 2**64 if axis >= 2**63 else axis) % tensor.ndim
+
+    axis = node._saved_dim
+    if axis >= 2**63:  # The axis is stored unsigned, so -1 comes as 2**64 - 1.
+        axis -= 2**64
+    return axis % tensor.ndim
 
 
 def missing_compiler(device: torch.device) -> str | None:
@@ -142,21 +154,30 @@ def is_same_generator(first: Any, second: Any) -> bool:
 
 
 def has_gradient_hooks(tensor: torch.Tensor) -> bool:
+    """Tell whether the backward pass calls any hook on a tensor's gradient."""
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
 def global_module_hooks() -> list[object]:
     """Return the tables of the hooks that torch calls for every module."""
     module = torch.nn.modules.module
-    forward = [module._global_forward_pre_hooks, module._global_forward_hooks]
-    return [*forward, module._global_backward_pre_hooks, module._global_backward_hooks]
+    return [
+        module._global_forward_pre_hooks,
+        module._global_forward_hooks,
+        module._global_backward_pre_hooks,
+        module._global_backward_hooks,
+    ]
 
 
 def call_hooks(module: torch.nn.Module) -> list[Callable[..., Any]]:
     """Return the forward and backward hooks that a call of a module runs, global ones too."""
-    tables: list[Any] = [module._forward_pre_hooks, module._forward_hooks]
-    tables += [module._backward_pre_hooks, module._backward_hooks]
-    tables += global_module_hooks()
+    tables: list[Any] = [
+        module._forward_pre_hooks,
+        module._forward_hooks,
+        module._backward_pre_hooks,
+        module._backward_hooks,
+        *global_module_hooks(),
+    ]
     return [hook for table in tables for hook in table.values()]
 
 

@@ -11,13 +11,16 @@ from torch.utils.data import DataLoader
 from .._utils.types import T
 
 
-def ahead(read: Callable[[Any], T], keys: Iterable[Any], threads: int, most: int) -> Iterator[T]:
-    """Like `map`, but threads work on up to `most` further results while the caller uses one."""
-    pool, pending = ThreadPoolExecutor(threads), deque[Future[T]]()
+def ahead(
+    read: Callable[[Any], T], keys: Iterable[Any], *, n_threads: int, max_ahead: int
+) -> Iterator[T]:
+    """Like `map`, but threads prefetch up to `max_ahead` results while the caller uses one."""
+    pool = ThreadPoolExecutor(n_threads)
+    pending: deque[Future[T]] = deque()
     try:
         for key in keys:
             pending.append(pool.submit(read, key))
-            if len(pending) > most:
+            if len(pending) > max_ahead:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
@@ -27,12 +30,19 @@ def ahead(read: Callable[[Any], T], keys: Iterable[Any], threads: int, most: int
 
 def read_batches(source: keras.utils.PyDataset, order: Iterable[int]) -> Iterable[Any]:
     """Return a PyDataset's batches in some order, read by the threads or processes it asks for."""
-    workers, most = source.workers, source.max_queue_size
-    if workers > 0 and source.use_multiprocessing:
-        options = {"num_workers": workers, "prefetch_factor": max(1, most // workers)}
-        return DataLoader(source, None, sampler=order, collate_fn=_unchanged, **options)
-    if workers > 1:
-        return ahead(source.__getitem__, order, workers, most)
+    n_workers = source.workers
+    queue_size = source.max_queue_size
+    if n_workers > 0 and source.use_multiprocessing:
+        return DataLoader(
+            source,
+            batch_size=None,
+            sampler=order,
+            collate_fn=_unchanged,
+            num_workers=n_workers,
+            prefetch_factor=max(1, queue_size // n_workers),
+        )
+    if n_workers > 1:
+        return ahead(source.__getitem__, order, n_threads=n_workers, max_ahead=queue_size)
     return map(source.__getitem__, order)
 
 

@@ -18,18 +18,26 @@ NAN_ADVICE = (
 )
 #: How many rows are searched for the cause of an error.
 MOST_ROWS_LOOKED_AT = 1000
-#: Checked first, since `isinstance(data, Mapping)` takes longer than most mapped functions do.
+#: These types are tested for first, since `isinstance(data, Mapping)` takes longer than most of
+#: the functions that `map_arrays` applies.
 _ARRAYS = {np.ndarray, torch.Tensor}
 
 
 def map_arrays(function: Callable[..., Any], data: Any, *others: Any) -> Any:
-    """Apply a function to an array, or to each array in a dict or list of them."""
+    """Apply a function to an array, or to each array in a dict or list of them.
+
+    `others` have the same structure as `data`, and their arrays are passed as further arguments.
+    """
     if type(data) in _ARRAYS:
         return function(data, *others)
     if data is None:
         return None
     if isinstance(data, Mapping):
-        return {k: map_arrays(function, v, *[each[k] for each in others]) for k, v in data.items()}
+        mapped = {}
+        for key, value in data.items():
+            other_values = [other[key] for other in others]
+            mapped[key] = map_arrays(function, value, *other_values)
+        return mapped
     if isinstance(data, list | tuple):
         return [map_arrays(function, *items) for items in zip(data, *others, strict=True)]
     return function(data, *others)
@@ -49,8 +57,11 @@ def leaves(data: object) -> list[Any]:
 def named_arrays(data: object) -> dict[Any, Any] | None:
     """Return the arrays of a mapping or the fields of a structured array; None for other data."""
     if isinstance(data, np.ndarray):
-        return {name: data[name] for name in data.dtype.names or ()} or None
-    return dict(data.items()) if isinstance(data, Mapping) and not sparse.issparse(data) else None
+        fields = data.dtype.names
+        return {name: data[name] for name in fields} if fields else None
+    if isinstance(data, Mapping) and not sparse.issparse(data):  # A DOK matrix is a dict.
+        return dict(data.items())
+    return None
 
 
 def from_torch(data: object) -> Any:
@@ -58,7 +69,9 @@ def from_torch(data: object) -> Any:
     if not isinstance(data, torch.Tensor):
         return data
     data = data.detach().cpu()
-    return (data.float() if data.dtype == torch.bfloat16 else data).numpy()
+    if data.dtype == torch.bfloat16:  # NumPy has no such type.
+        data = data.float()
+    return data.numpy()
 
 
 def unmasked(data: Any) -> Any:
@@ -69,13 +82,15 @@ def unmasked(data: Any) -> Any:
         return data.data
     if data.dtype.kind not in "biuf":
         raise ValueError("A masked array of text has missing values. Drop those rows.")
-    return np.ma.filled(data if data.dtype.kind == "f" else data.astype(float), np.nan)
+    floats = data if data.dtype.kind == "f" else data.astype(float)
+    return np.ma.filled(floats, np.nan)
 
 
 def numpy_typed(column: nw.Series[Any]) -> nw.Series[Any]:
     """Cast a column of numbers to a type that NumPy has, which excludes 128-bit integers."""
     if column.dtype not in (nw.Int128, nw.UInt128):
         return column
+
     present = column.drop_nulls()
     limits = np.iinfo(np.int64)
     fits = present.is_empty() or (limits.min <= present.min() and present.max() <= limits.max)
@@ -83,6 +98,7 @@ def numpy_typed(column: nw.Series[Any]) -> nw.Series[Any]:
 
 
 def frame_to_numpy(frame: nw.DataFrame[Any]) -> np.ndarray:
+    """Like `frame.to_numpy()`, but also for a frame with 128-bit integers."""
     wide = [name for name, dtype in frame.schema.items() if dtype in (nw.Int128, nw.UInt128)]
     if wide:
         frame = frame.with_columns(numpy_typed(frame.get_column(name)) for name in wide)
@@ -96,40 +112,57 @@ def from_column(data: Any) -> Any:
         return data
     if column.dtype.is_numeric() and column.null_count():
         return as_floats(column)
-    return data if column.implementation.is_pandas_like() else numpy_typed(column).to_numpy()
+    if column.implementation.is_pandas_like():
+        return data
+    return numpy_typed(column).to_numpy()
 
 
 def check_numeric(data: Any, name: str, ensure_2d: bool = True, allow_nan: bool = False) -> Any:
-    """Return finite numbers as an ndarray or a CSR matrix, in the dtype that they have.
-
-    Small float arrays skip `check_array`, which would take longer than the model. That shortcut
-    lets no NaN through, because a NaN fails the comparison with the limit.
-    """
+    """Return finite numbers as an ndarray or a CSR matrix, in the dtype that they have."""
+    # Small float arrays skip `check_array`, which would take longer than the model. This shortcut
+    # lets no NaN through, because a NaN fails the comparison with the limit.
     is_plain = type(data) is np.ndarray and data.dtype.char in "fd" and data.ndim > 1
     if is_plain and 0 < data.size < 2**12 and abs(data).max() <= FLOAT32_MAX:
         return data
+
     frame = nw.from_native(data, eager_only=True, pass_through=True)
     if isinstance(frame, nw.DataFrame):
         data = _frame_values(frame, name, allow_nan)
     data = unmasked(from_column(data))
-    options = {"accept_sparse": "csr", "allow_nd": True, "ensure_all_finite": False}
     with explaining(data, name):
-        array = check_array(from_torch(data), ensure_2d=ensure_2d, input_name=name, **options)
+        array = check_array(
+            from_torch(data),
+            accept_sparse="csr",
+            allow_nd=True,
+            ensure_2d=ensure_2d,
+            ensure_all_finite=False,
+            input_name=name,
+        )
+
     values = array.data if sparse.issparse(array) else array
-    if values.dtype.kind == "O":  # A list with None in it.
-        array = values = values.astype(float)
+    if values.dtype.kind == "O":  # The data were a list with None in it, which becomes NaN.
+        values = values.astype(float)
+        array = values
     check_finite(values, name, allow_nan)
-    if values.dtype.kind == "f" and values.dtype.itemsize > 4 and values.size:
-        largest = max(np.fmax.reduce(values, None), -np.fmin.reduce(values, None))
-        if largest > FLOAT32_MAX:
-            raise ValueError(f"{name} has a value too large for float32, {largest:g}. Scale it.")
+    _check_fits_float32(values, name)
     return array
 
 
+def _check_fits_float32(values: np.ndarray, name: str) -> None:
+    if values.dtype.kind != "f" or values.dtype.itemsize <= 4 or values.size == 0:
+        return
+    # Unlike `max` and `min`, `fmax` and `fmin` ignore NaN.
+    largest = max(np.fmax.reduce(values, axis=None), -np.fmin.reduce(values, axis=None))
+    if largest > FLOAT32_MAX:
+        raise ValueError(f"{name} has a value too large for float32, {largest:g}. Scale it.")
+
+
 def check_finite(values: np.ndarray, name: str, allow_nan: bool) -> None:
+    """Raise for an infinite value, and for NaN unless it is allowed."""
     try:
         assert_all_finite(values, allow_nan=allow_nan, input_name=name)
     except ValueError as error:
+        # The advice does not hold for sample weights, which `allow_nan` does not cover.
         if "contains NaN" not in str(error) or "weight" in name:
             raise
         raise ValueError(f"Input {name} contains NaN. {NAN_ADVICE}") from None
@@ -141,16 +174,14 @@ def explaining(data: Any, name: str) -> Iterator[None]:
     try:
         yield
     except (ValueError, TypeError) as error:
-        is_listed = isinstance(data, list | tuple) or getattr(data, "ndim", 0) > 0
-        has_rows = is_listed and not sparse.issparse(data)
-        rows = list(islice(data, MOST_ROWS_LOOKED_AT)) if has_rows else []
+        rows = _first_rows(data)
         lengths = {len(row) for row in rows if isinstance(row, list | tuple) or np.ndim(row)}
         if len(lengths) > 1 or "inhomogeneous" in str(error):
             raise ValueError(
                 f"The rows of {name} have different lengths. Pad them to one, as "
                 "keras.utils.pad_sequences does, and mask the padding in the model."
             ) from error
-        if name[0] == "X" and any(isinstance(x, str | bytes) for r in rows for x in np.ravel(r)):
+        if name.startswith("X") and any(_has_strings(row) for row in rows):
             raise ValueError(
                 f"{name} has strings, but a model takes numbers. Encode text first, with a "
                 "TfidfVectorizer or a tokenizer. For categories, pass a data frame to a build "
@@ -159,7 +190,19 @@ def explaining(data: Any, name: str) -> Iterator[None]:
         raise
 
 
+def _first_rows(data: Any) -> list[Any]:
+    has_rows = isinstance(data, list | tuple) or getattr(data, "ndim", 0) > 0
+    if not has_rows or sparse.issparse(data):
+        return []
+    return list(islice(data, MOST_ROWS_LOOKED_AT))
+
+
+def _has_strings(row: Any) -> bool:
+    return any(isinstance(value, str | bytes) for value in np.ravel(row))
+
+
 def _frame_values(frame: nw.DataFrame[Any], name: str, allow_nan: bool) -> np.ndarray:
+    """Return a frame of numbers as one array, or raise an error that names the bad columns."""
     convertible = (nw.Boolean, nw.Object, nw.Unknown)
     schema = frame.collect_schema().items()
     text = [column for column, dtype in schema if not (dtype.is_numeric() or dtype in convertible)]
@@ -169,6 +212,7 @@ def _frame_values(frame: nw.DataFrame[Any], name: str, allow_nan: bool) -> np.nd
             "n_categories to get codes for them. Or encode or drop them first, for example with a "
             "ColumnTransformer and a OneHotEncoder."
         )
+
     gaps = [column.name for column in frame.iter_columns() if column.null_count()]
     if gaps and allow_nan:
         return np.column_stack([as_floats(column) for column in frame.iter_columns()])
@@ -181,32 +225,41 @@ def _frame_values(frame: nw.DataFrame[Any], name: str, allow_nan: bool) -> np.nd
 
 def as_floats(column: Any) -> np.ndarray:
     """Return a column of numbers with NaN for each missing value, however its library marks it."""
-    values, is_missing = np.full(len(column), np.nan), column.is_null()
+    is_missing = column.is_null()
+    values = np.full(len(column), np.nan)
     values[~is_missing.to_numpy()] = numpy_typed(column).filter(~is_missing).to_numpy()
     return values
 
 
 def check_features(X: object, name: str = "X", allow_nan: bool = False) -> Any:
     """Return X as one array, or as a dict with an array for each of a model's inputs."""
-    if (named := named_arrays(X)) is None:
-        return check_numeric(X, name, True, allow_nan)
+    named = named_arrays(X)
+    if named is None:
+        return check_numeric(X, name, ensure_2d=True, allow_nan=allow_nan)
     if not named:
         raise ValueError(f"{name} is an empty dict. Give it an array for each input of the model.")
+    return {key: _check_input(data, f"{name}[{key!r}]", allow_nan) for key, data in named.items()}
 
-    def checked(key: str, each: Any) -> Any:
-        if getattr(each, "shape", ())[1:] == (0,):  # A raw table may lack one kind of column.
-            return from_torch(each)
-        array = check_numeric(each, f"{name}[{key!r}]", False, allow_nan)
-        return array[:, None] if array.ndim == 1 else array
 
-    return {key: checked(key, each) for key, each in named.items()}
+def _check_input(data: Any, name: str, allow_nan: bool) -> Any:
+    """Return one of several inputs as an array. A vector becomes a column."""
+    has_no_columns = getattr(data, "shape", ())[1:] == (0,)
+    if has_no_columns:  # A raw table may lack numeric columns, or categorical ones.
+        return from_torch(data)
+    array = check_numeric(data, name, ensure_2d=False, allow_nan=allow_nan)
+    return array[:, None] if array.ndim == 1 else array
 
 
 def check_targets(y: object, name: str = "y", allow_nan: bool = False) -> Any:
     """Return numeric targets as one dense array, or as a dict with one for each output."""
-    if (named := named_arrays(y)) is not None:
-        return {k: check_targets(each, f"{name}[{k!r}]", allow_nan) for k, each in named.items()}
-    y = check_numeric(y, name, False, allow_nan)
+    named = named_arrays(y)
+    if named is not None:
+        return {
+            key: check_targets(targets, f"{name}[{key!r}]", allow_nan)
+            for key, targets in named.items()
+        }
+
+    y = check_numeric(y, name, ensure_2d=False, allow_nan=allow_nan)
     return y.toarray() if sparse.issparse(y) else y
 
 
@@ -215,6 +268,7 @@ def check_weights(weights: Any, shape: tuple[int, ...], name: str = "sample_weig
     if np.isscalar(weights):
         weights = np.full(shape[0], weights)
     weights = check_numeric(weights, name, ensure_2d=False)
+
     if weights.shape != shape[: weights.ndim]:
         raise ValueError(
             f"{name} needs one weight for each of the {shape[0]} rows, or for each position in "
@@ -229,27 +283,39 @@ def check_sample_weights(weights: Any, y: Any, X: Any, name: str) -> Any:
     """Return checked weights: one array, or a dict with one for each output that is named."""
     by_output = named_arrays(weights)
     if by_output is None:
-        return check_weights(weights, leaves([y, X])[0].shape, name)
+        return check_weights(weights, _weighted_shape(y, X), name)
+
     checked = {}
     for key, values in by_output.items():
         target = y.get(key, y) if isinstance(y, dict) else y
-        checked[key] = check_weights(values, leaves([target, X])[0].shape, f"{name}[{key!r}]")
+        checked[key] = check_weights(values, _weighted_shape(target, X), f"{name}[{key!r}]")
     return checked
+
+
+def _weighted_shape(y: Any, X: Any) -> tuple[int, ...]:
+    """Return the shape of the first array in y, or in X if there is no y."""
+    return leaves([y, X])[0].shape
 
 
 def broadcastable(weights: Any, ndim: int) -> Any:
     """Give the weights of rows or positions further axes of size 1, up to `ndim` in all."""
-    return weights.reshape(*weights.shape, *[1] * (ndim - weights.ndim))
+    new_axes = (1,) * (ndim - weights.ndim)
+    return weights.reshape(*weights.shape, *new_axes)
 
 
 def count_rows(**named: object) -> int:
     """Return the number of rows, and raise unless all the named data agree on it."""
-    distinct = {each.shape[0] for data in named.values() for each in leaves(data)}
+    distinct = {array.shape[0] for array in leaves(list(named.values()))}
     if len(distinct) > 1:
-        counts = {k: sorted({each.shape[0] for each in leaves(v)}) for k, v in named.items()}
-        found = ", ".join(f"{k} has {' and '.join(map(str, n))}" for k, n in counts.items() if n)
+        found = ", ".join(_row_counts(name, data) for name, data in named.items() if leaves(data))
         raise ValueError(
             f"Found inconsistent numbers of samples: {found} rows. Each needs one row per sample; "
             "pass several inputs or outputs as a dict of arrays, not as a list."
         )
     return distinct.pop()
+
+
+def _row_counts(name: str, data: object) -> str:
+    """Return a phrase such as "X has 30 and 40"."""
+    counts = sorted({array.shape[0] for array in leaves(data)})
+    return f"{name} has " + " and ".join(str(count) for count in counts)

@@ -22,10 +22,11 @@ def frames_in(data: object, name: str) -> ColumnNames:
     names = column_names(data)
     if names is not None:
         return {name: names}
-    found: ColumnNames = {}
+
+    frames: ColumnNames = {}
     for key, part in (named_arrays(data) or {}).items():
-        found |= frames_in(part, f"{name}[{key!r}]")
-    return found
+        frames |= frames_in(part, f"{name}[{key!r}]")
+    return frames
 
 
 def check_names(known: list[str], given: list[str], name: str) -> None:
@@ -37,6 +38,7 @@ def check_names(known: list[str], given: list[str], name: str) -> None:
             f"The columns of {name} must be in the same order as they were in fit: "
             f"[{', '.join(known)}]. Reorder them."
         )
+
     unseen = [label for label in given if label not in known]
     missing = [label for label in known if label not in given]
     raise ValueError(

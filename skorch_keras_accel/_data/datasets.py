@@ -21,13 +21,20 @@ Block = tuple[Any, Any, Any]
 class BatchSharder(Protocol):
     """Lets each of several processes load its share of the data."""
 
-    def read(self, loader: Any) -> Iterable[Any]: ...
-    def own_rows(self, keys: Any) -> tuple[list[int], Any]: ...
-    def counted(self, counts: Iterable[list[int]], batches: Iterable[Any]) -> Iterator[Any]: ...
-    def check_order(self, keys: object) -> None: ...
-    def in_turns(
-        self, read: Callable[..., Iterable[Any]], keys: Sequence[Any]
-    ) -> Iterator[Any]: ...
+    def read(self, loader: Any) -> Iterable[Any]:
+        """Return this process's part of each of a loader's batches."""
+
+    def own_rows(self, keys: Any) -> tuple[list[int], Any]:
+        """Return how many rows of a batch each process gets, and the keys of this process's."""
+
+    def counted(self, counts: Iterable[list[int]], batches: Iterable[Any]) -> Iterator[Any]:
+        """Yield this process's parts of some batches, given the counts from `own_rows`."""
+
+    def check_order(self, keys: object) -> None:
+        """Raise unless all processes pass the same value, which stands for the order of rows."""
+
+    def in_turns(self, read: Callable[..., Iterable[Any]], keys: Sequence[Any]) -> Iterator[Any]:
+        """Let the processes take turns to read a whole batch and send the others their rows."""
 
 
 def take(data: Arrays | None, rows: np.ndarray) -> Any:
@@ -36,7 +43,8 @@ def take(data: Arrays | None, rows: np.ndarray) -> Any:
 
 
 def _take(array: np.ndarray | sparse.csr_matrix, rows: np.ndarray) -> np.ndarray:
-    if type(array) is np.ndarray and array.flags.c_contiguous:  # Else `take` copies it whole.
+    # `take` is quicker than indexing, but would first copy all of an array that is not contiguous.
+    if type(array) is np.ndarray and array.flags.c_contiguous:
         return array.take(rows, axis=0)
     return array[rows].toarray() if sparse.issparse(array) else array[rows]
 
@@ -45,18 +53,26 @@ class Rows(Dataset):
     """A dataset of validated arrays of equal length, which can be read many rows at a time."""
 
     def __init__(self, X: Arrays, y: Arrays | None = None, weight: Arrays | None = None) -> None:
-        self.X, self.y, self.weight = X, y, weight
+        self.X = X
+        self.y = y
+        self.weight = weight
         self.n_rows = count_rows(X=X, y=y)
 
     def __len__(self) -> int:
         return self.n_rows
 
     def block(self, rows: np.ndarray) -> Block:
+        """Return copies of the features, the targets and the weights of some rows."""
         return take(self.X, rows), take(self.y, rows), take(self.weight, rows)
 
     def __getitem__(self, index: int) -> tuple[Any, ...]:
-        x, y, weight = (map_arrays(_first_row, each) for each in self.block(np.array([index])))
-        y = torch.zeros(1) if y is None else y  # As in skorch: None cannot be collated.
+        x, y, weight = self.block(np.array([index]))
+        x = map_arrays(_first_row, x)
+        y = map_arrays(_first_row, y)
+        weight = map_arrays(_first_row, weight)
+
+        if y is None:
+            y = torch.zeros(1)  # As in skorch, a placeholder, since None cannot be collated.
         return (x, y) if weight is None else (x, y, weight)
 
 
@@ -67,7 +83,8 @@ def _first_row(array: np.ndarray) -> Any:
 class SplitPart(Subset[Any]):
     """The training or the validation rows that a net's split has taken out of the user's X.
 
-    `is_users_choice` tells whether a splitter of the user's chose them, who may so know them.
+    `is_users_choice` tells whether the user's own splitter chose the rows. Only then can the user
+    know them in advance.
     """
 
     def __init__(self, rows: Subset[Any], is_users_choice: bool) -> None:
@@ -82,6 +99,7 @@ class Batched(IterableDataset):
         self.source = source
 
     def check_repeatable(self) -> None:
+        """Raise if the source can be read only once."""
         source = self.source
         if isinstance(source, Iterator) or iter(source) is iter(source):
             raise TypeError(
@@ -105,17 +123,22 @@ class Batched(IterableDataset):
         if not isinstance(source, keras.utils.PyDataset):
             yield from source if sharder is None else sharder.read(source)
             return
-        if (count := source.num_batches) is None:
+
+        n_batches = source.num_batches
+        if n_batches is None:
             raise ValueError("An endless PyDataset has no epochs. Give it a `__len__`.")
         if announce:
             source.on_epoch_begin()
-        order = torch.randperm(count).tolist() if shuffle else range(count)
+
+        def read_as_arrays(indices: Iterable[int]) -> Iterator[Block]:
+            return unpack(read_batches(source, indices), dataset=None)
+
+        order = torch.randperm(n_batches).tolist() if shuffle else range(n_batches)
         if sharder is None:
             yield from read_batches(source, order)
         else:
-            yield from sharder.in_turns(
-                lambda keys: unpack(read_batches(source, keys), None), order
-            )
+            yield from sharder.in_turns(read_as_arrays, order)
+
         if announce:
             source.on_epoch_end()
 
@@ -127,17 +150,28 @@ def _unshuffled(source: Any) -> Any:
     """Return a `DataLoader` that has `shuffle=True` without it, and any other source as it is."""
     if type(source) is not DataLoader or type(source.sampler) is not RandomSampler:
         return source
-    names = ("batch_size", "collate_fn", "num_workers", "worker_init_fn", "multiprocessing_context")
-    return DataLoader(source.dataset, **{name: getattr(source, name) for name in names})
+    return DataLoader(
+        source.dataset,
+        batch_size=source.batch_size,
+        collate_fn=source.collate_fn,
+        num_workers=source.num_workers,
+        worker_init_fn=source.worker_init_fn,
+        multiprocessing_context=source.multiprocessing_context,
+    )
 
 
 def part_of(dataset: Any, rank: int, size: int) -> Any:
     """Return one of `size` consecutive parts of a dataset, or None if it cannot be cut."""
     is_keras = isinstance(dataset, Batched) and isinstance(dataset.source, keras.utils.PyDataset)
-    if not hasattr(dataset, "__len__") or (isinstance(dataset, IterableDataset) and not is_keras):
+    is_stream = isinstance(dataset, IterableDataset) and not is_keras
+    if is_stream or not hasattr(dataset, "__len__"):
         return None
-    keys = range(len(dataset) * rank // size, len(dataset) * (rank + 1) // size)
-    return Batched(read_batches(dataset.source, keys)) if is_keras else Subset(dataset, keys)
+
+    start = len(dataset) * rank // size
+    stop = len(dataset) * (rank + 1) // size
+    if is_keras:
+        return Batched(read_batches(dataset.source, range(start, stop)))
+    return Subset(dataset, range(start, stop))
 
 
 def as_dataset(X: object) -> Any:
@@ -148,19 +182,30 @@ def as_dataset(X: object) -> Any:
         return X
     if type(X) is np.ndarray or not _has_batches(X):
         return None
-    (dataset := Batched(X)).check_repeatable()
+
+    dataset = Batched(X)
+    dataset.check_repeatable()
     return dataset
 
 
 def _has_batches(X: Any) -> bool:
     """Tell an iterable of batches, such as a grain dataset, from an array-like."""
-    if isinstance(X, list | tuple):  # The parts of a batch differ in shape; those of a row cannot.
-        first = X[0] if X and type(X[0]) is tuple and len(X[0]) in (2, 3) else ()
-        shapes = [getattr(each, "shape", None) for each in leaves(first)]
-        is_named = bool(first) and isinstance(first[0], dict)
-        return None not in shapes and all(shapes) and (is_named or len(set(shapes)) > 1)
+    if isinstance(X, list | tuple):
+        return len(X) > 0 and _is_batch(X[0])
     is_array = any(hasattr(type(X), name) for name in ("shape", "__array__", "columns"))
-    return isinstance(X, Iterable) and not (is_array or isinstance(X, Sequence | Mapping | Set))
+    is_container = isinstance(X, Sequence | Mapping | Set)
+    return isinstance(X, Iterable) and not (is_array or is_container)
+
+
+def _is_batch(item: object) -> bool:
+    """Tell whether an item of a list is `(x, y)` or `(x, y, weight)`, and not a row of X."""
+    if type(item) is not tuple or len(item) not in (2, 3):
+        return False
+    shapes = [getattr(part, "shape", None) for part in leaves(item)]
+    if not all(shapes):  # One of the parts is a scalar, or no array.
+        return False
+    # The parts of a batch differ in shape, which those of a row cannot. No row holds a dict.
+    return isinstance(item[0], dict) or len(set(shapes)) > 1
 
 
 def resolve(dataset: Any) -> tuple[Any, np.ndarray | None]:
@@ -168,7 +213,8 @@ def resolve(dataset: Any) -> tuple[Any, np.ndarray | None]:
     rows = None
     while type(dataset) in (Subset, SplitPart):
         indices = np.asarray(dataset.indices, dtype=np.intp)
-        dataset, rows = dataset.dataset, indices if rows is None else indices[rows]
+        rows = indices if rows is None else indices[rows]
+        dataset = dataset.dataset
     return dataset, rows
 
 
@@ -177,8 +223,9 @@ def unpack(batches: Iterable[Any], dataset: object) -> Iterator[Block]:
 
     The placeholder that a skorch dataset gives for a missing y becomes None again.
     """
-    underlying = resolve(dataset)[0]
+    underlying, _ = resolve(dataset)
     has_placeholder = isinstance(underlying, Dataset) and getattr(underlying, "y", 0) is None
+
     for batch in batches:
         items = list(batch) if isinstance(batch, tuple | list) else [batch]
         if len(items) > 3:
@@ -186,13 +233,22 @@ def unpack(batches: Iterable[Any], dataset: object) -> Iterator[Block]:
                 f"The dataset gives {len(items)} values per item. It must give x, (x, y) or "
                 "(x, y, sample_weight); put several inputs in a dict."
             )
-        x, y, weight = map(_to_arrays, items + [None] * (3 - len(items)))
-        yield x, None if has_placeholder else y, weight
+
+        items += [None] * (3 - len(items))
+        x, y, weight = [_to_arrays(item) for item in items]
+        if has_placeholder:
+            y = None
+        yield x, y, weight
 
 
 def _to_arrays(value: object) -> Any:
-    if isinstance(value, list | tuple) and all(map(np.isscalar, value)):
-        return np.asarray(value)  # Collated text labels.
-    return map_arrays(
-        lambda a: a.toarray() if sparse.issparse(a) else np.asarray(unmasked(from_torch(a))), value
-    )
+    # A loader collates text labels into a tuple of strings, which is one array and not several.
+    if isinstance(value, list | tuple) and all(np.isscalar(item) for item in value):
+        return np.asarray(value)
+    return map_arrays(_to_dense_array, value)
+
+
+def _to_dense_array(value: Any) -> np.ndarray:
+    if sparse.issparse(value):
+        return value.toarray()
+    return np.asarray(unmasked(from_torch(value)))

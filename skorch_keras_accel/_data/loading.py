@@ -1,10 +1,13 @@
-"""Whole-batch loading: rows are gathered and converted many batches at a time."""
+"""Loads batches from arrays without a `DataLoader`, which would fetch them row by row.
+
+Rows are gathered and converted to tensors in blocks. A block is several consecutive batches.
+"""
 
 import math
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import accumulate, pairwise, starmap
+from operator import itemgetter
 from typing import Any, Self
 
 import numpy as np
@@ -19,7 +22,7 @@ from .integers import as_integers
 
 #: Values per block: enough to spread the cost of a conversion, yet little extra memory.
 BLOCK_VALUES = 2**19
-#: The same for a fit on a GPU, whose host waits for it after each block.
+#: A fit on a GPU has larger blocks, because the host waits for the GPU after each block.
 DEVICE_BLOCK_VALUES = 2**24
 
 
@@ -39,29 +42,43 @@ class Batch(tuple[Any, Any]):
         cls, x: object, y: object, target: object = None, weight: torch.Tensor | None = None
     ) -> Self:
         batch = super().__new__(cls, (x, y))
-        batch.target, batch.weight = target, weight
+        batch.target = target
+        batch.weight = weight
         return batch
 
     def __getnewargs__(self) -> tuple[Any, ...]:
         return tuple(self)
 
     def rows(self, start: int, stop: int | None) -> "Batch":
-        parts = [*self, self.target, self.weight]
-        return Batch(*map_arrays(lambda array: array[start:stop], parts))
+        """Return a batch of views of some consecutive rows."""
+        x, y, target, weight = map_arrays(
+            lambda array: array[start:stop], [self[0], self[1], self.target, self.weight]
+        )
+        return Batch(x, y, target, weight)
 
     def split(self, size: int) -> Iterator["Batch"]:
-        n_rows = len(leaves(self[0])[0])
+        """Cut a block into batches of `size` rows. The last one may have fewer."""
+        x, y = self
+        n_rows = len(leaves(x)[0])
         if n_rows <= size:
             return iter([self])
-        columns = (_split(part, size, n_rows) for part in (*self, self.target, self.weight))
-        return map(Batch, *columns)
+
+        xs = _split(x, size, n_rows)
+        ys = _split(y, size, n_rows)
+        targets = _split(self.target, size, n_rows)
+        weights = _split(self.weight, size, n_rows)
+        return map(Batch, xs, ys, targets, weights)
 
 
 def _split(data: object, size: int, n_rows: int) -> Iterable[Any]:
     if isinstance(data, torch.Tensor):
         return data.split(size)
-    windows = (slice(start, start + size) for start in range(0, n_rows, size))
-    return (map_arrays(lambda array, rows=rows: array[rows], data) for rows in windows)
+    slices = (slice(start, start + size) for start in range(0, n_rows, size))
+    return (map_arrays(itemgetter(rows), data) for rows in slices)
+
+
+def _cut(rows: Any, size: int) -> list[Any]:
+    return [rows[start : start + size] for start in range(0, len(rows), size)]
 
 
 @dataclass(frozen=True)
@@ -77,24 +94,39 @@ class Order:
     def draw(self) -> torch.Tensor:
         """Return the positions of one epoch's rows."""
         order = torch.randperm(self.n_rows) if self.shuffle else torch.arange(self.n_rows)
-        return order[: self.n_rows - self.n_rows % self.batch_size * self.drop_last]
+        if self.drop_last:
+            n_dropped = self.n_rows % self.batch_size
+            return order[: self.n_rows - n_dropped]
+        return order
 
     def cut(self, order: Any) -> list[Any]:
-        size = self.batch_size * self.batches_per_block
-        return [order[start : start + size] for start in range(0, len(order), size)]
+        """Cut a sequence of rows into blocks."""
+        return _cut(order, self.batch_size * self.batches_per_block)
 
 
 def batches_per_block(data: Rows, batch_size: int, added_width: int, on_device: bool) -> int:
-    """`added_width` is how many further values the caller will hold for each row of a block."""
-    width = added_width + sum(math.prod(array.shape[1:]) for array in leaves([data.X, data.y]))
-    return max(1, (DEVICE_BLOCK_VALUES if on_device else BLOCK_VALUES) // (batch_size * width))
+    """Return how many batches make up a block.
+
+    `added_width` is how many further values the caller will hold for each row of a block.
+    """
+    data_width = sum(math.prod(array.shape[1:]) for array in leaves([data.X, data.y]))
+    batch_values = batch_size * (data_width + added_width)
+    block_values = DEVICE_BLOCK_VALUES if on_device else BLOCK_VALUES
+    return max(1, block_values // batch_values)
+
+
+def _epoch_rows(rows: np.ndarray | None, order: Order) -> np.ndarray:
+    """Return the chosen rows, or all if `rows` is None, in the order of a new epoch."""
+    positions = order.draw().numpy()
+    return positions if rows is None else rows[positions]
 
 
 def blocks(data: Rows, rows: np.ndarray | None, order: Order, on_device: bool) -> Iterator[Block]:
     """Return an epoch's blocks of the chosen rows. For a device, a thread gathers the next one."""
-    positions = order.draw().numpy()
-    parts = order.cut(positions if rows is None else rows[positions])
-    return ahead(data.block, parts, 1, 1) if on_device and parts[1:] else map(data.block, parts)
+    row_blocks = order.cut(_epoch_rows(rows, order))
+    if on_device and len(row_blocks) > 1:
+        return ahead(data.block, row_blocks, n_threads=1, max_ahead=1)
+    return map(data.block, row_blocks)
 
 
 def own_batches(
@@ -105,27 +137,40 @@ def own_batches(
     sharder: BatchSharder,
 ) -> Iterator[Batch]:
     """Yield this process's rows of each batch. They too are gathered a block at a time."""
-    positions, size = order.draw().numpy(), order.batch_size
-    chosen = positions if rows is None else rows[positions]
-    sharder.check_order(zlib.crc32(chosen.data))
-    for block in order.cut(chosen):
-        batches = (block[start : start + size] for start in range(0, len(block), size))
-        counts, own = zip(*map(sharder.own_rows, batches), strict=True)
-        converted = convert(*data.block(np.concatenate(own)))
-        ends = pairwise(accumulate(map(len, own), initial=0))
-        yield from sharder.counted(counts, starmap(converted.rows, ends))
+    epoch_rows = _epoch_rows(rows, order)
+    sharder.check_order(zlib.crc32(epoch_rows.data))
+
+    for block_rows in order.cut(epoch_rows):
+        counts_by_batch = []
+        own_rows_by_batch = []
+        for batch_rows in _cut(block_rows, order.batch_size):
+            counts, own_rows = sharder.own_rows(batch_rows)
+            counts_by_batch.append(counts)
+            own_rows_by_batch.append(own_rows)
+
+        block = convert(*data.block(np.concatenate(own_rows_by_batch)))
+        sizes = [len(own_rows) for own_rows in own_rows_by_batch]
+        yield from sharder.counted(counts_by_batch, _batches_of_sizes(block, sizes))
+
+
+def _batches_of_sizes(block: Batch, sizes: list[int]) -> Iterator[Batch]:
+    start = 0
+    for size in sizes:
+        yield block.rows(start, start + size)
+        start += size
 
 
 def joined(outputs: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
     """Join the outputs of consecutive batches into blocks."""
     group: list[torch.Tensor] = []
-    size = 0
+    n_values = 0
     for output in outputs:
-        if size >= BLOCK_VALUES:
+        if n_values >= BLOCK_VALUES:
             yield torch.cat(group)
-            group, size = [], 0
+            group = []
+            n_values = 0
         group.append(output)
-        size += output.numel()
+        n_values += output.numel()
     yield torch.cat(group)
 
 
@@ -133,9 +178,16 @@ def joined(outputs: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
 class Loader:
     """Yields the batches of one epoch, anew on each iteration.
 
-    `blocks` yields converted blocks, and `count` returns the number of batches. With a
-    `batch_size`, each block is cut into batches of that size. Without, it is one batch. `parts`
-    yields only this process's rows of the batches.
+    Attributes
+    ----------
+    blocks
+        Yields the converted blocks of an epoch.
+    count
+        Returns the number of batches.
+    batch_size
+        The size of the batches that each block is cut into. With None, a block is one batch.
+    parts
+        Yields only this process's rows of the batches.
     """
 
     blocks: Callable[[], Iterable[Batch]]
@@ -144,11 +196,15 @@ class Loader:
     parts: Callable[[BatchSharder], Iterable[Batch]] | None = None
 
     def sharded(self, sharder: BatchSharder) -> Iterable[Batch]:
+        """Return this process's rows of the batches, or whole batches if there is no `parts`."""
         return self if self.parts is None else self.parts(sharder)
 
     def __iter__(self) -> Iterator[Batch]:
         for block in self.blocks():
-            yield from [block] if self.batch_size is None else block.split(self.batch_size)
+            if self.batch_size is None:
+                yield block
+            else:
+                yield from block.split(self.batch_size)
 
     def __len__(self) -> int:
         return self.count()
@@ -158,10 +214,15 @@ def to_tensor(
     array: np.ndarray, float_dtype: DTypeLike, device: torch.device, as_float: bool = False
 ) -> torch.Tensor:
     """Convert numbers to a dense tensor. Integers, such as token ids, stay integers."""
-    dtype = array.dtype.newbyteorder("=")
+    dtype = array.dtype.newbyteorder("=")  # Torch takes only the machine's own byte order.
     if as_float or dtype.kind not in "iu":
         dtype = np.dtype(float_dtype)
-    elif dtype.kind == "u" and dtype.itemsize > 1:  # Few torch operators take these.
-        array = as_integers(array, dtype := np.dtype(np.int64), "An array of the data")
-    array = np.asarray(array, dtype, "C")
-    return upload(torch.from_numpy(array if array.flags.writeable else array.copy()), device)
+    elif dtype.kind == "u" and dtype.itemsize > 1:
+        # Few torch operators take unsigned integers that are wider than a byte.
+        dtype = np.dtype(np.int64)
+        array = as_integers(array, dtype, "An array of the data")
+
+    array = np.asarray(array, dtype, order="C")
+    if not array.flags.writeable:  # Torch has no read-only tensors.
+        array = array.copy()
+    return upload(torch.from_numpy(array), device)

@@ -1,7 +1,8 @@
-"""Arrays that fit stay on the device for a whole fit, and are shuffled there."""
+"""Keeps arrays that are small enough on the device for a whole fit, and shuffles them there."""
 
 from collections.abc import Callable, Iterator
 from functools import cached_property
+from operator import itemgetter
 
 import numpy as np
 import torch
@@ -26,32 +27,45 @@ class Resident:
         convert: Callable[..., Batch],
         device: torch.device,
     ) -> None:
-        self.data, self.order, self.convert, self.device = data, order, convert, device
+        self.data = data
         self.rows = np.arange(len(data)) if rows is None else rows
+        self.order = order
+        self.convert = convert
+        self.device = device
         self._first_row = self._converted(self.rows[:1])
 
     def fits(self) -> bool:
-        row_bytes = sum(each.nbytes for each in leaves(self._first_row))
+        """Tell whether the device has room for all rows."""
+        row_bytes = sum(tensor.nbytes for tensor in leaves(self._first_row))
         return 0 < row_bytes * len(self.rows) <= MOST_MEMORY * free_bytes(self.device)
 
     def blocks(self) -> Iterator[Batch]:
         """Yield the blocks of one epoch. They are copies, so a step may change them in place."""
-        order, cut = self.order.draw(), self.order.cut
-        on_device = upload(order, self.device)
-        for rows, index in zip(cut(self.rows[order.numpy()]), cut(on_device), strict=True):
-            x, target, weight = map_arrays(lambda each, index=index: each[index], self._tensors)
-            yield Batch(x, take(self.data.y, rows), target, weight)
+        positions = self.order.draw()
+        position_blocks = self.order.cut(upload(positions, self.device))
+        # The user's own labels stay on the host, so they are taken by their rows in the data.
+        row_blocks = self.order.cut(self.rows[positions.numpy()])
+
+        for block_positions, block_rows in zip(position_blocks, row_blocks, strict=True):
+            x, target, weight = map_arrays(itemgetter(block_positions), self._tensors)
+            yield Batch(x, take(self.data.y, block_rows), target=target, weight=weight)
 
     @cached_property
     def _tensors(self) -> list[object]:
-        """All rows, filled in block by block so that the host needs no second copy."""
-        count, cut = len(self.rows), self.order.cut
-        whole = map_arrays(lambda row: row.new_empty(count, *row.shape[1:]), self._first_row)
-        for rows, span in zip(cut(self.rows), cut(range(count)), strict=True):
-            for target, part in zip(leaves(whole), leaves(self._converted(rows)), strict=True):
-                target[span.start : span.stop] = part
-        return whole
+        """The result of `_converted` for all rows."""
+        n_rows = len(self.rows)
+        tensors = map_arrays(lambda row: row.new_empty(n_rows, *row.shape[1:]), self._first_row)
+
+        # The tensors are filled block by block, so that the host needs no second copy of the data.
+        start = 0
+        for rows in self.order.cut(self.rows):
+            stop = start + len(rows)
+            for whole, part in zip(leaves(tensors), leaves(self._converted(rows)), strict=True):
+                whole[start:stop] = part
+            start = stop
+        return tensors
 
     def _converted(self, rows: np.ndarray) -> list[object]:
+        """Return the features, the encoded targets and the weights of some rows, on the device."""
         batch = self.convert(*self.data.block(rows))
         return [batch[0], batch.target, batch.weight]

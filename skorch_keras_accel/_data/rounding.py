@@ -16,11 +16,13 @@ from .._keras import adapting, probe
 from . import exact_limit
 from .inputs import InputSpec
 
+#: float32 holds every integer up to this one.
 LIMIT = exact_limit(np.float32)
 #: Rounding may move a value by this share of its column's range.
 MOST_ERROR = 1e-3
 #: The value by which a column is followed through the model. As an integer it is a valid index.
 MARKER = 0.4375
+#: The names of the torch functions that may treat a value as an integer.
 CASTS = {"to", "type", "int", "long"}
 REMAINDERS = {"remainder", "fmod", "__mod__"}
 
@@ -56,24 +58,37 @@ def _rounded_columns(
     """Yield the input, the position and the values of each column of integers that is rounded."""
     if spec.float_dtype != "float32":
         return
+
     for key, array in spec.by_input(x).items():
-        is_wide = isinstance(array, np.ndarray) and array.size and array.dtype != np.float32
-        if not is_wide or array.dtype.itemsize < 4 or not spec.is_float(key, array):
-            continue
-        if np.fmin.reduce(array, None) >= -LIMIT and np.fmax.reduce(array, None) <= LIMIT:
+        if not (_is_more_precise_than_float32(array) and spec.is_float(key, array)):
             continue
         columns = array[:, None] if array.ndim == 1 else array
-        rows = tuple(range(columns.ndim - 1))
-        is_large = (np.fmin.reduce(columns, rows) < -LIMIT) | (
-            np.fmax.reduce(columns, rows) > LIMIT
-        )
-        for column in np.flatnonzero(is_large).tolist():
+        for column in _large_columns(columns):
             if (key, column) in skipped:
                 continue
             values = columns[..., column].astype(float)
             values = values[~np.isnan(values)]
-            if (values % 1 == 0).all() and (values != values.astype(np.float32)).any():
+            are_integers = (values % 1 == 0).all()
+            if are_integers and (values != values.astype(np.float32)).any():
                 yield key, column, values
+
+
+def _is_more_precise_than_float32(array: object) -> bool:
+    if not isinstance(array, np.ndarray) or array.size == 0:
+        return False
+    return array.dtype != np.float32 and array.dtype.itemsize >= 4
+
+
+def _large_columns(array: np.ndarray) -> list[int]:
+    """Return the positions along the last axis that have a value beyond `LIMIT`, ignoring NaN."""
+    # Most arrays have no such value, and a reduction over all axes shows that quickest.
+    if np.fmin.reduce(array, axis=None) >= -LIMIT and np.fmax.reduce(array, axis=None) <= LIMIT:
+        return []
+
+    other_axes = tuple(range(array.ndim - 1))
+    smallest = np.fmin.reduce(array, axis=other_axes)
+    largest = np.fmax.reduce(array, axis=other_axes)
+    return np.flatnonzero((smallest < -LIMIT) | (largest > LIMIT)).tolist()
 
 
 def _is_read_as_integer(spec: InputSpec, model: keras.Model, key: Any, column: int) -> bool:
@@ -81,10 +96,13 @@ def _is_read_as_integer(spec: InputSpec, model: keras.Model, key: Any, column: i
     x = spec.example(model)
     if key is None:
         x = x.float()
+        marked = x
     else:
         x[key] = x[key].float()
-    marked = x if key is None else x[key]
-    (marked[:, None] if marked.ndim == 1 else marked)[..., column] = MARKER
+        marked = x[key]
+    columns = marked[:, None] if marked.ndim == 1 else marked
+    columns[..., column] = MARKER
+
     watcher = _MarkerWatcher()
     # The made-up rows may make the model fail, as for an id that it does not know.
     with watcher, adapting.provisional(model), suppress(Exception):
@@ -98,7 +116,7 @@ class _MarkerWatcher(torch.overrides.TorchFunctionMode):
     has_seen_integer_use = False
 
     def __torch_function__(self, func: Any, _: object, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **kwargs or {})
+        result = func(*args, **(kwargs or {}))
         name = func.__name__
         is_cast = name in CASTS and getattr(result, "dtype", None) in (torch.int32, torch.int64)
         if (is_cast or name in REMAINDERS) and isinstance(args[0], torch.Tensor):

@@ -11,12 +11,13 @@ def for_part(options: Params, dataset: object) -> Params:
     """Return a loader's options, with any sampler over all rows confined to the dataset's rows."""
     if not isinstance(dataset, SplitPart):
         return options
+
     options = dict(options)
-    for name, confined in (("sampler", _RowSampler), ("batch_sampler", _BatchSampler)):
+    for name, wrapper in (("sampler", _RowSampler), ("batch_sampler", _BatchSampler)):
         sampler = options.get(name)
         if sampler is not None and not _is_made_for(dataset, sampler):
             positions = {int(row): position for position, row in enumerate(dataset.indices)}
-            options[name] = confined(sampler, positions)
+            options[name] = wrapper(sampler, positions)
     return options
 
 
@@ -26,6 +27,7 @@ def _is_made_for(part: SplitPart, sampler: Any) -> bool:
     for name in ("weights", "data_source"):  # torch's samplers have an entry there for each row.
         if hasattr(sampler, name):
             return len(getattr(sampler, name)) == len(part)
+
     has_its_length = isinstance(sampler, Sized) and len(sampler) == len(part)
     return has_its_length and part.is_users_choice
 
@@ -44,7 +46,7 @@ class _RowSampler:
 
 
 class _BatchSampler:
-    """Does the same within each batch."""
+    """Yields each drawn batch as positions in the part, without rows of the other part."""
 
     def __init__(self, sampler: Any, positions: dict[int, int]) -> None:
         self.sampler = sampler

@@ -13,8 +13,9 @@ from scipy import sparse
 from .arrays import leaves
 from .datasets import take
 
-#: Too few rows say nothing about a scale, and more than this are not needed.
+#: Fewer rows than this say nothing about a scale.
 FEWEST_ROWS = 10
+#: A sample of about this many values is enough to judge a scale.
 MOST_VALUES = 2**20
 #: A column is on another scale if the middle half of its validation values is this many times as
 #: wide as the whole range of its training values,
@@ -51,6 +52,7 @@ def _is_other_scale(train: Any, valid: Any) -> bool:
     is_numeric = train.dtype.kind in "fiu" and valid.dtype.kind in "fiu"
     if not is_numeric or train.shape[0] < FEWEST_ROWS or 0 in train.shape:
         return False
+
     train_values = _sample(train)
     valid_values = _sample(valid)
     if train_values.shape[1] != valid_values.shape[1]:
@@ -60,25 +62,29 @@ def _is_other_scale(train: Any, valid: Any) -> bool:
         too_large, too_small = _excess(train_values, valid_values)
         if not too_large.size:
             return False
-        if np.median(np.fmax(too_large, too_small)) > 1 or too_large.max() > BEYOND_DOUBT:
+        are_most_beyond_limit = np.median(np.fmax(too_large, too_small)) > 1
+        if are_most_beyond_limit or too_large.max() > BEYOND_DOUBT:
             return True
-        # After a scaler, less evidence will do.
-        is_far = too_large.max() > 1
-        return _is_scaled(train_values) and (
-            is_far or _only_valid_is_round(train_values, valid_values)
-        )
+
+        # Less evidence will do if the training rows look like the output of a scaler.
+        if not _is_scaled(train_values):
+            return False
+        return too_large.max() > 1 or _only_valid_is_round(train_values, valid_values)
 
 
 def _is_scaled(train: np.ndarray) -> bool:
     """Tell whether most columns have a mean of 0 and a deviation of 1, or reach from 0 to 1."""
-    is_standard = (abs(np.nanmean(train, 0)) < NEAR) & (abs(np.nanstd(train, 0) - 1) < NEAR)
-    is_unit = (np.nanmin(train, 0) == 0) & (abs(np.nanmax(train, 0) - 1) < 1e-6)
-    has_fractions = (train % 1 > 0).any(0)  # A column of 0 and 1 need not have been scaled.
+    mean = np.nanmean(train, axis=0)
+    deviation = np.nanstd(train, axis=0)
+    is_standard = (abs(mean) < NEAR) & (abs(deviation - 1) < NEAR)
+
+    is_unit = (np.nanmin(train, axis=0) == 0) & (abs(np.nanmax(train, axis=0) - 1) < 1e-6)
+    has_fractions = (train % 1 > 0).any(axis=0)  # A column of 0 and 1 need not have been scaled.
     return bool(np.mean(is_standard | (is_unit & has_fractions)) >= 0.5)
 
 
 def _only_valid_is_round(train: np.ndarray, valid: np.ndarray) -> bool:
-    """Tell whether the validation values have few digits, as measured ones do and scaled don't."""
+    """Tell whether only the validation values have few digits, as unscaled measurements do."""
     valid = np.unique(valid[np.isfinite(valid) & (valid != 0)])
     train = np.unique(train[np.isfinite(train) & (train != 0)])
     return len(valid) >= FEWEST_ROWS and _round_share(valid) > 0.9 and _round_share(train) < 0.3
@@ -95,6 +101,7 @@ def _sample(array: Any) -> np.ndarray:
     n_rows = array.shape[0]
     row_size = array.shape[1] if sparse.issparse(array) else array[0].size
     n_sampled = min(n_rows, max(FEWEST_ROWS, MOST_VALUES // row_size))
+
     rows = take(array, np.linspace(0, n_rows - 1, n_sampled, dtype=int))
     n_columns = array.shape[-1] if array.ndim > 1 else 1
     return rows.reshape(-1, n_columns).astype(float)

@@ -20,24 +20,27 @@ def truth_and_prediction(
 
     features = _Features(reader, dataset)
     predicted = predict(Batched(features))
-    own = np.concatenate(features.targets)
-    given = np.asarray(y)
-    if own.size != len(own) * given[0].size:
-        return y, predicted
-    own = own.reshape(-1, *given.shape[1:])
-    if _are_equal(own, given):
+    dataset_y = np.concatenate(features.targets)
+    given_y = np.asarray(y)
+    if dataset_y.size != len(dataset_y) * given_y[0].size:
+        return y, predicted  # The dataset's targets have another shape, so they cannot be y.
+
+    dataset_y = dataset_y.reshape(-1, *given_y.shape[1:])
+    if _are_equal(dataset_y, given_y):
         return y, predicted
 
-    is_permuted = _are_equal(np.sort(own, axis=0), np.sort(given, axis=0))
-    is_drawn_anew = not _are_equal(own.ravel(), reader.column(dataset, TARGETS).ravel())
+    is_permuted = _are_equal(np.sort(dataset_y, axis=0), np.sort(given_y, axis=0))
+    second_pass_y = reader.column(dataset, TARGETS)
+    is_drawn_anew = not _are_equal(dataset_y.ravel(), second_pass_y.ravel())
     if not (is_permuted or is_drawn_anew):
         return y, predicted  # The order is fixed, so the dataset's targets are just other ones.
+
     if has_weights:
         raise ValueError(
             "X gives its rows in another order than y, so sample_weight cannot be matched to them. "
             "Turn its shuffling off."
         )
-    return own, predicted
+    return dataset_y, predicted
 
 
 def _are_equal(first: np.ndarray, second: np.ndarray) -> bool:

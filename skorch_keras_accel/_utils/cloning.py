@@ -10,7 +10,7 @@ from .types import Params
 
 
 def clone_together(params: Params, shared: Iterable[object]) -> Params:
-    """Copy parameters, less the `shared` objects within them.
+    """Copy parameters. The `shared` objects within them are kept, not copied.
 
     An object that two parameters hold, such as a tensor of a criterion and of a callback, is copied
     once, so that their copies still hold the same one.
@@ -26,17 +26,19 @@ def clone_together(params: Params, shared: Iterable[object]) -> Params:
             return clone(value)
 
         if type(value) is dict:
-            twin: Any = {key: cloned(item) for key, item in value.items()}
+            copied: Any = {key: cloned(item) for key, item in value.items()}
         elif type(value) in (list, tuple):
-            twin = type(value)(map(cloned, value))
+            copied = type(value)([cloned(item) for item in value])
         elif _can_be_constructed(value):
             arguments = value.get_params(deep=False)
-            twin = type(value)(**{name: cloned(item) for name, item in arguments.items()})
+            copied = type(value)(**{name: cloned(item) for name, item in arguments.items()})
         else:
             return copy.deepcopy(value, memo)
-        memo[id(value)] = twin
-        memo.setdefault(id(memo), []).append(value)  # As `deepcopy` does, so that its id stays.
-        return twin
+
+        memo[id(value)] = copied
+        # As `deepcopy` does, keep the original alive, so that no other object gets its id.
+        memo.setdefault(id(memo), []).append(value)
+        return copied
 
     return {name: cloned(value) for name, value in params.items()}
 

@@ -17,21 +17,28 @@ def replacing(path: PathLike, suffix: str = "") -> Iterator[Path]:
     The new file gets the owner and permissions of the old one, and is private until then.
     """
     target = Path(path).resolve()
-    old = target.stat() if target.exists() else None
-    if old is not None and not stat.S_ISREG(old.st_mode):  # A device or a pipe, such as /dev/null.
+    old_stat = target.stat() if target.exists() else None
+    if old_stat is not None and not stat.S_ISREG(old_stat.st_mode):
+        # A device or a pipe, such as /dev/null, must not be replaced, so it is written to directly.
         yield Path(path)
         return
-    draft = target.with_name(f"{target.name}.{uuid.uuid4().hex[:8]}.tmp{suffix}")
+
+    temporary = target.with_name(f"{target.name}.{uuid.uuid4().hex[:8]}.tmp{suffix}")
     try:
-        if old is not None:
-            draft.touch(0o600)
-        yield draft
-        with draft.open("r+b") as file:
+        if old_stat is not None:
+            temporary.touch(mode=0o600)
+        yield temporary
+
+        with temporary.open("r+b") as file:
             os.fsync(file.fileno())
-        if old is not None:
-            with suppress(PermissionError, AttributeError):  # Windows has no owners of this kind.
-                os.chown(draft, old.st_uid, old.st_gid)
-            draft.chmod(stat.S_IMODE(old.st_mode))
-        draft.replace(target)
+        if old_stat is not None:
+            _copy_owner_and_mode(old_stat, temporary)
+        temporary.replace(target)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
+
+
+def _copy_owner_and_mode(source: os.stat_result, path: Path) -> None:
+    with suppress(PermissionError, AttributeError):  # Windows has no `chown`.
+        os.chown(path, source.st_uid, source.st_gid)
+    path.chmod(stat.S_IMODE(source.st_mode))

@@ -1,4 +1,4 @@
-"""The figures in a net's history, without its bookkeeping."""
+"""Reads the losses and scores in a net's history, without its bookkeeping."""
 
 import json
 import re
@@ -17,13 +17,18 @@ def is_bookkeeping(key: str) -> bool:
 
 def keras_name(key: str) -> str:
     """Return Keras's name for an entry of an epoch, such as val_loss for valid_loss."""
-    return key.removeprefix("train_").replace("valid_", "val_", key.startswith("valid_"))
+    if key.startswith("valid_"):
+        return "val_" + key.removeprefix("valid_")
+    return key.removeprefix("train_")
 
 
 def figures(epoch: dict[str, Any]) -> Figures:
     """Return the measurements in one epoch of a history."""
-    numbers = ((key, value) for key, value in epoch.items() if isinstance(value, Real))
-    return {key: float(value) for key, value in numbers if not is_bookkeeping(key)}
+    return {
+        key: float(value)
+        for key, value in epoch.items()
+        if isinstance(value, Real) and not is_bookkeeping(key)
+    }
 
 
 def batch_rows(history: list[Any]) -> list[dict[str, Any]]:
@@ -45,6 +50,7 @@ def metric_of(key: str) -> str:
 
 
 def history_as_json(history: Any) -> str:
+    """Return a history as JSON, with any arrays and tensors in it as lists."""
     return json.dumps(history.to_list(), default=_as_list)
 
 

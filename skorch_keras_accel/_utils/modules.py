@@ -1,4 +1,4 @@
-"""Tools for torch modules: their buffers, deep copies, and stand-ins for a block."""
+"""Tools for torch modules: their buffers, deep copies, and temporary attributes."""
 
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
@@ -10,8 +10,12 @@ from torch.nn.parameter import is_lazy
 
 def buffer_holders(modules: Iterable[torch.nn.Module]) -> list[torch.nn.Module]:
     """Return those of the modules and their submodules that have buffers of their own."""
-    found = dict.fromkeys(each for module in modules for each in module.modules())
-    return [each for each in found if next(each.buffers(recurse=False), None) is not None]
+    distinct = dict.fromkeys(submodule for module in modules for submodule in module.modules())
+    return [module for module in distinct if _has_own_buffers(module)]
+
+
+def _has_own_buffers(module: torch.nn.Module) -> bool:
+    return next(module.buffers(recurse=False), None) is not None
 
 
 def buffers_by_place(holders: Iterable[torch.nn.Module]) -> dict[Hashable, torch.Tensor]:
@@ -21,7 +25,11 @@ def buffers_by_place(holders: Iterable[torch.nn.Module]) -> dict[Hashable, torch
 
 
 def _own_buffers(holders: Iterable[torch.nn.Module]) -> list[tuple[Any, str, torch.Tensor]]:
-    return [(each, *named) for each in holders for named in each.named_buffers(recurse=False)]
+    buffers = []
+    for holder in holders:
+        for name, buffer in holder.named_buffers(recurse=False):
+            buffers.append((holder, name, buffer))
+    return buffers
 
 
 @contextmanager
@@ -38,7 +46,7 @@ def scratch_buffers(modules: Iterable[torch.nn.Module]) -> Iterator[None]:
 
 
 class Owner(torch.nn.Module):
-    """Owns some parameters, for a wrapper that wants one module. It returns what it is given."""
+    """A module that only holds parameters, for a wrapper that wants them in one module."""
 
     def __init__(self, params: Iterable[torch.Tensor]) -> None:
         super().__init__()
@@ -68,4 +76,4 @@ class DetachingCopies(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, func: Any, _: object, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.Tensor.__deepcopy__ and not args[0].is_leaf:
             return args[0].detach().to("cpu", copy=True)
-        return func(*args, **kwargs or {})
+        return func(*args, **(kwargs or {}))

@@ -13,13 +13,20 @@ def overrides(obj: object, name: str, *stock: type, after: type | None = None) -
     """
     if after is None and name in getattr(obj, "__dict__", ()):
         return True
+
     for cls in _other_classes(type(obj).__mro__, stock, after):
         if name in vars(cls):
-            return all(vars(cls)[name] is not getattr(each, name, None) for each in stock)
+            method = vars(cls)[name]
+            return all(method is not getattr(stock_class, name, None) for stock_class in stock)
     return False
 
 
-@functools.lru_cache  # Each prediction asks.
+@functools.lru_cache  # Every prediction checks for overrides, so this must be quick.
 def _other_classes(mro: Classes, stock: Classes, after: type | None) -> list[type]:
-    later = mro if after is None else mro[mro.index(after) + 1 :]
-    return [cls for cls in later if not any(issubclass(each, cls) for each in stock)]
+    """Return the classes in `mro` that are neither stock classes nor their bases."""
+    candidates = mro if after is None else mro[mro.index(after) + 1 :]
+    return [cls for cls in candidates if not _is_base_of_any(cls, stock)]
+
+
+def _is_base_of_any(base: type, classes: Classes) -> bool:
+    return any(issubclass(cls, base) for cls in classes)

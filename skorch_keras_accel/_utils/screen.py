@@ -4,10 +4,16 @@ import sys
 
 
 def in_notebook() -> bool:
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    """Tell whether this process is the kernel of a Jupyter notebook."""
+    if "IPython" not in sys.modules:
+        return False
+    shell = sys.modules["IPython"].get_ipython()
     return hasattr(shell, "kernel")
 
 
 def has_screen(stream: object = None) -> bool:
-    """Tell whether a stream, or else `print`, writes to a terminal or a notebook."""
-    return in_notebook() or getattr(stream or sys.stdout, "isatty", bool)()
+    """Tell whether a stream, by default `sys.stdout`, writes to a terminal or a notebook."""
+    if in_notebook():
+        return True
+    isatty = getattr(stream or sys.stdout, "isatty", None)
+    return isatty is not None and isatty()

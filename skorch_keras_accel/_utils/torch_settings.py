@@ -1,43 +1,71 @@
 """Carries torch's global settings that change results from one process to another."""
 
 from contextlib import suppress
-from functools import reduce
 
 import torch
 
 from .types import Params
 
-_PRECISIONS = ["", "cuda.matmul.", "cudnn.", "cudnn.conv.", "cudnn.rnn."]
-_PRECISIONS += ["mkldnn.matmul.", "mkldnn.conv.", "mkldnn.rnn."]
-#: Attributes under `torch.backends`. The older TF32 flag and general settings come first.
+#: Attributes under `torch.backends`. They are set in this order, in which the older TF32 flag and
+#: the general settings come before the specific ones.
 FLAGS = (
-    *("cudnn.enabled", "cudnn.benchmark", "cudnn.deterministic", "cudnn.allow_tf32"),
-    *(prefix + "fp32_precision" for prefix in _PRECISIONS),
+    "cudnn.enabled",
+    "cudnn.benchmark",
+    "cudnn.deterministic",
+    "cudnn.allow_tf32",
+    "fp32_precision",
+    "cuda.matmul.fp32_precision",
+    "cudnn.fp32_precision",
+    "cudnn.conv.fp32_precision",
+    "cudnn.rnn.fp32_precision",
+    "mkldnn.matmul.fp32_precision",
+    "mkldnn.conv.fp32_precision",
+    "mkldnn.rnn.fp32_precision",
 )
 
 
 def torch_settings() -> Params:
-    """Return the settings. Torch refuses to tell its older TF32 ones after the newer were used."""
-    found: Params = {"dtype": torch.get_default_dtype(), "flags": {}}
-    found["deterministic"] = torch.are_deterministic_algorithms_enabled()
+    """Return the settings of this process.
+
+    Torch refuses to report its older TF32 settings once the newer ones were used. Settings that it
+    refuses to report are left out.
+    """
+    settings: Params = {
+        "dtype": torch.get_default_dtype(),
+        "flags": _readable_flags(),
+        "deterministic": torch.are_deterministic_algorithms_enabled(),
+    }
     with suppress(RuntimeError):
-        found["matmul"] = torch.get_float32_matmul_precision()
-    for path in FLAGS:
-        with suppress(RuntimeError):
-            found["flags"][path] = getattr(*_place(path))
-    return found
+        settings["matmul"] = torch.get_float32_matmul_precision()
+    return settings
 
 
 def adopt_torch_settings(settings: Params) -> None:
+    """Apply the result of `torch_settings` to this process."""
     torch.set_default_dtype(settings["dtype"])
     torch.use_deterministic_algorithms(settings["deterministic"])
     if "matmul" in settings:
         torch.set_float32_matmul_precision(settings["matmul"])
+
     for path, value in settings["flags"].items():
-        if torch_settings()["flags"].get(path) != value:
-            setattr(*_place(path), value)
+        # Setting one flag can change others, so the flags are read anew each time.
+        if _readable_flags().get(path) != value:
+            owner, name = _owner_and_name(path)
+            setattr(owner, name, value)
 
 
-def _place(path: str) -> tuple[object, str]:
-    *owners, name = path.split(".")
-    return reduce(getattr, owners, torch.backends), name
+def _readable_flags() -> Params:
+    flags = {}
+    for path in FLAGS:
+        with suppress(RuntimeError):
+            owner, name = _owner_and_name(path)
+            flags[path] = getattr(owner, name)
+    return flags
+
+
+def _owner_and_name(path: str) -> tuple[object, str]:
+    *parents, name = path.split(".")
+    owner = torch.backends
+    for parent in parents:
+        owner = getattr(owner, parent)
+    return owner, name

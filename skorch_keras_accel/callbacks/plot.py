@@ -38,7 +38,7 @@ class LivePlot(OwnCallback):
         The fewest seconds between two drawings. The end of a fit is always drawn.
     """
 
-    # It goes last, so that it sees every score.
+    # This callback runs after the others, so that it sees every score.
     _order = 1
 
     def __init__(
@@ -58,7 +58,9 @@ class LivePlot(OwnCallback):
         """
         if importlib.util.find_spec("matplotlib") is None:
             raise ImportError("LivePlot needs matplotlib. Install it with pip install matplotlib.")
-        if self.keys is not None and not (isinstance(self.keys, list | tuple) and self.keys):
+
+        has_keys = isinstance(self.keys, list | tuple) and len(self.keys) > 0
+        if self.keys is not None and not has_keys:
             raise ValueError(f"LivePlot's keys must be a list of names or None, got {self.keys!r}.")
         if self.path is not None and Path(self.path).suffix not in FORMATS:
             raise ValueError(f"LivePlot's path must end in one of {FORMATS}, got {self.path!r}.")
@@ -95,10 +97,15 @@ class LivePlot(OwnCallback):
         **kwargs : dict
             The hook's other arguments, which are ignored.
         """
-        self._display_id_, self._due_ = uuid.uuid4().hex, -math.inf
-        if in_notebook():  # Takes its place now, so as not to come between the lines of the log.
+        self._display_id_ = uuid.uuid4().hex
+        self._due_ = -math.inf
+
+        # The plot takes its place now, so that it does not come between the lines of the log.
+        if in_notebook():
             _show({"text/plain": ""}, self._display_id_, update=False)
-        if (path := self._file()) is not None:
+
+        path = self._file()
+        if path is not None:
             path.parent.mkdir(parents=True, exist_ok=True)
 
     def on_epoch_end(self, net: NeuralNet, **kwargs: object) -> None:
@@ -131,57 +138,82 @@ class LivePlot(OwnCallback):
         return assumed.harmless(only_logs=True, stays_with_caller=True, affects_result=False)
 
     def _file(self) -> Path | None:
-        return None if self.path is None and in_notebook() else Path(self.path or DEFAULT_FILE)
+        if self.path is not None:
+            return Path(self.path)
+        return None if in_notebook() else Path(DEFAULT_FILE)
 
     def _draw(self, history: Iterable[dict[str, Any]]) -> None:
-        if not (curves := _curves(history, self.keys)):
+        curves = _curves(history, self.keys)
+        if not curves:
             return
         figure = _figure(curves)
-        if (path := self._file()) is not None:
+
+        path = self._file()
+        if path is not None:
             with replacing(path) as temporary:
-                figure.savefig(temporary, format=path.suffix[1:])
+                figure.savefig(temporary, format=path.suffix.removeprefix("."))
+
         if in_notebook():
-            figure.savefig(png := io.BytesIO(), format="png")
+            png = io.BytesIO()
+            figure.savefig(png, format="png")
             picture = {"image/png": base64.b64encode(png.getvalue()).decode()}
             _show(picture, self._display_id_, update=True)
 
 
-#: For each key, its value by epoch.
+#: For each key of the history, its value by epoch.
 Curves = dict[str, dict[float, float]]
 
 
 def _curves(history: Iterable[dict[str, Any]], keys: Sequence[str] | None) -> Curves:
-    found: Curves = {}
-    for row in map(figures, history):
-        for key in [key for key in row if key != "epoch"]:
-            found.setdefault(key, {})[row["epoch"]] = row[key]
-    if keys is None or not found:
-        return {key: curve for key, curve in found.items() if key != "dur"}
-    if missing := [key for key in keys if key not in found]:
-        raise ValueError(f"LivePlot cannot draw {missing}: the history has {sorted(found)}.")
-    return {key: found[key] for key in keys}
+    """Return the curves of the given keys, or of all losses and scores."""
+    curves: Curves = {}
+    for epoch in history:
+        measurements = figures(epoch)
+        for key, value in measurements.items():
+            if key != "epoch":
+                curves.setdefault(key, {})[measurements["epoch"]] = value
+
+    if keys is None or not curves:
+        return {key: curve for key, curve in curves.items() if key != "dur"}
+
+    missing = [key for key in keys if key not in curves]
+    if missing:
+        raise ValueError(f"LivePlot cannot draw {missing}: the history has {sorted(curves)}.")
+    return {key: curves[key] for key in keys}
+
+
+def _panels(keys: Iterable[str]) -> dict[str, list[str]]:
+    """Group the keys by the metric that they measure, with the losses first."""
+    panels: dict[str, list[str]] = {}
+    for key in sorted(keys, key=lambda key: (not key.endswith("loss"), key)):
+        metric = key.removeprefix("train_").removeprefix("valid_")
+        panels.setdefault(metric, []).append(key)
+    return panels
 
 
 def _figure(curves: Curves) -> Any:
-    from matplotlib.figure import Figure  # Not pyplot, which would keep every figure alive.
+    # A figure of pyplot's would be kept alive for ever.
+    from matplotlib.figure import Figure
 
-    panels: dict[str, list[str]] = {}
-    for key in sorted(curves, key=lambda key: (not key.endswith("loss"), key)):
-        panels.setdefault(key.removeprefix("train_").removeprefix("valid_"), []).append(key)
-    columns, rows = min(len(panels), PANELS_PER_ROW), math.ceil(len(panels) / PANELS_PER_ROW)
-    figure = Figure((4 * columns, 3 * rows), dpi=90, layout="constrained")
-    for place, (title, keys) in enumerate(panels.items(), 1):
-        axes = figure.add_subplot(rows, columns, place, title=title, xlabel="epoch")
+    panels = _panels(curves)
+    n_columns = min(len(panels), PANELS_PER_ROW)
+    n_rows = math.ceil(len(panels) / PANELS_PER_ROW)
+    figure = Figure(figsize=(4 * n_columns, 3 * n_rows), dpi=90, layout="constrained")
+
+    for position, (metric, keys) in enumerate(panels.items(), start=1):
+        axes = figure.add_subplot(n_rows, n_columns, position, title=metric, xlabel="epoch")
         for key in keys:
+            epochs = list(curves[key])
+            values = list(curves[key].values())
             color = "C1" if key.startswith("valid_") else "C0"
-            axes.plot(*zip(*curves[key].items(), strict=True), ".-", color=color, label=key)
+            axes.plot(epochs, values, ".-", color=color, label=key)
         axes.locator_params("x", integer=True, min_n_ticks=1)
         axes.grid(alpha=0.3)
         axes.legend()
     return figure
 
 
-def _show(data: dict[str, str], display_id: str, update: bool) -> None:
+def _show(data: dict[str, str], display_id: str, *, update: bool) -> None:
     from IPython.display import display
 
     display(data, raw=True, display_id=display_id, update=update)

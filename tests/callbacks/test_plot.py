@@ -36,7 +36,7 @@ def drawings(monkeypatch, tmp_path):
 def test_a_plot_grows_with_each_epoch_in_a_file(make, drawings, tmp_path):
     score = EpochScoring("accuracy", on_train=True, name="train_hits")
     net = make(callbacks=[LivePlot(interval=0), score]).fit(X, y)
-    assert [len(each["hits"]["train_hits"]) for each in drawings] == [1, 2, 2]
+    assert [len(drawing["hits"]["train_hits"]) for drawing in drawings] == [1, 2, 2]
     assert drawings[-1]["loss"] == {"train_loss": net.history[:, "train_loss"]}
     assert [path.name for path in tmp_path.iterdir()] == ["live_plot.png"]
     assert matplotlib.image.imread("live_plot.png").std() > 0.05
@@ -50,13 +50,13 @@ def test_a_plot_waits_for_its_interval_but_shows_the_end(drawings, tmp_path):
     assert "<svg" in (tmp_path / "plots/run.svg").read_text()
     for copy in (clone(net), pickle.loads(pickle.dumps(net))):
         copy.set_params(max_epochs=1).partial_fit(X, y)
-    assert [len(each["loss"]["train_loss"]) for each in drawings[2:]] == [1, 1, 3, 3]
+    assert [len(drawing["loss"]["train_loss"]) for drawing in drawings[2:]] == [1, 1, 3, 3]
 
 
 def test_adding_a_plot_does_not_start_a_run_anew(drawings):
     classifier(callbacks=[ResumeCheckpoint(".")]).fit(X, y)
     classifier(callbacks=[ResumeCheckpoint("."), LivePlot()]).fit(X, y)
-    assert [len(each["loss"]["train_loss"]) for each in drawings] == [2]
+    assert [len(drawing["loss"]["train_loss"]) for drawing in drawings] == [2]
 
 
 @pytest.mark.parametrize(

@@ -116,7 +116,7 @@ def test_an_extended_optimizer_equals_one_built_on_all_variables(name):
             keras_compat.extend_optimizer(optimizer, [late, early])
         optimizer.apply([keras.ops.ones(3), -keras.ops.ones((2, 2))], [late, early])
         assert list(map(id, keras_compat.built_on(optimizer))) == [id(late), id(early)]
-        results.append([each.numpy().tolist() for each in (early, late, *optimizer.variables)])
+        results.append([v.numpy().tolist() for v in (early, late, *optimizer.variables)])
     assert results[0] == results[1]
 
 
@@ -129,7 +129,7 @@ def test_optimizer_settings():
     assert keras_compat.optimizer_config(optimizer)["learning_rate"] is schedule
     assert keras_compat.learning_rate_source(optimizer) is schedule
     assert keras_compat.decay_exclusions(optimizer) == ({id(bias)}, "gamma")
-    assert [keras_compat.decays(optimizer, each) for each in (kernel, bias)] == [True, False]
+    assert [keras_compat.decays(optimizer, v) for v in (kernel, bias)] == [True, False]
     assert keras_compat.clip_gradients(optimizer, [torch.ones(1)])[0] == 0.5
     assert keras_compat.slots(optimizer, "_velocities", [bias])[0] is optimizer.variables[-1].value
 
@@ -183,7 +183,8 @@ def test_every_slot_of_an_optimizer_has_an_owner(name):
     model, optimizer = mlp((6,), 3), keras.optimizers.get(name)
     optimizer.build(model.trainable_weights)
     owners = {id(slot): weight for slot, weight in keras_compat.slot_owners(optimizer)}
-    for slot in (each for each in optimizer.variables if each.ndim):
+    slots = [variable for variable in optimizer.variables if variable.ndim]
+    for slot in slots:
         assert owners[id(slot)].name in slot.name
         assert set(slot.shape) <= set(owners[id(slot)].shape)
 
@@ -202,7 +203,8 @@ def test_softmax_axis():
 
 
 def test_versions_of_tensors_and_devices_with_fused_optimizers():
-    before = torch_compat.version_of(tensor := torch.zeros(()))
+    tensor = torch.zeros(())
+    before = torch_compat.version_of(tensor)
     assert torch_compat.version_of(tensor.add_(1)) > before
     assert torch_compat.has_fused_optimizers(torch.device("cuda"))
     assert not torch_compat.has_fused_optimizers(torch.device("meta"))

@@ -17,7 +17,8 @@ class Batches(keras.utils.PyDataset):
 
     def __init__(self, folder, **kwargs):
         super().__init__(**kwargs)
-        self.folder, self.scale = folder, 1.0
+        self.folder = folder
+        self.scale = 1.0
 
     def __len__(self):
         return 8
@@ -36,15 +37,16 @@ class Batches(keras.utils.PyDataset):
 )
 def test_a_pydataset_is_read_by_its_workers(processes, tmp_path):
     net = classifier().fit(Batches(tmp_path, workers=2, use_multiprocessing=processes))
-    readers = {tuple(map(int, each.name.split())) for each in tmp_path.iterdir()}
+    readers = {tuple(map(int, path.name.split())) for path in tmp_path.iterdir()}
     assert (os.getpid(), threading.get_ident()) not in readers
     assert {pid == os.getpid() for pid, _ in readers} == {not processes}
     assert_same_weights(net, classifier().fit(Batches(tmp_path)))
 
 
 def test_threads_read_a_bounded_number_ahead_and_end_with_the_reader():
-    read, before = [], threading.active_count()
-    results = ahead(lambda key: read.append(key) or -key, range(100), threads=3, most=4)
+    read = []
+    before = threading.active_count()
+    results = ahead(lambda key: read.append(key) or -key, range(100), n_threads=3, max_ahead=4)
     assert [next(results), next(results)] == [0, -1]
     results.close()
     assert len(read) <= 6
@@ -52,7 +54,7 @@ def test_threads_read_a_bounded_number_ahead_and_end_with_the_reader():
 
 
 def test_an_error_in_a_thread_is_raised_in_its_turn():
-    results = ahead(lambda key: 1 / key, [1, 0, 2], threads=2, most=2)
+    results = ahead(lambda key: 1 / key, [1, 0, 2], n_threads=2, max_ahead=2)
     assert next(results) == 1
     with pytest.raises(ZeroDivisionError):
         next(results)

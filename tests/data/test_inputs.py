@@ -66,7 +66,7 @@ FORMS = {
 
 @pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
 def test_same_result_as_the_float32_array(form):
-    net, expected = (classifier(train_split=0.25).fit(each, y) for each in (form, X))
+    net, expected = (classifier(train_split=0.25).fit(data, y) for data in (form, X))
     assert_same_weights(net, expected)
     np.testing.assert_array_equal(net.predict_proba(form), expected.predict_proba(X))
 

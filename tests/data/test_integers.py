@@ -42,7 +42,8 @@ def test_ids_beside_a_float_column_reach_the_model_unchanged(ids, frame, dtype):
 
 
 def test_ids_in_a_float_array_reach_an_integer_input_unchanged():
-    model = keras.Model(x := keras.Input((1,), dtype="int64"), keras.layers.Identity()(x))
+    x = keras.Input((1,), dtype="int64")
+    model = keras.Model(x, keras.layers.Identity()(x))
     rows = np.array([[100_000_001.0], [3.0]])
     assert KerasNet(model).initialize(rows).predict(rows).tolist() == [[100_000_001], [3]]
 
@@ -97,9 +98,10 @@ LABELS = {
 @pytest.mark.filterwarnings("ignore:A column-vector y")
 @pytest.mark.parametrize(("classes", "convert"), LABELS.values(), ids=LABELS)
 def test_large_labels_come_back_exactly(classes, convert):
-    labels, expected = [classes[each] for each in y], classifier().fit(X, y).predict(X)
+    labels = [classes[index] for index in y]
+    expected = classifier().fit(X, y).predict(X)
     net = classifier().partial_fit(X, convert(labels), classes=classes)
-    assert net.predict(X).tolist() == [classes[each] for each in expected]
+    assert net.predict(X).tolist() == [classes[index] for index in expected]
     assert net.classes_.dtype.kind in "iu"
 
 
@@ -119,7 +121,7 @@ def test_a_transformer_tells_large_nullable_labels_apart():
     np.testing.assert_array_equal(found, expected)
 
 
-@pytest.mark.parametrize("columns", [range(6), [(0, each) for each in range(6)], np.arange(6) / 2])
+@pytest.mark.parametrize("columns", [range(6), [(0, i) for i in range(6)], np.arange(6) / 2])
 def test_columns_whose_names_are_no_text_must_keep_their_order(columns, tmp_path):
     frame = pd.DataFrame(X, columns=columns)
     fitted = classifier().fit(frame, y)

@@ -78,7 +78,7 @@ RAGGED, TEXTS = [[1, 2, 3], [4]] * 32, ["a good film", "dull"] * 32
 @pytest.mark.parametrize(
     ("message", "data"),
     [
-        ("generator that can be read only once", [(each for each in BATCHES)]),
+        ("generator that can be read only once", [(batch for batch in BATCHES)]),
         ("Once that can be read only once", [Once()]),
         ("different lengths. Pad them", [RAGGED, y]),
         ("different lengths. Pad them", [np.array(RAGGED, object), y]),

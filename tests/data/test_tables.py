@@ -34,9 +34,9 @@ def with_colour(colour):
 
 
 def test_unseen_and_missing_categories_predict_alike(net):
-    found = [net.predict_proba(with_colour(each)) for each in ("pink", None, np.nan, " ", "red")]
-    for each in found[1:-1]:
-        np.testing.assert_array_equal(each, found[0])
+    found = [net.predict_proba(with_colour(name)) for name in ("pink", None, np.nan, " ", "red")]
+    for proba in found[1:-1]:
+        np.testing.assert_array_equal(proba, found[0])
     assert not np.allclose(found[0], found[-1])
     np.testing.assert_array_equal(net.predict_proba(with_colour(" RED")), found[-1])
 

@@ -39,7 +39,8 @@ WRITERS = {
 @pytest.mark.parametrize("name", WRITERS)
 @pytest.mark.parametrize("mode", [0o600, 0o664])
 def test_a_file_keeps_its_mode_and_is_never_written_in_place(name, mode, tmp_path):
-    (path := tmp_path / name).write_text("old")
+    path = tmp_path / name
+    path.write_text("old")
     path.chmod(mode)
     with path.open() as reader:
         WRITERS[name](path)
@@ -62,7 +63,8 @@ def test_a_pickle_that_fails_leaves_the_last_checkpoint(make, tmp_path):
 
 
 def test_a_pipe_is_written_to_and_not_replaced(tmp_path):
-    os.mkfifo(path := tmp_path / "pipe")
+    path = tmp_path / "pipe"
+    os.mkfifo(path)
     reader = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     classifier().fit(X, y).save_params(f_history=path)
     assert os.read(reader, 2) == b"[{"

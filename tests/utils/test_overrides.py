@@ -26,7 +26,7 @@ def test_classes_and_instances_count_but_an_alias_does_not():
 
     patched = Ours()
     patched.step = print
-    found = [overrides(each, "step", Ours) for each in (Ours(), Same(), Other(), patched)]
+    found = [overrides(obj, "step", Ours) for obj in (Ours(), Same(), Other(), patched)]
     assert found == [False, False, True, True]
 
 

@@ -1,7 +1,8 @@
 """A walk over the Python objects that a model or function can reach.
 
 `contents` lists all that an object holds: its items, its keys and its attributes, whatever its
-base class. `is_opaque` tells when that list cannot be complete.
+base class. `is_opaque` tells when that list cannot be complete. `walk` goes from object to object
+through their contents.
 """
 
 import enum
@@ -28,21 +29,23 @@ from .._storage.keras_model.code_names import bindings_of, closure_of
 from .._utils.introspection import has_slots, native_base, per_class, slot_values
 from .substitutes import Substitute
 
-#: Values that cannot change.
+#: The types of values that cannot change.
 ATOMS = (
-    *(type(None), type(...), bool, int, float, complex, str, bytes, range, enum.Enum),
-    *(np.generic, np.dtype, torch.dtype, torch.device, re.Pattern, pathlib.PurePath),
+    type(None), type(...), bool, int, float, complex, str, bytes, range, enum.Enum,
+    np.generic, np.dtype, torch.dtype, torch.device, re.Pattern, pathlib.PurePath,
     inspect.Signature,
-)
+)  # fmt: skip
 COLLECTIONS = (list, tuple, set, frozenset, deque)
+CODE = (FunctionType, type, ModuleType)
 #: Most objects in a model have one of these exact types, which are checked first for speed.
 PLAIN_CONTAINERS = {dict, list, tuple, set}
+_PLAIN_ATOMS = {type(None), bool, int, float, str}
 
 #: Packages whose code the walk does not enter.
 LIBRARIES = sys.stdlib_module_names | {
-    *("keras", "keras_hub", "torch", "numpy", "scipy", "optree", "ml_dtypes"),
     __name__.partition(".")[0],
-}
+    "keras", "keras_hub", "torch", "numpy", "scipy", "optree", "ml_dtypes",
+}  # fmt: skip
 
 #: Classes written in C whose state is all in their items and their `__dict__`. The values of
 #: a tensor or an array are not Python objects, so they are left to the caller.
@@ -58,22 +61,126 @@ _FIELDS: dict[type, tuple[str, ...]] = {
     classmethod: ("__func__",),
     property: ("fget", "fset", "fdel"),
     np.ndarray: (),
-    **dict.fromkeys((LRU_CACHE, TUPLE_FIELD, MemberDescriptorType, GetSetDescriptorType), ()),
+    LRU_CACHE: (),
+    TUPLE_FIELD: (),
+    MemberDescriptorType: (),
+    GetSetDescriptorType: (),
 }
 #: A subclass of one of these has a fixed value, but may have attributes and methods too.
 _VALUES = {int, float, complex, str, bytes}
-_PLAIN_ATOMS = {type(None), bool, int, float, str}
 
 #: What an object holds, as pairs of a name or position and a value.
 Contents = list[tuple[Any, Any]]
 
 
-class Node(NamedTuple):
-    """An object that the walk has reached. `label` names it in messages: "dense.activation"."""
+# The walk
 
-    label: str
+
+class Node(NamedTuple):
+    """An object that the walk has reached.
+
+    Attributes
+    ----------
+    origin
+        The node that holds the object, and the object's name there. For a root, these are None and
+        the root's position.
+    """
+
+    origin: "tuple[Node | None, Any]"
     obj: Any
     contents: Contents
+
+    @property
+    def path(self) -> tuple[Any, ...]:
+        """The position of a root, followed by the names that lead from that root to the object."""
+        names = []
+        node: Node | None = self
+        while node is not None:
+            node, name = node.origin
+            names.append(name)
+        return tuple(reversed(names))
+
+    @property
+    def label(self) -> str:
+        """The object's name in messages, such as "dense.activation".
+
+        The label starts at the nearest layer, function or class, or else at a root.
+        """
+        suffix = ""
+        node = self
+        while True:
+            if isinstance(node.obj, keras.Layer):
+                return node.obj.name + suffix
+            if isinstance(node.obj, FunctionType | type):
+                return node.obj.__name__ + suffix
+
+            holder, name = node.origin
+            if holder is None:
+                return type(node.obj).__name__ + suffix
+            suffix = f".{name}{suffix}"
+            node = holder
+
+
+def walk(
+    roots: Iterable[object],
+    *,
+    code: bool = True,
+    wanted: Container[object] = (),
+    stop_at: Callable[[object], bool] | None = None,
+    follow: Callable[[Node], Contents] | None = None,
+) -> Iterator[Node]:
+    """Yield each object that the roots can reach, once and nearest first. Atoms are left out.
+
+    From each object, the walk goes on to its contents, and to the classes that it inherits from
+    unless those are a library's.
+
+    Parameters
+    ----------
+    code
+        Whether to look inside functions, classes and modules, and so go on to the globals and
+        closures that the user's code names.
+    wanted
+        The bookkeeping attributes to include, as in `contents`.
+    stop_at
+        Tells whether an object is a dead end. Such an object is yielded without contents.
+    follow
+        Returns the contents of a node that the walk goes on to. By default, that is all of them.
+    """
+    # Each object is kept, so that no later object can be given its id.
+    seen: dict[int, object] = {}
+    queue: deque[tuple[tuple[Node | None, Any], Any]] = deque()
+    for position, root in enumerate(roots):
+        if not is_atom(root):
+            queue.append(((None, position), root))
+
+    while queue:
+        origin, obj = queue.popleft()
+        if id(obj) in seen:
+            continue
+        seen[id(obj)] = obj
+
+        # The test for an empty dict only saves time, since torch gives each layer a dozen of them.
+        is_plain_dict = type(obj) is dict or (type(obj) is OrderedDict and not vars(obj))
+        if (is_plain_dict and not obj) or (stop_at is not None and stop_at(obj)):
+            yield Node(origin, obj, [])
+            continue
+
+        is_entered = code or not isinstance(obj, CODE)
+        node = Node(origin, obj, contents(obj, wanted) if is_entered else [])
+        yield node
+
+        followed = node.contents if follow is None else follow(node)
+        for name, value in followed:
+            if not is_atom(value):
+                queue.append(((node, name), value))
+
+        classes = (*obj.__bases__, type(obj)) if isinstance(obj, type) else (type(obj),)
+        for cls in classes:
+            if not is_library(cls):
+                queue.append(((node, "<class>"), cls))
+
+
+# Kinds of objects
 
 
 def is_atom(obj: object) -> bool:
@@ -99,6 +206,7 @@ def home(obj: object) -> str:
         return obj.__name__
     if _is_native_function(obj):
         return str(getattr(obj, "__module__", None) or "builtins")
+
     cls = obj if isinstance(obj, type) else type(obj)
     module = str(cls.__module__)
     is_generated = module in ("types", "abc") and cls.__name__ not in vars(sys.modules[module])
@@ -112,16 +220,29 @@ def is_library(obj: object) -> bool:
 
 def is_opaque(obj: object) -> bool:
     """Tell whether an object may have state that `contents` does not show."""
-    if type(obj) in (*PLAIN_CONTAINERS, weakref.ref) or isinstance(obj, FunctionType | ModuleType):
+    if type(obj) in PLAIN_CONTAINERS or type(obj) is weakref.ref:
+        return False
+    if isinstance(obj, FunctionType | ModuleType):
         return False
     if isinstance(obj, type):
         return not is_library(native_base(obj))
     if isinstance(obj, np.ndarray) and obj.dtype.hasobject and obj.dtype != object:
-        return True
+        return True  # `contents` does not list the objects in the fields of a structured array.
+
     base = native_base(type(obj))
     if base in _CONTAINERS or base in _FIELDS or base in _VALUES:
         return False
-    return not (isinstance(obj, np.ufunc) or (_is_native_function(obj) and is_library(obj)))
+    is_library_function = _is_native_function(obj) and is_library(obj)
+    return not (is_library_function or isinstance(obj, np.ufunc))
+
+
+def _is_native_function(obj: object) -> bool:
+    """Tell a function written in C from an object that merely has `__get__`."""
+    is_routine = callable(obj) and not isinstance(obj, type) and inspect.isroutine(obj)
+    return is_routine and native_base(type(obj)) is not object
+
+
+# The contents of one object
 
 
 def contents(obj: Any, wanted: Container[object] = ()) -> Contents:
@@ -130,120 +251,56 @@ def contents(obj: Any, wanted: Container[object] = ()) -> Contents:
     Bookkeeping attributes of Keras and Python are left out, unless they are named in `wanted`.
     """
     if type(obj) in PLAIN_CONTAINERS:
-        return _items(obj, type(obj))
+        return _items(obj, base=type(obj))
     if isinstance(obj, FunctionType):
-        if is_library(obj):
-            return list(closure_of(obj).items())
-        own = {"<defaults>": obj.__defaults__, "<keyword defaults>": obj.__kwdefaults__}
-        return [*own.items(), *vars(obj).items(), *bindings_of(obj).items()]
+        return _function_contents(obj)
     if isinstance(obj, type | ModuleType):
-        members = () if is_library(obj) else vars(obj).items()
-        return [each for each in members if each[0] in wanted or each[0] not in METADATA]
+        return _members(obj, wanted)
     if isinstance(obj, keras.KerasTensor):  # A symbolic tensor is only a shape and a dtype.
         return []
 
-    base, ignored = native_base(type(obj)), _bookkeeping(type(obj))
+    base = native_base(type(obj))
     if base is LRU_CACHE:
-        return [("__wrapped__", obj.__wrapped__), *enumerate(_cache_entries(obj))]
-    if type(obj) is weakref.ref:  # `torch.nn.LSTM` has one for each of its weights.
+        return [("__wrapped__", obj.__wrapped__), *enumerate(_lru_cache_entries(obj))]
+    if type(obj) is weakref.ref:  # `torch.nn.LSTM` has a weak reference to each of its weights.
         return [("<target>", obj())]
     if base not in _FIELDS and _is_native_function(obj):
         return [("__self__", getattr(obj, "__self__", None))]
-    attributes = [*getattr(obj, "__dict__", {}).items(), *slot_values(obj).items()]
+
     fields = [(name, getattr(obj, name)) for name in _FIELDS.get(base, ())]
-    shown = [each for each in attributes if each[0] not in ignored or each[0] in wanted]
-    return [*_items(obj, base), *fields, *(e for e in shown if type(e[1]) is not Substitute)]
+    return _items(obj, base=base) + fields + _attributes(obj, wanted)
 
 
-def live_views(obj: Any) -> list[Collection[object]] | None:
-    """Return collections that change whenever the object's contents do; None if it has none.
+def _function_contents(function: FunctionType) -> Contents:
+    if is_library(function):
+        return list(closure_of(function).items())
+    return [
+        ("<defaults>", function.__defaults__),
+        ("<keyword defaults>", function.__kwdefaults__),
+        *vars(function).items(),
+        *bindings_of(function).items(),
+    ]
 
-    Checking these for changes is cheaper than calling `contents` again. An empty dict serves as its
-    own view, which is fastest and is enough, since any change makes it non-empty.
-    """
-    cls = type(obj)
-    if isinstance(obj, FunctionType | type | ModuleType):
-        return [] if is_library(obj) and not getattr(obj, "__closure__", None) else None
-    if cls is MethodType or isinstance(obj, keras.KerasTensor):
+
+def _members(namespace: type | ModuleType, wanted: Container[object]) -> Contents:
+    if is_library(namespace):
         return []
-    base = cls if cls in PLAIN_CONTAINERS else native_base(cls)
-    if base not in _CONTAINERS or has_slots(cls):
-        return None
-    views: list[Collection[object]] = []
-    if issubclass(base, dict):
-        is_empty = cls is base and not obj
-        views += [obj] if is_empty else [base.keys(obj), base.values(obj)]
-    elif base in (list, set):
-        if cls.__iter__ is not base.__iter__ or cls.__len__ is not base.__len__:
-            return None
-        views.append(obj)
-    if (attributes := getattr(obj, "__dict__", None)) is not None:
-        views += [attributes] if not attributes or not is_library(cls) else []
-        views += [attributes.values()] if attributes else []
-    return views
+    members = vars(namespace).items()
+    return [(name, value) for name, value in members if name in wanted or name not in METADATA]
 
 
-def walk(
-    roots: Iterable[object],
-    *,
-    code: bool = True,
-    wanted: Container[object] = (),
-    further: Callable[[Node], Iterable[tuple[Any, Any]]] = lambda node: node.contents,
-) -> Iterator[Node]:
-    """Yield each reachable object once, nearest first.
-
-    With `code`, the walk goes on through the user's classes and functions to the globals and
-    closures that they name. `further` chooses where it goes from each object.
-    """
-    seen: dict[int, object] = {}
-    queue = deque((type(root).__name__, root) for root in roots if not is_atom(root))
-    while queue:
-        label, obj = queue.popleft()
-        if id(obj) in seen:
-            continue
-        seen[id(obj)] = obj
-        is_dict = type(obj) is dict or (type(obj) is OrderedDict and not vars(obj))
-        if is_dict and not obj:  # A shortcut, since torch gives each layer a dozen empty dicts.
-            yield Node(label, obj, [])
-            continue
-        if isinstance(obj, keras.Layer):
-            label = obj.name
-        elif isinstance(obj, FunctionType | type):
-            label = obj.__name__
-        is_entered = code or not isinstance(obj, FunctionType | type | ModuleType)
-        node = Node(label, obj, contents(obj, wanted) if is_entered else [])
-        yield node
-        queue += ((f"{label}.{name}", each) for name, each in further(node) if not is_atom(each))
-        classes = (*obj.__bases__, type(obj)) if isinstance(obj, type) else (type(obj),)
-        queue += ((label, cls) for cls in classes if not is_library(cls))
+def _attributes(obj: object, wanted: Container[object]) -> Contents:
+    bookkeeping = _bookkeeping(type(obj))
+    attributes = [*getattr(obj, "__dict__", {}).items(), *slot_values(obj).items()]
+    return [
+        (name, value)
+        for name, value in attributes
+        if (name not in bookkeeping or name in wanted) and type(value) is not Substitute
+    ]
 
 
-def own_attributes(obj: object) -> dict[str, Any]:
-    """Return the attributes of a Keras object, less those that its base class sets up."""
-    ignored = keras_compat.BASE_ATTRIBUTES | _bookkeeping(type(obj))
-    if isinstance(obj, keras.Model):
-        ignored |= {"compiled", "loss", "steps_per_execution"}
-    found = {**vars(obj), **keras_compat.submodules(obj)}
-    return {k: v for k, v in found.items() if k not in ignored and type(v) is not Substitute}
-
-
-def map_container(function: Callable[[Any], Any], value: Any) -> Any:
-    """Map over the items of a plain container or of Keras's tracked form of one.
-
-    Any other value is returned as it is.
-    """
-    if isinstance(value, tuple) and hasattr(value, "_fields") and home(value).startswith("keras."):
-        return type(value)(*map(function, value))  # A named tuple, such as a layer's `RematMode`.
-    for kind in (OrderedDict, dict, list, tuple, set):
-        if type(value) is kind or (isinstance(value, kind) and home(value).startswith("keras.")):
-            if isinstance(value, dict):
-                return kind((key, function(item)) for key, item in value.items())
-            return kind(map(function, value))
-    return value
-
-
-def _items(obj: Any, base: Any) -> Contents:
-    """Return a container's items through its base class, bypassing any overrides."""
+def _items(obj: Any, *, base: Any) -> Contents:
+    """Return a container's items through its native base class, bypassing any overrides."""
     if issubclass(base, dict):
         keys = [("<key>", key) for key in base.keys(obj) if not is_atom(key)]
         return [*base.items(obj), *keys]
@@ -251,20 +308,24 @@ def _items(obj: Any, base: Any) -> Contents:
         return list(enumerate(base.__iter__(obj)))
     if base is np.ndarray and obj.dtype == object:
         return list(enumerate(np.asarray(obj).flat))
-    return [("<value>", base.__repr__(obj))] if base in _VALUES else []
+    if base in _VALUES:
+        return [("<value>", base.__repr__(obj))]
+    return []
 
 
-def _cache_entries(function: object) -> list[object]:
+def _lru_cache_entries(function: Any) -> list[object]:
     """Return the arguments and results that a `functools.lru_cache` keeps.
 
     An unbounded cache has its results in its table. One with a size limit refers to them directly,
     and its table only points to them.
     """
-    held = [each for each in gc.get_referents(function) if each is not vars(function)]
-    table = next(each for each in held if type(each) is dict)
-    found = [*held, *table.values()] if function.cache_info().maxsize is None else held  # type: ignore[attr-defined]
-    entries = (each for each in found if each is not table and not isinstance(each, type))
-    return sorted(entries, key=id)
+    held = [obj for obj in gc.get_referents(function) if obj is not vars(function)]
+    table = next(obj for obj in held if type(obj) is dict)
+    if function.cache_info().maxsize is None:
+        held += table.values()
+
+    entries = [obj for obj in held if obj is not table and not isinstance(obj, type)]
+    return sorted(entries, key=id)  # The cache's own order changes with each use.
 
 
 @per_class
@@ -275,17 +336,86 @@ def _bookkeeping(cls: type) -> frozenset[str]:
     if issubclass(cls, keras.Layer):
         return keras_compat.LAYER_BOOKKEEPING
     if issubclass(cls, torch.nn.Module):
-        return frozenset({"training"})  # The net sets it for each pass.
+        return frozenset({"training"})  # The net sets this flag for each pass.
     if issubclass(cls, torch.Tensor):
         return TENSOR_BOOKKEEPING
     if issubclass(cls, np.memmap):
-        return frozenset({"_mmap"})  # It only holds the array's values.
-    if any(each.__module__.startswith("keras.") for each in cls.__mro__):
+        return frozenset({"_mmap"})  # The mapped file only holds the array's values.
+    if any(base.__module__.startswith("keras.") for base in cls.__mro__):
         return keras_compat.BOOKKEEPING | {"tracker"}
     return frozenset()
 
 
-def _is_native_function(obj: object) -> bool:
-    """Tell a function written in C from an object that merely has `__get__`."""
-    is_routine = callable(obj) and not isinstance(obj, type) and inspect.isroutine(obj)
-    return is_routine and native_base(type(obj)) is not object
+def live_views(obj: Any) -> list[Collection[object]] | None:
+    """Return collections that change whenever an object's contents do, or None if there are none.
+
+    Checking these for changes is cheaper than calling `contents` again. An empty list means that
+    the contents cannot change. An empty dict serves as its own view, which is fastest and is
+    enough, since any change makes it non-empty.
+    """
+    cls = type(obj)
+    if isinstance(obj, CODE):
+        is_fixed = is_library(obj) and not getattr(obj, "__closure__", None)
+        return [] if is_fixed else None
+    if cls is MethodType or isinstance(obj, keras.KerasTensor):
+        return []
+    base = cls if cls in PLAIN_CONTAINERS else native_base(cls)
+    if base not in _CONTAINERS or has_slots(cls):
+        return None
+
+    views: list[Collection[object]] = []
+    if issubclass(base, dict):
+        if cls is base and not obj:
+            views.append(obj)
+        else:
+            views.append(base.keys(obj))
+            views.append(base.values(obj))
+    elif base in (list, set):
+        if cls.__iter__ is not base.__iter__ or cls.__len__ is not base.__len__:
+            return None
+        views.append(obj)
+
+    attributes = getattr(obj, "__dict__", None)
+    if attributes is not None:
+        # As a view, a dict shows its keys. A library does not rename its objects' attributes.
+        if not attributes or not is_library(cls):
+            views.append(attributes)
+        if attributes:
+            views.append(attributes.values())
+    return views
+
+
+def own_attributes(obj: object) -> dict[str, Any]:
+    """Return the attributes of a Keras object, less those that its base class sets up."""
+    ignored = keras_compat.BASE_ATTRIBUTES | _bookkeeping(type(obj))
+    if isinstance(obj, keras.Model):
+        ignored |= {"compiled", "loss", "steps_per_execution"}
+
+    attributes = {**vars(obj), **keras_compat.submodules(obj)}
+    return {
+        name: value
+        for name, value in attributes.items()
+        if name not in ignored and type(value) is not Substitute
+    }
+
+
+def map_container(function: Callable[[Any], Any], value: Any) -> Any:
+    """Map over the items of a plain container or of Keras's tracked form of one.
+
+    Any other value is returned as it is.
+    """
+    if isinstance(value, tuple) and hasattr(value, "_fields") and _is_from_keras(value):
+        # This is a named tuple, such as a layer's `RematMode`.
+        items = [function(item) for item in value]
+        return type(value)(*items)
+
+    for container in (OrderedDict, dict, list, tuple, set):
+        if type(value) is container or (isinstance(value, container) and _is_from_keras(value)):
+            if isinstance(value, dict):
+                return container((key, function(item)) for key, item in value.items())
+            return container(map(function, value))
+    return value
+
+
+def _is_from_keras(obj: object) -> bool:
+    return home(obj).startswith("keras.")

@@ -1,7 +1,7 @@
 """Notices when a step rewinds torch's generator to draw the same numbers again.
 
-A checkpointed layer does that in its second run. No operator shows the rewinding, so a replay of
-both draws would get two different results.
+A layer with gradient checkpointing does that in its second run. No operator shows the rewinding, so
+a replay of both draws would get two different results.
 """
 
 from collections.abc import Hashable
@@ -15,9 +15,9 @@ from .._utils.seeding import CPU, torch_state
 
 
 class Draw(NamedTuple):
-    """A recorded draw: what was asked for, and the node of each tensor that it gave."""
+    """A recorded draw: the description of the call, and the node of each tensor that it gave."""
 
-    request: Hashable
+    call: Hashable
     results: list[fx.Node]
 
 
@@ -26,15 +26,19 @@ def generator_state(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable |
     leaves = tree_leaves([args, kwargs])
     if any(isinstance(leaf, torch.Generator) for leaf in leaves):
         return None
-    devices = [leaf.device for leaf in leaves if isinstance(leaf, torch.Tensor)]
-    device = kwargs.get("device") or next(iter(devices), CPU)
+
+    device = kwargs.get("device")
+    if device is None:
+        tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+        device = tensors[0].device if tensors else CPU
     if device.type == "meta":
         return None
+
     with without_modes():
         return device.type, torch_state(device).numpy().tobytes()
 
 
-def request_of(op: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
+def describe_call(op: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
     """Describe a call of a random operator by all but the values of its tensors."""
     leaves = tree_leaves([args, kwargs])
     described = [leaf.shape if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]

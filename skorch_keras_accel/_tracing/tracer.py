@@ -1,4 +1,12 @@
-"""Decides, call by call, whether a step is replayed, recorded or left to run eagerly."""
+"""Decides, call by call, whether a step is replayed, recorded or left to run eagerly.
+
+For batches of one shape, the calls of a step usually go like this:
+
+1. The very first call runs eagerly, because Keras builds its losses and metrics in it.
+2. The next call is recorded. Only a hash of that recording is kept, as a draft.
+3. The next call is recorded too. If it matches the draft, the recording becomes a `Replay`.
+4. All later calls are replayed, until the guards notice a change and the recordings start again.
+"""
 
 import math
 from collections import Counter
@@ -11,8 +19,10 @@ import torch
 from .._data import leaves, map_arrays
 from .cache import ProgramCache
 from .graph import Replay, assemble, signature_of
-from .guards import Guards, Untraceable, generator_states
-from .recorder import Recording, Step, record
+from .guards import Guards, generator_states
+from .reachable import Untraceable
+from .recorder import Step, record
+from .recording import Recording
 
 #: Batches of further shapes run eagerly: each shape costs a recording.
 MOST_SHAPES = 32
@@ -23,13 +33,15 @@ MOST_WASTED = 4
 RECORDINGS = 2
 #: Recording a step costs about as much as this many replays save, as they skip Keras's layers.
 FEWEST_STEPS = 16
-#: A step with more operators than `MANY_OPERATORS` spends little of its time in Keras's layers, but
-#: much in a loop such as a `SimpleRNN`'s. Recording that pays only after `MANY_STEPS`.
-MANY_OPERATORS, MANY_STEPS = 2000, 200
+#: A step with more operators than this spends little of its time in Keras's layers, but much in a
+#: loop such as a `SimpleRNN`'s.
+MANY_OPERATORS = 2000
+#: Recording a step with `MANY_OPERATORS` pays only after this many steps.
+MANY_STEPS = 200
 
 
-class Key(NamedTuple):
-    """What two calls must have in common to share a recording.
+class Variant(NamedTuple):
+    """Which computation a call makes, whatever the shapes of its inputs.
 
     Attributes
     ----------
@@ -37,6 +49,19 @@ class Key(NamedTuple):
         The caller's name for the step, which tells training from validation, for example.
     modes
         The `training` flag of each layer.
+    """
+
+    kind: Hashable
+    modes: tuple[bool, ...]
+
+
+class Key(NamedTuple):
+    """What two calls must have in common to share a recording.
+
+    Attributes
+    ----------
+    kind, modes
+        As in `Variant`.
     layouts
         The shape, strides and dtype of each input.
     """
@@ -44,6 +69,10 @@ class Key(NamedTuple):
     kind: Hashable
     modes: tuple[bool, ...]
     layouts: tuple[Hashable, ...]
+
+    @property
+    def variant(self) -> Variant:
+        return Variant(self.kind, self.modes)
 
 
 @dataclass
@@ -54,23 +83,34 @@ class _Recordings:
     ----------
     drafts
         The signature of each first recording, which a second one has yet to confirm.
-    uses
+    n_calls
         How many calls have finished. After `RECORDINGS` of them, there is always a replay.
-    switching
-        The kinds and modes in which the step itself calls `train` or `eval`. They run eagerly,
-        because a replay would not switch the layers.
+    mode_switching
+        The variants in which the step itself calls `train` or `eval`. They run eagerly, because a
+        replay would not switch the layers.
     """
 
     guards: Guards
     cache: ProgramCache
     replays: dict[Key, Replay] = field(default_factory=dict)
     drafts: dict[Key, bytes] = field(default_factory=dict)
-    uses: Counter[Key] = field(default_factory=Counter)
-    switching: set[Hashable] = field(default_factory=set)
+    n_calls: Counter[Key] = field(default_factory=Counter)
+    mode_switching: set[Variant] = field(default_factory=set)
 
     def key(self, kind: Hashable, inputs: Sequence[torch.Tensor]) -> Key:
-        layouts = tuple([(each.shape, each.stride(), each.dtype) for each in inputs])
+        layouts = tuple([(tensor.shape, tensor.stride(), tensor.dtype) for tensor in inputs])
         return Key(kind, self.guards.modes(), layouts)
+
+    def must_run_eagerly(self, key: Key) -> bool:
+        is_one_shape_too_many = key not in self.n_calls and len(self.n_calls) >= MOST_SHAPES
+        return is_one_shape_too_many or key.variant in self.mode_switching
+
+    def has_repeated(self, key: Key) -> bool:
+        """Tell whether a step has a draft for this shape, or a replay for any shape."""
+        return key in self.drafts or any(other.variant == key.variant for other in self.replays)
+
+    def has_all_variables_of(self, recording: Recording) -> bool:
+        return all(id(variable) in self.cache.positions for variable in recording.variables())
 
 
 @dataclass(eq=False)
@@ -83,19 +123,12 @@ class Tracer:
         Returns the objects from which the step's code can reach all that it depends on.
     required_by
         The setting that rules out the eager engine, if any. With one, giving up is an error.
+    compile_options
+        The options of `torch.compile`, or None if replays are not compiled.
     most_operators
-        The tracer gives up on a step that has more.
+        The tracer gives up on a step that has more operators than this.
     fallback_reason
         Why the tracer has given up, if it has.
-    _unsettled
-        The steps that changed Python state when they were last recorded.
-    _wasted
-        How many recordings in a row were thrown away before their first use.
-    _needs_check
-        Whether a step has run, or failed, since the guards were last checked.
-    _skip_next
-        Whether to leave the next step unrecorded. Keras builds losses and metrics in the first
-        step, so recording that one is useful only to check a demand early.
     """
 
     roots: Callable[[], Sequence[object]]
@@ -105,19 +138,25 @@ class Tracer:
 
     def __post_init__(self) -> None:
         self.fallback_reason: str | None = None
-        self._known: _Recordings | None = None
-        self._unsettled: set[Key] = set()
-        self._wasted = 0
+        self._recordings: _Recordings | None = None
+        # The calls that changed Python state when they were last recorded.
+        self._changed_state: set[Key] = set()
+        # How many recordings in a row were thrown away before their first use.
+        self._n_wasted = 0
+        # Whether the model's Python has run, or failed, since the guards were last checked.
         self._needs_check = False
+        # Keras builds losses and metrics in the first step, so a recording of that step would be
+        # thrown away. It is made only if tracing is required, so that a refusal comes early.
         self._skip_next = self.required_by is None
 
     @property
     def guards(self) -> Guards | None:
-        return None if self._known is None else self._known.guards
+        return None if self._recordings is None else self._recordings.guards
 
     def give_up(self, reason: str) -> None:
         """Stop tracing for good. Raise if the user's settings rule out the eager engine."""
-        self.fallback_reason, self._known = reason, None
+        self.fallback_reason = reason
+        self._recordings = None
         if self.required_by is not None:
             raise ValueError(
                 f"{self.required_by} cannot be honoured, because the step cannot be traced: "
@@ -126,10 +165,11 @@ class Tracer:
 
     def check(self) -> None:
         """Forget the recordings if something that they assume has changed."""
-        if self._known is not None and (change := self._known.guards.change()):
-            self._known = None
-            self._wasted += 1
-            if self._wasted > MOST_WASTED and self.required_by is None:
+        change = None if self._recordings is None else self._recordings.guards.change()
+        if change:
+            self._recordings = None
+            self._n_wasted += 1
+            if self._n_wasted > MOST_WASTED and self.required_by is None:
                 self.give_up(f"{change} changes too often for a recording to pay")
         self._needs_check = False
 
@@ -137,103 +177,130 @@ class Tracer:
         """Return the replay for a step that has been called `RECORDINGS` times, or else None."""
         if self._needs_check:
             self.check()
-        known = self._known
-        if known is None or known.uses[key := known.key(kind, inputs)] < RECORDINGS:
+        recordings = self._recordings
+        if recordings is None:
             return None
-        self._wasted = 0
-        return known.replays[key]
+
+        key = recordings.key(kind, inputs)
+        if recordings.n_calls[key] < RECORDINGS:
+            return None
+        self._n_wasted = 0
+        return recordings.replays[key]
 
     def run(self, kind: Hashable, step: Step, data: object) -> Any:
-        """Replay or record `step` on the tensors in `data`, and return its outputs and note.
+        """Replay or record `step` on the tensors in `data`. Return its outputs and output spec.
 
         None means that the step has not run, and that the caller must run it eagerly.
         """
         inputs = leaves(data)
-        if (replay := self.settled(kind, inputs)) is not None:
+        replay = self.settled(kind, inputs)
+        if replay is not None:
             return replay(*inputs), replay.program.output_spec
-        skip, self._skip_next = self._skip_next, False
-        if skip or (known := self._up_to_date()) is None:
+
+        if self._skip_next:
+            self._skip_next = False
             return None
+        recordings = self._current_recordings()
+        if recordings is None:
+            return None
+
         self._needs_check = True  # The model's Python may run from here on.
-        key = known.key(kind, inputs)
-        if key[:2] in known.switching or (key not in known.uses and len(known.uses) >= MOST_SHAPES):
+        key = recordings.key(kind, inputs)
+        if recordings.must_run_eagerly(key):
             return None
-        cache_key = key, repr(map_arrays(lambda _: 0, data)), repr(self.compile_options)
-        replay = known.replays.get(key)
+
+        nesting = repr(map_arrays(lambda _: 0, data))
+        cache_key = (key, nesting, repr(self.compile_options))
+        replay = recordings.replays.get(key)
         # User code may read state that no guard sees, so it is recorded again to confirm a match.
-        if replay is None and not known.guards.has_user_code:
-            replay = known.cache.get(cache_key)
+        if replay is None and not recordings.guards.has_user_code:
+            replay = recordings.cache.get(cache_key)
         if replay is None:
-            return self._record(known, key, cache_key, step, inputs)
-        known.replays[key] = replay
-        known.uses[key] += 1
+            return self._record(recordings, step, inputs, key=key, cache_key=cache_key)
+
+        # The replay is ready before the step has been called `RECORDINGS` times. A plain replay has
+        # the bits of the eager step and can run at once. A compiled replay must wait.
+        recordings.replays[key] = replay
+        recordings.n_calls[key] += 1
         if self.compile_options is not None:
             return None
         self._needs_check = False
         return replay(*inputs), replay.program.output_spec
 
-    def _up_to_date(self) -> _Recordings | None:
+    def _current_recordings(self) -> _Recordings | None:
         """Return the recordings for the model as it is now, or None if it cannot be traced."""
         self.check()
-        if self._known is None and self.fallback_reason is None:
+        if self._recordings is None and self.fallback_reason is None:
             try:
                 guards = Guards(self.roots())
             except Untraceable as reason:
                 self.give_up(str(reason))
             else:
-                self._known = _Recordings(guards, ProgramCache(guards))
-        return self._known
+                self._recordings = _Recordings(guards, ProgramCache(guards))
+        return self._recordings
 
     def _record(
-        self, known: _Recordings, key: Key, cache_key: Hashable, step: Step, inputs: Sequence[Any]
+        self,
+        recordings: _Recordings,
+        step: Step,
+        inputs: Sequence[torch.Tensor],
+        *,
+        key: Key,
+        cache_key: Hashable,
     ) -> tuple[list[torch.Tensor], Any]:
         """Run the step while recording it, and keep the recording if it can be trusted."""
-        generators = generator_states()
+        generators_before = generator_states()
         outputs, output_spec, recording = record(step, inputs, limit=self.most_operators)
-        if change := known.guards.change():
-            self._known = None
+        change = recordings.guards.change()
+        modes_after = recordings.guards.modes()
+
+        if change:
+            self._recordings = None
             # A first call may fill a cache or build a metric. A second change is a counter.
-            if key in self._unsettled:
+            if key in self._changed_state:
                 self.give_up(f"it changes {change} on every step")
-            self._unsettled.add(key)
+            self._changed_state.add(key)
         elif recording.fallback_reason is not None:
             self.give_up(recording.fallback_reason)
-        elif generator_states() != generators:
+        elif generator_states() != generators_before:
             self.give_up("it draws random numbers from NumPy or Python")
-        elif any(id(each) not in known.cache.positions for each in recording.variables()):
+        elif not recordings.has_all_variables_of(recording):
             self.give_up("it reads a tensor that is no attribute, closure variable or global")
-        elif (modes := known.guards.modes()) != key.modes:
-            known.switching.add(key[:2])
-            if (key.kind, modes) in known.switching:
+        elif modes_after != key.modes:
+            recordings.mode_switching.add(key.variant)
+            if Variant(key.kind, modes_after) in recordings.mode_switching:
                 self.give_up("it switches a layer between train and eval on every step")
         else:
-            self._keep(known, key, cache_key, recording, output_spec)
+            self._keep(recordings, recording, output_spec, key=key, cache_key=cache_key)
         return outputs, output_spec
 
     def _keep(
         self,
-        known: _Recordings,
-        key: Key,
-        cache_key: Hashable,
+        recordings: _Recordings,
         recording: Recording,
         output_spec: object,
+        *,
+        key: Key,
+        cache_key: Hashable,
     ) -> None:
         """Make a replay of a recording that is confirmed, or else keep its signature as a draft.
 
-        It is confirmed by an equal draft, an equal program in the cache, or a replay of the same
-        step for another shape.
+        A recording is confirmed by an equal draft, an equal program in the cache, or a replay of
+        the same step for another shape.
         """
-        signature = signature_of(recording, known.cache.positions)
-        if known.drafts.get(key, signature) != signature:
-            return self.give_up("two steps on batches of one shape ran different computations")
-        replay = known.cache.get(cache_key, signature)
-        has_repeated = key in known.drafts or any(each[:2] == key[:2] for each in known.replays)
-        if replay is None and has_repeated:
+        signature = signature_of(recording, recordings.cache.positions)
+        if key in recordings.drafts and recordings.drafts[key] != signature:
+            self.give_up("two steps on batches of one shape ran different computations")
+            return
+
+        replay = recordings.cache.get(cache_key, signature)
+        if replay is None and recordings.has_repeated(key):
             replay = assemble(recording, output_spec, self.compile_options)
-            known.cache.put(cache_key, replay, signature)
+            recordings.cache.put(cache_key, replay, signature)
+
         if replay is None:
-            known.drafts[key] = signature
+            recordings.drafts[key] = signature
         else:
-            known.replays[key] = replay
-            self._unsettled.discard(key)
-        known.uses[key] += 1
+            recordings.replays[key] = replay
+            self._changed_state.discard(key)
+        recordings.n_calls[key] += 1

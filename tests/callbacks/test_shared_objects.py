@@ -15,7 +15,7 @@ from helpers import assert_same_weights, regressor, torch_net
 from joblib import Parallel, delayed
 from keras import ops
 from sklearn.base import clone
-from sklearn.model_selection import GridSearchCV
+from sklearn.model_selection import GridSearchCV, cross_validate
 from skorch.callbacks import Callback
 
 TARGET = y[:, None]
@@ -26,7 +26,8 @@ NUMBER = 0.0
 class Anneal(keras.callbacks.Callback):
     def __init__(self, weight, rate=1.0):
         super().__init__()
-        self.weight, self.rate = weight, rate
+        self.weight = weight
+        self.rate = rate
 
     def on_epoch_begin(self, epoch, logs=None):
         getattr(self.weight, "weight", self.weight).assign(self.rate * epoch)
@@ -135,6 +136,14 @@ def test_a_vectorized_search_follows_a_global_that_a_callback_sets(loss, make):
     with vectorized() as report:
         np.testing.assert_allclose(scores(), expected, rtol=1e-5)
     assert report.stacked == 0
+
+
+def test_the_reason_for_not_stacking_names_the_global_and_its_reader():
+    net = regressor(criterion=with_number, callbacks=[SetNumber(1.0)], max_epochs=4)
+    with vectorized(progress=False):
+        results = cross_validate(net, X, y, cv=2, return_estimator=True)
+    for fitted in results["estimator"]:
+        assert "a callback may assign to NUMBER, which criterion_ reads" in fitted.engine_reason_
 
 
 def test_one_callback_object_in_fits_that_take_turns_is_refused():

@@ -40,21 +40,21 @@ def test_a_compiled_step_is_compiled_once(recordings):
 
     def backend(graph, inputs):
         graphs.append(graph)
-        return lambda *args: [
-            each * 1.001 for each in graph(*args)
-        ]  # Another rounding, writ large.
+        # The factor exaggerates the different rounding of a real compiler.
+        return lambda *args: [output * 1.001 for output in graph(*args)]
 
-    first, second = (classifier(compile=True, compile__backend=backend).fit(X, y) for _ in "ab")
+    first = classifier(compile=True, compile__backend=backend).fit(X, y)
+    second = classifier(compile=True, compile__backend=backend).fit(X, y)
     assert len(graphs) == 1
     assert_same_weights(first, second)
 
 
 def test_no_model_is_kept_alive():
     net = classifier(max_epochs=4).fit(X, y)
-    references = [weakref.ref(each) for each in (net.module_, net.module_.weights[0].value)]
+    references = [weakref.ref(net.module_), weakref.ref(net.module_.weights[0].value)]
     del net
     gc.collect()
-    assert [each() for each in references] == [None, None]
+    assert [reference() for reference in references] == [None, None]
 
 
 FACTOR = [1.0]
@@ -115,6 +115,7 @@ def with_epsilon(flag):
     return {}
 
 
+# Each function takes a flag, and returns the parameters of one of two nets that differ.
 DIFFERENCES = {
     "attribute": lambda b: model(lambda: Scale(1.0 + b)),
     "array": lambda b: model(lambda: Scale(np.full(6, 1.0 + b, "float32"))),
@@ -149,7 +150,8 @@ DIFFERENCES = {
     "keras setting": with_epsilon,
     "optimizer setting": lambda b: {
         **model(layers.Identity, ReadsOptimizer),
-        **{"optimizer": "sgd", "optimizer__weight_decay": 0.1 + b},
+        "optimizer": "sgd",
+        "optimizer__weight_decay": 0.1 + b,
     },
 }
 
@@ -157,10 +159,12 @@ DIFFERENCES = {
 @pytest.mark.parametrize("params", DIFFERENCES.values(), ids=DIFFERENCES)
 def test_a_net_that_differs_gets_its_own_result(params):
     try:
-        first, second = (classifier(**{**SGD, **params(b)}).fit(X, y) for b in (False, True))
-        reference = classifier(**{**SGD, **params(True)}, engine="eager").fit(X, y)
+        first = classifier(**SGD | params(False)).fit(X, y)
+        second = classifier(**SGD | params(True)).fit(X, y)
+        reference = classifier(**SGD | params(True), engine="eager").fit(X, y)
     finally:
-        with_global(False), with_epsilon(False)
+        with_global(False)
+        with_epsilon(False)
     assert first.engine_ == second.engine_ == "traced"
     assert distance(first, second) > 1e-4
     assert_same_weights(second, reference, 1e-5)

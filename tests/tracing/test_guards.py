@@ -44,7 +44,8 @@ class Reading(layers.Layer):
 
 def attribute_of(make, name="value"):
     def hold(value):
-        setattr(holder := make(), name, value)
+        holder = make()
+        setattr(holder, name, value)
         return holder, lambda h: getattr(h, name), lambda h, new: setattr(h, name, new)
 
     return hold
@@ -52,7 +53,8 @@ def attribute_of(make, name="value"):
 
 def item_of(make, key=0):
     def hold(value):
-        (holder := make())[key] = value
+        holder = make()
+        holder[key] = value
         return holder, lambda h: h[key], lambda h, new: h.__setitem__(key, new)
 
     return hold
@@ -90,7 +92,8 @@ def in_descriptor(value):
         def __get__(self, obj, owner):
             return self.value
 
-    (field := Field()).value = value
+    field = Field()
+    field.value = value
     owner = type("Owner", (), {"field": field})()
     return owner, lambda h: h.field, lambda _, new: setattr(field, "value", new)
 
@@ -178,7 +181,8 @@ HOLDERS = {
 def nested(names):
     """Return a function that reads a number through nested holders, and one that changes it."""
     leaf, read, write = HOLDERS[names[0]](1.0)
-    root, readers = leaf, [read]
+    root = leaf
+    readers = [read]
     for name in names[1:]:
         root, read, _ = HOLDERS[name](root)
         readers.insert(0, read)
@@ -204,9 +208,8 @@ def outputs_after_a_change(names, moment, engine):
 
 
 def assert_change_is_noticed(names, moment):
-    (reason, found), (_, expected) = (
-        outputs_after_a_change(names, moment, e) for e in ("auto", "eager")
-    )
+    reason, found = outputs_after_a_change(names, moment, engine="auto")
+    _, expected = outputs_after_a_change(names, moment, engine="eager")
     torch.testing.assert_close(found, expected, atol=2e-5, rtol=0)
     return reason
 
@@ -271,7 +274,8 @@ def test_a_borrowed_recording_of_user_code_must_prove_itself(monkeypatch):
 
 def test_a_proof_takes_one_recording(recordings):
     build = around(lambda: Reading(lambda: 0.5))
-    first, second = (classifier(build, max_epochs=4).fit(X[:40], y[:40]) for _ in range(2))
+    first = classifier(build, max_epochs=4).fit(X[:40], y[:40])
+    second = classifier(build, max_epochs=4).fit(X[:40], y[:40])
     assert len(recordings) == 2 + 1
     assert_same_weights(first, second)
 
@@ -423,7 +427,8 @@ class Recurrent(layers.Layer):
         self.parts = [self.add_weight(shape=s) for s in [(16, 2), (16, 4), (16,), (16,)]]
 
     def call(self, x):
-        zeros, weights = x.new_zeros(1, len(x), 4), [each.value for each in self.parts]
+        zeros = x.new_zeros(1, len(x), 4)
+        weights = [part.value for part in self.parts]
         rows = x.reshape(-1, 4, 2)
         return torch.lstm(rows, (zeros, zeros), weights, True, 1, 0.0, True, False, True)[1][0]
 
@@ -494,8 +499,11 @@ class Scaled(layers.Layer):
 
     def __init__(self):
         super().__init__(name="scaled")
-        self.factor, self.options, self.array = 1.0, {"factors": [1.0]}, np.ones(8, "float32")
-        self.tensor, self.function = torch.ones(()), ops.copy
+        self.factor = 1.0
+        self.options = {"factors": [1.0]}
+        self.array = np.ones(8, "float32")
+        self.tensor = torch.ones(())
+        self.function = ops.copy
 
     def call(self, x):
         x = self.function(x * self.factor * self.options["factors"][0] * self.shared)

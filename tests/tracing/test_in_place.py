@@ -8,7 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 OPERATIONS = [
-    *(torch.add, torch.sub, torch.mul, torch.mm),
+    torch.add,
+    torch.sub,
+    torch.mul,
+    torch.mm,
     lambda a, b: a / (b.abs() + 1),
     lambda a, _: -a,
     lambda a, _: a.relu(),
@@ -34,7 +37,9 @@ def test_a_replay_equals_the_function(steps, kept):
         return [values[-1], values[-kept]]
 
     first, second = torch.randn(2, 3, 3).unbind()
-    replay = assemble(record(lambda: (function(first), None), [first])[2], None, None)
+    _, _, recording = record(lambda: (function(first), None), [first])
+    replay = assemble(recording, output_spec=None, compile_options=None)
+
     before = [second.clone(), weight.clone()]
     results = [replay(second), replay(second)]
     torch.testing.assert_close([second, weight], before, rtol=0, atol=0)

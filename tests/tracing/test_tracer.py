@@ -18,7 +18,8 @@ from keras import layers, ops
 class Drawing(layers.Layer):
     def __init__(self, draw, seed=None):
         super().__init__()
-        self.draw, self.seeds = draw, keras.random.SeedGenerator(seed)
+        self.draw = draw
+        self.seeds = keras.random.SeedGenerator(seed)
 
     def call(self, x):
         return self.draw(x, self.seeds)

@@ -1,4 +1,4 @@
-"""Hashes what a dataset gives, since it may read files that have changed since an earlier run."""
+"""Hashes the items of a dataset, which may come from files that changed since an earlier run."""
 
 import random
 from collections.abc import Iterator, Mapping, Sized
@@ -21,83 +21,87 @@ BLOCK_ITEMS = 256
 SEARCH_DEPTH = 5
 SEARCH_WIDTH = 64
 
+#: One hash for each part of a dataset's items, such as x and y.
+PartDigests = list[str]
+
 
 class Contents:
-    """Reads a dataset once. `digests` has a hash for each part of its items, such as x and y.
+    """The hashes of all that a dataset yields. Creating it reads the dataset once.
 
-    `group` holds the processes that share the reading, if there are several.
+    Parameters
+    ----------
+    dataset
+        A dataset, or a `DataLoader` around one.
+    group
+        The processes that share the reading, or None for a single process.
+
+    Attributes
+    ----------
+    digests
+        The hashes of the whole dataset, one for each part of its items.
+    blocks
+        The hashes of each block of items, by the index of the block's first item.
     """
 
     def __init__(self, dataset: Any, group: Any) -> None:
-        self.dataset = _without_loader(dataset)
-        has_index = hasattr(self.dataset, "__getitem__") and isinstance(self.dataset, Sized)
-        self.is_indexed = has_index and not isinstance(self.dataset, IterableDataset)
+        self.dataset: Any = dataset.dataset if isinstance(dataset, DataLoader) else dataset
+        self.is_map_style = _is_map_style(self.dataset)
+        self.blocks = self._hash_blocks(group)
 
-        starts = list(range(0, len(self.dataset), BLOCK_ITEMS)) if self.is_indexed else [0]
-        if _is_in_memory(self.dataset):  # The checkpoint's name holds its arrays already.
-            starts = []
-        is_distributed = group is not None and self.is_indexed and bool(starts)
-        own_starts = starts[group.rank :: group.size] if is_distributed else starts
-        blocks = [(start, self._read(start)) for start in own_starts]
-        if is_distributed:
-            blocks = [
-                block for part in group.exchange("a dataset's hash", blocks) for block in part
-            ]
+        # Each tuple has the hashes of one part, from all blocks.
+        digests_by_part = zip_longest(*self.blocks.values())
+        self.digests = [plain_fingerprint(digests) for digests in digests_by_part]
 
-        self.blocks = dict(sorted(blocks))
-        self.digests = [plain_fingerprint(part) for part in zip_longest(*self.blocks.values())]
-
-    def may_equal(self, earlier: list[str]) -> bool:
-        """Tell whether all parts are as in an earlier run, but for those that are random."""
+    def may_equal(self, earlier: PartDigests) -> bool:
+        """Tell whether every part is as in an earlier run, or else is random."""
         if len(earlier) != len(self.digests):
             return False
         changed = [part for part, digest in enumerate(earlier) if digest != self.digests[part]]
-        return all(map(self._is_random, changed))
+        return all(self._is_random(part) for part in changed)
 
     def _is_random(self, part: int) -> bool:
         """Tell whether a part differs when it is read again, as after augmentation."""
-        return any(self._read(start)[part] != found[part] for start, found in self.blocks.items())
+        return any(
+            self._hash_block(start)[part] != digests[part] for start, digests in self.blocks.items()
+        )
 
-    def _read(self, start: int) -> list[str]:
-        """Hash each part of the items in one block. An iterable dataset is a single block."""
-        digests: list[str] = []
+    def _hash_blocks(self, group: Any) -> dict[int, PartDigests]:
+        if _is_in_memory(self.dataset):  # The checkpoint's name has a hash of its arrays already.
+            return {}
+        if not self.is_map_style:  # An iterable dataset is a single block.
+            return {0: self._hash_block(0)}
+
+        starts = range(0, len(self.dataset), BLOCK_ITEMS)
+        if group is None or not starts:
+            return {start: self._hash_block(start) for start in starts}
+
+        own_starts = starts[group.rank :: group.size]
+        own_blocks = [(start, self._hash_block(start)) for start in own_starts]
+        blocks = []
+        for blocks_of_rank in group.exchange("a dataset's hash", own_blocks):
+            blocks.extend(blocks_of_rank)
+        return dict(sorted(blocks))
+
+    def _hash_block(self, start: int) -> PartDigests:
+        digests: PartDigests = []
         with seeded(0):
-            for item in self._items(start):
-                digests = [plain_fingerprint(pair) for pair in zip_longest(digests, _parts(item))]
+            for item in self._items_of_block(start):
+                # Each part is hashed together with that part's hash of the items before.
+                pairs = zip_longest(digests, _parts_of(item))
+                digests = [plain_fingerprint(pair) for pair in pairs]
         return digests
 
-    def _items(self, start: int) -> Iterator[object]:
-        if not self.is_indexed:
+    def _items_of_block(self, start: int) -> Iterator[object]:
+        if not self.is_map_style:
             return iter(self.dataset)
-        indices = range(start, min(start + BLOCK_ITEMS, len(self.dataset)))
-        return (self.dataset[index] for index in indices)
+        stop = min(start + BLOCK_ITEMS, len(self.dataset))
+        return (self.dataset[index] for index in range(start, stop))
 
 
-@contextmanager
-def generators_unmoved(datasets: list[object]) -> Iterator[None]:
-    """Put the datasets' own random generators back after a block, so that training is the same."""
-    with ExitStack() as undo:
-        for found in _attributes_of(datasets, SEARCH_DEPTH):
-            if isinstance(found, np.random.Generator):
-                undo.callback(setattr, found.bit_generator, "state", found.bit_generator.state)
-            elif isinstance(found, np.random.RandomState):
-                undo.callback(found.set_state, found.get_state(legacy=False))
-            elif isinstance(found, torch.Generator):
-                undo.callback(found.set_state, found.get_state())
-            elif type(found) is random.Random:
-                undo.callback(found.setstate, found.getstate())
-        yield
-
-
-def _attributes_of(value: object, depth: int) -> Iterator[Any]:
-    yield value
-    held = value if isinstance(value, list | tuple) else [*getattr(value, "__dict__", {}).values()]
-    for item in held[:SEARCH_WIDTH] if depth and not isinstance(value, type | ModuleType) else ():
-        yield from _attributes_of(item, depth - 1)
-
-
-def _without_loader(dataset: Any) -> Any:
-    return dataset.dataset if isinstance(dataset, DataLoader) else dataset
+def _is_map_style(dataset: object) -> bool:
+    if isinstance(dataset, IterableDataset):
+        return False
+    return hasattr(dataset, "__getitem__") and isinstance(dataset, Sized)
 
 
 def _is_in_memory(dataset: Any) -> bool:
@@ -106,7 +110,42 @@ def _is_in_memory(dataset: Any) -> bool:
     return type(dataset) in (Dataset, TensorDataset, list, tuple)
 
 
-def _parts(item: object) -> list[object]:
+def _parts_of(item: object) -> list[object]:
     if isinstance(item, Mapping):
         return list(item.values())
-    return list(item) if isinstance(item, list | tuple) else [item]
+    if isinstance(item, list | tuple):
+        return list(item)
+    return [item]
+
+
+@contextmanager
+def generators_unmoved(datasets: list[object]) -> Iterator[None]:
+    """Restore the datasets' own random generators after a block.
+
+    Otherwise reading a dataset for its hash would change what training draws from it.
+    """
+    with ExitStack() as undo:
+        for obj in _reachable_from(datasets, depth=SEARCH_DEPTH):
+            if isinstance(obj, np.random.Generator):
+                undo.callback(setattr, obj.bit_generator, "state", obj.bit_generator.state)
+            elif isinstance(obj, np.random.RandomState):
+                undo.callback(obj.set_state, obj.get_state(legacy=False))
+            elif isinstance(obj, torch.Generator):
+                undo.callback(obj.set_state, obj.get_state())
+            elif type(obj) is random.Random:
+                undo.callback(obj.setstate, obj.getstate())
+        yield
+
+
+def _reachable_from(value: object, depth: int) -> Iterator[Any]:
+    """Yield a value, and what its items or attributes lead to in at most `depth` steps."""
+    yield value
+    if depth == 0 or isinstance(value, type | ModuleType):
+        return
+
+    if isinstance(value, list | tuple):
+        children = value
+    else:
+        children = list(getattr(value, "__dict__", {}).values())
+    for child in children[:SEARCH_WIDTH]:
+        yield from _reachable_from(child, depth - 1)

@@ -1,4 +1,8 @@
-"""State files: safetensors, with the structure as JSON in its metadata."""
+"""Writes plain data (see `plain`) in the safetensors format, to a state file or to bytes.
+
+safetensors holds only a flat dict of tensors. The structure around the tensors is kept as JSON, in
+which each tensor is replaced by its name. docs/formats.md has the details.
+"""
 
 import json
 import os
@@ -6,31 +10,41 @@ import zlib
 from typing import Any
 
 import numpy as np
+import safetensors.torch
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load, save
 
 from .._utils.files import PathLike, replacing
 from .versions import check_version
 
 FORMAT_NAME = "skorch_keras_accel"
-#: Longer strings, such as the history, are stored as bytes: the metadata has a size limit.
-LONGEST_TEXT = 1_000
+#: Longer strings, such as the history, are stored as tensors: the metadata has a size limit.
+MAX_TEXT_LENGTH = 1_000
+#: The result of `to_bytes` starts with the length of its JSON, in this many bytes.
+HEADER_BYTES = 8
+
+Tensors = dict[str, torch.Tensor]
 
 
-class _Damaged(Exception):
+class _DamagedFileError(Exception):
     """A file can be parsed, but its contents have changed since it was written."""
+
+
+# State files
 
 
 def write_state(state: dict[str, Any], path: PathLike) -> None:
     """Write plain data to a file, atomically and with a checksum."""
-    tensors: dict[str, torch.Tensor] = {}
-    structure = json.dumps(_encode(state, "", tensors))
-    metadata = {"format": FORMAT_NAME, "version": str(state["version"]), "state": structure}
-    metadata["checksum"] = _checksum(structure, tensors)
+    structure, tensors = _split(state)
+    metadata = {
+        "format": FORMAT_NAME,
+        "version": str(state["version"]),
+        "state": structure,
+        "checksum": _checksum(structure, tensors),
+    }
     # safetensors's `save_file` makes its own temporary file, which a killed process would leave.
     with replacing(path) as draft:
-        draft.write_bytes(save(tensors, metadata))
+        draft.write_bytes(safetensors.torch.save(tensors, metadata))
 
 
 def read_state(path: PathLike) -> dict[str, Any]:
@@ -38,20 +52,21 @@ def read_state(path: PathLike) -> dict[str, Any]:
     try:
         with safe_open(os.fspath(path), "pt") as file:
             metadata = file.metadata() or {}
-            if metadata.get("format") != FORMAT_NAME:
-                raise ValueError(
-                    f"{path} holds tensors, but was not written by save_state. For a file from "
-                    "save_params, use load_params."
-                )
-            if not metadata["version"].isdecimal():
-                raise _Damaged("its version is no number")
-            check_version(int(metadata["version"]))
-            # Copied, because Windows cannot replace a file while a tensor maps it.
+            _check_format(metadata, path)
+            # The tensors are copied, because Windows cannot replace a file while a tensor maps it.
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-        if metadata.get("checksum") not in (None, _checksum(metadata["state"], tensors)):
-            raise _Damaged("its checksum is wrong")
-        return _decode(json.loads(metadata["state"]), tensors)
-    except (SafetensorError, json.JSONDecodeError, UnicodeError, KeyError, _Damaged) as error:
+
+        structure = metadata["state"]
+        if "checksum" in metadata and metadata["checksum"] != _checksum(structure, tensors):
+            raise _DamagedFileError("its checksum is wrong")
+        return _decode(json.loads(structure), tensors)
+    except (
+        SafetensorError,
+        json.JSONDecodeError,
+        UnicodeError,
+        KeyError,
+        _DamagedFileError,
+    ) as error:
         raise ValueError(
             f"{path} is not a whole file from save_state: it is cut short, damaged, or of another "
             f"kind ({error})."
@@ -59,68 +74,112 @@ def read_state(path: PathLike) -> dict[str, Any]:
 
 
 def read_entries(path: PathLike, *names: str) -> dict[str, Any]:
-    """Read those entries of a state file that hold no tensors, without reading the rest."""
+    """Read some entries of a state file without reading its tensors. They must hold none."""
     try:
         with safe_open(os.fspath(path), "pt") as file:
-            items = json.loads(file.metadata()["state"])["dict"]
+            entries = json.loads(file.metadata()["state"])["dict"]
     except (SafetensorError, json.JSONDecodeError, TypeError, KeyError):
-        items = []
-        read_state(path)  # It says what is wrong with the file.
-    return {name: _decode(value, {}) for name, value in items if name in names}
+        read_state(path)  # This raises the error that says what is wrong with the file.
+        return {}
+    return {name: _decode(value, tensors={}) for name, value in entries if name in names}
+
+
+def _check_format(metadata: dict[str, str], path: PathLike) -> None:
+    if metadata.get("format") != FORMAT_NAME:
+        raise ValueError(
+            f"{path} holds tensors, but was not written by save_state. For a file from "
+            "save_params, use load_params."
+        )
+    if not metadata["version"].isdecimal():
+        raise _DamagedFileError("its version is no number")
+    check_version(int(metadata["version"]))
+
+
+def _checksum(structure: str, tensors: Tensors) -> str:
+    checksum = zlib.crc32(structure.encode())
+    for name in sorted(tensors):
+        tensor = tensors[name]
+        header = f"{name} {tensor.dtype} {list(tensor.shape)}"
+        raw_bytes = tensor.reshape(-1).view(torch.uint8).numpy().data
+        checksum = zlib.crc32(header.encode(), checksum)
+        checksum = zlib.crc32(raw_bytes, checksum)
+    return f"{checksum:08x}"
+
+
+# Messages between processes
 
 
 def to_bytes(value: object) -> bytes:
-    """Encode plain data for another process. Reading that runs no code, unlike a pickle."""
-    tensors: dict[str, torch.Tensor] = {}
-    structure = json.dumps(_encode(value, "", tensors)).encode()
-    return len(structure).to_bytes(8) + structure + save(tensors)
+    """Encode plain data for another process. Unlike a pickle, the result runs no code when read."""
+    structure, tensors = _split(value)
+    json_bytes = structure.encode()
+    return len(json_bytes).to_bytes(HEADER_BYTES) + json_bytes + safetensors.torch.save(tensors)
 
 
 def from_bytes(data: bytes) -> Any:
-    end = 8 + int.from_bytes(data[:8])
-    return _decode(json.loads(data[8:end]), load(data[end:]))
+    """Undo `to_bytes`."""
+    json_end = HEADER_BYTES + int.from_bytes(data[:HEADER_BYTES])
+    structure = json.loads(data[HEADER_BYTES:json_end])
+    tensors = safetensors.torch.load(data[json_end:])
+    return _decode(structure, tensors)
 
 
-def _checksum(structure: str, tensors: dict[str, torch.Tensor]) -> str:
-    total = zlib.crc32(structure.encode())
-    for name, tensor in sorted(tensors.items()):
-        total = zlib.crc32(f"{name} {tensor.dtype} {list(tensor.shape)}".encode(), total)
-        total = zlib.crc32(tensor.reshape(-1).view(torch.uint8).numpy().data, total)
-    return f"{total:08x}"
+# The structure as JSON
 
 
-def _encode(value: Any, name: str, tensors: dict[str, torch.Tensor]) -> object:
-    """Return a value as JSON data, and move its tensors to `tensors`, under their paths.
+def _split(value: object) -> tuple[str, Tensors]:
+    """Return a value's structure as JSON text, and its tensors by the names that the JSON uses."""
+    tensors: Tensors = {}
+    structure = json.dumps(_encode(value, path="", tensors=tensors))
+    return structure, tensors
 
-    Every JSON object in the result is `{kind: content}`.
+
+def _encode(value: Any, path: str, tensors: Tensors) -> object:
+    """Return a value as JSON data, and move its tensors to `tensors`.
+
+    Every JSON object in the result is `{kind: content}`. `path` says where the value is in the
+    whole, as in "/parts/module/0".
     """
     if isinstance(value, dict):
-        return {"dict": [[key, _encode(v, f"{name}/{key}", tensors)] for key, v in value.items()]}
+        pairs = [[key, _encode(item, f"{path}/{key}", tensors)] for key, item in value.items()]
+        return {"dict": pairs}
     if isinstance(value, list | tuple):
-        items = [_encode(item, f"{name}/{index}", tensors) for index, item in enumerate(value)]
+        items = [_encode(item, f"{path}/{index}", tensors) for index, item in enumerate(value)]
         return {"tuple": items} if isinstance(value, tuple) else items
-    is_text = isinstance(value, str) and len(value) > LONGEST_TEXT
-    if is_text:
-        value = torch.from_numpy(np.frombuffer(value.encode(), np.uint8).copy())
-    if not isinstance(value, torch.Tensor):
-        return value
-    while (key := name[1:]) in tensors:
+    if isinstance(value, str) and len(value) > MAX_TEXT_LENGTH:
+        utf8 = torch.from_numpy(np.frombuffer(value.encode(), np.uint8).copy())
+        return {"text": _add_tensor(utf8, path, tensors)}
+    if isinstance(value, torch.Tensor):
+        return {"tensor": _add_tensor(value, path, tensors)}
+    return value
+
+
+def _add_tensor(tensor: torch.Tensor, path: str, tensors: Tensors) -> str:
+    """Add a tensor under a new name, and return that name."""
+    name = path.removeprefix("/")
+    while name in tensors:  # The keys 1 and "1" give the same path.
         name += "'"
-    tensors[key] = value
-    return {"text" if is_text else "tensor": key}
+    tensors[name] = tensor
+    return name
 
 
-def _decode(value: object, tensors: dict[str, torch.Tensor]) -> Any:
+def _decode(value: object, tensors: Tensors) -> Any:
     match value:
-        case {"dict": items}:
-            # JSON has made lists of the keys that were tuples.
-            return {tuple(k) if isinstance(k, list) else k: _decode(v, tensors) for k, v in items}
+        case {"dict": pairs}:
+            return {_decode_key(key): _decode(item, tensors) for key, item in pairs}
         case {"tuple": items}:
             return tuple(_decode(items, tensors))
-        case {"tensor": key}:
-            return tensors[key]
-        case {"text": key}:
-            return tensors[key].numpy().tobytes().decode()
+        case {"tensor": name}:
+            return tensors[name]
+        case {"text": name}:
+            return tensors[name].numpy().tobytes().decode()
         case list():
             return [_decode(item, tensors) for item in value]
     return value
+
+
+def _decode_key(key: object) -> object:
+    """Restore the tuples in a dict's key, which JSON has turned into lists."""
+    if isinstance(key, list):
+        return tuple(_decode_key(item) for item in key)
+    return key

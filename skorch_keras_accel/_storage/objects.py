@@ -8,9 +8,9 @@ they are. Shared references, such as an optimizer's to its weights, stay shared.
 import copy
 import copyreg
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import BuiltinFunctionType, CodeType, FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,137 +18,259 @@ from torch.nn.utils.parametrize import is_parametrized
 
 from .._utils.types import Params
 
+#: An encoded object is a dict whose entry under this key names its kind.
 TAG = "__stored__"
 #: Stands for the object whose state is being encoded, where that state refers back to it.
 ROOT = {TAG: "root"}
 PRIMITIVES = {type(None), bool, int, float, str, bytes}
-#: These are never copied. What stores them finds them by name, or by its own means.
+#: These types are never copied. The pickler finds them by name, or by its own means.
 REFERENCES = (type, FunctionType, BuiltinFunctionType, CodeType, property, weakref.ref, np.dtype)
 
 
 class Encoder:
-    """Encodes values that may refer to each other. `substitutes` pairs objects with stand-ins."""
+    """A function that encodes values, which may refer to each other.
+
+    `substitutes` has pairs of an object and what to store in its place.
+    """
 
     def __init__(self, substitutes: Iterable[tuple[object, object]]) -> None:
-        #: Each object that has been seen, which keeps its id from being used again, and its code.
-        self._known: dict[object, tuple[object, Any]] = {id(a): (a, b) for a, b in substitutes}
+        #: The result for each object that has been seen, by the object's id.
+        self._encoded: dict[int, Any] = {}
+        #: The result for each tensor storage, by its device and address.
+        self._encoded_storages: dict[tuple[torch.device, int], Params] = {}
+        #: These objects must stay alive, or new ones could get their ids and addresses.
+        self._kept_alive: list[object] = []
+
+        for obj, substitute in substitutes:
+            self._remember(obj, substitute)
 
     def __call__(self, value: Any) -> Any:
         cls = type(value)
         if cls in PRIMITIVES:
             return value
-        if id(value) in self._known:
-            return self._known[id(value)][1]
+        if id(value) in self._encoded:
+            return self._encoded[id(value)]
         if isinstance(value, REFERENCES):
             return value
         if cls is tuple:
             return tuple(map(self, value))
-        is_plain = cls is dict and TAG not in value and PRIMITIVES.issuperset(map(type, value))
-        code: Any = [] if cls is list else {}
-        self._known[id(value)] = value, code  # Before its parts, which may refer back to it.
-        if cls is list:
-            code += map(self, value)
-        elif is_plain:
-            code.update((key, self(item)) for key, item in value.items())
-        elif (parts := self._tensor(value) or self._object(value)) is not None:
-            code.update(parts)
-        else:
-            is_elsewhere = isinstance(value, torch.Tensor) and not (value.is_cpu or value.is_meta)
-            self._known[id(value)] = value, value.cpu() if is_elsewhere else copy.deepcopy(value)
-        return self._known[id(value)][1]
 
-    def _tensor(self, tensor: Any) -> Params | None:
-        """Describe an ordinary tensor as a view of the bytes that it may share with others."""
-        is_ordinary = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_meta
-        if not is_ordinary or tensor.layout is not torch.strided or tensor.is_quantized:
-            return None
+        # The result is remembered while it is still empty, since its parts may refer back to it.
+        encoded: Any = [] if cls is list else {}
+        self._remember(value, encoded)
+
+        if cls is list:
+            encoded.extend(map(self, value))
+        elif cls is dict and _has_plain_keys(value):
+            for key, item in value.items():
+                encoded[key] = self(item)
+        elif _is_ordinary_tensor(value):
+            encoded.update(self._encode_tensor(value))
+        else:
+            parts = _take_apart(value)
+            if parts is None:
+                encoded = _whole_copy(value)
+                self._remember(value, encoded)
+            else:
+                encoded[TAG] = "object"
+                for name, part in parts.items():
+                    encoded[name] = self(part)
+        return encoded
+
+    def _remember(self, obj: object, encoded: object) -> None:
+        self._encoded[id(obj)] = encoded
+        self._kept_alive.append(obj)
+
+    def _encode_tensor(self, tensor: torch.Tensor) -> Params:
+        """Describe a tensor as a view of its storage, which other tensors may share."""
         values = tensor.detach().resolve_conj().resolve_neg()
-        storage = values.untyped_storage()
-        if (key := (storage.device, storage.data_ptr())) not in self._known:
-            data = values.new_empty(0, dtype=torch.uint8).set_(storage).to("cpu", copy=True)
-            self._known[key] = storage, {TAG: "storage", "bytes": data.numpy()}
         return {
             TAG: "parameter" if isinstance(tensor, torch.nn.Parameter) else "tensor",
-            "storage": self._known[key][1],
+            "storage": self._encode_storage_of(values),
             "dtype": str(tensor.dtype).removeprefix("torch."),
             "view": (values.storage_offset(), tuple(values.shape), values.stride()),
             "requires_grad": tensor.requires_grad and tensor.is_leaf,
             "attributes": self(vars(tensor)),
         }
 
-    def _object(self, obj: Any) -> Params | None:
-        """Take an object apart, or return None for one that has its own way of being copied."""
-        if isinstance(obj, torch.nn.Module) and is_parametrized(obj):  # It refuses to be reduced.
-            return {TAG: "object", "class": type(obj), "args": (), "state": self(vars(obj))}
-        is_module = isinstance(obj, torch.nn.Module) and not isinstance(obj, torch.jit.ScriptModule)
-        if (hasattr(type(obj), "__deepcopy__") and not is_module) or isinstance(obj, np.generic):
-            return None
-        reduced = copyreg.dispatch_table.get(type(obj), lambda each: each.__reduce_ex__(4))(obj)
-        if isinstance(reduced, str):  # A global, such as `torch.float32`.
-            return None
-        make, args, *rest = reduced
-        state, items, pairs = (*rest, None, None, None)[:3]
-        is_new = make is copyreg.__newobj__  # type: ignore[attr-defined]
-        parts = {"class": args[0], "args": args[1:]} if is_new else {"function": make, "args": args}
-        parts |= {"state": state, "items": list(items or ()), "pairs": list(pairs or ())}
-        return {TAG: "object", **{key: self(part) for key, part in parts.items()}}
+    def _encode_storage_of(self, tensor: torch.Tensor) -> Params:
+        storage = tensor.untyped_storage()
+        key = (storage.device, storage.data_ptr())
+        if key not in self._encoded_storages:
+            as_bytes = tensor.new_empty(0, dtype=torch.uint8).set_(storage)
+            array = as_bytes.to("cpu", copy=True).numpy()
+            self._encoded_storages[key] = {TAG: "storage", "bytes": array}
+            self._kept_alive.append(storage)
+        return self._encoded_storages[key]
+
+
+def _has_plain_keys(value: dict[Any, Any]) -> bool:
+    """Tell whether a dict can keep its keys. Otherwise it is taken apart like any other object."""
+    return TAG not in value and PRIMITIVES.issuperset(map(type, value))
+
+
+def _is_ordinary_tensor(value: Any) -> bool:
+    if type(value) not in (torch.Tensor, torch.nn.Parameter):
+        return False
+    return value.layout is torch.strided and not value.is_meta and not value.is_quantized
+
+
+class _Reduction(NamedTuple):
+    """The tuple that `__reduce_ex__` returns, of which only the first two items are required."""
+
+    function: Callable[..., object]
+    args: tuple[Any, ...]
+    state: object = None
+    list_items: Iterable[object] | None = None
+    dict_items: Iterable[tuple[object, object]] | None = None
+    state_setter: object = None  # The format has no place for this one.
+
+
+def _take_apart(obj: Any) -> Params | None:
+    """Return the parts that `pickle` would store, or None for an object that must stay whole."""
+    if isinstance(obj, torch.nn.Module) and is_parametrized(obj):
+        # A parametrized module refuses to be reduced.
+        return {"class": type(obj), "args": (), "state": vars(obj)}
+
+    is_module = isinstance(obj, torch.nn.Module) and not isinstance(obj, torch.jit.ScriptModule)
+    has_own_way_to_copy = hasattr(type(obj), "__deepcopy__") and not is_module
+    if has_own_way_to_copy or isinstance(obj, np.generic):
+        return None
+
+    reducer = copyreg.dispatch_table.get(type(obj))
+    reduced = obj.__reduce_ex__(4) if reducer is None else reducer(obj)
+    if isinstance(reduced, str):  # The object is a global, such as `torch.float32`.
+        return None
+    reduction = _Reduction(*reduced)
+
+    parts: Params
+    if reduction.function is copyreg.__newobj__:  # type: ignore[attr-defined]
+        parts = {"class": reduction.args[0], "args": reduction.args[1:]}
+    else:
+        parts = {"function": reduction.function, "args": reduction.args}
+    parts["state"] = reduction.state
+    parts["items"] = list(reduction.list_items or ())
+    parts["pairs"] = list(reduction.dict_items or ())
+    return parts
+
+
+def _whole_copy(value: object) -> object:
+    if isinstance(value, torch.Tensor) and not value.is_cpu and not value.is_meta:
+        return value.cpu()
+    return copy.deepcopy(value)
 
 
 class Decoder:
-    """Undoes an `Encoder`, with new objects. `root` takes the place of `ROOT`.
+    """A function that undoes an `Encoder`, with new objects. `root` takes the place of `ROOT`.
 
-    `replacements` has the function or class to use for some of those in the code, by their ids.
+    `replacements` maps the id of a function or class in the encoded data to the one to use instead.
     """
 
     def __init__(self, root: object, replacements: dict[int, object] | None = None) -> None:
         self._root = root
         self._replacements = replacements or {}
-        self._known: dict[int, Any] = {}
+        #: The result for each encoded list and dict, by its id. A result is entered before it is
+        #: filled, since its parts may refer back to it.
+        self._decoded: dict[int, Any] = {}
 
-    def __call__(self, code: Any) -> Any:
-        if type(code) is tuple:
-            return tuple(map(self, code))
-        if type(code) not in (list, dict):
-            return self._replacements.get(id(code), code)
-        if id(code) in self._known:
-            return self._known[id(code)]
-        if type(code) is dict and code.get(TAG) == ROOT[TAG]:
+    def __call__(self, encoded: Any) -> Any:
+        cls = type(encoded)
+        if cls is tuple:
+            return tuple(map(self, encoded))
+        if cls not in (list, dict):
+            return self._replacements.get(id(encoded), encoded)
+        if id(encoded) in self._decoded:
+            return self._decoded[id(encoded)]
+
+        if cls is list:
+            return self._decode_list(encoded)
+        if TAG not in encoded:
+            return self._decode_dict(encoded)
+
+        kind = encoded[TAG]
+        if kind == "root":
             return self._root
-        value: Any = type(code)()
-        self._known[id(code)] = value  # Before its parts, which may refer back to it.
-        if type(code) is list:
-            value += map(self, code)
-        elif TAG not in code:
-            value.update((key, self(item)) for key, item in code.items())
-        elif code[TAG] == "storage":
-            self._known[id(code)] = torch.tensor(code["bytes"], device="cpu").untyped_storage()
-        elif code[TAG] == "object":
-            self._object(code)
-        else:
-            self._tensor(code)
-        return self._known[id(code)]
+        if kind == "storage":
+            return self._decode_storage(encoded)
+        if kind == "object":
+            return self._decode_object(encoded)
+        return self._decode_tensor(encoded)
 
-    def _tensor(self, code: Params) -> None:
-        tensor = torch.empty(0, dtype=getattr(torch, code["dtype"]), device="cpu")
-        tensor.set_(self(code["storage"]), *code["view"])
-        if code[TAG] == "parameter":
+    def _decode_list(self, encoded: list[Any]) -> list[Any]:
+        items: list[Any] = []
+        self._decoded[id(encoded)] = items
+        items.extend(map(self, encoded))
+        return items
+
+    def _decode_dict(self, encoded: Params) -> Params:
+        items: Params = {}
+        self._decoded[id(encoded)] = items
+        for key, item in encoded.items():
+            items[key] = self(item)
+        return items
+
+    def _decode_storage(self, encoded: Params) -> torch.UntypedStorage:
+        storage = torch.tensor(encoded["bytes"], device="cpu").untyped_storage()
+        self._decoded[id(encoded)] = storage
+        return storage
+
+    def _decode_tensor(self, encoded: Params) -> torch.Tensor:
+        offset, shape, strides = encoded["view"]
+        tensor = torch.empty(0, dtype=getattr(torch, encoded["dtype"]), device="cpu")
+        tensor.set_(self(encoded["storage"]), offset, shape, strides)
+        if encoded[TAG] == "parameter":
             tensor = torch.nn.Parameter(tensor, requires_grad=False)
-        self._known[id(code)] = tensor.requires_grad_(code["requires_grad"])
-        vars(tensor).update(self(code["attributes"]))
+        tensor.requires_grad_(encoded["requires_grad"])
 
-    def _object(self, code: Params) -> None:
-        args, cls = self(code["args"]), self(code.get("class"))
-        obj = cls.__new__(cls, *args) if cls is not None else self(code["function"])(*args)
-        self._known[id(code)] = obj
-        for item in self(code.get("items", ())):
+        self._decoded[id(encoded)] = tensor
+        vars(tensor).update(self(encoded["attributes"]))
+        return tensor
+
+    def _decode_object(self, encoded: Params) -> object:
+        """Create and fill an object in the steps that `pickle` would take."""
+        if encoded.get("function") is set:
+            return self._decode_set(encoded)
+
+        # If an argument refers back to the object, as the owner of a bound method may, decoding
+        # the argument creates an equal object.
+        args = self(encoded["args"])
+        if "class" in encoded:
+            cls = self(encoded["class"])
+            obj = cls.__new__(cls, *args)
+        else:
+            function = self(encoded["function"])
+            obj = function(*args)
+        self._decoded[id(encoded)] = obj
+
+        for item in self(encoded.get("items", ())):
             obj.append(item)
-        for key, item in self(code.get("pairs", ())):
+        for key, item in self(encoded.get("pairs", ())):
             obj[key] = item
-        if (state := self(code["state"])) is None:
-            return
-        if hasattr(obj, "__setstate__"):
-            return obj.__setstate__(state)
-        attributes, slots = state if isinstance(state, tuple) else (state, None)
-        getattr(obj, "__dict__", {}).update(attributes or {})
-        for name, value in (slots or {}).items():
+
+        state = self(encoded["state"])
+        if state is not None:
+            _set_state(obj, state)
+        return obj
+
+    def _decode_set(self, encoded: Params) -> set[object]:
+        """Create a set before its members, which are its argument but may refer back to it."""
+        members: set[object] = set()
+        self._decoded[id(encoded)] = members
+        members.update(*self(encoded["args"]))
+        return members
+
+
+def _set_state(obj: object, state: Any) -> None:
+    if hasattr(obj, "__setstate__"):
+        obj.__setstate__(state)
+        return
+
+    # The state of an object with `__slots__` is a pair of its `__dict__` and its slots.
+    slots = None
+    if isinstance(state, tuple):
+        state, slots = state
+    if state and hasattr(obj, "__dict__"):
+        obj.__dict__.update(state)
+    if slots:
+        for name, value in slots.items():
             setattr(obj, name, value)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+#: A NumPy array, a counter, a set or a deque becomes a dict that names its kind under this key.
 TAG = "__plain__"
 
 
@@ -16,32 +17,22 @@ def to_plain(value: object) -> Any:
     if isinstance(value, torch.Tensor):
         return value.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
     if isinstance(value, np.ndarray | np.generic):
-        return _from_numpy(value)
+        return _numpy_to_plain(value)
     if value is None or type(value) in (bool, int, float, str):
         return value
     if isinstance(value, Counter):
         return {TAG: "counter", "items": to_plain(dict(value))}
     if isinstance(value, Mapping):
         return {to_plain(key): to_plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return (tuple if isinstance(value, tuple) else list)(map(to_plain, value))
+    if isinstance(value, list):
+        return list(map(to_plain, value))
+    if isinstance(value, tuple):
+        return tuple(map(to_plain, value))
     if isinstance(value, set):
         return {TAG: "set", "items": to_plain(list(value))}
     if isinstance(value, deque):
         return {TAG: "deque", "items": to_plain(list(value)), "maxlen": value.maxlen}
     raise TypeError(f"A {type(value).__name__} cannot be stored in a net's state: {value!r}.")
-
-
-def _from_numpy(value: np.ndarray | np.generic) -> object:
-    """Convert a NumPy number to a Python one, and an array to a tagged dict."""
-    if value.dtype.kind in "biuf" and isinstance(value, np.generic):
-        return value.item()
-    if value.dtype.kind in "OU":
-        items = to_plain(value.ravel().tolist())
-    else:
-        items = torch.from_numpy(np.frombuffer(value.tobytes(), np.uint8).copy())
-    dtype = value.dtype.name if value.dtype.kind == "V" else value.dtype.str
-    return {TAG: "array", "dtype": dtype, "shape": list(value.shape), "items": items}
 
 
 def from_plain(value: object) -> Any:
@@ -52,26 +43,49 @@ def from_plain(value: object) -> Any:
         return type(value)(map(from_plain, value))
     if not isinstance(value, dict):
         return value
-    value = {key: from_plain(item) for key, item in value.items()}
-    match value.get(TAG):
-        case "array" if isinstance(value["items"], torch.Tensor):
-            flat = np.frombuffer(value["items"].cpu().numpy().tobytes(), value["dtype"])
-            return flat.reshape(value["shape"]).copy()
+
+    entries = {key: from_plain(item) for key, item in value.items()}
+    match entries.get(TAG):
         case "array":
-            return np.array(value["items"], value["dtype"]).reshape(value["shape"])
+            return _array_from_plain(entries)
         case "counter":
-            return Counter(value["items"])
+            return Counter(entries["items"])
         case "set":
-            return set(value["items"])
+            return set(entries["items"])
         case "deque":
-            return deque(value["items"], value["maxlen"])
-    return value
+            return deque(entries["items"], entries["maxlen"])
+    return entries
 
 
 def plain_items(items: Mapping[str, Any]) -> dict[str, Any]:
-    """Convert the items that are data. The others, such as functions, are settings and left out."""
+    """Convert the items that are data. Other items, such as functions, are settings and dropped."""
     kept = {}
     for name, value in items.items():
         with suppress(TypeError):
             kept[name] = to_plain(value)
     return kept
+
+
+def _numpy_to_plain(value: np.ndarray | np.generic) -> object:
+    """Convert a NumPy number to a Python one, and an array to a tagged dict."""
+    kind = value.dtype.kind
+    if isinstance(value, np.generic) and kind in "biuf":
+        return value.item()
+
+    # Objects and strings are listed. Any other array becomes a tensor of its bytes.
+    if kind in "OU":
+        items = to_plain(value.ravel().tolist())
+    else:
+        items = torch.from_numpy(np.frombuffer(value.tobytes(), np.uint8).copy())
+
+    # A dtype that another package adds, such as bfloat16, is known only by its name.
+    dtype = value.dtype.name if kind == "V" else value.dtype.str
+    return {TAG: "array", "dtype": dtype, "shape": list(value.shape), "items": items}
+
+
+def _array_from_plain(entries: dict[str, Any]) -> np.ndarray:
+    items = entries["items"]
+    if isinstance(items, torch.Tensor):
+        flat = np.frombuffer(items.cpu().numpy().tobytes(), entries["dtype"])
+        return flat.reshape(entries["shape"]).copy()
+    return np.array(items, entries["dtype"]).reshape(entries["shape"])

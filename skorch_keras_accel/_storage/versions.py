@@ -5,6 +5,7 @@ STATE_VERSION = 1
 
 
 def check_version(version: int, newest: int = STATE_VERSION) -> None:
+    """Refuse a stored net whose format is later than the `newest` that this release reads."""
     if version > newest:
         raise ValueError(
             f"This net was stored in format {version}, but this release reads formats up to "

@@ -48,7 +48,8 @@ class RandomArrays(layers.Layer):
 
 class RandomNumbers(layers.Layer):
     def build(self, input_shape):
-        self.columns, self.scale = np.random.randint(3, size=9).tolist(), np.random.rand()
+        self.columns = np.random.randint(3, size=9).tolist()
+        self.scale = np.random.rand()
 
     def call(self, x):
         return x[:, list(self.columns)] * self.scale

@@ -62,7 +62,8 @@ def state_file(tmp_path_factory):
 def test_a_state_file_with_a_flipped_bit_is_refused_or_unharmed(state_file, place, bit):
     data = bytearray(state_file.read_bytes())
     data[int(place * len(data))] ^= 1 << bit
-    (damaged := state_file.with_name("damaged")).write_bytes(data)
+    damaged = state_file.with_name("damaged")
+    damaged.write_bytes(data)
     net = classifier()
     try:
         net.load_state(damaged)
@@ -78,9 +79,10 @@ def test_a_state_file_with_a_flipped_bit_is_refused_or_unharmed(state_file, plac
 @pytest.mark.parametrize("key", ["history", "seed", "callbacks", "layout"])
 def test_an_incomplete_state_is_refused_and_changes_nothing(make, key):
     state = make(random_state=1).fit(X, y).state_dict()
-    state = (
-        {**state, key: "[{"} if key == "history" else {k: state[k] for k in state.keys() - {key}}
-    )
+    if key == "history":
+        state[key] = "[{"
+    else:
+        del state[key]
     net, twin = (make().fit(X, y) for _ in range(2))
     with pytest.raises(ValueError, match="incomplete or damaged"):
         net.load_state_dict(state)
@@ -89,7 +91,8 @@ def test_an_incomplete_state_is_refused_and_changes_nothing(make, key):
 
 @pytest.mark.skipif(not os.path.exists("/proc/self/maps"), reason="needs Linux's list of mappings")
 def test_what_is_read_does_not_map_the_file_which_windows_could_then_not_replace(tmp_path):
-    classifier().fit(*classification()).save_state(path := tmp_path / "net")
+    path = tmp_path / "net"
+    classifier().fit(*classification()).save_state(path)
     state = read_state(path)
     assert str(path) not in Path("/proc/self/maps").read_text()
     assert state["parts"]["module"]["0"].shape == (6, 8)

@@ -65,7 +65,9 @@ nets = {
 
 
 def script(monkeypatch, code=""):
-    monkeypatch.setitem(sys.modules, "__main__", main := ModuleType("__main__"))
+    """Run code as a new `__main__`, and return that module."""
+    main = ModuleType("__main__")
+    monkeypatch.setitem(sys.modules, "__main__", main)
     exec(code, vars(main))
     return main
 
@@ -77,7 +79,8 @@ def stored(monkeypatch, name, code=SCRIPT):
 
 def test_a_new_process_predicts_trains_on_and_stores_again(monkeypatch, tmp_path):
     nets = [net.fit(X, y) for net in script(monkeypatch, SCRIPT).nets.values()]
-    (path := tmp_path / "nets.pickle").write_bytes(pickle.dumps(nets))
+    path = tmp_path / "nets.pickle"
+    path.write_bytes(pickle.dumps(nets))
     code = """
         import joblib, sys
         import skorch_keras_accel
@@ -104,16 +107,25 @@ def test_a_process_that_has_the_names_keeps_its_own(monkeypatch):
 def test_two_pickles_keep_their_own_function_of_one_name(monkeypatch):
     pickles = [stored(monkeypatch, "keras", SCRIPT + f"WIDTH = {n}")[1] for n in (4, 7)]
     script(monkeypatch)
-    nets = [pickle.loads(each) for each in pickles]
+    nets = [pickle.loads(data) for data in pickles]
     assert [net.fit(X, y).module_.layers[0].units for net in nets] == [4, 7]
+
+
+def test_a_name_that_the_script_has_set_to_none_counts_as_missing(monkeypatch):
+    net, data = stored(monkeypatch, "keras")
+    main = script(monkeypatch)
+    pickle.loads(data)
+    main.loss = None
+    np.testing.assert_array_equal(pickle.loads(data).predict_proba(X), net.predict_proba(X))
 
 
 def test_the_scripts_data_are_left_out_and_their_use_is_refused(monkeypatch):
     net, data = stored(monkeypatch, "data")
     assert X[:4].tobytes() not in data
     script(monkeypatch)
+    loaded = pickle.loads(data)
     with pytest.raises(ValueError, match=r"a global of shape \(400, 6\)"):
-        (loaded := pickle.loads(data)).fit(X, y)
+        loaded.fit(X, y)
     np.testing.assert_array_equal(loaded.predict_proba(X), net.predict_proba(X))
 
 
@@ -131,7 +143,8 @@ nets["base"] = KerasClassifier(on_base, **QUIET)
 
 def test_cloudpickle_needs_no_names_and_defines_none(monkeypatch):
     net = stored(monkeypatch, "data")[0]
-    data, main = cloudpickle.dumps(net), script(monkeypatch)
+    data = cloudpickle.dumps(net)
+    main = script(monkeypatch)
     assert_same_weights(pickle.loads(data).fit(X, y), net)
     assert not hasattr(main, "from_data")
 
@@ -145,14 +158,16 @@ def test_a_callback_may_refer_to_the_scripts_net(monkeypatch):
 
 def test_another_python_needs_the_names_defined(monkeypatch):
     net, data = stored(monkeypatch, "torch")
-    monkeypatch.setattr(main_module, "PYTHON", "4.0")
+    monkeypatch.setattr(main_module, "PYTHON_VERSION", "4.0")
     assert pickle.loads(data).score(X, y) == net.score(X, y)
     script(monkeypatch)
     with pytest.raises(pickle.UnpicklingError, match="Define or import it before loading"):
         pickle.loads(data)
 
 
-@pytest.mark.skipif(main_module.PYTHON != "3.11", reason="the stored code is for Python 3.11")
+@pytest.mark.skipif(
+    main_module.PYTHON_VERSION != "3.11", reason="the stored code is for Python 3.11"
+)
 def test_a_pickle_of_an_earlier_release_brings_its_code(monkeypatch):
     script(monkeypatch)
     net, expected = pickle.loads((Path(__file__).parents[1] / "format_v2/script.bin").read_bytes())

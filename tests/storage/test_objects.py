@@ -43,15 +43,26 @@ def round_trip(value):
 
 def nestings(inner):
     keys = st.sampled_from(["a", TAG, 1, (1, 2), None])
-    dicts, lists = st.dictionaries(keys, inner, max_size=3), st.lists(inner, max_size=3)
+    dicts = st.dictionaries(keys, inner, max_size=3)
+    lists = st.lists(inner, max_size=3)
     return st.one_of(
-        *(lists, lists.map(tuple), lists.map(deque), inner.map(Box), inner.map(SlottedBox)),
-        *(dicts, dicts.map(OrderedDict), dicts.map(lambda each: defaultdict(list, each))),
+        lists,
+        lists.map(tuple),
+        lists.map(deque),
+        inner.map(Box),
+        inner.map(SlottedBox),
+        dicts,
+        dicts.map(OrderedDict),
+        dicts.map(lambda items: defaultdict(list, items)),
     )
 
 
 LEAVES = st.one_of(
-    *(st.none(), st.integers(), st.floats(allow_nan=False), st.text(max_size=3), st.binary()),
+    st.none(),
+    st.integers(),
+    st.floats(allow_nan=False),
+    st.text(max_size=3),
+    st.binary(),
     st.sampled_from([{1}, frozenset("a"), Counter("aab"), range(3), 2j, np.int8(3), torch.half]),
 )
 
@@ -59,7 +70,8 @@ LEAVES = st.one_of(
 @settings(max_examples=200, derandomize=True, deadline=None)
 @given(st.recursive(LEAVES, nestings, max_leaves=12))
 def test_nested_objects_come_back_as_from_pickle(value):
-    expected, found = pickle.loads(pickle.dumps(value)), round_trip(value)
+    expected = pickle.loads(pickle.dumps(value))
+    found = round_trip(value)
     assert found == expected
     assert repr(found) == repr(expected)
 
@@ -79,7 +91,7 @@ def test_tensors_keep_their_values_and_what_they_share(dtype):
 
 def test_empty_tensors_stay_apart():
     found = round_trip([torch.zeros(0, 2), torch.zeros(3, 0, dtype=torch.int64)])
-    assert [(each.shape, each.dtype) for each in found] == [
+    assert [(tensor.shape, tensor.dtype) for tensor in found] == [
         ((0, 2), torch.float32),
         ((3, 0), torch.int64),
     ]
@@ -90,6 +102,25 @@ def test_a_circle_of_references_survives():
     box.content.append(box)
     found = round_trip(box)
     assert found.content[0] is found
+
+
+class Member:
+    def greet(self):
+        pass
+
+
+def test_a_member_of_a_set_may_refer_to_the_set():
+    member = Member()
+    member.group = {member}
+    found = round_trip(member.group)
+    assert found.pop().group is found
+
+
+def test_the_owner_of_a_bound_method_may_hold_that_method():
+    owner = Member()
+    owner.hook = owner.greet
+    found = round_trip(owner.hook)
+    assert found.__self__.hook == found
 
 
 @pytest.mark.parametrize("copier", [copy.deepcopy, lambda net: pickle.loads(pickle.dumps(net))])
@@ -112,8 +143,8 @@ def test_the_state_of_a_fitted_net_is_arrays_plain_data_and_names(name):
     plain = (type(None), bool, int, float, str, bytes, np.ndarray, np.generic, np.dtype)
     names = (type, FunctionType, BuiltinFunctionType)
     found = leaves(net.fit(v1.X, y).__getstate__())
-    assert [each for each in found if not isinstance(each, plain + names)] == []
-    assert any(isinstance(each, np.ndarray) for each in found)
+    assert [leaf for leaf in found if not isinstance(leaf, plain + names)] == []
+    assert any(isinstance(leaf, np.ndarray) for leaf in found)
 
 
 def test_skops_stores_a_pipeline_and_lists_the_code_that_it_names():

@@ -39,7 +39,8 @@ def via_pickle(net):
 
 
 def via_joblib(net):
-    joblib.dump(net, buffer := io.BytesIO())
+    buffer = io.BytesIO()
+    joblib.dump(net, buffer)
     buffer.seek(0)
     return joblib.load(buffer)
 
@@ -146,7 +147,7 @@ def test_a_pickle_names_no_private_module():
     net = classifier(callbacks=callbacks, metrics=["acc"], optimizer=keras.optimizers.SGD())
     stored = pickle.dumps(net.fit(X, y))
     strings = {arg for _, arg, _ in pickletools.genops(stored) if isinstance(arg, str)}
-    assert {each for each in strings if each.startswith("skorch_keras_accel")} == {
+    assert {text for text in strings if text.startswith("skorch_keras_accel")} == {
         "skorch_keras_accel.classifier"
     }
 
@@ -175,7 +176,8 @@ class Scale(layers.Layer):
 class Forgetful(layers.Layer):
     def __init__(self, function=ops.tanh, offset=0.0, **kwargs):
         super().__init__(**kwargs)
-        self.function, self.offset = function, offset
+        self.function = function
+        self.offset = offset
 
     def call(self, x):
         return self.function(x) + self.offset
@@ -297,7 +299,8 @@ def test_a_sublayer_that_two_parts_of_an_instance_share():
         def __init__(self, units):
             super().__init__()
             self.dense = layers.Dense(6)
-            self.again, self.head = Residual(self.dense), layers.Dense(units)
+            self.again = Residual(self.dense)
+            self.head = layers.Dense(units)
 
         def call(self, x):
             return self.head(self.dense(self.again(x)))
@@ -356,6 +359,16 @@ def test_changes_to_a_fitted_model_are_kept():
     assert_copies_train_alike(net)
 
 
+def test_a_frozen_weight_that_was_unfrozen_in_torch_stays_unfrozen():
+    net = classifier().fit(X, y)
+    kernel = net.module_.get_layer("head").kernel
+    kernel.trainable = False
+    kernel.value.requires_grad = True
+    copied = via_pickle(net).module_.get_layer("head").kernel
+    assert not copied.trainable
+    assert copied.value.requires_grad
+
+
 class Focal(keras.losses.Loss):
     def __init__(self, gamma):
         super().__init__()
@@ -368,7 +381,8 @@ class Focal(keras.losses.Loss):
 class Confidence(keras.Metric):
     def __init__(self, power):
         super().__init__(name="confidence")
-        self.power, self.top = power, self.add_variable((), "zeros")
+        self.power = power
+        self.top = self.add_variable((), "zeros")
 
     def update_state(self, y_true, y_pred, sample_weight=None):
         self.top.assign(ops.maximum(self.top, ops.max(y_pred) ** self.power))
@@ -421,4 +435,4 @@ def test_an_instance_that_shares_its_input_with_a_nested_model():
     model.get_layer("head").kernel.trainable = False
     net = via_pickle(classifier(model, max_epochs=0).fit(X, y))
     np.testing.assert_array_equal(net.forward(X), model(X).detach())
-    assert [each.trainable for each in net.module_.weights] == [True, True, False, True]
+    assert [weight.trainable for weight in net.module_.weights] == [True, True, False, True]

@@ -49,9 +49,11 @@ def test_a_new_net_goes_on_as_an_unbroken_fit(kind, through, tmp_path):
     def make(**params):
         return long_run.make(kind, callbacks__EarlyStopping__load_best=False, **params)
 
-    first, second = make(max_epochs=3).fit(*data), make(max_epochs=2, random_state=None)
+    first = make(max_epochs=3).fit(*data)
+    second = make(max_epochs=2, random_state=None)
     if through == "dict":
-        torch.save(first.state_dict(), buffer := io.BytesIO())
+        buffer = io.BytesIO()
+        torch.save(first.state_dict(), buffer)
         second.load_state_dict(torch.load(io.BytesIO(buffer.getvalue()), weights_only=True))
     elif through == "accelerator":
         for net, action in ((first, "save_state"), (second, "load_state")):
@@ -60,7 +62,9 @@ def test_a_new_net_goes_on_as_an_unbroken_fit(kind, through, tmp_path):
             getattr(accelerator, action)(tmp_path)
     else:
         first.save_state(tmp_path / "state")
-        (second.fit(*data) if through == "fitted net" else second).load_state(tmp_path / "state")
+        if through == "fitted net":
+            second.fit(*data)
+        second.load_state(tmp_path / "state")
     np.testing.assert_array_equal(second.predict_proba(data[0]), first.predict_proba(data[0]))
     unbroken = make(max_epochs=5).fit(*data)
     for net in (second, pickle.loads(pickle.dumps(second)), first.set_params(max_epochs=2)):
@@ -83,10 +87,11 @@ def test_a_schedule_goes_on_where_it_stood(make, schedule, tmp_path):
     def net(**params):
         return make(callbacks=[LRScheduler(**schedule)], lr=0.05, **params)
 
-    first, unbroken = net().fit(X, y), net(max_epochs=6).fit(X, y)
+    first = net().fit(X, y)
+    unbroken = net(max_epochs=6).fit(X, y)
     first.save_state(tmp_path / "state")
-    for each in (first, net().load_state(tmp_path / "state")):
-        assert_same_weights(each.partial_fit(X, y).partial_fit(X, y), unbroken)
+    for resumed in (first, net().load_state(tmp_path / "state")):
+        assert_same_weights(resumed.partial_fit(X, y).partial_fit(X, y), unbroken)
 
 
 def test_two_modules_and_two_optimizers_resume_from_one_file(tmp_path):
@@ -118,16 +123,16 @@ def test_labels_columns_and_shapes_travel_with_the_state(tmp_path):
     for net, method in nets:
         net.save_state(tmp_path / "state")
         loaded = clone(net).load_state(tmp_path / "state")
-        np.testing.assert_array_equal(
-            *(getattr(n, method)(frame) for n in (loaded, net)), strict=True
-        )
+        expected = getattr(net, method)(frame)
+        np.testing.assert_array_equal(getattr(loaded, method)(frame), expected, strict=True)
         with pytest.raises(ValueError, match="same order"):
             getattr(loaded, method)(frame.iloc[:, ::-1])
 
 
 def test_a_state_is_a_snapshot():
     net = classifier().fit(X, y)
-    state, before = net.state_dict(), weights(net)
+    state = net.state_dict()
+    before = weights(net)
     for _ in range(2):
         assert_same_weights(net.partial_fit(X, y).load_state_dict(state), before)
     assert len(net.history) == 2
@@ -188,6 +193,12 @@ def test_any_plain_value_survives_a_file(value, tmp_path):
     assert (type(read), queue, queue.maxlen) == (type(value), deque([1]), 2)
 
 
+def test_a_key_of_nested_tuples_survives_a_file(tmp_path):
+    state = {"version": 1, "counts": {("a", (1, 2)): 3}}
+    files.write_state(state, tmp_path / "state")
+    assert files.read_state(tmp_path / "state") == state
+
+
 def spoil(how, path, make):
     if how == "truncated":
         path.write_bytes(path.read_bytes()[:-9])
@@ -221,12 +232,15 @@ def spoil(how, path, make):
     ],
 )
 def test_a_bad_file_is_refused_and_changes_nothing(make, how, message, tmp_path):
-    make().fit(X, y).save_state(path := tmp_path / "state")
+    path = tmp_path / "state"
+    make().fit(X, y).save_state(path)
     spoil(how, path, make)
-    new, net, twin = make(), make(random_state=1).fit(X, y), make(random_state=1).fit(X, y)
-    for each in (new, net):
+    new = make()
+    net = make(random_state=1).fit(X, y)
+    twin = make(random_state=1).fit(X, y)
+    for loading_net in (new, net):
         with pytest.raises(ValueError, match=message):
-            each.load_state(path)
+            loading_net.load_state(path)
     assert not new.initialized_
     assert_same_weights(net.partial_fit(X, y), twin.partial_fit(X, y))
     assert len(net.history) == 4
@@ -249,8 +263,10 @@ def test_an_unfitted_net_has_no_state_to_save(tmp_path):
 @pytest.mark.parametrize("method", ["save_state", "save_params"])
 def test_a_write_that_runs_out_of_room_leaves_the_earlier_file(method, tmp_path):
     resource = pytest.importorskip("resource")
-    getattr(classifier().fit(X, y), method)(path := tmp_path / "state")
-    before, larger = path.read_bytes(), classifier(module__hidden=2000).fit(X, y)
+    path = tmp_path / "state"
+    getattr(classifier().fit(X, y), method)(path)
+    before = path.read_bytes()
+    larger = classifier(module__hidden=2000).fit(X, y)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (len(before) + 1000, limits[1]))
     try:
@@ -258,4 +274,4 @@ def test_a_write_that_runs_out_of_room_leaves_the_earlier_file(method, tmp_path)
             getattr(larger, method)(path)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert [each.read_bytes() for each in tmp_path.iterdir()] == [before]
+    assert [file.read_bytes() for file in tmp_path.iterdir()] == [before]

@@ -1,11 +1,21 @@
-"""Blueprints: plain descriptions from which a model can be rebuilt, without its weights."""
+"""Blueprints: plain descriptions from which a model can be rebuilt, without its weights.
+
+A blueprint is a dict of one of two forms:
+
+- "recipe" has the build function and its arguments, "policy" the dtype policy to call it under,
+  and "outline" the layers that it made.
+- "config" has the Keras config, and "objects" the user's functions and classes that it names.
+  "dissected" names the classes whose layers were taken apart, and "parts" describes those layers.
+
+In both, "inputs" describes a batch that makes the model create its variables, and "assets" may have
+the files of its layers.
+"""
 
 import copy
 import pickle
-import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial, reduce
+from contextlib import contextmanager
+from functools import partial
 from itertools import zip_longest
 from types import FunctionType
 from typing import Any
@@ -21,166 +31,208 @@ from ..._utils.introspection import is_installed
 from ..._utils.types import Arrays
 from . import assets, layer_state, safe_configs
 from .from_parts import Assembler, Converter, dissected
+from .references import ByValue
 
 #: A build function or Model subclass, and the arguments that it was called with.
 Recipe = tuple[Callable[..., Any], dict[str, Any]]
 Blueprint = dict[str, Any]
 
 
-class ByValue:
-    """Wraps a function or class that `pickle` cannot find by name, so that its code is stored.
-
-    Examples are lambdas, local classes, and notebook functions that a worker process sends back.
-    Unpickling gives the object itself, not the wrapper. For `left_out`, see
-    `code_pickles.dumps`.
-    """
-
-    def __init__(self, obj: object, left_out: code_pickles.TrainingData | None = None) -> None:
-        self.obj = obj
-        self.left_out = left_out
-
-    @classmethod
-    def if_needed(cls, obj: object) -> object:
-        """Return `obj` itself if it, or its class, can be imported by name; else wrap it."""
-        named = obj if isinstance(obj, type | FunctionType) else type(obj)
-        module = sys.modules.get(named.__module__)
-        path = named.__qualname__.split(".")
-        found = reduce(lambda owner, name: getattr(owner, name, None), path, module)
-        return obj if found is named else cls(obj)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return code_pickles.loads, (code_pickles.dumps(self.obj, self.left_out),)
-
-    def __getstate__(self) -> None:
-        """Refuse a storer that ignores `__reduce__`, as skops does, and so could not load it."""
-        raise TypeError(
-            f"{self.obj!r} cannot be imported by name, so only pickle can store it. Define it at "
-            "the top level of a module."
-        )
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "ByValue":
-        return self
+# Making a blueprint
 
 
-def candidates(
+def blueprint_makers(
     model: keras.Model, recipe: Recipe | None, inputs: Arrays | None, serialize: Converter
 ) -> Iterator[Callable[[], Blueprint]]:
     """Yield functions that each try to make a blueprint, the preferred one first.
 
     A Keras config comes first, because it stays valid when the build function is edited. The build
     function comes next, ahead of a config that needs code stored by value, which only the same
-    version of Python can read. The last resort is to take custom layers apart.
+    version of Python can read. After those, custom layers are taken apart.
     """
+    from_config = partial(_config_blueprint, model, inputs, serialize)
+    with_code_by_value = [
+        partial(from_config, allow_by_value=True, dissect=False),
+        partial(from_config, allow_by_value=True, dissect=True),
+    ]
+    if recipe is None:
+        yield from with_code_by_value
+        return
 
-    def from_recipe() -> Blueprint:
-        return {"recipe": serialize(recipe), "policy": model.dtype_policy.name, "inputs": inputs}
+    yield partial(from_config, allow_by_value=False, dissect=False)
 
-    is_recipe_last = False
-    if recipe is not None:
-        yield partial(_from_config, model, inputs, by_value=False)
-        # A function that reads arrays would have to be stored with them, and they may be the data.
-        is_recipe_last = _reads_arrays(recipe[0])
-        if not is_recipe_last:
-            yield from_recipe
-    yield partial(_from_config, model, inputs, by_value=True)
-    yield partial(_from_config, model, inputs, by_value=True, serialize=serialize)
-    if is_recipe_last:
+    builder, _ = recipe
+    from_recipe = partial(_recipe_blueprint, model, recipe, inputs, serialize)
+    if _reads_arrays(builder):
+        # The arrays would have to be stored with the function, and they may be the training data.
+        yield from with_code_by_value
         yield from_recipe
+    else:
+        yield from_recipe
+        yield from with_code_by_value
 
 
 def _reads_arrays(builder: object) -> bool:
     try:
         return code_pickles.reads_arrays(builder)
-    except (TypeError, pickle.PicklingError):  # It can be stored by name only.
+    except (TypeError, pickle.PicklingError):  # The builder can be stored by name only.
         return False
 
 
-def build(plan: Blueprint, deserialize: Converter) -> keras.Model:
-    """Build a new model from a blueprint.
-
-    A blueprint with a build function is first built as a trial while the model is stored. That
-    build records an outline of the layers, by which later builds detect an edited function.
-    """
-    if "recipe" in plan:
-        builder, arguments = deserialize(plan["recipe"])
-        with ExitStack() as undo:
-            undo.callback(keras.config.set_dtype_policy, keras.config.dtype_policy())
-            keras.config.set_dtype_policy(plan["policy"])
-            model = builder(**arguments)
-    else:
-        config, objects = copy.deepcopy(plan["config"]), deserialize(plan["objects"])
-        for name in plan["dissected"]:
-            objects[name] = Assembler(objects[name], copy.deepcopy(plan["parts"]), deserialize)
-        is_safe = safe_configs.is_required()
-        if is_safe:
-            safe_configs.check(config, objects)
-        # The scope lets our classes win over later ones that are registered under their names.
-        with keras_compat.ObjectSharingScope(), keras.saving.custom_object_scope(objects):
-            model = keras.saving.deserialize_keras_object(config, objects, safe_mode=is_safe)
-    assets.restore(model, plan.get("assets", []))
-    if plan["inputs"] is not None:
-        probe.create_variables(model, plan["inputs"])
-    if "recipe" in plan:
-        outline = layer_state.outline(model)
-        _check_unchanged(plan.setdefault("outline", outline), outline)
-    return model
+def _recipe_blueprint(
+    model: keras.Model, recipe: Recipe, inputs: Arrays | None, serialize: Converter
+) -> Blueprint:
+    return {"recipe": serialize(recipe), "policy": model.dtype_policy.name, "inputs": inputs}
 
 
-def _check_unchanged(stored: list[dict[str, str]], built: list[dict[str, str]]) -> None:
-    for then, now in zip_longest(stored, built, fillvalue={"class": "nothing"}):
-        for key in then.keys() & now.keys():
-            if then[key] != now[key]:
-                raise ValueError(
-                    f"The net's build function has changed since it was stored: a {then['class']} "
-                    f"had the {key} {then[key]}, and now has {now[key]}. Restore the function and "
-                    "the globals that it uses."
-                )
-
-
-def _from_config(
-    model: keras.Model, inputs: Arrays | None, by_value: bool, serialize: Converter | None = None
+def _config_blueprint(
+    model: keras.Model,
+    inputs: Arrays | None,
+    serialize: Converter,
+    *,
+    allow_by_value: bool,
+    dissect: bool,
 ) -> Blueprint:
     """Make a blueprint from the model's Keras config and the custom objects that it names.
 
-    `by_value` allows objects that cannot be imported by name. With `serialize`, custom layers are
-    taken apart (see `from_parts`) instead of being asked for their config.
+    `allow_by_value` allows objects that cannot be imported by name. With `dissect`, custom layers
+    are taken apart (see `from_parts`) instead of being asked for their config.
     """
-    layers = keras_compat.all_layers(model) if serialize else []
-    user_layers = [each for each in layers if not (is_library(each) or probe.declared_inputs(each))]
-    reached = (obj for _, obj, _ in walk([model], code=False))
-    custom = [each for each in reached if isinstance(each, type | FunctionType)]
-    custom = [each for each in custom if not home(each).startswith("keras.")]
-    with _named_lambdas(custom), dissected(user_layers, serialize or id) as parts:
-        objects = {keras.saving.get_registered_name(each): each for each in custom}
+    dissected_layers = _custom_layers(model) if dissect else []
+    custom_code = _custom_code(model)
+    with _named_lambdas(custom_code), dissected(dissected_layers, serialize) as parts:
+        code_by_name = {keras.saving.get_registered_name(code): code for code in custom_code}
         with keras_compat.ObjectSharingScope():
             config = keras.saving.serialize_keras_object(keras_compat.uncompiled_view(model))
-    config = _uncompiled(config)
-    named = {each for each in tree_leaves(config) if isinstance(each, str)}
-    objects = {name: obj for name, obj in objects.items() if name in named}
-    variable_ids = set(map(id, model.variables))
-    # Installed classes are skipped, since they reach everything through `sys.modules` and the like.
-    user_code = [v for v in objects.values() if not (isinstance(v, type) and is_installed(v))]
-    if any(id(obj) in variable_ids for _, obj, _ in walk(user_code)):
+    config = _without_compile_configs(config)
+
+    strings_in_config = {leaf for leaf in tree_leaves(config) if isinstance(leaf, str)}
+    used_code = {name: code for name, code in code_by_name.items() if name in strings_in_config}
+    if _refers_to_variables(list(used_code.values()), model):
         raise ValueError("one of its functions refers to the model's own variables")
-    kept = {name: ByValue.if_needed(obj) for name, obj in objects.items()}
-    if not by_value and any(isinstance(obj, ByValue) for obj in kept.values()):
+
+    objects = {name: ByValue.if_needed(code) for name, code in used_code.items()}
+    if not allow_by_value and any(isinstance(obj, ByValue) for obj in objects.values()):
         raise ValueError("its config holds a lambda or a local class")
-    names = sorted({keras.saving.get_registered_name(type(each)) for each in user_layers})
-    return {"config": config, "objects": kept, "dissected": names, "parts": parts, "inputs": inputs}
+
+    class_names = {keras.saving.get_registered_name(type(layer)) for layer in dissected_layers}
+    return {
+        "config": config,
+        "objects": objects,
+        "dissected": sorted(class_names),
+        "parts": parts,
+        "inputs": inputs,
+    }
+
+
+def _custom_layers(model: keras.Model) -> list[keras.Layer]:
+    """Return the layers of the user's own classes, except functional models."""
+    return [
+        layer
+        for layer in keras_compat.all_layers(model)
+        if not is_library(layer) and not probe.declared_inputs(layer)
+    ]
+
+
+def _custom_code(model: keras.Model) -> list[FunctionType | type]:
+    """Return the functions and classes that a model holds and that are not Keras's."""
+    return [
+        node.obj
+        for node in walk([model], code=False)
+        if isinstance(node.obj, type | FunctionType) and not home(node.obj).startswith("keras.")
+    ]
+
+
+def _refers_to_variables(custom_code: list[FunctionType | type], model: keras.Model) -> bool:
+    """Tell whether any of the code reaches a variable of the model, as through a closure."""
+    # Installed classes are skipped, since they reach everything through `sys.modules` and the like.
+    roots = [code for code in custom_code if not (isinstance(code, type) and is_installed(code))]
+    variable_ids = {id(variable) for variable in model.variables}
+    return any(id(node.obj) in variable_ids for node in walk(roots))
 
 
 @contextmanager
-def _named_lambdas(functions: list[FunctionType | type]) -> Iterator[None]:
-    """Make Keras refer to lambdas by name. It would store their code without its globals."""
-    with ExitStack() as undo:
-        for number, function in enumerate([v for v in functions if v.__name__ == "<lambda>"]):
-            undo.callback(setattr, function, "__name__", "<lambda>")
+def _named_lambdas(custom_code: list[FunctionType | type]) -> Iterator[None]:
+    """Name each lambda for a block. Keras would otherwise store its code without its globals."""
+    lambdas = [code for code in custom_code if code.__name__ == "<lambda>"]
+    try:
+        for number, function in enumerate(lambdas):
             function.__name__ = f"lambda {number}"
         yield
+    finally:
+        for function in lambdas:
+            function.__name__ = "<lambda>"
 
 
-def _uncompiled(config: object) -> Any:
+def _without_compile_configs(config: object) -> Any:
     """Drop the compile settings of nested models, which do not affect the outer one's training."""
     if isinstance(config, dict):
-        return {k: _uncompiled(v) for k, v in config.items() if k != "compile_config"}
-    return map_container(_uncompiled, config)
+        return {
+            key: _without_compile_configs(value)
+            for key, value in config.items()
+            if key != "compile_config"
+        }
+    return map_container(_without_compile_configs, config)
+
+
+# Building from a blueprint
+
+
+def build_model(blueprint: Blueprint, deserialize: Converter) -> keras.Model:
+    """Build a new model from a blueprint.
+
+    Each blueprint is first built as a trial, while its model is stored. For a build function, that
+    trial adds an outline of the layers to the blueprint, by which later builds detect an edit.
+    """
+    has_recipe = "recipe" in blueprint
+    if has_recipe:
+        model = _build_from_recipe(blueprint, deserialize)
+    else:
+        model = _build_from_config(blueprint, deserialize)
+
+    assets.restore(model, blueprint.get("assets", []))
+    if blueprint["inputs"] is not None:
+        probe.create_variables(model, blueprint["inputs"])
+
+    if has_recipe:
+        outline = layer_state.outline(model)
+        blueprint.setdefault("outline", outline)
+        _check_same_layers(stored=blueprint["outline"], built=outline)
+    return model
+
+
+def _build_from_recipe(blueprint: Blueprint, deserialize: Converter) -> keras.Model:
+    builder, arguments = deserialize(blueprint["recipe"])
+    callers_policy = keras.config.dtype_policy()
+    try:
+        keras.config.set_dtype_policy(blueprint["policy"])
+        return builder(**arguments)
+    finally:
+        keras.config.set_dtype_policy(callers_policy)
+
+
+def _build_from_config(blueprint: Blueprint, deserialize: Converter) -> keras.Model:
+    config = copy.deepcopy(blueprint["config"])
+    objects = deserialize(blueprint["objects"])
+    for name in blueprint["dissected"]:
+        objects[name] = Assembler(objects[name], copy.deepcopy(blueprint["parts"]), deserialize)
+
+    safe_mode = safe_configs.is_required()
+    if safe_mode:
+        safe_configs.check(config, objects)
+
+    # In a custom object scope, the stored classes win over later ones registered under their names.
+    with keras_compat.ObjectSharingScope(), keras.saving.custom_object_scope(objects):
+        return keras.saving.deserialize_keras_object(config, objects, safe_mode=safe_mode)
+
+
+def _check_same_layers(*, stored: layer_state.Outline, built: layer_state.Outline) -> None:
+    for stored_layer, built_layer in zip_longest(stored, built, fillvalue={"class": "nothing"}):
+        for setting in stored_layer.keys() & built_layer.keys():
+            if stored_layer[setting] != built_layer[setting]:
+                raise ValueError(
+                    "The net's build function has changed since it was stored: a "
+                    f"{stored_layer['class']} had the {setting} {stored_layer[setting]}, and now "
+                    f"has {built_layer[setting]}. Restore the function and the globals that it "
+                    "uses."
+                )

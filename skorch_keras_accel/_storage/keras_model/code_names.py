@@ -5,21 +5,21 @@ import dis
 import functools
 import importlib.util
 import sys
-from collections.abc import Iterator
 from types import CodeType, FunctionType, ModuleType
 
+#: Marks a module that a function imports in its body, as in "import numpy".
 IMPORT = "import "
 
 
 def closure_of(function: FunctionType) -> dict[str, object]:
     """Return the values of a function's closure variables, by name."""
-    found = {}
+    values = {}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         try:
-            found[name] = cell.cell_contents
+            values[name] = cell.cell_contents
         except ValueError:  # The variable has not been assigned yet.
-            found[name] = None
-    return found
+            values[name] = None
+    return values
 
 
 def bindings_of(function: FunctionType) -> dict[str, object]:
@@ -32,20 +32,30 @@ def bindings_of(function: FunctionType) -> dict[str, object]:
 @functools.lru_cache(maxsize=1024)
 def mentioned_names(code: CodeType) -> frozenset[str]:
     """Return the globals, attributes and strings in some code: all that it may look up by name."""
-    strings = (each for each in code.co_consts if isinstance(each, str))
-    return frozenset(code.co_names).union(strings, *map(mentioned_names, _nested_code(code)))
+    names = set(code.co_names)
+    for constant in code.co_consts:
+        if isinstance(constant, str):
+            names.add(constant)
+        elif isinstance(constant, CodeType):
+            names.update(mentioned_names(constant))
+    return frozenset(names)
 
 
 def _look_up(name: str, function: FunctionType, closure: dict[str, object]) -> object:
     """Resolve a name from `_nonlocal_names`. Only the attributes of modules are followed."""
     if name.startswith(IMPORT):
         package = function.__globals__.get("__package__")
-        return sys.modules.get(importlib.util.resolve_name(name.removeprefix(IMPORT), package))
-    first, *attributes = name.split(".")
-    if first in closure:
-        value = closure[first]
+        module_name = importlib.util.resolve_name(name.removeprefix(IMPORT), package)
+        return sys.modules.get(module_name)
+
+    variable, *attributes = name.split(".")
+    if variable in closure:
+        value = closure[variable]
+    elif variable in function.__globals__:
+        value = function.__globals__[variable]
     else:
-        value = function.__globals__.get(first, getattr(builtins, first, None))
+        value = getattr(builtins, variable, None)
+
     for attribute in attributes:
         if isinstance(value, ModuleType):
             try:
@@ -56,29 +66,34 @@ def _look_up(name: str, function: FunctionType, closure: dict[str, object]) -> o
 
 
 @functools.lru_cache(maxsize=1024)
-def _nonlocal_names(code: CodeType, closure: frozenset[str]) -> tuple[str, ...]:
-    """Return the globals, closure variables and imports of some code, with their attributes."""
+def _nonlocal_names(code: CodeType, closure_names: frozenset[str]) -> tuple[str, ...]:
+    """Return the globals, closure variables and imports of some code, each once.
+
+    A name comes with the attributes that the code reads from it, as in "np.random.rand".
+    """
+    instructions = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
     names: list[str] = []
-    instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
-    in_chain = False
+    follows_name = False  # Whether the previous instruction loaded `names[-1]`.
     for position, instruction in enumerate(instructions):
-        operation, name = instruction.opname, instruction.argval
-        if operation.endswith("_GLOBAL") or (operation == "LOAD_DEREF" and name in closure):
+        operation = instruction.opname
+        name = instruction.argval
+        loads_closure = operation == "LOAD_DEREF" and name in closure_names
+        if operation.endswith("_GLOBAL") or loads_closure:
             # In `super(Mine, self)`, the class is that of `self`, which is reached anyway.
-            if not (in_chain and names[-1] == "super"):
+            is_argument_of_super = follows_name and names[-1] == "super"
+            if not is_argument_of_super:
                 names.append(name)
-            in_chain = True
-        elif in_chain and operation in ("LOAD_ATTR", "LOAD_METHOD"):
+            follows_name = True
+        elif follows_name and operation in ("LOAD_ATTR", "LOAD_METHOD"):
             names[-1] += "." + name
         else:
-            in_chain = False
+            follows_name = False
             if operation == "IMPORT_NAME":
-                level = instructions[position - 2].argval  # The dots of a relative import.
-                names.append(IMPORT + "." * level + name)
-    for inner in _nested_code(code):
-        names += _nonlocal_names(inner, closure)
+                # Python loads the number of dots of a relative import two instructions earlier.
+                n_dots = instructions[position - 2].argval
+                names.append(IMPORT + "." * n_dots + name)
+
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):  # A nested function, lambda or comprehension.
+            names.extend(_nonlocal_names(constant, closure_names))
     return tuple(dict.fromkeys(names))
-
-
-def _nested_code(code: CodeType) -> Iterator[CodeType]:
-    return (each for each in code.co_consts if isinstance(each, CodeType))

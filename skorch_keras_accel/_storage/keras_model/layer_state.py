@@ -10,11 +10,18 @@ import numpy as np
 from ..._compat import keras as keras_compat
 from ..._keras.object_graph import is_library, own_attributes
 
+#: For each layer, the name of its class under "class", and its settings as text.
+Outline = list[dict[str, str]]
+#: For each layer, its numeric attributes by name.
+Numbers = list[dict[str, Any]]
+
+NUMBER_TYPES = (int, float, np.number)
+
 
 def visible_layers(layer: keras.Layer) -> Iterator[keras.Layer]:
     """Yield a layer and the sublayers that the user put together.
 
-    Those inside Keras's own layers are left out, because they may change between versions.
+    The sublayers of Keras's own layers are left out, because they may change between versions.
     """
     yield layer
     if isinstance(layer, keras.Model) or not is_library(layer):
@@ -25,35 +32,52 @@ def visible_layers(layer: keras.Layer) -> Iterator[keras.Layer]:
 
 def kinds(model: keras.Model) -> list[str]:
     """Describe each layer by its class and activation, which variable shapes do not show."""
-    found = []
-    for layer in visible_layers(model):
-        activation = getattr(getattr(layer, "activation", None), "__name__", None)
-        found.append(type(layer).__name__ + (f"({activation})" if activation else ""))
-    return found
+    return [_kind_of(layer) for layer in visible_layers(model)]
 
 
-def outline(model: keras.Model) -> list[dict[str, str]]:
+def _kind_of(layer: keras.Layer) -> str:
+    class_name = type(layer).__name__
+    activation = getattr(layer, "activation", None)
+    activation_name = getattr(activation, "__name__", None)
+    return f"{class_name}({activation_name})" if activation_name else class_name
+
+
+def outline(model: keras.Model) -> Outline:
     """Describe each layer by its class, its simple public settings and its functions' names."""
-    found = []
-    for layer in visible_layers(model):
-        public = {k: v for k, v in own_attributes(layer).items() if k[0] != "_" and k != "name"}
-        simple = {k: repr(v) for k, v in public.items() if isinstance(v, int | float | str)}
-        functions = {k: v.__name__ for k, v in public.items() if isinstance(v, FunctionType)}
-        found.append({**simple, **functions, "class": type(layer).__name__})
-    return found
+    return [_outline_of(layer) for layer in visible_layers(model)]
 
 
-def numbers(model: keras.Model) -> list[dict[str, Any]]:
+def _outline_of(layer: keras.Layer) -> dict[str, str]:
+    settings = {}
+    for name, value in own_attributes(layer).items():
+        if name.startswith("_") or name == "name":
+            continue
+        if isinstance(value, int | float | str):
+            settings[name] = repr(value)
+        elif isinstance(value, FunctionType):
+            settings[name] = value.__name__
+    settings["class"] = type(layer).__name__
+    return settings
+
+
+def numbers(model: keras.Model) -> Numbers:
     """Return the numeric attributes of each layer, such as a dropout rate or a counter."""
-    layers = (own_attributes(layer).items() for layer in visible_layers(model))
-    return [{k: v for k, v in each if isinstance(v, int | float | np.number)} for each in layers]
+    return [_numbers_of(layer) for layer in visible_layers(model)]
 
 
-def changes(model: keras.Model, initial: list[dict[str, Any]]) -> dict[str, Any]:
+def _numbers_of(layer: keras.Layer) -> dict[str, Any]:
+    attributes = own_attributes(layer)
+    return {name: value for name, value in attributes.items() if isinstance(value, NUMBER_TYPES)}
+
+
+def changes(model: keras.Model, initial: Numbers) -> dict[str, Any]:
     """Return which variables are trainable, and the numeric attributes changed since `initial`."""
-    pairs = zip(numbers(model), initial, strict=False)
-    changed = [{k: v for k, v in now.items() if v != before.get(k)} for now, before in pairs]
-    return {"layers": changed, "trains": [each.value.requires_grad for each in model.variables]}
+    changed = []
+    for now, before in zip(numbers(model), initial, strict=False):
+        changed.append({name: value for name, value in now.items() if value != before.get(name)})
+
+    is_trainable = [variable.value.requires_grad for variable in model.variables]
+    return {"layers": changed, "trains": is_trainable}
 
 
 def apply_changes(model: keras.Model, changed: dict[str, Any]) -> None:
@@ -61,5 +85,6 @@ def apply_changes(model: keras.Model, changed: dict[str, Any]) -> None:
     for layer, attributes in zip(visible_layers(model), changed["layers"], strict=False):
         for name, value in attributes.items():
             setattr(layer, name, value)
-    for variable, trains in zip(model.variables, changed["trains"], strict=True):
-        variable.trainable = trains
+
+    for variable, is_trainable in zip(model.variables, changed["trains"], strict=True):
+        variable.trainable = is_trainable

@@ -1,7 +1,11 @@
-"""The values that a model computes with although they are not among its variables.
+"""The values that a model computes with although they are not in `model.variables`.
 
-Examples are a random mask that a layer draws as it is built, and the state of a stateful LSTM. A
-model that is built again would have others.
+A model that is built again may have other such values. There are three kinds:
+
+- *Loose variables* are Keras variables that no layer lists, such as the state of a stateful LSTM.
+- *Constants* are numeric attributes of a custom layer, such as a random mask that `build` draws.
+- *Fixed arrays* are in a closure or in the graph of a functional model. They cannot be set, so they
+  are only compared, by a hash.
 """
 
 import dis
@@ -26,117 +30,174 @@ from ..._utils.types import Params
 from .code_names import mentioned_names
 from .layer_state import visible_layers
 
+# Loose variables
+
 
 def loose_variables(holders: list[Any], listed: list[keras.Variable]) -> list[keras.Variable]:
-    """Return the variables that some layers or losses hold, less those that a model has listed."""
-    known = set(map(id, listed))
-    found = []
+    """Return the variables in the attributes of layers, losses or metrics that are not `listed`."""
+    known_ids = {id(variable) for variable in listed}
+    loose = []
     for holder in holders:
         attributes = own_attributes(holder)
         for name in sorted(attributes):
             value = attributes[name]
-            for item in value if isinstance(value, list | tuple) else [value]:
-                if isinstance(item, keras.Variable) and id(item) not in known:
-                    known.add(id(item))
-                    found.append(item)
-    return found
+            items = value if isinstance(value, list | tuple) else [value]
+            for item in items:
+                if isinstance(item, keras.Variable) and id(item) not in known_ids:
+                    known_ids.add(id(item))
+                    loose.append(item)
+    return loose
 
 
 def loose_tensors(model: keras.Layer) -> list[torch.Tensor]:
-    variables = loose_variables(keras_compat.all_layers(model), model.variables)
+    """Return the tensors of a model's loose variables."""
+    variables = loose_variables(keras_compat.all_layers(model), listed=model.variables)
     return [variable.value for variable in variables]
 
 
-def constants(model: keras.Model, with_settings: bool = True) -> Params:
-    """Return the numeric attributes of the user's own layers, by names such as "2/mask".
+# Constants
 
-    Numbers and lists count as settings, such as a dropout rate, unless the layer may have drawn
-    them at random. Arrays never do.
+
+def constants(model: keras.Model, *, with_settings: bool = True) -> Params:
+    """Return the numeric attributes of the user's own layers, by keys such as "2/mask".
+
+    Without `with_settings`, numbers and lists of numbers are left out, since they tend to be
+    settings such as a dropout rate. They are kept if the layer may have drawn them at random.
     """
     found = {}
     for position, layer in enumerate(visible_layers(model)):
         if is_library(layer) and not isinstance(layer, keras.layers.Lambda):
             continue
-        # What `call` keeps comes from a batch, which must not be stored.
-        skipped = _keras_attributes() | _assigned_in(type(layer).call)
+
+        # An attribute that `call` sets comes from a batch, and training data must not be stored.
+        skipped = _attributes_of_every_model() | _attributes_set_by(type(layer).call)
         for name, value in own_attributes(layer).items():
             if name in skipped or not _is_numeric(value):
                 continue
-            has_arrays = any(map(_is_array, keras.tree.flatten(value)))
-            if with_settings or has_arrays or _may_be_drawn(type(layer), name):
+            if with_settings or _has_arrays(value) or _may_be_random(type(layer), name):
+                # A container is copied, so that the result holds none of Keras's tracked ones.
                 found[f"{position}/{name}"] = map_container(lambda item: item, value)
     return found
 
 
-def _may_be_drawn(cls: Any, attribute: str) -> bool:
-    """Tell whether a layer uses random numbers as it is made, and does not take the attribute."""
-    if attribute in inspect.signature(cls.__init__).parameters:
-        return False
-    methods = [inspect.unwrap(cls.__init__), inspect.unwrap(cls.build)]
-    names = (name for method in methods for name in mentioned_names(method.__code__))
-    return any("rand" in name or "rng" in name for name in names)
-
-
 def set_constants(model: keras.Model, stored: Params) -> None:
-    """Give the layers what `constants` has returned. Arrays of the user's are not overwritten."""
+    """Give the layers what `constants` has returned.
+
+    Attributes are replaced and not filled in place, since an array may be the user's own.
+    """
     layers = list(visible_layers(model))
     current = constants(model)
     for key in stored.keys() & current.keys():
         position, _, name = key.partition("/")
-        value = _with_types_of(current[key], stored[key])
+        value = _converted(stored[key], like=current[key])
         if _digest([value]) != _digest([current[key]]):
             keras_compat.untracked_setattr(layers[int(position)], name, value)
 
 
-def _with_types_of(like: Any, value: Any) -> Any:
-    """Make arrays, tensors and numbers of the leaves of a stored value, as `like` has them."""
-    leaves, stored_leaves = keras.tree.flatten(like), keras.tree.flatten(value)
-    if len(leaves) != len(stored_leaves):
-        return value
-    converted: list[Any] = []
-    for leaf, stored in zip(leaves, stored_leaves, strict=True):
-        if isinstance(leaf, torch.Tensor):
-            converted.append(torch.as_tensor(stored).to(leaf.device))
-        elif isinstance(leaf, np.ndarray):
-            converted.append(np.asarray(from_torch(stored), leaf.dtype))
+def _converted(stored: Any, *, like: Any) -> Any:
+    """Give a stored value the structure of `like`, and its tensors, arrays and numbers."""
+    stored_leaves = keras.tree.flatten(stored)
+    like_leaves = keras.tree.flatten(like)
+    if len(stored_leaves) != len(like_leaves):
+        return stored
+
+    leaves: list[Any] = []
+    for leaf, like_leaf in zip(stored_leaves, like_leaves, strict=True):
+        if isinstance(like_leaf, torch.Tensor):
+            leaves.append(torch.as_tensor(leaf).to(like_leaf.device))
+        elif isinstance(like_leaf, np.ndarray):
+            leaves.append(np.asarray(from_torch(leaf), like_leaf.dtype))
+        elif isinstance(leaf, torch.Tensor):
+            leaves.append(leaf.item())
         else:
-            converted.append(stored.item() if isinstance(stored, torch.Tensor) else stored)
-    return keras.tree.pack_sequence_as(like, converted)
+            leaves.append(leaf)
+    return keras.tree.pack_sequence_as(like, leaves)
 
 
-def fixed_digest(model: keras.Layer, closures: bool = True) -> str:
+def _may_be_random(layer_class: Any, attribute: str) -> bool:
+    """Tell whether an attribute is no constructor argument, and the layer draws as it is built."""
+    if attribute in inspect.signature(layer_class.__init__).parameters:
+        return False
+
+    names: set[str] = set()
+    for method in (layer_class.__init__, layer_class.build):
+        names |= mentioned_names(inspect.unwrap(method).__code__)
+    return any("rand" in name or "rng" in name for name in names)
+
+
+@functools.cache
+def _attributes_of_every_model() -> frozenset[str]:
+    with keras_compat.fresh_names():
+        return frozenset(vars(keras.Model()))
+
+
+@functools.lru_cache(maxsize=256)
+def _attributes_set_by(method: Any) -> frozenset[str]:
+    """Return the attributes that a method assigns, or to which it adds an item."""
+    steps = list(dis.get_instructions(method))
+    names = {step.argval for step in steps if step.opname == "STORE_ATTR"}
+    for step, next_step in pairwise(steps):
+        if step.opname == "LOAD_ATTR" and next_step.argval in ("append", "extend"):
+            names.add(step.argval)
+    return frozenset(names)
+
+
+# Fixed arrays
+
+
+def fixed_digest(model: keras.Layer, *, with_closures: bool = True) -> str:
     """Hash the arrays that cannot be set: in the graph of a functional model, and in closures."""
     arrays: list[object] = []
     for layer in visible_layers(model):
         if isinstance(layer, keras.Function):
-            for _, args, kwargs, _ in keras_compat.wiring(layer):
-                arrays += filter(_is_array, keras.tree.flatten([args, kwargs]))
-        if closures:
-            arrays += _in_closures(layer)
-    return _digest(sorted(_digest([array]) for array in arrays))
+            arrays.extend(_arrays_in_graph(layer))
+        if with_closures:
+            arrays.extend(_arrays_in_closures(layer))
+
+    digests = sorted(_digest([array]) for array in arrays)
+    return _digest(digests)
 
 
-def _in_closures(layer: keras.Layer) -> Iterator[object]:
-    for function in own_attributes(layer).values():
-        if isinstance(function, FunctionType) and function.__closure__ and not is_library(function):
-            for value, is_measured in uses_of_globals(function):
-                if _is_array(value) and not is_measured:
-                    yield value
+def _arrays_in_graph(model: keras.Function) -> Iterator[object]:
+    for _operation, args, kwargs, _outputs in keras_compat.wiring(model):
+        for leaf in keras.tree.flatten([args, kwargs]):
+            if _is_array(leaf):
+                yield leaf
+
+
+def _arrays_in_closures(layer: keras.Layer) -> Iterator[object]:
+    for value in own_attributes(layer).values():
+        if isinstance(value, FunctionType) and value.__closure__ and not is_library(value):
+            for use in uses_of_globals(value):
+                if _is_array(use.value) and not use.is_size_only:
+                    yield use.value
+
+
+# Arrays and numbers
 
 
 def _is_array(value: object) -> bool:
+    """Tell whether a value is a NumPy array of real numbers, or a dense tensor with values."""
     if isinstance(value, np.ndarray):
         return value.dtype.kind in "biuf"
     return type(value) is torch.Tensor and value.layout is torch.strided and not value.is_meta
 
 
+def _has_arrays(value: object) -> bool:
+    return any(_is_array(leaf) for leaf in keras.tree.flatten(value))
+
+
 def _is_numeric(value: object) -> bool:
-    """Tell whether a value is an array, a number, or a container that holds only those."""
+    """Tell whether a value is an array, a number, or a container of only those and booleans."""
     if isinstance(value, dict):
         value = list(value.values())
     if isinstance(value, list | tuple):
-        return bool(value) and all(_is_numeric(x) or isinstance(x, bool | np.bool_) for x in value)
-    return _is_array(value) or (isinstance(value, Number) and not isinstance(value, bool | complex))
+        if not value:
+            return False
+        return all(_is_numeric(item) or isinstance(item, bool | np.bool_) for item in value)
+
+    is_number = isinstance(value, Number) and not isinstance(value, bool | complex)
+    return is_number or _is_array(value)
 
 
 def _digest(values: list[Any]) -> str:
@@ -144,22 +205,7 @@ def _digest(values: list[Any]) -> str:
     digest = hashlib.blake2b(digest_size=12)
     for leaf in keras.tree.flatten(values):
         array = np.asarray(from_torch(leaf))
-        digest.update((array.astype(np.float32) if array.dtype.kind == "f" else array).tobytes())
+        if array.dtype.kind == "f":
+            array = array.astype(np.float32)
+        digest.update(array.tobytes())
     return digest.hexdigest()
-
-
-@functools.cache
-def _keras_attributes() -> frozenset[str]:
-    with keras_compat.fresh_names():
-        return frozenset(vars(keras.Model()))
-
-
-@functools.lru_cache(256)
-def _assigned_in(call: Any) -> frozenset[str]:
-    """Return the attributes that a method sets, or to which it adds an item."""
-    steps = list(dis.get_instructions(call))
-    names = {step.argval for step in steps if step.opname == "STORE_ATTR"}
-    for step, after in pairwise(steps):
-        if step.opname == "LOAD_ATTR" and after.argval in ("append", "extend"):
-            names.add(step.argval)
-    return frozenset(names)

@@ -1,4 +1,7 @@
-"""Turns the `module` parameter into a Keras model that the net shares with nobody else."""
+"""Turns the `module` parameter into a Keras model that the net shares with nobody else.
+
+A builder is a build function or a Model subclass.
+"""
 
 import inspect
 from collections.abc import Callable
@@ -25,97 +28,148 @@ SHAPE_NAMES = ("input_shape", "n_features_in", "n_outputs", "n_classes", "target
 MAX_SEARCHED_OBJECTS = 5_000
 
 
-def named_parameters(builder: object) -> dict[str, inspect.Parameter]:
-    """Return the parameters of a build function or Model subclass; none for anything else."""
-    if isinstance(builder, keras.Layer) or not callable(builder):
-        return {}
-    if isinstance(builder, type):
-        return dict(list(inspect.signature(builder.__init__).parameters.items())[1:])  # type: ignore[misc]
-    return dict(inspect.signature(builder).parameters)
+class BuiltModel(NamedTuple):
+    """A new model, and where it came from.
 
-
-class Built(NamedTuple):
-    """A new model, the call that made it if repeating that is safe, and what was copied into it."""
+    Attributes
+    ----------
+    recipe
+        The builder and its arguments, or None if calling that again would not give a fresh model.
+    sources
+        The user's layers of which the model holds copies.
+    """
 
     model: keras.Model
     recipe: Recipe | None
     sources: list[sources.Source]
 
 
-def build_model(module: Any, given: Params, shapes: Params) -> Built:
+def build_model(module: Any, given: Params, shapes: Params) -> BuiltModel:
     """Return a new model from the `module` parameter.
 
     `given` holds the `module__` parameters, and `shapes` the sizes found in the data.
-
-    Layers are numbered from zero, unless the builder can reach existing layers, whose names might
-    then clash. A model that reuses existing layers or weights is copied, since otherwise one
-    cross-validation fold would train the weights of the next.
     """
     if isinstance(module, keras.Model):
-        if given:
-            raise ValueError(
-                f"module__{next(iter(given))} cannot be applied, because module is a model that "
-                "is already built. Pass a build function or a Model subclass instead."
-            )
-        if is_offloaded(module):
-            return Built(module, None, [])
-        model = duplicate(module)
-        return Built(model, None, sources.find(model, _originals(module, model)))
-    is_module = isinstance(module, type) and issubclass(module, torch.nn.Module)
-    is_other_class = is_module and not issubclass(module, keras.Model)
-    if is_other_class or isinstance(module, torch.nn.Module) or not callable(module):
+        return _copy_model(module, given)
+
+    if not _is_builder(module):
         raise TypeError(
             f"module must be a build function, a keras.Model subclass or a keras.Model, got "
             f"{module!r}. For a torch module, combine AccelerateMixin with a skorch net."
         )
-    arguments = _arguments(module, given, shapes)
-    own = {k: duplicate(v) if isinstance(v, keras.Layer) else v for k, v in arguments.items()}
-    existing = _weights_in_reach(module, {k: v for k, v in own.items() if v is arguments[k]})
-    reaches_layers = existing or any(isinstance(value, keras.Layer) for value in own.values())
-    with nullcontext() if reaches_layers else keras_compat.fresh_names():
-        model = module(**own)
-    if not isinstance(model, keras.Model):
-        raise TypeError(
-            f"The build function {_name(module)} returned {model!r}, not a keras.Model. End it "
-            "with `return model`."
+    arguments = _builder_arguments(module, given=given, shapes=shapes)
+    return _call_builder(module, arguments)
+
+
+def named_parameters(builder: object) -> dict[str, inspect.Parameter]:
+    """Return the parameters of a build function or Model subclass; none for anything else."""
+    if isinstance(builder, keras.Layer) or not callable(builder):
+        return {}
+    if isinstance(builder, type):
+        constructor = inspect.signature(builder.__init__)  # type: ignore[misc]
+        after_self = list(constructor.parameters.items())[1:]
+        return dict(after_self)
+    return dict(inspect.signature(builder).parameters)
+
+
+def _copy_model(original: keras.Model, given: Params) -> BuiltModel:
+    if given:
+        raise ValueError(
+            f"module__{next(iter(given))} cannot be applied, because module is a model that "
+            "is already built. Pass a build function or a Model subclass instead."
         )
+    if is_offloaded(original):  # A copy would not fit into memory, and nothing trains this model.
+        return BuiltModel(original, recipe=None, sources=[])
 
-    original_of = {id(layer): layer for layer in sources.layers_of(model) if id(layer) in existing}
-    for name, value in arguments.items():
-        if isinstance(value, keras.Layer):
-            original_of |= _originals(value, own[name])
-    found = sources.find(model, original_of)
-    if existing & set(map(id, [*keras_compat.all_layers(model), *model.variables])):
-        return Built(duplicate(model), None, found)
-    return Built(model, (module, arguments), found)
+    model = duplicate(original)
+    original_of = _originals_by_copy(original=original, copy=model)
+    return BuiltModel(model, recipe=None, sources=sources.find(model, original_of))
 
 
-def _originals(original: keras.Layer, copy: keras.Layer) -> dict[int, keras.Layer]:
-    """Return each layer of a model by the id of its copy."""
-    pairs = zip(sources.layers_of(original), sources.layers_of(copy), strict=False)
-    return {id(twin): layer for layer, twin in pairs}
+def _is_builder(module: object) -> bool:
+    if isinstance(module, type) and issubclass(module, torch.nn.Module):
+        return issubclass(module, keras.Model)
+    return callable(module) and not isinstance(module, torch.nn.Module)
 
 
-def _arguments(builder: object, given: Params, shapes: Params) -> Params:
+def _builder_arguments(builder: object, *, given: Params, shapes: Params) -> Params:
     """Return the `module__` parameters, plus those of the data's sizes that the builder names."""
     parameters = named_parameters(builder)
-    arguments = {**{name: shapes[name] for name in shapes.keys() & parameters.keys()}, **given}
+    arguments = {name: size for name, size in shapes.items() if name in parameters}
+    arguments.update(given)
+
     for name, parameter in parameters.items():
         is_variadic = parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
-        if name not in arguments and parameter.default is parameter.empty and not is_variadic:
-            is_shape = name in SHAPE_NAMES
-            why = "these data do not define; pass X and y, or " if is_shape else "has no default; "
-            why = "is for a data frame; pass one as X, or " if name == "n_categories" else why
-            raise TypeError(f"{_name(builder)} needs {name!r}, which {why}set module__{name}.")
+        is_required = parameter.default is parameter.empty and not is_variadic
+        if is_required and name not in arguments:
+            raise TypeError(_missing_argument_message(builder, name))
     return arguments
 
 
-def _weights_in_reach(builder: object, arguments: Params) -> set[int]:
+def _missing_argument_message(builder: object, name: str) -> str:
+    needs = f"{_name_of(builder)} needs {name!r}"
+    if name == "n_categories":
+        return f"{needs}, which is for a data frame; pass one as X, or set module__{name}."
+    if name in SHAPE_NAMES:
+        return f"{needs}, which these data do not define; pass X and y, or set module__{name}."
+    return f"{needs}, which has no default; set module__{name}."
+
+
+def _call_builder(builder: ModelRecipe, arguments: Params) -> BuiltModel:
+    """Build a model that shares no layer or weight with the user's objects.
+
+    With shared weights, one cross-validation fold would train the weights of the next.
+    """
+    # A layer among the arguments is copied beforehand. The builder may reach further layers, as
+    # through a global variable, and only the finished model shows whether it has used them.
+    copied_layers = {}
+    other_arguments = {}
+    for name, value in arguments.items():
+        if isinstance(value, keras.Layer):
+            copied_layers[name] = duplicate(value)
+        else:
+            other_arguments[name] = value
+    existing_ids = _reachable_layers_and_weights(builder, other_arguments)
+
+    # New layers are numbered from zero, unless their names might clash with those of existing ones.
+    names_may_clash = existing_ids or copied_layers
+    with nullcontext() if names_may_clash else keras_compat.fresh_names():
+        model = builder(**(arguments | copied_layers))
+    if not isinstance(model, keras.Model):
+        raise TypeError(
+            f"The build function {_name_of(builder)} returned {model!r}, not a keras.Model. End it "
+            "with `return model`."
+        )
+
+    # An existing layer is its own original here, and its copy below will have the same position.
+    original_of = {
+        id(layer): layer for layer in sources.layers_of(model) if id(layer) in existing_ids
+    }
+    for name, copy in copied_layers.items():
+        original_of |= _originals_by_copy(original=arguments[name], copy=copy)
+    model_sources = sources.find(model, original_of)
+
+    parts = [*keras_compat.all_layers(model), *model.variables]
+    if any(id(part) in existing_ids for part in parts):
+        return BuiltModel(duplicate(model), recipe=None, sources=model_sources)
+    return BuiltModel(model, recipe=(builder, arguments), sources=model_sources)
+
+
+def _reachable_layers_and_weights(builder: object, arguments: Params) -> set[int]:
     """Return the ids of existing layers and trainable variables that a builder could reuse."""
-    reached = [obj for _, obj, _ in islice(walk([builder, arguments]), MAX_SEARCHED_OBJECTS)]
-    weights = {id(each) for each in reached if isinstance(each, keras.Variable) and each.trainable}
-    return weights | {id(each) for each in reached if isinstance(each, keras.Layer)}
+    ids = set()
+    for node in islice(walk([builder, arguments]), MAX_SEARCHED_OBJECTS):
+        is_weight = isinstance(node.obj, keras.Variable) and node.obj.trainable
+        if is_weight or isinstance(node.obj, keras.Layer):
+            ids.add(id(node.obj))
+    return ids
 
 
-def _name(builder: object) -> str:
+def _originals_by_copy(*, original: keras.Layer, copy: keras.Layer) -> dict[int, keras.Layer]:
+    """Return each layer of a model by the id of its copy."""
+    pairs = zip(sources.layers_of(original), sources.layers_of(copy), strict=False)
+    return {id(copied_layer): layer for layer, copied_layer in pairs}
+
+
+def _name_of(builder: object) -> str:
     return getattr(builder, "__name__", repr(builder))

@@ -22,41 +22,59 @@ def recompile(model: keras.Model, auto_scale_loss: bool = False, **changes: obje
     keras_compat.mark_compilation(model)
 
 
+# The criterion
+
+
 def is_torch_criterion(criterion: object) -> bool:
+    """Tell whether a criterion is a torch module, or a class of them, and not one of Keras's."""
     cls = criterion if isinstance(criterion, type) else type(criterion)
     return issubclass(cls, torch.nn.Module) and not issubclass(cls, keras.Layer)
 
 
-def is_torch_optimizer(optimizer: object) -> bool:
-    cls = getattr(optimizer, "func", optimizer)  # A partial of one counts too.
-    return isinstance(cls, type) and issubclass(cls, torch.optim.Optimizer)
-
-
 def make_criterion(criterion: Any, params: Params) -> Any:
-    """Return a torch criterion, or a loss in any form that `compile` takes."""
+    """Return a torch criterion, or a loss in any form that `compile` takes.
+
+    `params` holds the `criterion__` parameters.
+    """
     if isinstance(criterion, type):
         return criterion(**params)
     if is_torch_criterion(criterion):
-        criterion = copy.deepcopy(criterion)
-    elif not params:
-        if (getattr(criterion, "__module__", None) or "").startswith("torch."):
-            raise ValueError(
-                f"criterion={criterion.__name__} is a torch function, and would be called as Keras "
-                "calls a loss: (y_true, y_pred). Pass its torch.nn class instead."
-            )
+        return _copy_torch_criterion(criterion, params)
+
+    if not params:
+        _refuse_torch_function(criterion)
         return criterion
-    elif isinstance(criterion, keras.losses.Loss):
+
+    if isinstance(criterion, keras.losses.Loss):
         return type(criterion).from_config({**criterion.get_config(), **params})
-    elif isinstance(criterion, str):
+    if isinstance(criterion, str):
         return _loss_class(criterion)(**params)
+    raise _inapplicable_parameter(criterion, name=next(iter(params)))
+
+
+def _copy_torch_criterion(criterion: torch.nn.Module, params: Params) -> torch.nn.Module:
+    copied = copy.deepcopy(criterion)
     for name, value in params.items():
-        if not (is_torch_criterion(criterion) and hasattr(criterion, name)):
-            raise ValueError(
-                f"criterion__{name} cannot be applied to {criterion!r}. Pass a loss class that "
-                "takes it as criterion."
-            )
-        setattr(criterion, name, value)
-    return criterion
+        if not hasattr(copied, name):
+            raise _inapplicable_parameter(copied, name=name)
+        setattr(copied, name, value)
+    return copied
+
+
+def _inapplicable_parameter(criterion: object, name: str) -> ValueError:
+    return ValueError(
+        f"criterion__{name} cannot be applied to {criterion!r}. Pass a loss class that "
+        "takes it as criterion."
+    )
+
+
+def _refuse_torch_function(criterion: Any) -> None:
+    module_name = getattr(criterion, "__module__", None) or ""
+    if module_name.startswith("torch."):
+        raise ValueError(
+            f"criterion={criterion.__name__} is a torch function, and would be called as Keras "
+            "calls a loss: (y_true, y_pred). Pass its torch.nn class instead."
+        )
 
 
 def _loss_class(name: str) -> type[keras.Loss]:
@@ -64,19 +82,39 @@ def _loss_class(name: str) -> type[keras.Loss]:
     loss = keras.losses.get(name)
     if isinstance(loss, keras.losses.Loss):
         return type(loss)
-    wanted = loss.__name__.replace("_", "")
-    members = vars(keras.losses).items()
-    return next(cls for key, cls in members if key.lower() == wanted and isinstance(cls, type))
+
+    # The class of the function `mean_squared_error` is `MeanSquaredError`.
+    classes = {
+        class_name.lower(): member
+        for class_name, member in vars(keras.losses).items()
+        if isinstance(member, type)
+    }
+    return classes[loss.__name__.replace("_", "")]
+
+
+def is_any_crossentropy(loss: object) -> bool:
+    """Tell whether a loss is a name for which Keras picks a cross-entropy once it sees shapes."""
+    return isinstance(loss, str) and loss.lower() in ("ce", "crossentropy")
 
 
 def flat_losses(criterion: object) -> list[Any]:
     """Return the losses of a possibly nested criterion as a list, with names resolved."""
-    losses = [each for each in keras.tree.flatten(criterion) if each is not None]
-    by_shape = ("ce", "crossentropy")  # Keras picks one of three once it sees the shapes.
-    return [
-        keras.losses.get(x) if isinstance(x, str) and x.lower() not in by_shape else x
-        for x in losses
-    ]
+    losses = []
+    for loss in keras.tree.flatten(criterion):
+        if isinstance(loss, str) and not is_any_crossentropy(loss):
+            losses.append(keras.losses.get(loss))
+        elif loss is not None:
+            losses.append(loss)
+    return losses
+
+
+# The optimizer
+
+
+def is_torch_optimizer(optimizer: object) -> bool:
+    """Tell whether the `optimizer` parameter is a torch optimizer's class, or a partial of one."""
+    cls = getattr(optimizer, "func", optimizer)
+    return isinstance(cls, type) and issubclass(cls, torch.optim.Optimizer)
 
 
 def make_optimizer(optimizer: object, params: Params, model: keras.Model) -> keras.Optimizer:
@@ -86,34 +124,63 @@ def make_optimizer(optimizer: object, params: Params, model: keras.Model) -> ker
             "optimizer__param_groups needs a torch optimizer. With Keras's, give each group of "
             "weights its own optimizer in a keras.optimizers.MultiOptimizer."
         )
-    if "learning_rate" in params and not callable(rate := params["learning_rate"]):
-        if not isinstance(rate, Real) or not 0 <= float(rate) < math.inf:
-            raise ValueError(f"lr must be a non-negative number or a Keras schedule, got {rate!r}.")
-        params["learning_rate"] = float(rate)
+    if "learning_rate" in params:
+        params = {**params, "learning_rate": _checked_learning_rate(params["learning_rate"])}
+
+    if isinstance(optimizer, keras.optimizers.Optimizer):
+        return _copy_optimizer(optimizer, params, model)
+
     if isinstance(optimizer, str):
         optimizer = type(keras.optimizers.get(optimizer))
-    if isinstance(optimizer, keras.optimizers.Optimizer):
-        if params and keras_compat.is_multi(unwrapped(optimizer)):
-            name = next(iter(params))
-            raise ValueError(
-                f"{'lr' if name == 'learning_rate' else f'optimizer__{name}'} cannot be applied to "
-                "a MultiOptimizer. Set it on each of the optimizers in it."
-            )
-        stored = serialize(optimizer, model)
-        stored["config"].get("inner_optimizer", stored)["config"].update(params)
-        return deserialize(stored, model)
     made = optimizer(**params) if callable(optimizer) else None
     if not isinstance(made, keras.optimizers.Optimizer):
         raise TypeError(
             "optimizer must be a Keras optimizer's name, class or instance, or a torch optimizer "
             f"class, got {optimizer!r}."
         )
-    return duplicate(made, model) if keras_compat.is_multi(made) else made
+    if keras_compat.is_multi(made):  # The optimizers inside it may be the user's own objects.
+        return duplicate(made, model)
+    return made
+
+
+def _checked_learning_rate(rate: object) -> object:
+    """Return a schedule as it is, and a number as the Python float that Keras insists on."""
+    if callable(rate):
+        return rate
+    if not isinstance(rate, Real) or not 0 <= float(rate) < math.inf:
+        raise ValueError(f"lr must be a non-negative number or a Keras schedule, got {rate!r}.")
+    return float(rate)
+
+
+def _copy_optimizer(
+    optimizer: keras.Optimizer, params: Params, model: keras.Model
+) -> keras.Optimizer:
+    if params and keras_compat.is_multi(unwrapped(optimizer)):
+        name = next(iter(params))
+        net_parameter = "lr" if name == "learning_rate" else f"optimizer__{name}"
+        raise ValueError(
+            f"{net_parameter} cannot be applied to a MultiOptimizer. Set it on each of the "
+            "optimizers in it."
+        )
+
+    serialized = serialize(optimizer, model)
+    # The parameters are meant for the optimizer inside a `LossScaleOptimizer`, if this is one.
+    innermost = serialized["config"].get("inner_optimizer", serialized)
+    innermost["config"].update(params)
+    return deserialize(serialized, model)
+
+
+# The metrics
 
 
 def make_metrics(metrics: object) -> Any:
     """Return metrics for `compile`, with no state shared with the user's objects."""
     if metrics is None:
         return None
-    metrics = metrics if isinstance(metrics, list | tuple | dict) else [metrics]
-    return keras.tree.map_structure(lambda m: m() if isinstance(m, type) else duplicate(m), metrics)
+    if not isinstance(metrics, list | tuple | dict):
+        metrics = [metrics]
+    return keras.tree.map_structure(_make_metric, metrics)
+
+
+def _make_metric(metric: object) -> object:
+    return metric() if isinstance(metric, type) else duplicate(metric)

@@ -1,8 +1,9 @@
-"""Plain tensors in a model or loss, such as a table made with `keras.ops` in a layer's `build`.
+"""Gets the plain tensors in a model or a loss to the net's device.
 
-Unlike variables, they are not listed anywhere. Those that are made while a net builds its model are
-the net's own, and move with it. Any other is the user's and stays where it is; an operator that
-needs it on another device gets a copy.
+A table made with `keras.ops` in a layer's `build` is such a tensor. Unlike variables, these tensors
+are not listed anywhere. Those that are made while a net builds its model are the net's own, and
+move with it. Any other is the user's and stays where it is; an operator that needs it on another
+device gets a copy.
 """
 
 from collections.abc import Iterable
@@ -19,8 +20,8 @@ from .._utils.devices import accelerator_type
 from .object_graph import walk
 
 #: The search for tensors stops here, since a layer's code may refer to large data.
-MOST_OBJECTS = 200_000
-IN_PLACE = {
+MAX_SEARCHED_OBJECTS = 200_000
+IN_PLACE_OPERATORS = {
     "__setitem__",
     "__iadd__",
     "__isub__",
@@ -30,50 +31,67 @@ IN_PLACE = {
     "__ior__",
 }
 
-_own: Any = WeakIdKeyDictionary()
+#: The keys are the tensors that belong to a net. A weak set would compare them by their values.
+_owned_by_nets: Any = WeakIdKeyDictionary()
 
 
 class Fetching(torch.overrides.TorchFunctionMode):
-    """In this block, an operator that fails on tensors of two devices is repeated on one."""
+    """A scope in which an operator that fails on tensors of two devices is repeated on one."""
 
     def __torch_function__(self, func: Any, _: object, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
         try:
-            return func(*args, **kwargs or {})
+            return func(*args, **kwargs)
         except RuntimeError:
-            given = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
-            if len({each.device for each in given}) < 2:
+            leaves = tree_leaves((args, kwargs))
+            devices = [leaf.device for leaf in leaves if isinstance(leaf, torch.Tensor)]
+            if len(set(devices)) < 2:
                 raise
-        name = func.__name__
-        writes = name in IN_PLACE or (name.endswith("_") and not name.endswith("__"))
-        device = given[0].device if writes else keras_compat.current_device()
-        args, kwargs = tree_map_only(torch.Tensor, lambda each: each.to(device), (args, kwargs))
-        return func(*args, **kwargs or {})
+
+        # A write must reach the first tensor itself, and not a copy of it.
+        device = devices[0] if _is_in_place(func.__name__) else keras_compat.current_device()
+        args, kwargs = tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), (args, kwargs))
+        return func(*args, **kwargs)
+
+
+def _is_in_place(name: str) -> bool:
+    return name in IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
 
 
 class _Adopting(Fetching):
-    """Also notes each tensor that is made as a net's own."""
+    """A `Fetching` scope that also marks each new tensor as belonging to a net."""
 
     def __torch_function__(self, func: Any, _: object, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
         result = super().__torch_function__(func, _, args, kwargs)
-        for each in result if isinstance(result, list | tuple) else [result]:
-            is_tensor = type(each) is torch.Tensor
-            if is_tensor and not any(each is x for x in (*args, *(kwargs or {}).values())):
-                _own[each] = True
+
+        outputs = result if isinstance(result, list | tuple) else [result]
+        for output in outputs:
+            if type(output) is not torch.Tensor:
+                continue
+            # A function such as `Tensor.to` may return its argument, which can be the user's.
+            is_argument = any(output is argument for argument in (*args, *kwargs.values()))
+            if not is_argument:
+                _owned_by_nets[output] = True
         return result
 
 
 def adopting() -> AbstractContextManager[object]:
-    """Return the scope in which a net builds a model or a loss."""
+    """Return the scope in which a net builds a model or a loss, and so owns each new tensor."""
     return nullcontext() if accelerator_type() is None else _Adopting()
 
 
 def move(roots: Iterable[object], device: torch.device) -> bool:
-    """Move the net's own tensors that the roots reach. Tell whether any other is elsewhere."""
+    """Move the net's own tensors that the roots reach. Tell whether others remain elsewhere."""
     if accelerator_type() is None:
         return False
-    reached = (node.obj for node in islice(walk(roots), MOST_OBJECTS))
-    strays = [each for each in reached if isinstance(each, torch.Tensor) and each.device != device]
-    for tensor in strays:
-        if tensor in _own and tensor.grad_fn is None and not tensor.is_meta:
+
+    elsewhere = []
+    for node in islice(walk(roots), MAX_SEARCHED_OBJECTS):
+        if isinstance(node.obj, torch.Tensor) and node.obj.device != device:
+            elsewhere.append(node.obj)
+
+    for tensor in elsewhere:
+        if tensor in _owned_by_nets and tensor.grad_fn is None and not tensor.is_meta:
             tensor.data = tensor.data.to(device)
-    return any(each.device != device for each in strays)
+    return any(tensor.device != device for tensor in elsewhere)

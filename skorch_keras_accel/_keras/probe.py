@@ -1,4 +1,7 @@
-"""Trial calls of a model on made-up rows, to build it and to learn what it returns."""
+"""Trial calls of a model on made-up rows, to build it and to learn what it returns.
+
+A batch is "described" by arrays that have its structure, row shapes and dtypes, but no rows.
+"""
 
 from typing import Any
 
@@ -14,15 +17,17 @@ from .._utils.types import Arrays, NestedTensors, Tensors
 from .adapting import provisional
 from .constants import Fetching
 
+# What a model takes
+
 
 def describe(data: object) -> Any:
     """Replace each array or tensor of a batch by an array with its row shape, dtype and no rows."""
 
-    def empty(array: Any) -> np.ndarray:
+    def without_rows(array: Any) -> np.ndarray:
         array = from_torch(array)
         return np.zeros((0, *array.shape[1:]), array.dtype)
 
-    return map_arrays(empty, data)
+    return map_arrays(without_rows, data)
 
 
 def declared_inputs(model: keras.Model) -> list[keras.KerasTensor]:
@@ -36,34 +41,53 @@ def declared_dtypes(model: keras.Model) -> dict[str | int | None, str]:
     A model's only input is also listed under None.
     """
     declared = declared_inputs(model)
-    dtypes: dict[Any, str] = {key: x.dtype for i, x in enumerate(declared) for key in (i, x.name)}
+    dtypes: dict[str | int | None, str] = {}
+    for position, tensor in enumerate(declared):
+        dtypes[position] = tensor.dtype
+        dtypes[tensor.name] = tensor.dtype
+
     if len(declared) == 1:
         dtypes[None] = declared[0].dtype
+
+    # A functional model may take a dict whose keys are not the names of its inputs.
     if declared and hasattr(model, "output_names") and isinstance(model.input, dict):
-        dtypes |= {key: getattr(each, "dtype", "") for key, each in model.input.items()}
+        for key, tensor in model.input.items():
+            dtypes[key] = getattr(tensor, "dtype", "")
     return dtypes
 
 
 def describe_declared(model: keras.Model) -> Any:
     """Describe the input that a model declares or was built on; None if that is not known."""
+    declared = declared_inputs(model)
+    if len(declared) == 1:
+        return _describe_shape(declared[0].shape, declared[0].dtype)
+    if declared:
+        return {tensor.name: _describe_shape(tensor.shape, tensor.dtype) for tensor in declared}
 
-    def no_rows(shape: tuple[int | None, ...], dtype: str) -> np.ndarray:
-        return np.zeros([0, *(size or 1 for size in shape[1:])], dtype)
+    build_config = model.get_build_config() or {}
+    shape = build_config.get("input_shape")
+    if not shape or not all(isinstance(size, int | None) for size in shape):
+        return None
+    return _describe_shape(shape, "float32")
 
-    if not (declared := declared_inputs(model)):
-        shape = (model.get_build_config() or {}).get("input_shape")
-        if not shape or not all(isinstance(size, int | None) for size in shape):
-            return None
-        return no_rows(shape, "float32")
-    empty = {each.name: no_rows(each.shape, each.dtype) for each in declared}
-    return empty if len(empty) > 1 else empty.popitem()[1]
+
+def _describe_shape(shape: tuple[int | None, ...], dtype: str) -> np.ndarray:
+    row_shape = [size or 1 for size in shape[1:]]  # An axis of any length gets the length 1.
+    return np.zeros([0, *row_shape], dtype)
+
+
+# Made-up batches
 
 
 def example(described: Arrays, rows: int) -> Any:
     """Make a batch for the result of `describe`. It holds ones, as zeros might count as padding."""
     device = keras_compat.scoped_device() or "cpu"
-    ones = map_arrays(lambda empty: np.ones((rows, *empty.shape[1:]), empty.dtype), described)
-    return map_arrays(lambda array: torch.from_numpy(array).to(device), ones)
+
+    def ones_like(empty: np.ndarray) -> torch.Tensor:
+        ones = np.ones((rows, *empty.shape[1:]), empty.dtype)
+        return torch.from_numpy(ones).to(device)
+
+    return map_arrays(ones_like, described)
 
 
 def n_rows(model: keras.Model, avoid: int = 1) -> int:
@@ -71,8 +95,13 @@ def n_rows(model: keras.Model, avoid: int = 1) -> int:
 
     `avoid` is a width that the batch axis must not be mistaken for.
     """
-    fixed = [each.shape[0] for each in declared_inputs(model) if each.shape and each.shape[0]]
-    return fixed[0] if fixed else 2 + (avoid == 2)
+    for tensor in declared_inputs(model):
+        if tensor.shape and tensor.shape[0]:
+            return tensor.shape[0]
+    return 3 if avoid == 2 else 2
+
+
+# Calls
 
 
 def call(model: keras.Model, x: NestedTensors, training: bool, **kwargs: object) -> Any:
@@ -82,46 +111,54 @@ def call(model: keras.Model, x: NestedTensors, training: bool, **kwargs: object)
     return model(x, **kwargs)
 
 
-def create_variables(model: keras.Model, described: Arrays) -> None:
-    """Call a model that has not yet seen data, and so may lack variables."""
-    unbuilt = any(not layer.built for layer in keras_compat.all_layers(model))
-    if unbuilt and overrides(model, "call", keras.Model):
-        with torch.no_grad(), provisional(model):
-            call_anywhere(model, example(described, n_rows(model)))
-
-
-def masks(y_pred: object) -> Tensors:
-    """Return the masks of those outputs that have one."""
-    found = map(keras_compat.get_keras_mask, keras.tree.flatten(y_pred))
-    return [mask for mask in found if mask is not None]
-
-
-def float_variables(model: keras.Model) -> list[keras.Variable]:
-    """Return the floating-point variables of a model, less those that are sharded."""
-    unsharded = (each for each in model.variables if keras_compat.source_of(each) is None)
-    return [variable for variable in unsharded if variable.value.is_floating_point()]
-
-
-def trial(model: keras.Model, x: NestedTensors, **kwargs: object) -> Any:
-    """Call a model in inference mode, with autograd on, and without changing its variables."""
-    mapping = [(each, each.value.detach().requires_grad_()) for each in float_variables(model)]
-    with torch.enable_grad(), keras.StatelessScope(mapping):
-        return call_anywhere(model, x, **kwargs)
-
-
 def call_anywhere(model: keras.Model, x: NestedTensors, **kwargs: object) -> Any:
     """Call a model in inference mode: on the accelerator, if it cannot run where it is.
 
     A model is built on the CPU, where an operator such as flash attention does not exist.
     """
-    if (accelerator := accelerator_type()) is None:
+    accelerator = accelerator_type()
+    if accelerator is None:
         return call(model, x, training=False, **kwargs)
+
     with Fetching():
         try:
             return call(model, x, training=False, **kwargs)
         except (RuntimeError, ValueError):
             if keras_compat.current_device() != "cpu":
                 raise
+
         with keras.device(accelerator):
-            moved = map_arrays(lambda each: each.to(accelerator), x)
+            moved = map_arrays(lambda tensor: tensor.to(accelerator), x)
             return call(model, moved, training=False, **kwargs)
+
+
+def create_variables(model: keras.Model, described: Arrays) -> None:
+    """Call a model that has not yet seen data, and so may lack variables."""
+    is_built = all(layer.built for layer in keras_compat.all_layers(model))
+    if not is_built and overrides(model, "call", keras.Model):
+        with torch.no_grad(), provisional(model):
+            call_anywhere(model, example(described, n_rows(model)))
+
+
+def trial(model: keras.Model, x: NestedTensors, **kwargs: object) -> Any:
+    """Call a model in inference mode, with autograd on, and without changing its variables."""
+    stand_ins = [
+        (variable, variable.value.detach().requires_grad_()) for variable in float_variables(model)
+    ]
+    with torch.enable_grad(), keras.StatelessScope(stand_ins):
+        return call_anywhere(model, x, **kwargs)
+
+
+def float_variables(model: keras.Model) -> list[keras.Variable]:
+    """Return the floating-point variables of a model, less those that are sharded."""
+    return [
+        variable
+        for variable in model.variables
+        if keras_compat.source_of(variable) is None and variable.value.is_floating_point()
+    ]
+
+
+def masks(y_pred: object) -> Tensors:
+    """Return the masks of those outputs that have one."""
+    found = [keras_compat.get_keras_mask(output) for output in keras.tree.flatten(y_pred)]
+    return [mask for mask in found if mask is not None]

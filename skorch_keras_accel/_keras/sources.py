@@ -1,4 +1,7 @@
-"""The user's own layers of which a net's model holds copies, such as a pretrained backbone."""
+"""The user's own layers of which a net's model holds copies, such as a pretrained backbone.
+
+The net remembers them, so that `backbone.trainable = False` on the original also freezes the copy.
+"""
 
 from typing import NamedTuple
 
@@ -8,7 +11,15 @@ from .._compat import keras as keras_compat
 
 
 class Source(NamedTuple):
-    """A layer of the user's, the position of its copy in the model, and its last `trainable`."""
+    """A layer of the user's that has been copied into a model.
+
+    Attributes
+    ----------
+    position
+        The index of the copy in `layers_of(model)`.
+    was_trainable
+        The `trainable` of the user's layer when the net last looked.
+    """
 
     layer: keras.Layer
     position: int
@@ -16,7 +27,7 @@ class Source(NamedTuple):
 
 
 def layers_of(model: keras.Layer) -> list[keras.Layer]:
-    """Return a model and its layers, each before its sublayers, as any copy has them too."""
+    """Return a model and its layers, each before its sublayers. A copy gives the same order."""
     layers = keras_compat.all_layers(model)
     return [layer for layer in layers if not isinstance(layer, keras.layers.InputLayer)]
 
@@ -27,21 +38,26 @@ def find(model: keras.Model, original_of: dict[int, keras.Layer]) -> list[Source
     for position, layer in enumerate(layers_of(model)):
         original = original_of.get(id(layer))
         if original is not None:
-            found.append(Source(original, position, original.trainable))
+            found.append(Source(original, position, was_trainable=original.trainable))
     return found
 
 
 def follow_freezing(sources: list[Source], model: keras.Model) -> list[Source]:
-    """Freeze or unfreeze the copy of each layer that the user has, and return the sources anew."""
+    """Freeze or unfreeze each copy whose original the user has changed. Return updated sources."""
     if all(source.layer.trainable == source.was_trainable for source in sources):
         return sources
+
     layers = layers_of(model)
-    before = [layer.trainable for layer in layers]
+    trainable_before = [layer.trainable for layer in layers]
     for original, position, was_trainable in sources:
         if position >= len(layers) or layers[position].name != original.name:
             continue  # The copy has been replaced.
+        copy = layers[position]
+
+        was_set_by_user = original.trainable != was_trainable
         # Setting a layer also sets its sublayers, of which the user may have set some back.
-        was_set_by_parent = layers[position].trainable != before[position]
-        if original.trainable != was_trainable or was_set_by_parent:
-            layers[position].trainable = original.trainable
+        was_set_by_parent = copy.trainable != trainable_before[position]
+        if was_set_by_user or was_set_by_parent:
+            copy.trainable = original.trainable
+
     return [source._replace(was_trainable=source.layer.trainable) for source in sources]

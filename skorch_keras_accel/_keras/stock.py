@@ -1,4 +1,7 @@
-"""Tells whether a Keras object is as Keras made it, which each shortcut past its code relies on."""
+"""Tells whether a Keras object is "stock": as Keras made it, in a release whose code we know.
+
+A kernel, a fused update or any other shortcut past Keras's code is right only for such an object.
+"""
 
 import functools
 import inspect
@@ -46,13 +49,14 @@ def has_hooks(module: torch.nn.Module) -> bool:
     """Tell whether a call of a layer runs a hook of the user's, its own or a global one."""
     for hook in call_hooks(module):
         function = getattr(hook, "__func__", hook)
-        if home(function).partition(".")[0] != _PACKAGE:  # Ours only free offloaded weights.
+        package = home(function).partition(".")[0]
+        if package != _PACKAGE:  # This package's own hooks only free offloaded weights.
             return True
     return False
 
 
 def has_replaced_methods(model: torch.nn.Module) -> bool:
-    """Tell whether a model has an attribute that hides a method with a part in its output."""
+    """Tell whether an attribute of a model hides a method that may affect the model's output."""
     names = vars(model).keys() - keras_compat.MODEL_BOOKKEEPING
     return any(isinstance(getattr(type(model), name, None), FunctionType) for name in names)
 

@@ -1,4 +1,4 @@
-"""Gives single layers another form of one of their methods, for the length of a block."""
+"""Replaces a method on single layers or variables for a block, without patching their class."""
 
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -8,7 +8,7 @@ from typing import Any
 
 from .._compat.torch import is_transforming
 
-#: Takes a layer and a method's arguments. It returns `NotImplemented` for what it does not cover.
+#: Takes an object and a method's arguments. It returns `NotImplemented` for what it does not cover.
 Kernel = Callable[..., Any]
 
 _lock = threading.Lock()
@@ -16,37 +16,52 @@ _lock = threading.Lock()
 
 @dataclass(eq=False)
 class Substitute:
-    """An attribute that hides a method of a layer or a variable. It is no part of their state.
+    """An instance attribute that hides a method. It tries a kernel, and falls back to the method.
 
-    `users` counts the blocks that it is in place for, since threads may predict at the same time.
+    Code that stores or compares a layer skips attributes of this type, as they are not its state.
+
+    Attributes
+    ----------
+    owner
+        The layer or variable whose method is hidden.
+    method
+        The name of that method.
+    n_blocks
+        The number of blocks that need the substitute, since threads may predict at the same time.
     """
 
-    layer: Any
+    owner: Any
     method: str
     kernel: Kernel
-    users: int = 0
+    n_blocks: int = 0
 
     def __call__(self, /, *args: object, **kwargs: object) -> object:
-        result = NotImplemented if is_transforming() else self.kernel(self.layer, *args, **kwargs)
-        if result is NotImplemented:
-            return getattr(type(self.layer), self.method)(self.layer, *args, **kwargs)
-        return result
+        if not is_transforming():  # Not all kernels work under `torch.func` or in forward mode.
+            result = self.kernel(self.owner, *args, **kwargs)
+            if result is not NotImplemented:
+                return result
+
+        hidden_method = getattr(type(self.owner), self.method)
+        return hidden_method(self.owner, *args, **kwargs)
 
 
 @contextmanager
-def substituted(wanted: Iterable[Substitute]) -> Iterator[None]:
-    """Put substitutes in place, except where the user has given a layer a method of its own."""
-    placed: list[Substitute] = []
+def substituted(substitutes: Iterable[Substitute]) -> Iterator[None]:
+    """Put substitutes in place, except where the user has given an object a method of its own."""
+    in_use: list[Substitute] = []
     try:
         with _lock:
-            for new in wanted:
-                if type(found := vars(new.layer).setdefault(new.method, new)) is Substitute:
-                    found.users += 1
-                    placed.append(found)
+            for substitute in substitutes:
+                # Another block's substitute, or the user's own method, may be there already.
+                attribute = vars(substitute.owner).setdefault(substitute.method, substitute)
+                if type(attribute) is Substitute:
+                    attribute.n_blocks += 1
+                    in_use.append(attribute)
         yield
     finally:
         with _lock:
-            for each in placed:
-                each.users -= 1
-                if not each.users and vars(each.layer).get(each.method) is each:
-                    del vars(each.layer)[each.method]
+            for substitute in in_use:
+                substitute.n_blocks -= 1
+                attributes = vars(substitute.owner)
+                if substitute.n_blocks == 0 and attributes.get(substitute.method) is substitute:
+                    del attributes[substitute.method]

@@ -52,12 +52,15 @@ def test_layers_in_a_chain_each_get_what_reaches_them():
         lambda: layers.Normalization(None),
     ]
     front += [lambda: layers.Discretization(num_bins=3), layers.Normalization]
-    model, x = classifier(made_of(*front), max_epochs=0, batch_size=90).fit(X, y).module_, X
+    model = classifier(made_of(*front), max_epochs=0, batch_size=90).fit(X, y).module_
+
+    x = X
     for layer in model.layers[:-1]:
         if hasattr(layer, "adapt"):
             twin = type(layer).from_config({**layer.get_config()} | _blank(layer))
             if isinstance(twin, layers.Discretization):  # Its `adapt` needs TensorFlow.
-                twin.update_state(x), twin.finalize_state()
+                twin.update_state(x)
+                twin.finalize_state()
             else:
                 twin.adapt(x)
             np.testing.assert_allclose(layer(x), twin(x), atol=1e-3)
@@ -69,7 +72,8 @@ def _blank(layer):
 
 
 def adapted():
-    (layer := layers.Normalization()).adapt(X[:5])
+    layer = layers.Normalization()
+    layer.adapt(X[:5])
     return layer
 
 
@@ -90,9 +94,8 @@ def test_a_trained_model_is_not_adapted_by_further_training(tmp_path):
     model = made_of(layers.Normalization)((6,), 3)
     imported = KerasClassifier.from_keras(model, verbose=0)
     imported.save_params(tmp_path / "params")
-    (loaded := classifier(made_of(layers.Normalization)).initialize(X, y)).load_params(
-        tmp_path / "params"
-    )
+    loaded = classifier(made_of(layers.Normalization)).initialize(X, y)
+    loaded.load_params(tmp_path / "params")
     for net in (imported, loaded):
         assert_same_weights(
             statistics(net.partial_fit(X, y).module_.layers[0]), statistics(model.layers[0])

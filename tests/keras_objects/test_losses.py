@@ -4,9 +4,10 @@ from skorch_keras_accel import KerasNet
 from skorch_keras_accel._keras.losses import short_crossentropy
 
 import keras
+import numpy as np
 import pytest
 import torch
-from helpers import classification, classifier, mlp
+from helpers import assert_same_weights, classification, classifier, mlp
 from hypothesis import given
 from hypothesis import strategies as st
 from keras.losses import SparseCategoricalCrossentropy as Loss
@@ -26,13 +27,15 @@ def compiled(loss, **options):
 )
 def test_value_and_gradient_are_those_of_keras(shape, scale, weighted, loss):
     logits = (scale * torch.randn(shape)).requires_grad_()
-    y, weight = torch.randint(shape[1], shape[:1]), torch.rand(shape[0]) if weighted else None
+    y = torch.randint(shape[1], shape[:1])
+    weight = torch.rand(shape[0]) if weighted else None
     with keras.device("cpu"):
         ours = short_crossentropy(compiled(loss), logits.softmax(-1), y, weight)
         theirs = Loss()(y, logits.softmax(-1), weight)
     torch.testing.assert_close(ours, theirs, atol=1e-6, rtol=1e-6)
-    gradients = (torch.autograd.grad(each, logits) for each in (ours, theirs))
-    torch.testing.assert_close(*gradients, atol=1e-6, rtol=0)
+    gradient = torch.autograd.grad(ours, logits)
+    expected_gradient = torch.autograd.grad(theirs, logits)
+    torch.testing.assert_close(gradient, expected_gradient, atol=1e-6, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -84,6 +87,22 @@ def test_an_unknown_option_or_a_gradient_hook_is_left_to_keras():
     assert short_crossentropy(compiled(newer), y_pred, torch.arange(3), None) is None
     y_pred.register_hook(torch.sign)
     assert short_crossentropy(compiled(Loss()), y_pred, torch.arange(3), None) is None
+
+
+@pytest.mark.parametrize("name", ["ce", "CE", "Crossentropy"])
+def test_each_spelling_of_the_crossentropy_trains_on_images(name):
+    def build():
+        return keras.Sequential([keras.Input((4, 4, 2)), keras.layers.Dense(3, "softmax")])
+
+    rng = np.random.default_rng(0)
+    images = rng.random((8, 4, 4, 2), "float32")
+    pixel_classes = rng.integers(3, size=(8, 4, 4))
+
+    def fit(criterion):
+        net = KerasNet(build, criterion=criterion, max_epochs=2, random_state=0, verbose=0)
+        return net.fit(images, pixel_classes)
+
+    assert_same_weights(fit(name), fit("sparse_categorical_crossentropy"), 1e-6)
 
 
 def test_a_loss_that_cannot_train_is_refused():

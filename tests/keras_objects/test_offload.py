@@ -40,12 +40,14 @@ def text(*middle, **options):
 
 
 def attention():
-    x = layers.Embedding(9, 8)(tokens := keras.Input((5,), dtype="int32"))
+    tokens = keras.Input((5,), dtype="int32")
+    x = layers.Embedding(9, 8)(tokens)
     return keras.Model(tokens, layers.LayerNormalization()(layers.MultiHeadAttention(2, 4)(x, x)))
 
 
 def normalized():
-    (scaling := layers.Normalization()).adapt(TOKENS)
+    scaling = layers.Normalization()
+    scaling.adapt(TOKENS)
     return keras.Sequential([keras.Input((5,)), scaling, layers.BatchNormalization()])
 
 
@@ -62,21 +64,24 @@ MODELS = {
 
 def saved(model, folder):
     """Save a model with weights that no initializer would give."""
-    model.set_weights(
-        [(each + np.random.rand(*each.shape)).astype(each.dtype) for each in model.get_weights()]
-    )
+    for weight, values in zip(model.weights, model.get_weights(), strict=True):
+        weight.assign((values + np.random.rand(*values.shape)).astype(values.dtype))
     model.save(folder / "model.keras")
     return folder / "model.keras"
 
 
 def mapped(folder):
     found = psutil.Process().memory_maps(grouped=False)
-    return [each for each in found if each.path.startswith(str(folder))]
+    return [mapping for mapping in found if mapping.path.startswith(str(folder))]
 
 
 def on_disk(model, folder):
-    spans = [range(*(int(end, 16) for end in each.addr.split("-"))) for each in mapped(folder)]
-    return [any(each.value.data_ptr() in span for span in spans) for each in model.weights]
+    """Tell for each weight whether its address lies in a mapped file of the folder."""
+    spans = []
+    for mapping in mapped(folder):
+        start, end = mapping.addr.split("-")
+        spans.append(range(int(start, 16), int(end, 16)))
+    return [any(weight.value.data_ptr() in span for span in spans) for weight in model.weights]
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -107,7 +112,7 @@ def test_the_weights_in_memory_keep_to_any_budget(deep, budget):
     in_memory = sum(weight.value.nbytes for weight, is_mapped in pairs if not is_mapped)
     # accelerate leaves room for the largest weight, of 4,096 bytes, to be loaded.
     assert min(budget - 2 * 4096, 22_412) <= in_memory <= budget
-    assert sum(each.rss for each in mapped(path.parent)) == 0
+    assert sum(mapping.rss for mapping in mapped(path.parent)) == 0
 
 
 def test_the_files_go_with_the_net_and_two_nets_share_a_folder(deep, tmp_path):
@@ -161,4 +166,4 @@ def test_only_a_whole_keras_file_is_offloaded(deep, tmp_path):
     (tmp_path / "cut.keras").write_bytes(deep[0].read_bytes()[:999])
     with pytest.raises(ValueError, match=r"not a whole \.keras file"):
         KerasNet.from_keras(tmp_path / "cut.keras", offload_folder=tmp_path)
-    assert [each.name for each in tmp_path.iterdir()] == ["cut.keras"]
+    assert [file.name for file in tmp_path.iterdir()] == ["cut.keras"]

@@ -1,4 +1,7 @@
-"""Torch's fused operators for Keras's built-in layers.
+"""Faster forms of Keras's built-in layers, which use torch's fused operators.
+
+A kernel is a function that stands in for one method of a layer. It takes the layer and the method's
+arguments, and returns `NotImplemented` for a case that it does not cover. Keras's method then runs.
 
 A new kernel gets a line in `KERNELS`, and its layer one in `KNOWN` of `_compat/keras_objects.py`.
 """
@@ -14,9 +17,6 @@ from ..stock import is_stock
 from ..substitutes import Kernel, Substitute, substituted
 from . import attention, batch_norm, convolution, dense, gru, layer_norm, lstm, pooling, recurrent
 
-_POOLING = [layers.MaxPooling1D, layers.MaxPooling2D, layers.AveragePooling1D]
-_POOLING += [layers.AveragePooling2D]
-
 #: For each exact class, the method that is replaced and its kernel. A subclass may do anything.
 KERNELS: dict[type, tuple[str, Kernel]] = {
     layers.Dense: ("call", dense.dense),
@@ -26,8 +26,13 @@ KERNELS: dict[type, tuple[str, Kernel]] = {
     layers.BatchNormalization: ("call", batch_norm.call),
     layers.LayerNormalization: ("call", layer_norm.call),
     layers.MultiHeadAttention: (keras_compat.ATTENTION_METHOD, attention.attend),
-    **dict.fromkeys([layers.Conv1D, layers.Conv2D, layers.Conv3D], ("call", convolution.call)),
-    **dict.fromkeys(_POOLING, ("call", pooling.call)),
+    layers.Conv1D: ("call", convolution.call),
+    layers.Conv2D: ("call", convolution.call),
+    layers.Conv3D: ("call", convolution.call),
+    layers.MaxPooling1D: ("call", pooling.call),
+    layers.MaxPooling2D: ("call", pooling.call),
+    layers.AveragePooling1D: ("call", pooling.call),
+    layers.AveragePooling2D: ("call", pooling.call),
 }
 
 
@@ -40,10 +45,12 @@ def using_kernels(model: keras.Model) -> AbstractContextManager[None]:
     for layer in keras_compat.all_layers(model):
         if type(layer) in KERNELS:
             method, kernel = KERNELS[type(layer)]
-            substitutes.append(Substitute(layer, method, partial(_if_stock, kernel)))
+            substitutes.append(Substitute(layer, method, partial(_run_if_stock, kernel)))
     return substituted(substitutes)
 
 
-def _if_stock(kernel: Kernel, layer: keras.Layer, /, *args: object, **kwargs: object) -> object:
-    """Run a kernel if it knows all of its layer. A hook may change the layer before any call."""
-    return kernel(layer, *args, **kwargs) if is_stock(layer) else NotImplemented
+def _run_if_stock(kernel: Kernel, layer: keras.Layer, /, *args: object, **kwargs: object) -> object:
+    # A hook may change the layer before any call, so the layer is checked on every call.
+    if not is_stock(layer):
+        return NotImplemented
+    return kernel(layer, *args, **kwargs)

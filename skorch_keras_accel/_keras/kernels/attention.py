@@ -7,10 +7,10 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from ..._compat.keras_objects import attention_settings
-from .operands import is_single
+from .operands import computes_in_float32
 
-#: What Keras adds to a hidden score. It is finite, so a row with nothing to see gives no NaN.
-HIDDEN = 0.7 * torch.finfo(torch.float32).min
+#: What Keras adds to a masked score. It is finite, so a fully masked row gives no NaN.
+MASKED_SCORE = 0.7 * torch.finfo(torch.float32).min
 
 
 def attend(
@@ -23,24 +23,36 @@ def attend(
     return_attention_scores: bool = False,
     use_causal_mask: bool = False,
 ) -> Any:
-    """Take and return tensors of shape (batch, position, head, feature), and return no scores."""
-    is_covered = all(is_single(layer, each) and each.ndim == 4 for each in (query, key, value))
-    # On a GPU, Keras itself chooses among torch's kernels.
-    if not is_covered or not query.is_cpu or layer.dropout or return_attention_scores:
+    """Return the attention's output, and None in place of its scores.
+
+    The query, the key, the value and the output have the shape (batch, position, head, feature).
+    """
+    if not all(computes_in_float32(layer, x) and x.ndim == 4 for x in (query, key, value)):
+        return NotImplemented
+    if not query.is_cpu:  # On a GPU, Keras itself chooses among torch's kernels.
+        return NotImplemented
+    if layer.dropout or return_attention_scores:
         return NotImplemented
     settings = attention_settings(layer)
     if type(settings.scale) is not float or settings.n_axes != 1 or settings.demands_flash:
         return NotImplemented
 
-    bias = None
+    score_bias = None
     if attention_mask is not None:
         is_tensor = isinstance(attention_mask, torch.Tensor)
         if use_causal_mask or not is_tensor or attention_mask.ndim not in (2, 3, 4):
             return NotImplemented
-        bias = torch.where(attention_mask.bool(), 0.0, HIDDEN).to(query.dtype)
-        bias = bias.unsqueeze(1) if bias.ndim == 3 else bias
-    q, k, v = (each.transpose(1, 2) for each in (query, key, value))
+        score_bias = torch.where(attention_mask.bool(), 0.0, MASKED_SCORE).to(query.dtype)
+        if score_bias.ndim == 3:
+            score_bias = score_bias.unsqueeze(1)  # All heads share the mask.
+
+    # Torch wants the heads before the positions.
     output = scaled_dot_product_attention(
-        q, k, v, bias, is_causal=use_causal_mask, scale=settings.scale
+        query.transpose(1, 2),
+        key.transpose(1, 2),
+        value.transpose(1, 2),
+        attn_mask=score_bias,
+        is_causal=use_causal_mask,
+        scale=settings.scale,
     )
     return output.transpose(1, 2), None

@@ -1,4 +1,7 @@
-"""Large products of `Dense` and `EinsumDense` through oneDNN, where that is faster than MKL."""
+"""Large products of `Dense` and `EinsumDense` through oneDNN, where that is faster than MKL.
+
+`benchmarks/dense_kernel.py` measures the gain.
+"""
 
 import math
 import re
@@ -10,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..._compat.torch import onednn_linear
-from .operands import is_single, value
+from .operands import computes_in_float32, read_variable
 
 #: Torch multiplies matrices with MKL, which reaches half of oneDNN's speed on these processors.
 PREFERS_ONEDNN = (
@@ -18,37 +21,57 @@ PREFERS_ONEDNN = (
     and "AMD" in torch.cpu.get_capabilities()["cpu_name"]
     and torch.backends.mkldnn.is_available()
 )
-#: With fewer rows or multiplications than this, oneDNN takes longer to start than it saves.
-FEWEST_ROWS, FEWEST_PRODUCTS = 16, 2**22
+#: With fewer rows, or fewer multiplications, oneDNN takes longer to start than it saves.
+FEWEST_ROWS = 16
+FEWEST_PRODUCTS = 2**22
 #: An equation that sums over the last axes of the input and the first axes of the kernel.
-PRODUCT = re.compile(r"([a-z]+?)([a-z]+),\2([a-z]+)->\1\3")
+MATRIX_PRODUCT = re.compile(
+    r"(?P<rows>[a-z]+?)(?P<summed>[a-z]+),(?P=summed)(?P<columns>[a-z]+)->(?P=rows)(?P=columns)"
+)
 
 
 def dense(layer: keras.Layer, inputs: Any, training: object = None) -> Any:
-    return _call(layer, inputs, 1)
+    return _call(layer, inputs, n_summed_axes=1)
 
 
 def einsum_dense(layer: keras.Layer, inputs: Any, training: object = None) -> Any:
-    if not (match := PRODUCT.fullmatch(layer.equation)):
+    match = MATRIX_PRODUCT.fullmatch(layer.equation)
+    if match is None:
         return NotImplemented
-    rows, summed, columns = match.groups()
-    if len(set(rows + summed + columns)) < len(rows + summed + columns):
+    letters = match["rows"] + match["summed"] + match["columns"]
+    if len(set(letters)) < len(letters):  # An axis with two roles makes it another operation.
         return NotImplemented
-    return _call(layer, inputs, len(summed))
+    return _call(layer, inputs, n_summed_axes=len(match["summed"]))
 
 
-def _call(layer: keras.Layer, x: Any, n_summed: int) -> Any:
-    if not (PREFERS_ONEDNN and is_single(layer, x) and x.is_cpu and torch.backends.mkldnn.enabled):
+def _call(layer: keras.Layer, x: Any, *, n_summed_axes: int) -> Any:
+    """Apply a layer whose kernel's first axes are summed with the last axes of `x`."""
+    if not PREFERS_ONEDNN or not computes_in_float32(layer, x):
         return NotImplemented
-    rows, shape = x.shape[:-n_summed], tuple((kernel := layer.kernel).shape)
-    is_large = rows.numel() >= FEWEST_ROWS and rows.numel() * math.prod(shape) >= FEWEST_PRODUCTS
-    if not is_large or x.shape[-n_summed:] != shape[:n_summed]:  # An axis of size 1 broadcasts.
+    if not x.is_cpu or not torch.backends.mkldnn.enabled:
         return NotImplemented
-    kernel, bias, columns = value(kernel), value(layer.bias), shape[n_summed:]
-    is_per_column = bias is not None and bias.shape == columns
-    operands = x.reshape(rows.numel(), -1), kernel.reshape(-1, math.prod(columns))
-    y = _product(bias.flatten() if is_per_column else None, *operands).view(*rows, *columns)
-    y = y if bias is None or is_per_column else y + bias
+
+    kernel = layer.kernel  # With LoRA, each read of this property computes a sum.
+    kernel_shape = tuple(kernel.shape)
+    row_shape = x.shape[:-n_summed_axes]
+    column_shape = kernel_shape[n_summed_axes:]
+    n_rows = row_shape.numel()
+    if n_rows < FEWEST_ROWS or n_rows * math.prod(kernel_shape) < FEWEST_PRODUCTS:
+        return NotImplemented
+    if x.shape[-n_summed_axes:] != kernel_shape[:n_summed_axes]:  # An axis of size 1 broadcasts.
+        return NotImplemented
+
+    kernel = read_variable(kernel)
+    bias = read_variable(layer.bias)
+    x_matrix = x.reshape(n_rows, -1)
+    kernel_matrix = kernel.reshape(-1, math.prod(column_shape))
+
+    # oneDNN can add the bias only if that has one value for each column.
+    fuses_bias = bias is not None and bias.shape == column_shape
+    y = _product(bias.flatten() if fuses_bias else None, x_matrix, kernel_matrix)
+    y = y.view(*row_shape, *column_shape)
+    if bias is not None and not fuses_bias:
+        y = y + bias
     return y if layer.activation is None else layer.activation(y)
 
 
@@ -59,23 +82,35 @@ def _product(bias: Tensor | None, x: Tensor, kernel: Tensor) -> Tensor:
     return onednn_linear(x.contiguous(), transposed, bias)
 
 
-def _save(ctx: Any, inputs: Sequence[Tensor], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[1:])
+def _save_for_backward(ctx: Any, inputs: Sequence[Tensor], output: Tensor) -> None:
+    _, x, kernel = inputs
+    ctx.save_for_backward(x, kernel)
 
 
 def _backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
-    (x, kernel), (for_bias, for_x, for_kernel) = ctx.saved_tensors, ctx.needs_input_grad
-    return (
-        d_y.sum(0) if for_bias else None,
-        _product(None, d_y, kernel.T) if for_x else None,
-        _product(None, x.T.contiguous(), d_y) if for_kernel else None,
-    )
+    x, kernel = ctx.saved_tensors
+    needs_d_bias, needs_d_x, needs_d_kernel = ctx.needs_input_grad
+
+    d_bias = d_y.sum(0) if needs_d_bias else None
+    d_x = _product(None, d_y, kernel.T) if needs_d_x else None
+    d_kernel = _product(None, x.T.contiguous(), d_y) if needs_d_kernel else None
+    return d_bias, d_x, d_kernel
 
 
-def _plain(bias: Tensor | None, x: Tensor, kernel: Tensor) -> Tensor:
+def _empty_product(bias: Tensor | None, x: Tensor, kernel: Tensor) -> Tensor:
+    """Tell the compiler the shape of the result."""
+    return x.new_empty(len(x), kernel.shape[1])
+
+
+def _plain_product(bias: Tensor | None, x: Tensor, kernel: Tensor) -> Tensor:
     return x @ kernel if bias is None else x @ kernel + bias
 
 
-_product.register_autograd(_backward, setup_context=_save)
-_product.register_fake(lambda _, x, kernel: x.new_empty(len(x), kernel.shape[1]))
-_product.register_vmap(lambda _, axes, *tensors: (torch.vmap(_plain, axes)(*tensors), 0))
+def _vmap_product(info: object, in_dims: Any, *operands: Any) -> tuple[Tensor, int]:
+    """Multiply for a stack of nets with torch's own operators. The nets are the result's axis 0."""
+    return torch.vmap(_plain_product, in_dims)(*operands), 0
+
+
+_product.register_autograd(_backward, setup_context=_save_for_backward)
+_product.register_fake(_empty_product)
+_product.register_vmap(_vmap_product)

@@ -5,16 +5,25 @@ from typing import Any
 import keras
 import torch
 
-from .operands import SINGLE_OR_HALF, is_plain, value
+from .operands import FLOAT32_OR_HALF, is_plain_tensor, read_variable
 
 
 def call(layer: keras.Layer, inputs: Any) -> Any:
-    is_covered = is_plain(inputs, SINGLE_OR_HALF) and layer.variable_dtype == "float32"
-    if not is_covered or layer.rms_scaling or type(layer.epsilon) is not float:
+    if not is_plain_tensor(inputs, FLOAT32_OR_HALF) or layer.variable_dtype != "float32":
         return NotImplemented
+    if layer.rms_scaling or type(layer.epsilon) is not float:
+        return NotImplemented
+
     axes = sorted(axis % inputs.ndim for axis in keras.tree.flatten(layer.axis))
-    if axes != list(range(axes[0], inputs.ndim)):
+    first_axis = axes[0]
+    if axes != list(range(first_axis, inputs.ndim)):  # Torch normalizes only the last axes.
         return NotImplemented
-    shape, weights = inputs.shape[axes[0] :], map(value, (layer.gamma, layer.beta))
-    y = torch.layer_norm(inputs.float(), shape, *weights, eps=layer.epsilon)  # type: ignore[misc]
+
+    y = torch.layer_norm(
+        inputs.float(),
+        normalized_shape=inputs.shape[first_axis:],
+        weight=read_variable(layer.gamma),
+        bias=read_variable(layer.beta),
+        eps=layer.epsilon,
+    )
     return keras.ops.cast(y, layer.compute_dtype)

@@ -1,7 +1,8 @@
 """Each kernel against Keras's own code: outputs, gradients and the layer's state."""
 
 import sys
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from unittest import mock
 
 from skorch_keras_accel._keras.kernels import KERNELS, batch_norm, dense, using_kernels
@@ -17,7 +18,8 @@ from keras import layers
 
 # Keras warns of masks that end at a recurrent layer, and of a softmax over one position.
 pytestmark = pytest.mark.filterwarnings("ignore:Layer .* mask", "ignore:You are using a softmax")
-flag, size = st.booleans(), st.integers(1, 4)
+flag = st.booleans()
+size = st.integers(1, 4)
 policies = st.sampled_from(["float32", "float32", "mixed_bfloat16", "mixed_float16", "float64"])
 many = settings(max_examples=60)
 
@@ -26,53 +28,86 @@ def normal(*shape):
     return torch.randn(shape).requires_grad_()
 
 
+def strided_normal(*shape):
+    """Return a tensor whose axes lie in memory in reverse order."""
+    return normal(*reversed(shape)).permute(*reversed(range(len(shape))))
+
+
 def random_mask(*shape):
     return torch.rand(shape) < 0.6
 
 
-def state(layer):
-    """Keras leaves the states of a stateful layer out of its variables."""
+def variables_of(layer):
+    """Return a layer's variables, and the states of a stateful one, which Keras leaves out."""
     states = keras.tree.flatten(getattr(layer, "states", None))
-    return [*layer.variables, *(each for each in states if isinstance(each, keras.Variable))]
+    return [*layer.variables, *(state for state in states if isinstance(state, keras.Variable))]
 
 
-def outcome(layer, start, args, kwargs, scope, order):
-    """Call a layer twice, and return its outputs, their gradients and its variables."""
-    for variable, value in zip(state(layer), start, strict=True):
+def random_sum(tensors):
+    """Return a scalar to differentiate, in which each element has a weight of its own."""
+    present = [tensor for tensor in tensors if tensor is not None]
+    return sum((tensor.float() * torch.randn(tensor.shape)).sum() for tensor in present)
+
+
+def outcome(layer, args, kwargs, *, start, order):
+    """Call a layer twice from the values `start`.
+
+    Return its outputs, their gradients of the given order, and its variables.
+    """
+    for variable, value in zip(variables_of(layer), start, strict=True):
         variable.assign(value)
     torch.manual_seed(0)
-    inputs = [e for e in keras.tree.flatten([args, kwargs]) if getattr(e, "requires_grad", False)]
-    leaves = [*inputs, *(each.value for each in layer.trainable_weights)]
-    with scope:
-        for _ in range(2):
-            found = outputs = keras.tree.flatten(layer(*args, **kwargs))
-        for level in range(order):
-            loss = sum((e.float() * torch.randn(e.shape)).sum() for e in found if e is not None)
-            options = {"allow_unused": True, "materialize_grads": True}
-            found = torch.autograd.grad(loss, leaves, create_graph=level < order - 1, **options)
-    return [*outputs, *found, *(each.value.clone() for each in state(layer))]
+    arguments = keras.tree.flatten([args, kwargs])
+    leaves = [argument for argument in arguments if getattr(argument, "requires_grad", False)]
+    leaves += [weight.value for weight in layer.trainable_weights]
+
+    layer(*args, **kwargs)
+    outputs = keras.tree.flatten(layer(*args, **kwargs))
+
+    derivatives = outputs
+    for level in range(1, order + 1):
+        derivatives = torch.autograd.grad(
+            random_sum(derivatives),
+            leaves,
+            create_graph=level < order,
+            allow_unused=True,
+            materialize_grads=True,
+        )
+    return [*outputs, *derivatives, *(variable.value.clone() for variable in variables_of(layer))]
+
+
+@contextmanager
+def spying_on_kernels():
+    """Yield a list that collects the result of each call of a kernel."""
+    results = []
+
+    def spy(kernel, /, *args, **kwargs):
+        results.append(kernel(*args, **kwargs))
+        return results[-1]
+
+    spies = {cls: (method, partial(spy, kernel)) for cls, (method, kernel) in KERNELS.items()}
+    with mock.patch.dict(KERNELS, spies):
+        yield results
 
 
 def check(layer, *args, order=1, tolerance=2e-5, **kwargs):
-    """Compare, and tell whether a kernel has really run."""
+    """Compare a layer with and without kernels, and tell whether a kernel has really run."""
     with torch.no_grad():
         layer(*args, **kwargs)
     for variable in layer.weights:
         low = 0.5 if "variance" in variable.name or "stddev" in variable.name else -0.5
         variable.assign(low + torch.rand(variable.shape))
-    start, results = [each.value.detach().clone() for each in state(layer)], []
+    start = [variable.value.detach().clone() for variable in variables_of(layer)]
 
-    def spied(kernel):
-        return lambda *args, **kwargs: results.append(kernel(*args, **kwargs)) or results[-1]
+    with spying_on_kernels() as results, using_kernels(layer):
+        with_kernels = outcome(layer, args, kwargs, start=start, order=order)
+    without_kernels = outcome(layer, args, kwargs, start=start, order=order)
 
-    with mock.patch.dict(KERNELS, {k: (name, spied(f)) for k, (name, f) in KERNELS.items()}):
-        ours = outcome(layer, start, args, kwargs, using_kernels(layer), order)
-    theirs = outcome(layer, start, args, kwargs, nullcontext(), order)
     tolerance = 0.02 if "16" in layer.compute_dtype else tolerance
-    for mine, expected in zip(ours, theirs, strict=True):
+    for found, expected in zip(with_kernels, without_kernels, strict=True):
         scale = max(1, expected.abs().max().item())
-        torch.testing.assert_close(mine, expected, rtol=0, atol=tolerance * scale)
-    return any(each is not NotImplemented for each in results)
+        torch.testing.assert_close(found, expected, rtol=0, atol=tolerance * scale)
+    return any(result is not NotImplemented for result in results)
 
 
 @settings(max_examples=150)
@@ -94,9 +129,11 @@ def test_recurrent_layers(cls, shape, options, merge, training, has_mask, has_st
     if OLD_KERAS:  # Its own code fails with these, so there is nothing to compare with.
         options["return_state"] &= merge == "one way"
         options["stateful"] = False
-    layer, n_states = cls(**options, seed=1), 2 if cls is layers.LSTM else 1
+    layer = cls(**options, seed=1)
+    n_states = 2 if cls is layers.LSTM else 1
     if merge != "one way":
-        layer, n_states = layers.Bidirectional(layer, merge), 2 * n_states
+        layer = layers.Bidirectional(layer, merge)
+        n_states *= 2
     kwargs = {"mask": random_mask(*shape[:2])} if has_mask else {}
     if has_state:
         kwargs["initial_state"] = [normal(shape[0], options["units"]) for _ in range(n_states)]
@@ -149,7 +186,7 @@ def test_other_options_and_subclasses_keep_keras_code(make):
 )
 def test_batch_normalization(shape, axis, options, training, has_mask, is_strided):
     layer = layers.BatchNormalization(-1 if has_mask or axis >= len(shape) else axis, **options)
-    x = normal(*shape[::-1]).permute(*range(len(shape))[::-1]) if is_strided else normal(*shape)
+    x = strided_normal(*shape) if is_strided else normal(*shape)
     mask = torch.arange(np.prod(shape[:-1])).reshape(shape[:-1]) != 1 if has_mask else None
     is_covered = options["dtype"] != "float64" and not (has_mask and training and layer.trainable)
     assert check(layer, x, training=training, mask=mask, tolerance=2e-4) == is_covered
@@ -169,7 +206,7 @@ def always_onednn():
     is_strided=flag,
 )
 def test_dense(shape, options, is_strided):
-    x = normal(*shape[::-1]).permute(*range(len(shape))[::-1]) if is_strided else normal(*shape)
+    x = strided_normal(*shape) if is_strided else normal(*shape)
     order = 2 if options["activation"] and options["dtype"] == "float32" else 1
     with always_onednn():
         assert check(layers.Dense(**options), x, order=order) == (options["dtype"] == "float32")
@@ -307,7 +344,7 @@ def test_batch_normalization_is_precise_over_many_rows_and_large_values(n_rows, 
 @pytest.mark.parametrize("has_weights", [False, True])
 def test_batch_normalization_of_many_rows(order, has_weights):
     layer = layers.BatchNormalization(center=has_weights, scale=has_weights)
-    with mock.patch.object(batch_norm, "MOST_ROWS_IN_SEQUENCE", 4):
+    with mock.patch.object(batch_norm, "MAX_ROWS_PER_SUM", 4):
         assert check(layer, normal(3, 5, 2), training=True, order=order, tolerance=2e-4)
 
 

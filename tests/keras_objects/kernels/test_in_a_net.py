@@ -33,7 +33,7 @@ def calls(recordings):
 
 def replaced_methods(model):
     names = {name for name, _ in KERNELS.values()}
-    return [name for each in model._flatten_layers() for name in names & vars(each).keys()]
+    return [name for layer in model._flatten_layers() for name in names & vars(layer).keys()]
 
 
 def test_only_the_eager_engine_is_pure_keras(calls):
@@ -41,7 +41,8 @@ def test_only_the_eager_engine_is_pure_keras(calls):
     assert not calls.called
     untraceable = around(lambda: keras.Sequential([branching(), layers.BatchNormalization()]))
     net = both_engines(untraceable)
-    assert (net.engine_, calls.call_count) == ("eager", 24)
+    assert net.engine_ == "eager"
+    assert calls.call_count == 24
     net.predict(X[:3])
     assert calls.call_count == 25
 
@@ -140,7 +141,7 @@ def test_masked_sequences_are_traced_and_stacked(cls):
 
 
 def test_a_batch_norm_of_many_rows_is_traced_stacked_and_compiled(recordings):
-    with mock.patch.object(batch_norm, "MOST_ROWS_IN_SEQUENCE", 2):
+    with mock.patch.object(batch_norm, "MAX_ROWS_PER_SUM", 2):
         build = around(layers.BatchNormalization)
         net = both_engines(build, engine="traced")
         with vectorized(progress=False):

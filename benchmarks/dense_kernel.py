@@ -94,7 +94,7 @@ def summary(ratios):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
     rounds = parser.parse_args().rounds
 
     processor = torch.cpu.get_capabilities()["cpu_name"]

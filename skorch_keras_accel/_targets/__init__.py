@@ -3,20 +3,33 @@
 from dataclasses import fields
 from typing import Any
 
+from .base import Targets
 from .labels import Labels
-from .values import Reconstruction, Regression, Targets, Values
+from .values import Reconstruction, Regression, Values
 from .wide import WideRegression
 
-#: The name under which each class is stored. Stored files depend on these names.
-KINDS = {cls.__name__.lower(): cls for cls in (Values, Regression, Reconstruction, Labels)}
-KINDS["wide"] = WideRegression
+#: The name under which each class is stored. Users' files hold these names, and the names of the
+#: classes' fields, so neither may change.
+KINDS: dict[str, type[Targets]] = {
+    "values": Values,
+    "regression": Regression,
+    "reconstruction": Reconstruction,
+    "labels": Labels,
+    "wide": WideRegression,
+}
 
 
 def to_plain(targets: Targets) -> dict[str, Any]:
+    """Return the form in which targets are stored: their kind and their fields."""
     kind = next(name for name, cls in KINDS.items() if type(targets) is cls)
-    return {"kind": kind, **{each.name: getattr(targets, each.name) for each in fields(targets)}}  # type: ignore[arg-type]
+    plain = {"kind": kind}
+    for field in fields(targets):  # type: ignore[arg-type]
+        plain[field.name] = getattr(targets, field.name)
+    return plain
 
 
 def from_plain(plain: dict[str, Any]) -> Targets:
-    plain = dict(plain)
-    return KINDS[plain.pop("kind")](**plain)
+    """Rebuild the targets that `to_plain` was given."""
+    arguments = dict(plain)
+    cls = KINDS[arguments.pop("kind")]
+    return cls(**arguments)

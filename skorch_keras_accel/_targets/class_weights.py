@@ -1,6 +1,7 @@
-"""The weights of classes."""
+"""A classifier's `class_weight`, as a weight for each label in y."""
 
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -12,29 +13,51 @@ from .labels import Labels
 def class_weights(
     given: object, targets: Labels, y: np.ndarray, weight: np.ndarray | None
 ) -> Callable[[np.ndarray], np.ndarray]:
-    """Return a function from labels to weights, given the labels and weights of all rows.
+    """Return a function from labels to weights, given the labels and sample weights of all rows.
 
-    An ignored label has the weight NaN, which keeps it out of their mean.
+    An ignored label gets the weight NaN, which keeps it out of the mean of the weights.
     """
-    labels = targets.classes.tolist()
     if not targets.exclusive:
         raise ValueError(
             "class_weight needs one label per row, but these rows may have several. End the model "
             "with a softmax, or use sample_weight."
         )
+
     if isinstance(given, str) and given == "balanced":
-        counts = (indices := targets.indices(y)) >= 0
-        if weight is not None:
-            weight = np.broadcast_to(broadcastable(weight, indices.ndim), indices.shape)[counts]
-        totals = np.bincount(indices[counts], weight, len(labels))
-        table = np.divide(1, totals, out=np.zeros(len(labels)), where=totals > 0)
-    elif not isinstance(given, Mapping):
-        raise ValueError(f"class_weight must be 'balanced', a dict or None, got {given!r}.")
-    elif given.keys() - set(labels) and set(labels) - given.keys():
-        # A key for a class that these rows lack is fine, as long as the rest are all there.
-        raise ValueError(f"class_weight has the keys {list(given)}, but the classes are {labels}.")
+        by_class = _balanced_weights(targets, y, weight)
+    elif isinstance(given, Mapping):
+        by_class = _listed_weights(given, targets.classes.tolist())
     else:
-        table = check_weights(
-            [given.get(each, 1) for each in labels], (len(labels),), "class_weight"
-        )
-    return lambda y: np.append(table, np.nan)[targets.indices(y).clip(min=-1)]
+        raise ValueError(f"class_weight must be 'balanced', a dict or None, got {given!r}.")
+    with_nan = np.append(by_class, np.nan)
+
+    def weights_of(labels: np.ndarray) -> np.ndarray:
+        # An ignored label has a negative index. Clipped to -1, that index finds the NaN.
+        return with_nan[targets.indices(labels).clip(min=-1)]
+
+    return weights_of
+
+
+def _balanced_weights(targets: Labels, y: np.ndarray, weight: np.ndarray | None) -> np.ndarray:
+    """Return one over the total sample weight of each class, and 0 for a class that y lacks."""
+    n_classes = len(targets.classes)
+    indices = targets.indices(y)
+    is_counted = indices >= 0
+    if weight is not None:
+        weight = np.broadcast_to(broadcastable(weight, indices.ndim), indices.shape)
+        weight = weight[is_counted]
+
+    totals = np.bincount(indices[is_counted], weights=weight, minlength=n_classes)
+    return np.divide(1, totals, out=np.zeros(n_classes), where=totals > 0)
+
+
+def _listed_weights(given: Mapping[Any, Any], classes: list[Any]) -> np.ndarray:
+    """Return the weight that a dict gives each class, and 1 for a class that it leaves out."""
+    unknown_keys = given.keys() - set(classes)
+    unlisted_classes = set(classes) - given.keys()
+    # A key for a class that these rows lack is fine, as long as all their classes have a key.
+    if unknown_keys and unlisted_classes:
+        raise ValueError(f"class_weight has the keys {list(given)}, but the classes are {classes}.")
+
+    weights = [given.get(label, 1) for label in classes]
+    return check_weights(weights, (len(classes),), "class_weight")

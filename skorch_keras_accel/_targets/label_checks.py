@@ -1,4 +1,4 @@
-"""Checks that turn a classifier's y into an array of labels."""
+"""Checks a classifier's y: that it is an array of labels, and that the labels are known."""
 
 from typing import Any
 
@@ -8,42 +8,53 @@ from scipy import sparse
 from sklearn.utils import check_array, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 
-from .._data import from_torch
+from .._data import exact_limit, from_torch
 from .._data.arrays import explaining, frame_to_numpy, from_column, unmasked
+
+MISSING_LABELS = "Input y contains NaN or missing labels. Drop those rows."
 
 
 def check_labels(y: Any, ignored: object = None) -> np.ndarray:
     """Return a label for each row or position, or a matrix of indicators or probabilities."""
-    y = unmasked(from_column(y))
-    if (
-        isinstance(y, np.ndarray) and y.dtype.kind == "T"
-    ):  # scikit-learn refuses NumPy's new strings.
-        y = np.array(y.tolist())
-    if sparse.issparse(y):
-        y = y.toarray()
-    elif getattr(y, "ndim", None) == 1 and hasattr(y, "to_numpy"):
-        if hasattr(y, "isna") and y.isna().any():
-            raise ValueError("Input y contains NaN or missing labels. Drop those rows.")
-        y = y.to_numpy()  # `check_array` would make floats of nullable integers.
-    elif isinstance(frame := nw.from_native(y, eager_only=True, pass_through=True), nw.DataFrame):
-        if any(column.null_count() for column in frame.iter_columns()):
-            raise ValueError("Input y contains NaN or missing labels. Drop those rows.")
-        y = frame_to_numpy(frame)
-    elif isinstance(y, list | tuple):
-        with explaining(y, "y"):
-            y = exact_array(y)
-    y = check_array(from_torch(y), dtype=None, ensure_2d=False, allow_nd=True, input_name="y")
+    y = from_torch(_unwrapped(y))
+    y = check_array(y, dtype=None, ensure_2d=False, allow_nd=True, input_name="y")
     if y.ndim == 2 and y.shape[1] == 1:
         y = column_or_1d(y, warn=True)
+
     if not is_indicator(y):
         with explaining(y, "y"):
             check_classification_targets(counted_labels(y, ignored))
-    if (
-        ignored is not None
-        and y.dtype != object
-        and isinstance(ignored, str) != (y.dtype.kind == "U")
-    ):
-        raise ValueError(f"ignore_label={ignored!r} cannot occur in a y of the type {y.dtype}.")
+
+    if ignored is not None and y.dtype != object:
+        has_text = y.dtype.kind == "U"
+        if isinstance(ignored, str) != has_text:
+            raise ValueError(f"ignore_label={ignored!r} cannot occur in a y of the type {y.dtype}.")
+    return y
+
+
+def _unwrapped(y: Any) -> Any:
+    """Take the labels out of a container that `check_array` would refuse or misread."""
+    y = unmasked(from_column(y))
+    if isinstance(y, np.ndarray) and y.dtype.kind == "T":
+        return np.array(y.tolist())  # scikit-learn refuses NumPy's `StringDType`.
+    if sparse.issparse(y):
+        return y.toarray()
+
+    is_series = getattr(y, "ndim", None) == 1 and hasattr(y, "to_numpy")
+    if is_series:
+        if hasattr(y, "isna") and y.isna().any():
+            raise ValueError(MISSING_LABELS)
+        return y.to_numpy()  # `check_array` would make floats of nullable integers.
+
+    frame = nw.from_native(y, eager_only=True, pass_through=True)
+    if isinstance(frame, nw.DataFrame):
+        if any(column.null_count() for column in frame.iter_columns()):
+            raise ValueError(MISSING_LABELS)
+        return frame_to_numpy(frame)
+
+    if isinstance(y, list | tuple):
+        with explaining(y, "y"):
+            return exact_array(y)
     return y
 
 
@@ -62,11 +73,48 @@ def exact_array(labels: Any) -> np.ndarray:
     array = np.asarray(from_torch(labels))
     if array.dtype.kind == "T":
         return np.array(array.tolist())
-    is_list = isinstance(labels, list | tuple) and array.ndim == 1 and array.dtype.kind == "f"
-    if not (is_list and labels and all(isinstance(each, int | np.integer) for each in labels)):
+
+    became_floats = array.ndim == 1 and array.dtype.kind == "f"
+    if not (became_floats and _is_list_of_integers(labels)):
         return array
     if min(labels) < 0:
         raise ValueError(
             f"No integer type holds the labels from {min(labels)} to {max(labels)}. Use text."
         )
-    return np.array([int(each) for each in labels], np.uint64)
+    return np.array([int(label) for label in labels], np.uint64)
+
+
+def _is_list_of_integers(labels: object) -> bool:
+    if not isinstance(labels, list | tuple) or not labels:
+        return False
+    return all(isinstance(label, int | np.integer) for label in labels)
+
+
+def class_indices(y: np.ndarray, classes: np.ndarray) -> np.ndarray:
+    """Return the index of each label in the sorted `classes`, and raise for an unknown label."""
+    candidates = classes
+    if _would_round(y, classes):
+        y = y.astype(object)
+        candidates = classes.astype(object)
+
+    try:
+        indices = np.searchsorted(candidates, y).clip(max=len(candidates) - 1)
+        is_unknown = candidates[indices] != y
+    except TypeError:  # Numbers cannot be compared with text labels.
+        is_unknown = np.ones(y.shape, bool)
+
+    if is_unknown.any():
+        raise ValueError(
+            f"y has labels that the net was not built for: {np.unique(y[is_unknown]).tolist()}; "
+            f"its classes are {classes.tolist()}. Name all in `classes` on the first call "
+            "to partial_fit, or call fit to start anew."
+        )
+    return indices
+
+
+def _would_round(y: np.ndarray, classes: np.ndarray) -> bool:
+    """Tell whether NumPy may compare y with the classes as floats, which cannot hold them."""
+    if y.dtype == classes.dtype or y.dtype.kind not in "iuf" or classes.dtype.kind not in "iuf":
+        return False
+    lowest, highest = classes[[0, -1]].tolist()
+    return max(abs(lowest), abs(highest)) >= exact_limit(np.float64)

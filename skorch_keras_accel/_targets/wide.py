@@ -14,31 +14,33 @@ from .._keras import probe
 from .._keras.compiling import flat_losses, is_torch_criterion
 from .._utils.types import NestedTensors
 from . import metrics
-from .values import Regression, Values, aligned, shape_text
+from .values import Regression, Values, aligned, can_align, has_one_value_per_row, shape_text
 
 
 @dataclass
 class WideRegression(Regression):
-    """`predict_nonlinearity` maps the output to the target. The loss gets the whole output.
+    """A regression in which `predict_nonlinearity` maps the output to the shape of y.
 
-    `has_column` tells whether the loss needs a single target as `(n, 1)` rather than `(n,)`. It is
-    None if the loss gets y as the user gives it.
+    The loss gets the whole output.
     """
 
+    #: Whether the loss needs a single target as `(n, 1)` rather than `(n,)`. It is None if the loss
+    #: gets y as the user gives it. Users' files hold this field under its name.
     has_column: bool | None = None
 
     @staticmethod
     def applies(like: Any, y_pred: object, nonlinearity: Callable[..., Any]) -> bool:
-        """Tell whether an output has not the target's shape, but gets it from `nonlinearity`."""
+        """Tell whether an output lacks the target's shape, but gets it from `nonlinearity`."""
         if not isinstance(y_pred, torch.Tensor):
             return False
-        output, mapped = probe.describe(y_pred), probe.describe(nonlinearity(y_pred.detach()))
+        output = probe.describe(y_pred)
+        mapped = probe.describe(nonlinearity(y_pred.detach()))
         if like is None:  # A trained model has only its output to go by.
-            return mapped.shape != output.shape and aligned(mapped, output).shape != output.shape
-        fits = [aligned(like, each).shape == each.shape for each in (output, mapped)]
-        return fits == [False, True]
+            return not can_align(mapped, output)
+        return can_align(like, mapped) and not can_align(like, output)
 
     def bind(self, model: keras.Model, x: NestedTensors, y_pred: NestedTensors) -> None:
+        # `Regression.bind` would demand that the output has the shape of y.
         Values.bind(self, model, x, y_pred)
 
     def has_inner_axes(self) -> bool:
@@ -49,20 +51,32 @@ class WideRegression(Regression):
 
     def adapt(self, criterion: object) -> None:
         """Give a single target the form that the loss does not broadcast against all other rows."""
-        if self.like.shape[1:] in ((), (1,)):
-            loss = flat_losses(criterion)[0]
-            sound = [each for each in (False, True) if _is_sound(loss, self.output, each)]
-            self.has_column = sound[0] if len(sound) == 1 else None
+        if not has_one_value_per_row(self.like):
+            return
+        loss = flat_losses(criterion)[0]
+        takes_vector = _keeps_rows_apart(loss, self.output, target_shape=())
+        takes_column = _keeps_rows_apart(loss, self.output, target_shape=(1,))
+        self.has_column = None if takes_vector == takes_column else takes_column
 
     def adapt_to_metrics(self, given: object) -> None:
-        if self.like.shape[1:] in ((), (1,)):
+        if has_one_value_per_row(self.like):
             metrics.check_for_one_target(given)
+
+    def check(self, y: np.ndarray) -> None:
+        self._check_shape(y, subject="y has", advice="Call fit to start anew.")
+
+    def encode(self, x: Any, y: Any) -> Any:
+        if y.dtype.kind != "f":
+            y = y.astype(float)
+        if self.has_column is None:
+            return y
+        return y.reshape(-1, 1) if self.has_column else y.reshape(-1)
 
     def serving_metrics(
         self, model: keras.Model, *, converted: bool, allow_nan: bool, nonlinearity: Any
     ) -> AbstractContextManager[None]:
-        def choose(metric: keras.Metric, y_true: Any, y_pred: Any) -> tuple[Any, ...]:
-            if metrics.describe(metric) is None:  # The user's own may need the whole output.
+        def arguments_for(metric: keras.Metric, y_true: Any, y_pred: Any) -> tuple[Any, ...]:
+            if metrics.describe(metric) is None:  # The user's own metric may need the whole output.
                 return y_true, y_pred
             mapped = nonlinearity(y_pred)
             y_true = y_true.reshape(len(y_true), -1)
@@ -71,20 +85,15 @@ class WideRegression(Regression):
                 return metrics.without_missing_targets(metric, y_true, mapped)
             return y_true, mapped
 
-        return keras_compat.metric_arguments(model, choose)
-
-    def check(self, y: np.ndarray) -> None:
-        self._check_shape(y, "y has", "Call fit to start anew.")
-
-    def encode(self, x: Any, y: Any) -> Any:
-        y = y if y.dtype.kind == "f" else y.astype(float)
-        return y if self.has_column is None else y.reshape(-1, *[1] * self.has_column)
+        return keras_compat.metric_arguments(model, arguments_for)
 
     def decode(self, y_pred: np.ndarray) -> np.ndarray:
-        self._check_shape(y_pred, "predict_nonlinearity gives", "`forward` gives the whole output.")
+        self._check_shape(
+            y_pred, subject="predict_nonlinearity gives", advice="`forward` gives the whole output."
+        )
         return super().decode(y_pred)
 
-    def _check_shape(self, array: np.ndarray, subject: str, advice: str) -> None:
+    def _check_shape(self, array: np.ndarray, *, subject: str, advice: str) -> None:
         if aligned(array, self.like).shape[1:] != self.like.shape[1:]:
             raise ValueError(
                 f"{subject} the shape {shape_text(array)}, but the net was built for "
@@ -92,27 +101,33 @@ class WideRegression(Regression):
             )
 
 
-def _is_sound(loss: Any, output: np.ndarray, has_column: bool) -> bool:
+def _keeps_rows_apart(loss: Any, output: np.ndarray, target_shape: tuple[int, ...]) -> bool:
     """Tell whether a loss runs on a form of target without comparing each row with every other."""
-    count = max(output.shape) + 7  # No other axis has this size.
-    y_pred = keras.ops.ones((count, *output.shape[1:]))
-    y_true = keras.ops.ones((count, *[1] * has_column))
+    n_rows = max(output.shape) + 7  # No other axis has this size.
+    y_pred = keras.ops.ones((n_rows, *output.shape[1:]))
+    y_true = keras.ops.ones((n_rows, *target_shape))
     try:
-        with _Shapes() as shapes, keras.StatelessScope():
-            loss(y_pred, y_true) if is_torch_criterion(loss) else loss(y_true, y_pred)
+        with _ShapeRecorder() as recorder, keras.StatelessScope():
+            if is_torch_criterion(loss):
+                loss(y_pred, y_true)
+            else:
+                loss(y_true, y_pred)
     except Exception:
         return False
-    return all(shape.count(count) < 2 for shape in shapes.seen)
+
+    # Broadcasting the rows against each other makes a tensor with two axes of rows.
+    return all(shape.count(n_rows) < 2 for shape in recorder.shapes)
 
 
-class _Shapes(torch.overrides.TorchFunctionMode):
+class _ShapeRecorder(torch.overrides.TorchFunctionMode):
     """Notes the shape of each tensor that is computed."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.seen: set[tuple[int, ...]] = set()
+        self.shapes: set[tuple[int, ...]] = set()
 
     def __torch_function__(self, func: Any, _: object, args: Any = (), kwargs: Any = None) -> Any:
-        if isinstance(result := func(*args, **kwargs or {}), torch.Tensor):
-            self.seen.add(tuple(result.shape))
+        result = func(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor):
+            self.shapes.add(tuple(result.shape))
         return result

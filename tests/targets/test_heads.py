@@ -55,10 +55,15 @@ def test_unbounded_keras_layers_give_logits_in_silence(last):
     assert_taken_for(net, expit)
 
 
+def ending_in_operation(function):
+    x = keras.Input((6,))
+    return keras.Model(x, function(layers.Dense(1)(x)))
+
+
 UNKNOWN = {
     "activation": lambda f: mlp((6,), 1, head=f),
     "lambda": lambda f: keras.Sequential([layers.Dense(1), layers.Lambda(f)]),
-    "operation": lambda f: keras.Model(x := keras.Input((6,)), f(layers.Dense(1)(x))),
+    "operation": ending_in_operation,
 }
 
 

@@ -19,7 +19,7 @@ GOOD = {"lr": 0.05, "max_epochs": 6}
 LABELS = {
     "text": np.array(["no", "yes"])[y2],
     "objects": np.array(["no", "yes"], object)[y2],
-    "list": [["no", "yes"][each] for each in y2],
+    "list": [["no", "yes"][index] for index in y2],
     "bool": y2.astype(bool),
     "signs": 2 * y2 - 1,
     "5 and 7": 5 + 2 * y2,
@@ -35,7 +35,8 @@ LABELS = {
 
 @pytest.mark.parametrize("labels", LABELS.values(), ids=LABELS)
 def test_any_labels_act_as_0_and_1(labels):
-    net, expected = (classifier(train_split=0.2).fit(X2, each) for each in (labels, y2))
+    net = classifier(train_split=0.2).fit(X2, labels)
+    expected = classifier(train_split=0.2).fit(X2, y2)
     np.testing.assert_array_equal(net.predict_proba(X2), expected.predict_proba(X2))
     classes = np.unique(np.asarray(labels))
     assert net.predict(X2).tolist() == classes[expected.predict(X2)].tolist()

@@ -108,7 +108,8 @@ def expectations(task, t, p, w):
     overlap = sk.jaccard_score(t, chosen, average=None)
     return [
         *found,
-        *((each, accuracy) for each in (km.CategoricalAccuracy(), "sparse_categorical_accuracy")),
+        (km.CategoricalAccuracy(), accuracy),
+        ("sparse_categorical_accuracy", accuracy),
         *(
             (cls(2), top_two)
             for cls in (km.TopKCategoricalAccuracy, km.SparseTopKCategoricalAccuracy)
@@ -118,11 +119,11 @@ def expectations(task, t, p, w):
             for cls in (km.CategoricalCrossentropy, km.SparseCategoricalCrossentropy)
             for b in (False, True)
         ),
-        *((each, loss) for each in (km.KLDivergence(), keras.losses.categorical_crossentropy)),
-        *(
-            (each, overlap.mean())
-            for each in (km.MeanIoU(n), km.OneHotMeanIoU(n), km.MeanIoU(n, sparse_y_pred=False))
-        ),
+        (km.KLDivergence(), loss),
+        (keras.losses.categorical_crossentropy, loss),
+        (km.MeanIoU(n), overlap.mean()),
+        (km.OneHotMeanIoU(n), overlap.mean()),
+        (km.MeanIoU(n, sparse_y_pred=False), overlap.mean()),
         *((cls(n, [1]), overlap[1]) for cls in (km.IoU, km.OneHotIoU)),
     ]
 
@@ -142,8 +143,8 @@ def test_metrics_equal_scikit_learns(task, units, head):
         if isinstance(metric, keras.Metric):
             metric.name = f"{metric.name}_at_{index}"
     # Keras's IoU counts in integers, and so takes no fractional weights.
-    plain = [each for each, _ in pairs if isinstance(each, km.IoU) or not is_weighted]
-    weighted = [each for each, _ in pairs if each not in plain]
+    plain = [metric for metric, _ in pairs if isinstance(metric, km.IoU) or not is_weighted]
+    weighted = [metric for metric, _ in pairs if metric not in plain]
     net.module_.compile("sgd", net.criterion_, metrics=plain, weighted_metrics=weighted)
     net = classifier(net.module_, lr=0.0, max_epochs=1, batch_size=20)
     net.fit(X, y, X_val=X, y_val=y, sample_weight_val=w)

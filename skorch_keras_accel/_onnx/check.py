@@ -11,17 +11,18 @@ import onnx
 import onnxruntime
 from sklearn.base import is_classifier
 
+from . import tolerance
 from .data import as_arrays, count_rows, plain, rows_of
 from .variants import nudged, variants
 
+#: Arrays by the names of the graph's outputs.
 Outputs = dict[str, np.ndarray]
 
-#: How far an output may be off, as a share of the largest value in its row or in the example's.
-TOLERANCE = 1e-4
-#: How many rows the graph gets at once, and how many are varied.
+#: How many rows the graph gets at once, and how many each variant of the example has.
 BATCH_SIZE = 64
-#: If the estimator refuses a batch of new rows, this many of them are tried alone.
+#: If the estimator refuses a variant, this many of its rows are tried alone.
 N_SINGLE_ROWS = 8
+#: How often rows are nudged, to see how much rounding moves the estimator's result.
 N_NUDGES = 16
 
 
@@ -32,30 +33,33 @@ def predictions(estimator: Any, X: Any) -> Outputs:
         return getattr(estimator, method)(copy.deepcopy(X))  # A step may have copy=False.
 
     if is_classifier(estimator):
-        found = {"label": call("predict"), "probabilities": call("predict_proba")}
-    else:
-        found = call("predict" if hasattr(estimator, "predict") else "transform")
-    if isinstance(found, list):
-        return {f"variable_{i}": plain(output) for i, output in enumerate(found)}
-    if isinstance(found, dict):
-        return {name: plain(found[name]) for name in sorted(found)}
-    return {"variable": plain(found)}
+        return {"label": plain(call("predict")), "probabilities": plain(call("predict_proba"))}
+
+    result = call("predict" if hasattr(estimator, "predict") else "transform")
+    if isinstance(result, list):
+        return {f"variable_{position}": plain(output) for position, output in enumerate(result)}
+    if isinstance(result, dict):
+        return {name: plain(result[name]) for name in sorted(result)}
+    return {"variable": plain(result)}
 
 
 class Comparison:
-    """Compares a graph in onnxruntime with its estimator, on an example and on variants of it."""
+    """Compares a graph in onnxruntime with its estimator, on an example and on variants of it.
+
+    `expected` holds the estimator's `predictions` for the example.
+    """
 
     def __init__(
         self, model: onnx.ModelProto, estimator: Any, example: Any, expected: Outputs
     ) -> None:
         self.estimator = estimator
         self.example = example
+        self.example_outputs = expected
+        self.input_dtypes = {name: array.dtype for name, array in as_arrays(example).items()}
         self.rng = np.random.default_rng(0)
-        self.dtypes = {name: array.dtype for name, array in as_arrays(example).items()}
-        self.expected = expected
 
         options = onnxruntime.SessionOptions()
-        options.log_severity_level = 4  # Its errors are raised anyway.
+        options.log_severity_level = 4  # It need not log errors, since it also raises them.
         with _in_onnxruntime():
             self.session = onnxruntime.InferenceSession(
                 model.SerializeToString(), options, ["CPUExecutionProvider"]
@@ -64,14 +68,17 @@ class Comparison:
     def check(self) -> None:
         """Raise unless the graph gives the estimator's results."""
         positions = np.arange(count_rows(self.example))
-        for batch in np.split(positions, positions[BATCH_SIZE::BATCH_SIZE]):
-            expected = {name: values[batch] for name, values in self.expected.items()}
+        for start in range(0, len(positions), BATCH_SIZE):
+            batch = positions[start : start + BATCH_SIZE]
+            expected = {name: values[batch] for name, values in self.example_outputs.items()}
             self._compare(rows_of(self.example, batch), expected, "rows of X")
-        first = rows_of(self.example, positions[:1])
-        self._compare(first, predictions(self.estimator, first), "the first row of X alone")
 
-        source = rows_of(self.example, np.resize(self.rng.permutation(positions), BATCH_SIZE))
-        for how, variant in variants(source, self.rng):
+        first_row = rows_of(self.example, positions[:1])
+        self._compare(first_row, predictions(self.estimator, first_row), "the first row of X alone")
+
+        # `resize` cuts a long example short, and repeats a short one.
+        sample = rows_of(self.example, np.resize(self.rng.permutation(positions), BATCH_SIZE))
+        for how, variant in variants(sample, self.rng):
             for rows, expected in self._accepted_parts(variant):
                 self._compare(rows, expected, f"rows of X that were {how}")
 
@@ -81,6 +88,7 @@ class Comparison:
         if expected is not None:
             yield rows, expected
             return
+
         for position in range(N_SINGLE_ROWS):
             row = rows_of(rows, np.array([position]))
             expected = self._try_to_predict(row)
@@ -88,31 +96,25 @@ class Comparison:
                 yield row, expected
 
     def _try_to_predict(self, rows: Any) -> Outputs | None:
+        """Return the estimator's results for made-up rows, or None if it raises or overflows."""
         try:
             with warnings.catch_warnings(action="ignore"):
                 outputs = predictions(self.estimator, rows)
         except Exception:  # A model may refuse rows in any way, such as by an IndexError.
             return None
+
         for name, values in outputs.items():
-            has_overflowed = _is_finite(self.expected[name]) and not _is_finite(values)
-            if has_overflowed:
+            if _is_finite(self.example_outputs[name]) and not _is_finite(values):
                 return None
         return outputs
 
     def _compare(self, rows: Any, expected: Outputs, description: str) -> None:
-        with _in_onnxruntime():
-            feeds = {name: part.astype(self.dtypes[name]) for name, part in as_arrays(rows).items()}
-            found = dict(zip(expected, self.session.run(None, feeds), strict=True))
+        actual = dict(zip(expected, self._run_graph(rows), strict=True))
 
         # A label is judged last, since it follows from the probabilities.
-        for name in sorted(expected, key=self._is_label):
-            if found[name].shape != expected[name].shape:
-                is_right = False
-            elif self._is_label(name):
-                is_right = _are_labels_right(found, expected)
-            else:
-                is_right = self._are_values_right(name, found[name], expected[name], rows)
-            if not is_right:
+        names = ["probabilities", "label"] if is_classifier(self.estimator) else list(expected)
+        for name in names:
+            if not self._is_right(name, rows, actual=actual, expected=expected):
                 raise ValueError(
                     f"The exported graph's output {name!r} differs from the estimator's, for "
                     f"{description}. Likely causes: Python in the model that depends on the data, "
@@ -120,65 +122,59 @@ class Comparison:
                     "or neighbours that are equally near."
                 )
 
-    def _is_label(self, name: str) -> bool:
-        return name == "label" and is_classifier(self.estimator)
+    def _run_graph(self, rows: Any) -> list[np.ndarray]:
+        with _in_onnxruntime():
+            inputs = as_arrays(rows)
+            feeds = {name: array.astype(self.input_dtypes[name]) for name, array in inputs.items()}
+            return self.session.run(None, feeds)
 
-    def _are_values_right(self, name: str, found: np.ndarray, wanted: np.ndarray, X: Any) -> bool:
-        if wanted.dtype == object:
-            return bool((found == wanted).all())
-        within_rows = tuple(range(1, wanted.ndim))
-        largest_in_row = _sizes(wanted).max(axis=within_rows, keepdims=True)
-        allowed = TOLERANCE * np.maximum(largest_in_row, _sizes(self.expected[name]).max())
-        errors = _distances(found, wanted)
+    def _is_right(self, name: str, rows: Any, *, actual: Outputs, expected: Outputs) -> bool:
+        """Tell whether one of the graph's outputs is within the rules of `tolerance`."""
+        if actual[name].shape != expected[name].shape:
+            return False
+        if name == "label" and is_classifier(self.estimator):
+            return _are_labels_right(actual=actual, expected=expected)
+        if expected[name].dtype == object:
+            return bool((actual[name] == expected[name]).all())
+
+        errors = tolerance.distances(actual[name], expected[name])
+        allowed = tolerance.allowed_by_scale(expected[name], on_example=self.example_outputs[name])
         if (errors <= allowed).all():
             return True
 
-        # At the edge of a bin, or where large numbers cancel, rounding decides the estimator's
-        # own result. The graph may be off by as much as that.
-        spread = np.zeros(wanted.shape)
+        when_nudged = [outputs[name] for outputs in self._predict_nudged(rows)]
+        allowed = allowed + tolerance.allowed_by_rounding(expected[name], when_nudged=when_nudged)
+        return bool((errors <= allowed).all())
+
+    def _predict_nudged(self, rows: Any) -> Iterator[Outputs]:
+        """Yield the estimator's results for rows that differ from these as if by rounding."""
         for attempt in range(N_NUDGES):
-            # Whole floats may be measurements, or ids that the estimator refuses once nudged.
-            nearby = self._try_to_predict(nudged(X, self.rng, whole_floats_too=attempt % 2 == 1))
-            if nearby is not None:
-                spread = np.maximum(spread, _distances(nearby[name], wanted))
-        return bool((errors <= allowed + 2 * spread.max(axis=within_rows, keepdims=True)).all())
+            # Whole floats may be measurements, or ids that the estimator refuses once nudged. So
+            # every second attempt leaves them alone.
+            nearby_rows = nudged(rows, self.rng, whole_floats_too=attempt % 2 == 1)
+            outputs = self._try_to_predict(nearby_rows)
+            if outputs is not None:
+                yield outputs
+
+
+def _are_labels_right(*, actual: Outputs, expected: Outputs) -> bool:
+    probabilities = expected["probabilities"]
+    may_differ = tolerance.may_change_label(
+        probabilities,
+        errors=tolerance.distances(actual["probabilities"], probabilities),
+        is_indicator=expected["label"].shape == probabilities.shape,
+    )
+    is_same = actual["label"] == expected["label"]
+    return bool((is_same | may_differ).all())
 
 
 def _is_finite(values: np.ndarray) -> bool:
     return values.dtype.kind != "f" or bool(np.isfinite(values).all())
 
 
-def _sizes(values: np.ndarray) -> np.ndarray:
-    return np.nan_to_num(abs(values.astype(float)), posinf=0)
-
-
-def _distances(found: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    """Return the absolute differences. A NaN is equal to a NaN, and far from any number."""
-    found, wanted = found.astype(float), wanted.astype(float)
-    is_same = (found == wanted) | (np.isnan(found) & np.isnan(wanted))
-    with np.errstate(invalid="ignore"):
-        return np.where(is_same, 0, np.nan_to_num(abs(found - wanted), nan=np.inf))
-
-
-def _are_labels_right(found: Outputs, expected: Outputs) -> bool:
-    """Compare labels, except where the accepted error of the probabilities may decide a tie."""
-    probabilities = expected["probabilities"]
-    margin = TOLERANCE + _distances(found["probabilities"], probabilities).max(axis=-1)
-    if probabilities.shape == expected["label"].shape:
-        is_tie = abs(probabilities - 0.5) < margin[..., None]
-        is_tie |= _is_tie(probabilities, margin)[..., None]
-    else:
-        is_tie = _is_tie(probabilities, margin)
-    return bool(((found["label"] == expected["label"]) | is_tie).all())
-
-
-def _is_tie(probabilities: np.ndarray, margin: np.ndarray) -> np.ndarray:
-    best_two = np.sort(probabilities)[..., -2:]
-    return best_two[..., -1] - best_two[..., 0] < 2 * margin
-
-
 @contextmanager
 def _in_onnxruntime() -> Iterator[None]:
+    """Turn any error in the block into a `ValueError` that blames the graph."""
     try:
         yield
     except Exception as error:

@@ -5,33 +5,35 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from .arithmetic import Numbers, search_sorted
+from .arithmetic import Numbers, hstack, searchsorted, squared_distances
 from .data import Flow
 
 
-def binarized(binarizer: Any, flow: Flow) -> Numbers:
+def binarizer(step: Any, flow: Flow) -> Numbers:
     # NumPy compares float32 with a Python number in float32.
-    dtype = np.result_type(flow.float_dtype, binarizer.threshold)
-    is_above = flow.checked_numbers(binarizer) > np.array(binarizer.threshold, dtype)
-    return Numbers.of(flow.graph, is_above)
+    dtype = np.result_type(flow.float_dtype, step.threshold)
+    is_above = flow.checked_numbers(step) > np.array(step.threshold, dtype)
+    return Numbers.cast(flow.graph, is_above)
 
 
-def binned(discretizer: Any, flow: Flow) -> Numbers:
-    x = flow.checked_numbers(discretizer).rounded_to(discretizer.dtype or float)
-    inner_edges = [edges[1:-1].astype(float) for edges in discretizer.bin_edges_]
+def k_bins_discretizer(step: Any, flow: Flow) -> Numbers:
+    x = flow.checked_numbers(step).rounded_to(step.dtype or float)
+    inner_edges = [edges[1:-1].astype(float) for edges in step.bin_edges_]
     if flow.is_approximate:
         inner_edges = [_lowered(edges, flow.float_dtype) for edges in inner_edges]
-    bins = Numbers.of(flow.graph, search_sorted(x, inner_edges))
-    if discretizer.encode == "ordinal":
+    bins = Numbers.cast(flow.graph, searchsorted(x, inner_edges))
+    if step.encode == "ordinal":
         return bins
-    n_bins = discretizer.n_bins_
-    source_of_output = np.repeat(np.arange(len(n_bins)), n_bins)
-    bin_of_output = np.concatenate([np.arange(count) for count in n_bins])
-    return Numbers.of(flow.graph, bins.columns(source_of_output).equals(bin_of_output))
+
+    # Each one-hot column tests one input column for one bin.
+    input_of_output = np.repeat(np.arange(len(step.n_bins_)), step.n_bins_)
+    bin_of_output = np.concatenate([np.arange(n_bins) for n_bins in step.n_bins_])
+    is_hot = bins.columns(input_of_output).equals(bin_of_output)
+    return Numbers.cast(flow.graph, is_hot)
 
 
 def _lowered(edges: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """Lower edges by a few roundings.
+    """Lower the edges of bins by a few roundings.
 
     A quantile is often a value that many rows have. Those rows belong to the bin above it, and
     must stay there if the graph computes the value a rounding lower.
@@ -42,51 +44,49 @@ def _lowered(edges: np.ndarray, dtype: np.dtype) -> np.ndarray:
     return edges - min(slack, 1e-3 * narrowest_bin)
 
 
-def polynomial(step: Any, flow: Flow) -> Numbers:
+def polynomial_features(step: Any, flow: Flow) -> Numbers:
     x = flow.checked_numbers(step)
-    n_outputs, n_inputs = step.powers_.shape
-    with_ones = x.beside(Numbers(flow.graph, flow.graph.filled(x.name, 1, 1.0)))
+    ones = Numbers(flow.graph, flow.graph.full(x.name, width=1, value=1.0))
+    with_ones = hstack([x, ones])
+
     # Each output is a product of columns. The column of ones fills up the shorter products.
-    factors = np.full((n_outputs, max(1, step.powers_.sum(axis=1).max())), n_inputs)
+    n_outputs, n_inputs = step.powers_.shape
+    column_of_ones = n_inputs
+    degree = max(1, step.powers_.sum(axis=1).max())
+    factors = np.full((n_outputs, degree), column_of_ones)
     for row, powers in zip(factors, step.powers_, strict=True):
         row[: powers.sum()] = np.repeat(np.arange(n_inputs), powers)
-    return with_ones.columns(factors).reduced("ReduceProd", axis=2, keepdims=False)
+    return with_ones.columns(factors).reduce("ReduceProd", axis=2, keepdims=False)
 
 
-def principal_components(pca: Any, flow: Flow) -> Numbers:
-    scores = (flow.checked_numbers(pca) - pca.mean_) @ pca.components_.T
-    if not pca.whiten:
+def pca(step: Any, flow: Flow) -> Numbers:
+    scores = (flow.checked_numbers(step) - step.mean_) @ step.components_.T
+    if not step.whiten:
         return scores
-    deviations = np.sqrt(pca.explained_variance_)
+    deviations = np.sqrt(step.explained_variance_)
     return scores / np.maximum(deviations, np.finfo(deviations.dtype).eps)
 
 
-def independent_components(ica: Any, flow: Flow) -> Numbers:
-    x = flow.checked_numbers(ica)
-    return (x - ica.mean_ if ica.whiten else x) @ ica.components_.T
+def fast_ica(step: Any, flow: Flow) -> Numbers:
+    x = flow.checked_numbers(step)
+    if step.whiten:
+        x = x - step.mean_
+    return x @ step.components_.T
 
 
-def projected(step: Any, flow: Flow) -> Numbers:
+def projection(step: Any, flow: Flow) -> Numbers:
+    """Convert a `TruncatedSVD` or a random projection, neither of which centers its input."""
     components = step.components_
     if sparse.issparse(components):
         components = components.toarray()
     return flow.checked_numbers(step) @ components.T
 
 
-def selected(selector: Any, flow: Flow) -> Numbers:
-    return flow.checked_numbers(selector).columns(selector.get_support(indices=True))
+def selector(step: Any, flow: Flow) -> Numbers:
+    return flow.checked_numbers(step).columns(step.get_support(indices=True))
 
 
-def distances_to_centers(kmeans: Any, flow: Flow) -> Numbers:
-    squares = squared_distances(flow.checked_numbers(kmeans), kmeans.cluster_centers_)
+def k_means(step: Any, flow: Flow) -> Numbers:
+    """Return the distance of each row to each center."""
+    squares = squared_distances(flow.checked_numbers(step), step.cluster_centers_)
     return squares.apply("Sqrt")
-
-
-def squared_distances(x: Numbers, points: np.ndarray) -> Numbers:
-    """Return the squared Euclidean distance of each row to each point."""
-    # Far from the origin, the three terms below would cancel each other's digits.
-    origin = points.mean(axis=0, dtype=float)
-    x = x - origin
-    points = points - origin
-    squares = (x * x).reduced("ReduceSum") - x @ (2 * points.T) + (points**2).sum(axis=1)
-    return squares.clipped(0, np.inf)

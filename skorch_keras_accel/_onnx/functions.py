@@ -1,4 +1,4 @@
-"""The functions that a `FunctionTransformer` may hold. Each is known by its identity."""
+"""`FunctionTransformer`, and the functions that it may hold."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +9,7 @@ from scipy import special
 from .arithmetic import Numbers
 from .data import Flow
 
+#: Each function is known by its identity, since its name says nothing sure about its code.
 FUNCTIONS: dict[Any, Callable[[Numbers], Numbers]] = {
     None: lambda x: x,
     np.abs: lambda x: x.apply("Abs"),
@@ -25,12 +26,12 @@ FUNCTIONS: dict[Any, Callable[[Numbers], Numbers]] = {
 }
 
 
-def forward(transformer: Any, flow: Flow) -> Numbers:
+def function_transformer(transformer: Any, flow: Flow) -> Numbers:
     x = flow.numbers()
     if transformer.validate:
         x.require_finite("FunctionTransformer", allow_nan=False)
     return FUNCTIONS[transformer.func](x)
 
 
-def inverse(transformer: Any, x: Numbers) -> Numbers:
+def inverse_function_transformer(transformer: Any, x: Numbers) -> Numbers:
     return FUNCTIONS[transformer.inverse_func](x)

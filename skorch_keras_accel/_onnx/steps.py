@@ -21,8 +21,12 @@ from .._targets import Labels
 from .._utils.overrides import overrides
 from . import nets, supported
 from .arithmetic import Numbers
-from .data import Flow, text
-from .supported import Support
+from .data import Flow, as_text
+from .graph import Graph
+from .support import Support, find_converter
+
+#: How many characters of an error's cause are repeated in its message.
+LONGEST_CAUSE = 400
 
 
 class ExportError(ValueError):
@@ -31,127 +35,152 @@ class ExportError(ValueError):
 
 @dataclass
 class Converter:
-    """Adds an estimator to the graph of a flow. `net` does so for a net, like `outputs`."""
+    """Adds an estimator, with all the steps in it, to the graph of a flow."""
 
-    net: Callable[[NeuralNet, Flow], list[str]]
+    #: Does for a net what `outputs` does for any step.
+    add_net: Callable[[NeuralNet, Flow], list[str]]
 
     def outputs(self, step: Any, flow: Flow) -> list[str]:
-        """Return the label and the probabilities, the prediction, or the transformed rows."""
+        """Add a final step and return its tensors.
+
+        These are a classifier's label and probabilities, a prediction, or the transformed rows.
+        """
         step = _unwrapped(step)
         if not hasattr(step, "predict"):
-            return [self.transformed(step, flow).whole()[0]]
-        with _blaming(step):
-            if isinstance(step, NeuralNet):
-                return self.net(step, flow)
-            if isinstance(step, tuple(_PREDICTING)):
-                return supported.find(_PREDICTING, step)(self, step, flow)
-            prediction = supported.find(supported.PREDICTORS, step)(step, flow)
-            return _with_label(step, prediction)
+            return [self.transform(step, flow).as_tensor()]
 
-    def transformed(self, step: Any, flow: Flow) -> Flow:
-        """Return the flow after a step's `transform`."""
+        with _naming_in_errors(step):
+            if isinstance(step, NeuralNet):
+                return self.add_net(step, flow)
+            if isinstance(step, tuple(META_PREDICTORS)):
+                convert = find_converter(META_PREDICTORS, step)
+                return convert(self, step, flow)
+            convert = find_converter(supported.PREDICTORS, step)
+            return _with_label(step, convert(step, flow))
+
+    def transform(self, step: Any, flow: Flow) -> Flow:
+        """Add a step's `transform`, and return the flow after it."""
         step = _unwrapped(step)
         if _is_identity(step):
             return flow
-        with _blaming(step):
+
+        with _naming_in_errors(step):
             if type(step) is Pipeline:
                 for _, inner_step in step.steps:
-                    flow = self.transformed(inner_step, flow)
+                    flow = self.transform(inner_step, flow)
                 return flow
-            if isinstance(step, NeuralNet):
-                (result,) = self.net(step, flow)
-            elif isinstance(step, tuple(_TRANSFORMING)):
-                result = supported.find(_TRANSFORMING, step)(self, step, flow)
-            else:
-                result = supported.find(supported.TRANSFORMERS, step)(step, flow)
 
-            # A step with copy=False would change the example.
-            example = step.transform(copy.deepcopy(flow.example))
-            tensor = result.name if isinstance(result, Numbers) else result
-            after = Flow.of(flow.graph, example, tensor)
-            after.is_imputed = type(step) is SimpleImputer and text(step.missing_values) == ""
+            tensor = self._transformed_tensor(step, flow)
+            example = step.transform(copy.deepcopy(flow.example))  # A step may have copy=False.
+            after = Flow.from_tensor(flow.graph, example, tensor)
+
+            after.is_imputed = type(step) is SimpleImputer and as_text(step.missing_values) == ""
             is_approximate = isinstance(step, (NeuralNet, *supported.APPROXIMATE))
             after.is_approximate = flow.is_approximate or is_approximate
             return after
+
+    def _transformed_tensor(self, step: Any, flow: Flow) -> str:
+        if isinstance(step, NeuralNet):
+            (tensor,) = self.add_net(step, flow)
+            return tensor
+        if isinstance(step, tuple(META_TRANSFORMERS)):
+            convert = find_converter(META_TRANSFORMERS, step)
+            return convert(self, step, flow)
+        convert = find_converter(supported.TRANSFORMERS, step)
+        result = convert(step, flow)
+        return result.name if isinstance(result, Numbers) else result  # An imputer may give text.
 
 
 def _unwrapped(step: Any) -> Any:
     """Return the estimator to which a refitted search or a `FrozenEstimator` hands its calls."""
     if type(step) is FrozenEstimator:
         return _unwrapped(step.estimator)
-    if not hasattr(step, "best_estimator_"):
-        return step
-    is_optunas = (
-        type(step).__module__.startswith("optuna") and type(step).__name__ == "OptunaSearchCV"
-    )
-    methods = ("predict", "predict_proba", "transform")
-    if is_optunas or not any(overrides(step, name, GridSearchCV) for name in methods):
+    if hasattr(step, "best_estimator_") and _only_delegates(step):
         return _unwrapped(step.best_estimator_)
     return step
 
 
+def _only_delegates(search: Any) -> bool:
+    """Tell whether a search is known to return just what its best estimator returns."""
+    cls = type(search)
+    if cls.__module__.startswith("optuna") and cls.__name__ == "OptunaSearchCV":
+        return True
+    methods = ("predict", "predict_proba", "transform")
+    return not any(overrides(search, name, GridSearchCV) for name in methods)
+
+
 def _is_identity(step: Any) -> bool:
-    is_empty = type(step) is FunctionTransformer and step.func is None and not step.validate
-    return is_empty or step is None or step == "passthrough"
+    if type(step) is FunctionTransformer:
+        return step.func is None and not step.validate
+    return step is None or step == "passthrough"
 
 
 def _with_label(step: Any, prediction: Numbers) -> list[str]:
+    """Return a step's outputs. A classifier's are its label and then its probabilities."""
     if not is_classifier(step):
         return [prediction.name]
-    return [nets.label(prediction.graph, prediction.name, Labels(step.classes_)), prediction.name]
+    label = nets.label(prediction.graph, prediction.name, Labels(step.classes_))
+    return [label, prediction.name]
 
 
 def _pipeline(converter: Converter, pipeline: Pipeline, flow: Flow) -> list[str]:
     for _, step in pipeline.steps[:-1]:
-        flow = converter.transformed(step, flow)
-    return converter.outputs(pipeline.steps[-1][1], flow)
+        flow = converter.transform(step, flow)
+    _, final_step = pipeline.steps[-1]
+    return converter.outputs(final_step, flow)
 
 
-def _vote(converter: Converter, vote: Any, flow: Flow) -> list[str]:
+def _voting(converter: Converter, vote: Any, flow: Flow) -> list[str]:
     if getattr(vote, "voting", "soft") != "soft":
         raise ValueError("voting='hard' gives no probabilities. Use 'soft'.")
+
+    # `weights` also has entries for dropped members, and `estimators_` does not.
     is_used = np.array([member != "drop" for _, member in vote.estimators])
     weights = np.ones(len(is_used)) if vote.weights is None else np.asarray(vote.weights)
     shares = weights[is_used] / weights[is_used].sum()
 
     graph = flow.graph
-    shape = graph.constant([-1, len(vote.classes_) if is_classifier(vote) else 1])
+    n_columns = len(vote.classes_) if is_classifier(vote) else 1
+    shape = graph.constant([-1, n_columns])
     terms = []
     for member, share in zip(vote.estimators_, shares, strict=True):
-        prediction = graph.add("Reshape", converter.outputs(member, flow)[-1], shape)
-        terms.append(Numbers.of(graph, prediction) * share)
+        prediction = converter.outputs(member, flow)[-1]  # A classifier's label comes first.
+        matrix = graph.add("Reshape", prediction, shape)
+        terms.append(Numbers.cast(graph, matrix) * share)
     return _with_label(vote, sum(terms[1:], start=terms[0]))
 
 
 def _transformed_target(converter: Converter, regressor: Any, flow: Flow) -> list[str]:
     (prediction,) = converter.outputs(regressor.regressor_, flow)
-    matrix = flow.graph.add("Flatten", prediction, axis=1)
-    return [_in_units_of_y(regressor.transformer_, Numbers.of(flow.graph, matrix)).name]
+    matrix = Numbers.cast(flow.graph, flow.graph.add("Flatten", prediction, axis=1))
+    return [_inverse_transform(regressor.transformer_, matrix).name]
 
 
-def _in_units_of_y(transformer: Any, prediction: Numbers) -> Numbers:
+def _inverse_transform(transformer: Any, prediction: Numbers) -> Numbers:
     transformer = _unwrapped(transformer)
     if type(transformer) is Pipeline:
         for _, step in reversed(transformer.steps):
-            prediction = _in_units_of_y(step, prediction)
+            prediction = _inverse_transform(step, prediction)
         return prediction
     if _is_identity(transformer) and getattr(transformer, "inverse_func", None) is None:
         return prediction
-    with _blaming(transformer, role=" of the target"):
-        return supported.find(supported.TARGET_TRANSFORMERS, transformer)(transformer, prediction)
+
+    with _naming_in_errors(transformer, role=" of the target"):
+        convert = find_converter(supported.TARGET_TRANSFORMERS, transformer)
+        return convert(transformer, prediction)
 
 
 def _column_transformer(converter: Converter, union: ColumnTransformer, flow: Flow) -> str:
     branches = {}
     for name, step, columns in union.transformers_:
-        span = union.output_indices_[name]
-        if span.stop > span.start:
-            selection = _by_name(columns, union, flow)
-            branches[name] = converter.transformed(step, flow.select(selection))
-    return _side_by_side(branches, union.transformer_weights or {})
+        output_columns = union.output_indices_[name]
+        if output_columns.stop > output_columns.start:
+            selected = flow.select(_columns_by_name(columns, union, flow))
+            branches[name] = converter.transform(step, selected)
+    return _join_branches(flow.graph, branches, union.transformer_weights or {})
 
 
-def _by_name(columns: Any, union: ColumnTransformer, flow: Flow) -> Any:
+def _columns_by_name(columns: Any, union: ColumnTransformer, flow: Flow) -> Any:
     """Turn positions into the names that they had in `fit`, since a frame is matched by name."""
     has_names = hasattr(union, "feature_names_in_") and hasattr(flow.example, "columns")
     keys = [columns.start, columns.stop] if isinstance(columns, slice) else np.ravel(columns)
@@ -162,39 +191,43 @@ def _by_name(columns: Any, union: ColumnTransformer, flow: Flow) -> Any:
 
 def _feature_union(converter: Converter, union: FeatureUnion, flow: Flow) -> str:
     branches = {
-        name: converter.transformed(step, flow)
+        name: converter.transform(step, flow)
         for name, step in union.transformer_list
         if step != "drop"
     }
-    return _side_by_side(branches, union.transformer_weights or {})
+    return _join_branches(flow.graph, branches, union.transformer_weights or {})
 
 
-def _side_by_side(branches: dict[str, Flow], weights: dict[str, float]) -> str:
-    parts, dtypes = [], []
+def _join_branches(graph: Graph, branches: dict[str, Flow], weights: dict[str, float]) -> str:
+    """Put the weighted results of a union's transformers side by side."""
+    tensors = []
+    dtypes = []
     for name, branch in branches.items():
-        tensor, example = branch.whole()
+        example = branch.as_array()
         if example.dtype == object:
             raise ValueError(f"its part {name!r} gives text. Encode the text in that part.")
+
+        tensor = branch.as_tensor()
         if name in weights:
-            weighted = Numbers.of(branch.graph, tensor) * weights[name]
-            example = example * weights[name]
+            example = example * weights[name]  # NumPy decides the dtype of the product.
+            weighted = Numbers.cast(graph, tensor) * weights[name]
             tensor = weighted.rounded_to(example.dtype).name
-        parts.append(tensor)
+        tensors.append(tensor)
         dtypes.append(example.dtype)
-    return branch.graph.joined(parts, np.result_type(*dtypes))
+    return graph.hstack(tensors, np.result_type(*dtypes))
 
 
 # The steps that hold other steps. Each function takes the converter, the step and a flow.
-_PREDICTING: dict[type, Support] = {
+META_PREDICTORS: dict[type, Support] = {
     Pipeline: Support(_pipeline, "steps transform_input memory"),
     TransformedTargetRegressor: Support(
         _transformed_target, "regressor transformer func inverse_func check_inverse"
     ),
-    VotingClassifier: Support(_vote, "estimators voting weights flatten_transform"),
-    VotingRegressor: Support(_vote, "estimators weights"),
+    VotingClassifier: Support(_voting, "estimators voting weights flatten_transform"),
+    VotingRegressor: Support(_voting, "estimators weights"),
 }
 _UNION = "transformer_weights verbose_feature_names_out"
-_TRANSFORMING: dict[type, Support] = {
+META_TRANSFORMERS: dict[type, Support] = {
     ColumnTransformer: Support(
         _column_transformer, f"{_UNION} transformers remainder sparse_threshold"
     ),
@@ -203,17 +236,20 @@ _TRANSFORMING: dict[type, Support] = {
 
 
 @contextmanager
-def _blaming(step: object, role: str = "") -> Iterator[None]:
-    """Name the innermost step that fails."""
+def _naming_in_errors(step: object, role: str = "") -> Iterator[None]:
+    """Turn an error in the block into one that names the step."""
     try:
         yield
     except ExportError:
-        raise
+        raise  # The error already names a step inside this one.
     except Exception as error:
-        cause = error
-        while isinstance(cause.__cause__, Exception):  # torch wraps the cause in pages of advice.
-            cause = cause.__cause__
-        kind = "" if type(cause) is ValueError else f"{type(cause).__name__}: "
-        summary = " ".join(f"{kind}{cause}".split())[:400]
         subject = f"{type(step).__name__}{role}"
-        raise ExportError(f"{subject} cannot be exported to ONNX: {summary}") from error
+        raise ExportError(f"{subject} cannot be exported to ONNX: {_cause_of(error)}") from error
+
+
+def _cause_of(error: Exception) -> str:
+    """Return the innermost cause of an error in one line. torch wraps it in pages of advice."""
+    while isinstance(error.__cause__, Exception):
+        error = error.__cause__
+    message = str(error) if type(error) is ValueError else f"{type(error).__name__}: {error}"
+    return " ".join(message.split())[:LONGEST_CAUSE]

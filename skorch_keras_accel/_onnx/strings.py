@@ -2,6 +2,7 @@
 
 ONNX's own StringNormalizer needs a system locale, and changes case by other rules than Python. So
 strings are split into characters, which are mapped by tables that Python makes, and joined again.
+Such a matrix of characters has a row for each string, which is padded with empty strings.
 """
 
 import sys
@@ -13,32 +14,43 @@ from onnx import TensorProto, helper
 
 from .graph import Graph
 
+CAPITAL_SIGMA = "\N{GREEK CAPITAL LETTER SIGMA}"
+FINAL_SIGMA = "\N{GREEK SMALL LETTER FINAL SIGMA}"
+
 
 @cache
 def alphabet() -> str:
     """Return all characters but surrogates, and those that are unassigned or for private use."""
-    characters = map(chr, range(sys.maxunicode + 1))
+    characters = (chr(code_point) for code_point in range(sys.maxunicode + 1))
     left_out = ("Cs", "Cn", "Co")
     return "".join(char for char in characters if unicodedata.category(char) not in left_out)
 
 
-def split(graph: Graph, strings: str, **how: object) -> str:
+def tokenize(graph: Graph, strings: str, **attributes: object) -> str:
     """Split each string by onnxruntime's Tokenizer into a row, which is padded with ""."""
     vector = graph.add("Reshape", strings, graph.constant([-1]))
     # The Tokenizer gives no matrix for no strings, so it gets one more, whose row is dropped.
     vector = graph.add("Concat", graph.constant([" "]), vector, axis=0)
-    options = {"mark": 0, "mincharnum": 1, "pad_value": "", **how}
-    rows = graph.add("Tokenizer", vector, domain="com.microsoft", **options)
-    return graph.sliced(rows, 1, axis=0)
+    rows = graph.add(
+        "Tokenizer",
+        vector,
+        domain="com.microsoft",
+        mark=0,
+        mincharnum=1,
+        pad_value="",
+        **attributes,
+    )
+    return graph.slice(rows, start=1, axis=0)
 
 
-def characters_of(graph: Graph, strings: str) -> str:
+def split_characters(graph: Graph, strings: str) -> str:
     """Return a row of characters for each string. A space is appended, so that no row is empty."""
-    return split(graph, graph.add("StringConcat", strings, graph.constant(" ")), separators=[""])
+    with_space = graph.add("StringConcat", strings, graph.constant(" "))
+    return tokenize(graph, with_space, separators=[""])
 
 
-def mapped(graph: Graph, characters: str, function: Callable[[str], str]) -> str:
-    """Apply a function to each character."""
+def map_characters(graph: Graph, characters: str, function: Callable[[str], str]) -> str:
+    """Apply a function to each character, through a table of the characters that it changes."""
     changes = {char: function(char) for char in alphabet() if function(char) != char}
     unchanged = "unchanged"  # No character is mapped to this word.
     changed = graph.look_up(characters, changes, default=unchanged)
@@ -46,80 +58,103 @@ def mapped(graph: Graph, characters: str, function: Callable[[str], str]) -> str
     return graph.add("Where", is_unchanged, characters, changed)
 
 
-def concatenated(graph: Graph, characters: str) -> str:
-    """Join each row of a matrix of strings, by joining neighbours until one column is left."""
+def join_characters(graph: Graph, characters: str) -> str:
+    """Join each row into one string, in a loop that joins neighbours until one column is left."""
     body = graph.loop_body()
     parts = "loop/parts"
-    padded = body.add("Concat", parts, body.filled(parts, 1, ""), axis=1)
-    pairs = body.add("StringConcat", body.sliced(padded, 0, -1, 2), body.sliced(padded, 1, None, 2))
+    # One more column gives the last part a neighbour if their number is odd.
+    padded = body.add("Concat", parts, body.full(parts, width=1, value=""), axis=1)
+    left = body.slice(padded, start=0, stop=-1, step=2)
+    right = body.slice(padded, start=1, step=2)
+    pairs = body.add("StringConcat", left, right)
     width = body.add("Gather", body.add("Shape", pairs), body.constant(1))
     goes_on = body.add("Greater", width, body.constant(1))
 
-    nodes = body.model().graph
-    declared = helper.make_tensor_value_info
+    # ONNX passes a loop's body the number of the round and the condition before its own state.
     inputs = [
-        declared("loop/round", TensorProto.INT64, []),
-        declared("loop/went_on", TensorProto.BOOL, []),
-        declared(parts, TensorProto.STRING, [None, None]),
+        helper.make_tensor_value_info("loop/round", TensorProto.INT64, []),
+        helper.make_tensor_value_info("loop/went_on", TensorProto.BOOL, []),
+        helper.make_tensor_value_info(parts, TensorProto.STRING, [None, None]),
     ]
     outputs = [
-        declared(goes_on, TensorProto.BOOL, []),
-        declared(pairs, TensorProto.STRING, [None, None]),
+        helper.make_tensor_value_info(goes_on, TensorProto.BOOL, []),
+        helper.make_tensor_value_info(pairs, TensorProto.STRING, [None, None]),
     ]
-    loop = helper.make_graph(nodes.node, "join", inputs, outputs, nodes.initializer)
-    return graph.add("Loop", "", graph.constant(True), characters, body=loop)
+    built = body.model().graph
+    loop = helper.make_graph(built.node, "join", inputs, outputs, built.initializer)
+    no_limit_on_rounds = ""
+    return graph.add("Loop", no_limit_on_rounds, graph.constant(True), characters, body=loop)
 
 
 def stripped_and_folded(graph: Graph, columns: list[str]) -> tuple[str, str]:
     """Return `text.strip()` and `text.strip().casefold()` of some columns, as two matrices."""
-    characters = characters_of(graph, graph.joined(columns, object))
-    blanks = dict.fromkeys(("", *filter(str.isspace, alphabet())), 0)
-    is_visible = graph.look_up(characters, blanks, default=1)
-    n_before = graph.add("CumSum", is_visible, graph.constant(1))
-    n_after = graph.add("CumSum", is_visible, graph.constant(1), reverse=1)
-    is_inside = graph.cast(graph.add("Mul", n_before, n_after), bool)
-    stripped = graph.add("Where", is_inside, characters, graph.constant(""))
-    folded = mapped(graph, stripped, str.casefold)
+    characters = split_characters(graph, graph.hstack(columns, object))
+    stripped = _strip(graph, characters)
+    folded = map_characters(graph, stripped, str.casefold)
 
     shape = graph.constant([-1, len(columns)])
     return (
-        graph.add("Reshape", concatenated(graph, stripped), shape),
-        graph.add("Reshape", concatenated(graph, folded), shape),
+        graph.add("Reshape", join_characters(graph, stripped), shape),
+        graph.add("Reshape", join_characters(graph, folded), shape),
     )
 
 
-def packed(graph: Graph, values: str, is_kept: str, padding: int | str) -> tuple[str, str]:
-    """Move the kept elements of each row to its front, with padding before and after them.
+def _strip(graph: Graph, characters: str) -> str:
+    """Replace the white space at both ends of each row by empty strings."""
+    blanks = ["", *(char for char in alphabet() if char.isspace())]
+    is_visible = graph.look_up(characters, dict.fromkeys(blanks, 0), default=1)
 
-    `is_kept` holds 0 or 1. Also return each kept element's new position, and 0 for the others.
+    # A character stays if there is a visible one both up to it and from it on.
+    n_up_to = _cumsum(graph, is_visible)
+    n_from = _cumsum(graph, is_visible, reverse=True)
+    is_inside = graph.cast(graph.add("Mul", n_up_to, n_from), bool)
+    return graph.add("Where", is_inside, characters, graph.constant(""))
+
+
+def _cumsum(graph: Graph, matrix: str, *, reverse: bool = False) -> str:
+    along_rows = graph.constant(1)
+    return graph.add("CumSum", matrix, along_rows, reverse=int(reverse))
+
+
+def pack(graph: Graph, values: str, *, is_kept: str, padding: int | str) -> tuple[str, str]:
+    """Move the kept elements of each row together, with padding before and after them.
+
+    `is_kept` holds 0 or 1. The second result has the new column of each kept element, which counts
+    from 1. It has 0 for a dropped element, since column 0 holds padding.
     """
-    positions = graph.add("Mul", graph.add("CumSum", is_kept, graph.constant(1)), is_kept)
+    new_columns = graph.add("Mul", _cumsum(graph, is_kept), is_kept)
     blank = graph.constant(padding)
-    shape = graph.add("Add", graph.add("Shape", values), graph.constant([0, 2]))
     kept = graph.add("Where", graph.cast(is_kept, bool), values, blank)
-    empty = graph.add("Expand", blank, shape)
-    return graph.add("ScatterElements", empty, positions, kept, axis=1), positions
+
+    padded_shape = graph.add("Add", graph.add("Shape", values), graph.constant([0, 2]))
+    all_blank = graph.add("Expand", blank, padded_shape)
+    packed = graph.add("ScatterElements", all_blank, new_columns, kept, axis=1)
+    return packed, new_columns
 
 
-def with_final_sigmas(graph: Graph, characters: str) -> str:
-    """Lower each capital sigma that ends a word, which `str.lower` gives a letter of its own."""
-    capital, final = "\N{GREEK CAPITAL LETTER SIGMA}", "\N{GREEK SMALL LETTER FINAL SIGMA}"
-    # Python looks at the nearest character on each side, but past accents and the like.
-    cased = {char: 1 for char in alphabet() if f"{char}{capital}".lower().endswith(final)}
+def lower_final_sigmas(graph: Graph, characters: str) -> str:
+    """Lower each capital sigma that ends a word, which `str.lower` gives a letter of its own.
+
+    A sigma ends a word if a letter with a case comes before it, and none after it. Python looks at
+    the nearest character on each side, but past accents and the like.
+    """
+    cased = {char: 1 for char in alphabet() if _has_final_sigma_after(char)}
     skipped = {
-        char: 0
-        for char in alphabet()
-        if char not in cased and f"A{char}{capital}".lower().endswith(final)
+        char: 0 for char in alphabet() if char not in cased and _has_final_sigma_after(f"A{char}")
     }
     is_cased = graph.look_up(characters, cased, default=0)
-    counts = graph.look_up(characters, skipped, default=1)
-    neighbours, positions = packed(graph, is_cased, counts, padding=0)
+    is_looked_at = graph.look_up(characters, skipped, default=1)
+    packed_is_cased, columns = pack(graph, is_cased, is_kept=is_looked_at, padding=0)
 
     def is_cased_at(offset: int) -> str:
-        shifted = graph.add("Add", positions, graph.constant(offset))
-        return graph.cast(graph.add("GatherElements", neighbours, shifted, axis=1), bool)
+        neighbours = graph.add("Add", columns, graph.constant(offset))
+        return graph.cast(graph.add("GatherElements", packed_is_cased, neighbours, axis=1), bool)
 
     ends_word = graph.add("And", is_cased_at(-1), graph.add("Not", is_cased_at(1)))
-    is_sigma = graph.add("Equal", characters, graph.constant(capital))
+    is_sigma = graph.add("Equal", characters, graph.constant(CAPITAL_SIGMA))
     is_final = graph.add("And", is_sigma, ends_word)
-    return graph.add("Where", is_final, graph.constant(final), characters)
+    return graph.add("Where", is_final, graph.constant(FINAL_SIGMA), characters)
+
+
+def _has_final_sigma_after(text: str) -> bool:
+    return f"{text}{CAPITAL_SIGMA}".lower().endswith(FINAL_SIGMA)

@@ -1,12 +1,8 @@
 """The steps of scikit-learn that can be exported, and with which options.
 
-A class belongs here only with a test in tests/onnx_export that compares it on new rows. Classes
-match exactly, since a subclass may compute anything. An option that is not listed must have its
-default, so that one which a later scikit-learn adds is refused rather than ignored.
+A class belongs here only with a test in tests/onnx_export that compares it on new rows.
 """
 
-import inspect
-from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from sklearn import (
@@ -28,67 +24,9 @@ from sklearn import (
 from sklearn.feature_extraction import text
 
 from . import encoders, features, functions, imputers, predictors, scalers, trees, vectorizers
+from .support import Support
 
-#: Options that only steer `fit` or the use of memory, in each listed class that has them.
-FITTING = "copy copy_X max_iter n_jobs random_state tol verbose warm_start"
-
-
-class Support:
-    """A function that adds a step to a graph, and the options for which it is right.
-
-    Parameters
-    ----------
-    convert
-        The function.
-    any_value
-        The names of the options that may have any value, with spaces between them.
-    **some_values
-        The options that may have only certain values besides their default.
-    """
-
-    def __init__(
-        self, convert: Callable[..., Any], any_value: str = "", **some_values: Collection[Any]
-    ) -> None:
-        self.convert = convert
-        self.any_value = {*FITTING.split(), *any_value.split()}
-        self.some_values = some_values
-
-    def check_options(self, step: Any) -> None:
-        for name, parameter in inspect.signature(type(step)).parameters.items():
-            value = getattr(step, name)
-            allowed = [parameter.default, *self.some_values.get(name, ())]
-            if name in self.any_value or any(_is_same(value, other) for other in allowed):
-                continue
-            choices = " or ".join(dict.fromkeys(map(_shown, allowed)))
-            raise ValueError(f"{name}={_shown(value)} is not supported. Use {choices}.")
-
-
-def _is_same(value: object, other: object) -> bool:
-    return value is other or (isinstance(value, str | int | float) and value == other)
-
-
-def _shown(value: object) -> str:
-    return getattr(value, "__name__", repr(value))
-
-
-def find(table: Mapping[type, Support], step: Any) -> Callable[..., Any]:
-    """Return the function that converts a step, or say why there is none."""
-    if type(step) in table:
-        support = table[type(step)]
-        support.check_options(step)
-        return support.convert
-    for base in type(step).__mro__:
-        if base in table:
-            raise ValueError(
-                f"it is a subclass of {base.__name__}, and may compute something else. Use "
-                f"{base.__name__} itself."
-            )
-    raise ValueError(
-        "the class is not supported in this place. Replace it with one that the manual lists "
-        "under 'Shipping a model', or run this step outside the graph."
-    )
-
-
+# The options that several classes share. `Support` says how to read an entry.
 _STANDARD = "with_mean with_std"
 _ROBUST = "with_centering with_scaling quantile_range unit_variance"
 _POWER_METHODS = ["box-cox"]
@@ -98,7 +36,7 @@ _SVD = "n_components n_oversamples power_iteration_normalizer"
 _PROJECTION = "n_components density eps dense_output compute_inverse_components"
 _KMEANS = "n_clusters init n_init copy_x algorithm batch_size"
 _SELECTOR = Support(
-    features.selected,
+    features.selector,
     "threshold score_func k percentile alpha mode param estimator prefit norm_order max_features "
     "importance_getter n_features_to_select min_features_to_select step cv scoring direction",
 )
@@ -112,61 +50,62 @@ _WORD_VALUES: dict[str, Any] = {
 
 #: Each function takes the step and a `Flow`, and does what `transform` does.
 TRANSFORMERS: dict[type, Support] = {
-    preprocessing.StandardScaler: Support(scalers.standard, _STANDARD),
-    preprocessing.RobustScaler: Support(scalers.robust, _ROBUST),
-    preprocessing.MinMaxScaler: Support(scalers.min_max, "feature_range clip"),
-    preprocessing.MaxAbsScaler: Support(scalers.max_abs, "clip"),
+    preprocessing.StandardScaler: Support(scalers.standard_scaler, _STANDARD),
+    preprocessing.RobustScaler: Support(scalers.robust_scaler, _ROBUST),
+    preprocessing.MinMaxScaler: Support(scalers.min_max_scaler, "feature_range clip"),
+    preprocessing.MaxAbsScaler: Support(scalers.max_abs_scaler, "clip"),
     preprocessing.Normalizer: Support(scalers.normalizer, norm=["l1", "max"]),
-    preprocessing.PowerTransformer: Support(scalers.power, "standardize", method=_POWER_METHODS),
+    preprocessing.PowerTransformer: Support(
+        scalers.power_transformer, "standardize", method=_POWER_METHODS
+    ),
     preprocessing.QuantileTransformer: Support(
-        scalers.quantiles, "n_quantiles subsample", output_distribution=["normal"]
+        scalers.quantile_transformer, "n_quantiles subsample", output_distribution=["normal"]
     ),
     preprocessing.FunctionTransformer: Support(
-        functions.forward, f"{_FUNCTION} inverse_func inv_kw_args", func=functions.FUNCTIONS
+        functions.function_transformer,
+        f"{_FUNCTION} inverse_func inv_kw_args",
+        func=functions.FUNCTIONS,
     ),
-    preprocessing.Binarizer: Support(features.binarized, "threshold"),
+    preprocessing.Binarizer: Support(features.binarizer, "threshold"),
     preprocessing.KBinsDiscretizer: Support(
-        features.binned,
+        features.k_bins_discretizer,
         "n_bins strategy quantile_method dtype subsample",
         encode=["onehot-dense", "ordinal"],
     ),
     preprocessing.PolynomialFeatures: Support(
-        features.polynomial, "degree interaction_only include_bias order"
+        features.polynomial_features, "degree interaction_only include_bias order"
     ),
     preprocessing.OneHotEncoder: Support(
-        encoders.one_hot,
+        encoders.one_hot_encoder,
         f"{_ENCODER} drop sparse_output feature_name_combiner",
         handle_unknown=["ignore", "infrequent_if_exist", "warn"],
     ),
     preprocessing.OrdinalEncoder: Support(
-        encoders.ordinal,
+        encoders.ordinal_encoder,
         f"{_ENCODER} unknown_value encoded_missing_value",
         handle_unknown=["use_encoded_value"],
     ),
     preprocessing.TargetEncoder: Support(
-        encoders.target, "categories target_type smooth cv shuffle"
+        encoders.target_encoder, "categories target_type smooth cv shuffle"
     ),
     impute.SimpleImputer: Support(
-        imputers.imputed, "missing_values strategy fill_value add_indicator keep_empty_features"
+        imputers.simple_imputer,
+        "missing_values strategy fill_value add_indicator keep_empty_features",
     ),
     impute.MissingIndicator: Support(
-        imputers.indicated, "missing_values features sparse error_on_new"
+        imputers.missing_indicator, "missing_values features sparse error_on_new"
     ),
-    decomposition.PCA: Support(
-        features.principal_components, f"{_SVD} whiten svd_solver iterated_power"
-    ),
-    decomposition.IncrementalPCA: Support(
-        features.principal_components, "n_components whiten batch_size"
-    ),
-    decomposition.TruncatedSVD: Support(features.projected, f"{_SVD} algorithm n_iter"),
+    decomposition.PCA: Support(features.pca, f"{_SVD} whiten svd_solver iterated_power"),
+    decomposition.IncrementalPCA: Support(features.pca, "n_components whiten batch_size"),
+    decomposition.TruncatedSVD: Support(features.projection, f"{_SVD} algorithm n_iter"),
     decomposition.FastICA: Support(
-        features.independent_components,
+        features.fast_ica,
         "n_components algorithm whiten fun fun_args w_init whiten_solver",
     ),
-    random_projection.GaussianRandomProjection: Support(features.projected, _PROJECTION),
-    random_projection.SparseRandomProjection: Support(features.projected, _PROJECTION),
-    cluster.KMeans: Support(features.distances_to_centers, _KMEANS),
-    cluster.MiniBatchKMeans: Support(features.distances_to_centers, _KMEANS),
+    random_projection.GaussianRandomProjection: Support(features.projection, _PROJECTION),
+    random_projection.SparseRandomProjection: Support(features.projection, _PROJECTION),
+    cluster.KMeans: Support(features.k_means, _KMEANS),
+    cluster.MiniBatchKMeans: Support(features.k_means, _KMEANS),
     feature_selection.VarianceThreshold: _SELECTOR,
     feature_selection.SelectKBest: _SELECTOR,
     feature_selection.SelectPercentile: _SELECTOR,
@@ -178,11 +117,11 @@ TRANSFORMERS: dict[type, Support] = {
     feature_selection.SequentialFeatureSelector: _SELECTOR,
     feature_selection.RFE: _SELECTOR,
     feature_selection.RFECV: _SELECTOR,
-    text.CountVectorizer: Support(vectorizers.word_counts, _WORDS, **_WORD_VALUES),
+    text.CountVectorizer: Support(vectorizers.count_vectorizer, _WORDS, **_WORD_VALUES),
     text.TfidfVectorizer: Support(
-        vectorizers.tfidf_of_text, f"{_WORDS} {_TFIDF}", norm=_TFIDF_NORMS, **_WORD_VALUES
+        vectorizers.tfidf_vectorizer, f"{_WORDS} {_TFIDF}", norm=_TFIDF_NORMS, **_WORD_VALUES
     ),
-    text.TfidfTransformer: Support(vectorizers.tfidf_of_counts, _TFIDF, norm=_TFIDF_NORMS),
+    text.TfidfTransformer: Support(vectorizers.tfidf_transformer, _TFIDF, norm=_TFIDF_NORMS),
 }
 
 #: Sums, powers and logarithms, whose last digits depend on the library that computes them.
@@ -199,15 +138,17 @@ APPROXIMATE = (
 
 #: Each function takes the step and `Numbers`, and does what `inverse_transform` does.
 TARGET_TRANSFORMERS: dict[type, Support] = {
-    preprocessing.StandardScaler: Support(scalers.undo_standard, _STANDARD),
-    preprocessing.RobustScaler: Support(scalers.undo_robust, _ROBUST),
-    preprocessing.MinMaxScaler: Support(scalers.undo_min_max, "feature_range clip"),
-    preprocessing.MaxAbsScaler: Support(scalers.undo_max_abs, "clip"),
+    preprocessing.StandardScaler: Support(scalers.inverse_standard_scaler, _STANDARD),
+    preprocessing.RobustScaler: Support(scalers.inverse_robust_scaler, _ROBUST),
+    preprocessing.MinMaxScaler: Support(scalers.inverse_min_max_scaler, "feature_range clip"),
+    preprocessing.MaxAbsScaler: Support(scalers.inverse_max_abs_scaler, "clip"),
     preprocessing.PowerTransformer: Support(
-        scalers.undo_power, "standardize", method=_POWER_METHODS
+        scalers.inverse_power_transformer, "standardize", method=_POWER_METHODS
     ),
     preprocessing.FunctionTransformer: Support(
-        functions.inverse, f"{_FUNCTION} func kw_args", inverse_func=functions.FUNCTIONS
+        functions.inverse_function_transformer,
+        f"{_FUNCTION} func kw_args",
+        inverse_func=functions.FUNCTIONS,
     ),
 }
 
@@ -216,19 +157,19 @@ _LINEAR_FIT = (
     "penalty positive scoring solver"
 )
 _LINEAR = Support(
-    predictors.linear,
+    predictors.linear_regressor,
     f"{_LINEAR_FIT} precompute selection eps epsilon loss learning_rate eta0 early_stopping "
     "n_iter_no_change validation_fraction shuffle average power_t store_cv_results gcv_mode "
     "alpha_per_target alpha_1 alpha_2 lambda_1 lambda_2 alpha_init lambda_init compute_score",
 )
-_LOGISTIC = Support(predictors.logistic, f"{_LINEAR_FIT} refit use_legacy_attributes")
-_PERCEPTRON = (
+_LOGISTIC = Support(predictors.linear_classifier, f"{_LINEAR_FIT} refit use_legacy_attributes")
+_MLP = (
     "hidden_layer_sizes solver alpha batch_size learning_rate learning_rate_init shuffle momentum "
     "early_stopping validation_fraction n_iter_no_change epsilon beta_1 beta_2 power_t max_fun "
     "nesterovs_momentum"
 )
 _NEIGHBORS = Support(
-    predictors.nearest_neighbors,
+    predictors.k_neighbors,
     "n_neighbors algorithm leaf_size",
     weights=["distance"],
     metric=["euclidean"],
@@ -257,24 +198,24 @@ PREDICTORS: dict[type, Support] = {
     linear_model.SGDRegressor: _LINEAR,
     svm.LinearSVR: _LINEAR,
     svm.SVR: Support(
-        predictors.support_vector_regressor,
+        predictors.svr,
         "gamma C epsilon cache_size shrinking",
         kernel=["linear"],
     ),
     linear_model.LogisticRegression: _LOGISTIC,
     linear_model.LogisticRegressionCV: _LOGISTIC,
     discriminant_analysis.LinearDiscriminantAnalysis: Support(
-        predictors.logistic, "solver shrinkage priors n_components store_covariance"
+        predictors.linear_classifier, "solver shrinkage priors n_components store_covariance"
     ),
-    naive_bayes.GaussianNB: Support(predictors.gaussian_bayes, "priors var_smoothing"),
+    naive_bayes.GaussianNB: Support(predictors.gaussian_nb, "priors var_smoothing"),
     neural_network.MLPClassifier: Support(
-        predictors.perceptron_classifier, _PERCEPTRON, activation=predictors.ACTIVATIONS
+        predictors.mlp_classifier, _MLP, activation=predictors.ACTIVATIONS
     ),
     neural_network.MLPRegressor: Support(
-        predictors.perceptron_regressor, _PERCEPTRON, activation=predictors.ACTIVATIONS
+        predictors.mlp_regressor, _MLP, activation=predictors.ACTIVATIONS
     ),
-    cluster.KMeans: Support(predictors.nearest_center, _KMEANS),
-    cluster.MiniBatchKMeans: Support(predictors.nearest_center, _KMEANS),
+    cluster.KMeans: Support(predictors.k_means, _KMEANS),
+    cluster.MiniBatchKMeans: Support(predictors.k_means, _KMEANS),
     neighbors.KNeighborsClassifier: _NEIGHBORS,
     neighbors.KNeighborsRegressor: _NEIGHBORS,
     tree.DecisionTreeClassifier: _FOREST,
@@ -283,13 +224,13 @@ PREDICTORS: dict[type, Support] = {
     ensemble.RandomForestRegressor: _FOREST,
     ensemble.ExtraTreesClassifier: _FOREST,
     ensemble.ExtraTreesRegressor: _FOREST,
-    ensemble.GradientBoostingClassifier: Support(trees.boosting, _BOOSTING),
+    ensemble.GradientBoostingClassifier: Support(trees.gradient_boosting, _BOOSTING),
     ensemble.GradientBoostingRegressor: Support(
-        trees.boosting, _BOOSTING, loss=["absolute_error", "huber", "quantile"]
+        trees.gradient_boosting, _BOOSTING, loss=["absolute_error", "huber", "quantile"]
     ),
-    ensemble.HistGradientBoostingClassifier: Support(trees.histogram_boosting, _BOOSTING),
+    ensemble.HistGradientBoostingClassifier: Support(trees.hist_gradient_boosting, _BOOSTING),
     ensemble.HistGradientBoostingRegressor: Support(
-        trees.histogram_boosting,
+        trees.hist_gradient_boosting,
         _BOOSTING,
         loss=["absolute_error", "gamma", "poisson", "quantile"],
     ),

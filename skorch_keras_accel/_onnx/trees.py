@@ -10,14 +10,14 @@ import numpy as np
 from sklearn.base import is_classifier
 
 from .._compat import sklearn as sklearn_compat
-from .arithmetic import Numbers, taken
+from .arithmetic import Numbers, take
 from .data import Flow
-from .predictors import probabilities_of
+from .predictors import MULTILABEL, probabilities_of
 
 
 @dataclass
 class Tree:
-    """Arrays with an entry for each node. `values` has a column for each output of the model."""
+    """A decision tree, as arrays with an entry for each node."""
 
     features: np.ndarray
     thresholds: np.ndarray
@@ -25,6 +25,7 @@ class Tree:
     left: np.ndarray
     right: np.ndarray
     is_leaf: np.ndarray
+    #: What a leaf adds to the prediction, with a column for each output of the whole model.
     values: np.ndarray
     depth: int
 
@@ -32,43 +33,49 @@ class Tree:
 def forest(model: Any, flow: Flow) -> Numbers:
     """Average the trees of a forest. A single tree is a forest of one."""
     if is_classifier(model) and model.n_outputs_ > 1:
-        raise ValueError("it has several labels for each row. Use a KerasClassifier for that.")
+        raise ValueError(MULTILABEL)
     members = getattr(model, "estimators_", [model])
     trees = [_decision_tree(member.tree_, weights=1 / len(members)) for member in members]
-    return _sum_of_trees(trees, flow.checked_numbers(model).rounded_to(np.float32))
+    return _sum_of_trees(trees, _in_float32(model, flow))
 
 
-def boosting(model: Any, flow: Flow) -> Numbers:
+def gradient_boosting(model: Any, flow: Flow) -> Numbers:
+    # Each iteration has a tree for each output, which adds to that output alone.
     n_outputs = model.estimators_.shape[1]
-    trees = [
-        _decision_tree(member.tree_, weights=model.learning_rate * output)
-        for members in model.estimators_
-        for member, output in zip(members, np.eye(n_outputs), strict=True)
-    ]
-    total = _sum_of_trees(trees, flow.checked_numbers(model).rounded_to(np.float32))
+    trees = []
+    for iteration in model.estimators_:
+        for member, one_hot in zip(iteration, np.eye(n_outputs), strict=True):
+            trees.append(_decision_tree(member.tree_, weights=model.learning_rate * one_hot))
+    total = _sum_of_trees(trees, _in_float32(model, flow))
 
     # With the default `init`, the trees are added to a constant.
     any_row = np.zeros((1, model.n_features_in_))
     if not is_classifier(model):
         return total + model.init_.predict(any_row)
-    log_priors = np.log(np.maximum(model.init_.predict_proba(any_row), np.finfo(float).eps))
-    baseline = np.diff(log_priors) if n_outputs == 1 else log_priors
+    priors = model.init_.predict_proba(any_row)
+    log_priors = np.log(np.maximum(priors, np.finfo(float).eps))
+    baseline = np.diff(log_priors) if n_outputs == 1 else log_priors  # Two classes have one logit.
     return probabilities_of(total + baseline, len(model.classes_))
 
 
-def histogram_boosting(model: Any, flow: Flow) -> Numbers:
+def hist_gradient_boosting(model: Any, flow: Flow) -> Numbers:
     if model.is_categorical_ is not None:
         raise ValueError("it has categorical_features. Encode those columns in an earlier step.")
-    outputs = np.eye(model.n_trees_per_iteration_)
-    trees = [
-        _histogram_tree(nodes, weights=output)
-        for iteration in sklearn_compat.nodes_of(model)
-        for nodes, output in zip(iteration, outputs, strict=True)
-    ]
+
+    trees = []
+    for iteration in sklearn_compat.nodes_of(model):
+        for nodes, one_hot in zip(iteration, np.eye(model.n_trees_per_iteration_), strict=True):
+            trees.append(_histogram_tree(nodes, weights=one_hot))
     total = _sum_of_trees(trees, flow.numbers()) + sklearn_compat.baseline_of(model)
+
     if is_classifier(model):
         return probabilities_of(total, len(model.classes_))
     return total.apply("Exp") if model.loss in ("gamma", "poisson") else total
+
+
+def _in_float32(model: Any, flow: Flow) -> Numbers:
+    """Return the input as scikit-learn's ordinary trees compare it with their thresholds."""
+    return flow.checked_numbers(model).rounded_to(np.float32)
 
 
 def _decision_tree(tree: Any, weights: float | np.ndarray) -> Tree:
@@ -97,31 +104,49 @@ def _histogram_tree(nodes: np.ndarray, weights: np.ndarray) -> Tree:
     )
 
 
-def _sum_of_trees(trees: list[Tree], x: Numbers) -> Numbers:
-    graph = x.graph
+def _merge(trees: list[Tree]) -> tuple[Tree, np.ndarray]:
+    """Number the nodes of several trees through. Return all nodes, and the root of each tree."""
     sizes = [len(tree.values) for tree in trees]
     roots = np.cumsum([0, *sizes[:-1]])
+    root_of_node = np.repeat(roots, sizes)
+    merged = Tree(
+        features=np.concatenate([tree.features for tree in trees]),
+        thresholds=np.concatenate([tree.thresholds for tree in trees]),
+        missing_goes_left=np.concatenate([tree.missing_goes_left for tree in trees]),
+        left=np.concatenate([tree.left for tree in trees]) + root_of_node,
+        right=np.concatenate([tree.right for tree in trees]) + root_of_node,
+        is_leaf=np.concatenate([tree.is_leaf for tree in trees]),
+        values=np.concatenate([tree.values for tree in trees]),
+        depth=max(tree.depth for tree in trees),
+    )
+    return merged, roots
 
-    def joined(field: str) -> np.ndarray:
-        return np.concatenate([getattr(tree, field) for tree in trees])
+
+def _sum_of_trees(trees: list[Tree], x: Numbers) -> Numbers:
+    """Add up the values of the leaves that each row reaches."""
+    graph = x.graph
+    merged, roots = _merge(trees)
 
     # A leaf is its own child, so a row stays there while deeper trees go on.
-    is_leaf = joined("is_leaf")
-    own = np.arange(len(is_leaf))
-    left = graph.constant(np.where(is_leaf, own, joined("left") + np.repeat(roots, sizes)))
-    right = graph.constant(np.where(is_leaf, own, joined("right") + np.repeat(roots, sizes)))
-    features = graph.constant(np.where(is_leaf, 0, joined("features")), np.int64)
-    thresholds = graph.constant(joined("thresholds"), float)
-    missing_goes_left = graph.constant(joined("missing_goes_left"), bool)
+    itself = np.arange(len(merged.is_leaf))
+    left = graph.constant(np.where(merged.is_leaf, itself, merged.left))
+    right = graph.constant(np.where(merged.is_leaf, itself, merged.right))
+    features = graph.constant(np.where(merged.is_leaf, 0, merged.features), np.int64)
+    thresholds = graph.constant(merged.thresholds, float)
+    missing_goes_left = graph.constant(merged.missing_goes_left, bool)
 
-    nodes = graph.filled(x.name, len(trees), roots)
-    for _ in range(max(tree.depth for tree in trees)):
-        columns = graph.add("Gather", features, nodes)
-        values = Numbers(graph, graph.add("GatherElements", x.name, columns, axis=1))
-        is_low = values <= Numbers(graph, graph.add("Gather", thresholds, nodes))
-        takes_missing = graph.add("Gather", missing_goes_left, nodes)
-        goes_left = graph.add("Or", is_low, graph.add("And", values.is_nan(), takes_missing))
-        nodes = graph.add(
-            "Where", goes_left, graph.add("Gather", left, nodes), graph.add("Gather", right, nodes)
-        )
-    return taken(graph, joined("values"), nodes).reduced("ReduceSum", keepdims=False)
+    # `nodes` has a row for each row of x, and a column with its present node in each tree.
+    nodes = graph.full(x.name, width=len(trees), value=roots)
+    for _ in range(merged.depth):
+        feature = graph.add("Gather", features, nodes)
+        value = Numbers(graph, graph.add("GatherElements", x.name, feature, axis=1))
+        threshold = Numbers(graph, graph.add("Gather", thresholds, nodes))
+
+        nan_goes_left = graph.add("Gather", missing_goes_left, nodes)
+        goes_left_as_nan = graph.add("And", value.is_nan(), nan_goes_left)
+        goes_left = graph.add("Or", value <= threshold, goes_left_as_nan)
+
+        left_child = graph.add("Gather", left, nodes)
+        right_child = graph.add("Gather", right, nodes)
+        nodes = graph.add("Where", goes_left, left_child, right_child)
+    return take(graph, merged.values, nodes).sum(axis=1, keepdims=False)

@@ -18,37 +18,38 @@ NUDGE = 1e-6
 
 def variants(example: Any, rng: np.random.Generator) -> Iterator[tuple[str, Any]]:
     """Yield new rows, each time with the words for how they were made."""
-    yield "recombined", _recombined(example, rng)
+    yield "recombined", _shuffle_each_column(example, rng)
     for factor in (0.1, 3, -1, 30):
-        yield f"multiplied by {factor}", _changed(example, partial(_moved, factor=factor))
+        scale = partial(_move_fractional_columns, factor=factor)
+        yield f"multiplied by {factor}", _change_numbers(example, scale)
     for offset in (-2, 5):
-        yield f"shifted by {offset}", _changed(example, partial(_moved, offset=offset))
-    yield "doubled", _changed(example, lambda values: values + values)
+        shift = partial(_move_fractional_columns, offset=offset)
+        yield f"shifted by {offset}", _change_numbers(example, shift)
+    # Doubling keeps whole numbers whole, so it applies to their columns too.
+    yield "doubled", _change_numbers(example, lambda values: values + values)
 
 
-def nudged(rows: Any, rng: np.random.Generator, whole_floats_too: bool) -> Any:
+def nudged(rows: Any, rng: np.random.Generator, *, whole_floats_too: bool) -> Any:
     """Return rows that differ from the given ones only as if by rounding."""
 
     def nudge(values: np.ndarray) -> np.ndarray:
         factors = 1 + rng.uniform(-NUDGE, NUDGE, values.shape)
         if whole_floats_too and values.dtype.kind == "f":
             return (values * factors).astype(values.dtype)
-        return _moved(values, factor=factors)
+        return _move_fractional_columns(values, factor=factors)
 
-    return _changed(rows, nudge)
+    return _change_numbers(rows, nudge)
 
 
-def _moved(values: np.ndarray, factor: Any = 1, offset: float = 0) -> np.ndarray:
-    """Scale and shift the columns that have fractions. Others may hold ids or categories."""
+def _move_fractional_columns(values: np.ndarray, factor: Any = 1, offset: float = 0) -> np.ndarray:
+    """Scale and shift the columns that have fractions. Whole numbers may be ids or categories."""
     if values.dtype.kind != "f":
         return values
     has_fractions = (values % 1 > 0).any(axis=0)
     return np.where(has_fractions, values * factor + offset, values).astype(values.dtype)
 
 
-def _changed(X: Any, change: Change) -> Any:
-    """Apply a change to the numbers in X."""
-
+def _change_numbers(X: Any, change: Change) -> Any:
     def change_column(column: nw.Series[Any]) -> nw.Series[Any]:
         if not (column.dtype.is_float() or column.dtype.is_integer()):
             return column
@@ -59,27 +60,35 @@ def _changed(X: Any, change: Change) -> Any:
         return change(array) if array.dtype.kind in "fiu" else array
 
     with np.errstate(all="ignore"):
-        return _mapped(X, change_column, change_array)
+        return _map_parts(X, on_column=change_column, on_array=change_array)
 
 
-def _recombined(X: Any, rng: np.random.Generator) -> Any:
-    """Shuffle each column on its own."""
-    return _mapped(
+def _shuffle_each_column(X: Any, rng: np.random.Generator) -> Any:
+    return _map_parts(
         X,
         on_column=lambda column: column[rng.permutation(len(column))],
         on_array=lambda array: rng.permuted(array, axis=0),
     )
 
 
-def _mapped(X: Any, on_column: Callable[[Any], Any], on_array: Change) -> Any:
+def _map_parts(X: Any, *, on_column: Callable[[Any], Any], on_array: Change) -> Any:
+    """Apply one function to each column of a data frame, or another to each array."""
     if hasattr(X, "columns"):
         frame = nw.from_native(X, eager_only=True)
-        return frame.with_columns(map(on_column, frame.iter_columns())).to_native()
+        columns = [on_column(column) for column in frame.iter_columns()]
+        return frame.with_columns(columns).to_native()
+
     named = arrays.named_arrays(X)
     if named is not None:
-        return {key: _mapped(part, on_column, on_array) for key, part in named.items()}
+        return {
+            key: _map_parts(part, on_column=on_column, on_array=on_array)
+            for key, part in named.items()
+        }
+
     if sparse.issparse(X):
         return type(X)(on_array(X.toarray()))
+
     array = np.asarray(X)
-    is_text = array.dtype.kind == "U"  # NumPy would spell out the numbers in a list with text.
-    return on_array(np.asarray(X, object) if is_text else array)
+    if array.dtype.kind == "U":  # NumPy has spelled out any numbers in a list that also has text.
+        array = np.asarray(X, object)
+    return on_array(array)

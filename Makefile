@@ -78,7 +78,7 @@ ifeq ($(DEVICE),cpu)
 	$(BIN)/python benchmarks/memory.py
 else
 	$(BIN)/python benchmarks/run.py --device $(DEVICE) --json build/speed-$(DEVICE).json \
-		--peers ours ours-graph torch-loop --rounds 2
+		--peers ours torch-loop --rounds 2
 	$(BIN)/python benchmarks/digits_search.py --device $(DEVICE) --quick
 endif
 

@@ -54,13 +54,6 @@ def ours_exported(work, X, y, device, seed):
     return lambda rows: session.run(["probabilities"], {"X": rows})[0]
 
 
-def ours_graphed(work, X, y, device, seed):
-    from skorch_keras_accel._tracing import cuda_graph
-
-    cuda_graph.ENABLED = True
-    return ours(work, X, y, device, seed) if device.startswith("cuda") else None
-
-
 def _extras(work):
     import keras
 
@@ -197,7 +190,6 @@ PEERS = {
     "keras": Peer(keras_fit, takes_real_size=True),
     "ours": Peer(ours, OURS, takes_real_size=True),
     "ours-compile": Peer(partial(ours, compile=True), OURS, takes_real_size=True),
-    "ours-graph": Peer(ours_graphed, OURS, takes_real_size=True),
     "ours-onnx": Peer(ours_exported, (*OURS, "onnxruntime", "onnxscript")),
     **{
         f"own-{method}": Peer(partial(ours, overridden=method), OURS, takes_real_size=True)

@@ -5,16 +5,18 @@ from itertools import compress
 from typing import Any
 
 import keras
-import numpy as np
 import torch
 
 from .._compat import keras as keras_compat
 from .._compat.keras import Variables
-from .._utils.types import Params
+from .._utils.types import Params, Tensors
 from . import variables as variables_
 from .fused import FusedUpdate
+from .param_group import KerasParamGroup
 
-ByGroup = dict[str, Any] | list[dict[str, Any]]
+#: How values of the parameter groups are stored: a dict per group for a `MultiOptimizer`, and
+#: just the one dict for any other optimizer.
+StoredByGroup = dict[str, Any] | list[dict[str, Any]]
 
 
 def unwrapped(optimizer: keras.Optimizer) -> keras.Optimizer:
@@ -28,114 +30,66 @@ def ensure_built(optimizer: keras.Optimizer, model: keras.Model, needed: Variabl
     That happens when a layer is made trainable after the first step.
     """
     inner = unwrapped(optimizer)
-    known = {id(variable) for variable in keras_compat.built_on(inner)}
-    wanted = known | {id(variable) for variable in needed}
-    if wanted != known:
-        chosen = list({id(v): v for v in model.variables if id(v) in wanted}.values())
-        if inner.built:
-            keras_compat.extend_optimizer(inner, chosen)
-        else:
-            optimizer.build(chosen)
+    built_ids = {id(variable) for variable in keras_compat.built_on(inner)}
+    wanted_ids = built_ids | {id(variable) for variable in needed}
+    if wanted_ids == built_ids:
+        return
+
+    # The variables are taken in the model's order, and a shared one only once.
+    variables_by_id = {id(variable): variable for variable in model.variables}
+    wanted = [variable for variable in variables_by_id.values() if id(variable) in wanted_ids]
+    if inner.built:
+        keras_compat.extend_optimizer(inner, wanted)
+    else:
+        optimizer.build(wanted)
 
 
 def optimizer_state(optimizer: keras.Optimizer, model: keras.Model) -> dict[str, Any]:
     """Return an optimizer's values, and the positions of the variables that it was built on."""
     positions = {id(variable): position for position, variable in enumerate(model.variables)}
-    built_on = [positions[id(each)] for each in keras_compat.built_on(unwrapped(optimizer))]
-    values = [variables_.whole(each.value.detach()).cpu() for each in optimizer.variables]
+    built_on = [positions[id(variable)] for variable in keras_compat.built_on(unwrapped(optimizer))]
+    values = [variables_.whole(variable.value.detach()).cpu() for variable in optimizer.variables]
     return {"built_on": built_on, "values": values}
 
 
 def load_optimizer_state(optimizer: keras.Optimizer, model: keras.Model, state: Params) -> None:
+    """Build an optimizer on the variables that an `optimizer_state` names, and load its values."""
     variables = model.variables
     if max(state["built_on"], default=-1) >= len(variables):
         raise ValueError("The stored optimizer belongs to a model with more variables.")
-    chosen = [variables[position] for position in state["built_on"]]
-    if keras_compat.built_on(unwrapped(optimizer)):
-        keras_compat.extend_optimizer(unwrapped(optimizer), chosen)
+
+    built_on = [variables[position] for position in state["built_on"]]
+    inner = unwrapped(optimizer)
+    if keras_compat.built_on(inner):
+        keras_compat.extend_optimizer(inner, built_on)
     else:
-        ensure_built(optimizer, model, chosen)
+        ensure_built(optimizer, model, built_on)
+
     targets = [variable.value for variable in optimizer.variables]
     variables_.assign(targets, state["values"], "optimizer")
 
 
-def _apply(optimizer: keras.Optimizer, gradients: list[Any], variables: Variables) -> None:
-    """Update the variables with Keras's own `apply`.
-
-    The optimizers in a `MultiOptimizer` are called one by one, because its own `apply` needs a
-    gradient for every variable.
-    """
-    if keras_compat.is_multi(optimizer):
-        parts = [keras_compat.part_for(optimizer, each) for each in variables]
-        for part in dict.fromkeys(parts):
-            chosen = [each is part for each in parts]
-            _apply(part, list(compress(gradients, chosen)), list(compress(variables, chosen)))
-        optimizer.iterations.assign_add(1)
-        return
-    if factor := optimizer.loss_scale_factor:  # `apply` divides by it.
-        gradients = [gradient * factor for gradient in gradients]
-    optimizer.apply(gradients, variables)
-
-
-class _Group(dict[str, Any]):
-    """A torch parameter group whose hyperparameters live in a Keras optimizer."""
-
-    def __init__(self, optimizer: keras.Optimizer, params: list[torch.Tensor]) -> None:
-        self.optimizer = optimizer
-        self.forwarded = ["lr", *(["betas"] if hasattr(optimizer, "beta_2") else [])]
-        self.forwarded += [key for key in ("momentum", "weight_decay") if hasattr(optimizer, key)]
-        super().__init__(dict.fromkeys(self.forwarded), params=params)
-
-    def __getitem__(self, key: str) -> Any:
-        """Read a hyperparameter from the Keras optimizer.
-
-        Keras rounds the learning rate to float32. The unrounded value that was last set is returned
-        while it still matches, since schedulers multiply it repeatedly and errors would add up.
-        """
-        if key == "lr":
-            rate, given = float(self.optimizer.learning_rate), super().__getitem__(key)
-            return given if given is not None and np.float32(given) == np.float32(rate) else rate
-        if key == "betas" and key in self.forwarded:
-            return self.optimizer.beta_1, self.optimizer.beta_2
-        return getattr(self.optimizer, key) if key in self.forwarded else super().__getitem__(key)
-
-    def __setitem__(self, key: str, value: Any) -> None:
-        if key == "lr":
-            if not isinstance(keras_compat.learning_rate_source(self.optimizer), keras.Variable):
-                raise ValueError(
-                    "The optimizer's learning rate follows a Keras schedule, so it cannot also be "
-                    "set. Remove the schedule or the callback that sets it."
-                )
-            self.optimizer.learning_rate = float(value)
-        elif key == "betas" and key in self.forwarded:
-            self.optimizer.beta_1, self.optimizer.beta_2 = value
-        elif key in self.forwarded:
-            if key == "momentum" and value and not self.optimizer.momentum:
-                raise ValueError(
-                    "A Keras optimizer without momentum cannot be given some later. Set "
-                    "optimizer__momentum, or cycle_momentum=False on the scheduler."
-                )
-            setattr(self.optimizer, key, value)
-        super().__setitem__(key, value)
-
-    def get(self, key: str, default: object = None) -> Any:
-        return self[key] if key in self else default  # noqa: SIM401
-
-    def extras(self) -> dict[str, Any]:
-        """Return the entries that schedulers have added to this group, such as `initial_lr`."""
-        noted = {key: value for key, value in self.items() if key not in self.forwarded}
-        return {**noted, "params": None, "lr": self["lr"]}
-
-
 class KerasOptimizer(torch.optim.Optimizer):
-    """Steps `model.optimizer` on the `.grad` of the model's variables.
+    """A torch optimizer that steps `model.optimizer` on the `.grad` of the model's variables.
 
     The base constructor is not called, because it would wrap `step` in profiler hooks that cost as
     much as the update.
+
+    Attributes
+    ----------
+    optimizer
+        The model's Keras optimizer.
+    inner
+        The optimizer that makes the updates: `optimizer`, or the one that it wraps to scale losses.
+    fuse
+        Whether `step` may use a `FusedUpdate` instead of Keras's own `apply`.
+    variables, params
+        The variables that are updated whenever they have a gradient, and their tensors.
     """
 
     def __init__(self, model: keras.Model) -> None:
-        self.model, self.optimizer = model, model.optimizer
+        self.model = model
+        self.optimizer = model.optimizer
         self.inner = unwrapped(self.optimizer)
         self.param_groups: list[Any] = []
         self.state = {}  # type: ignore[assignment]
@@ -147,80 +101,114 @@ class KerasOptimizer(torch.optim.Optimizer):
         self.variables = variables
         self._drop_removed_variables()
         self.params = [variable.value for variable in variables]
-        by_part: dict[Any, list[torch.Tensor]] = {self.inner: self.params}
-        if keras_compat.is_multi(self.inner):  # Each of its optimizers is a parameter group.
-            ensure_built(self.optimizer, self.model, [each for each in variables if each.trainable])
-            by_part = {part: [] for part in self.inner.optimizers}
-            for variable in variables:
-                by_part.get(keras_compat.part_for(self.inner, variable), []).append(variable.value)
-        known = {group.optimizer: group for group in self.param_groups}
-        self.param_groups = [known.get(part) or _Group(part, []) for part in by_part]
-        for group, params in zip(self.param_groups, by_part.values(), strict=True):
-            group["params"] = params
-        self.defaults = {key: self.param_groups[0][key] for key in self.param_groups[0].forwarded}
-        self._active: list[bool] = []
+        self._regroup_params()
+        self._had_gradient: list[bool] = []
         self._fused: FusedUpdate | None = None
 
     def _drop_removed_variables(self) -> None:
         """Forget the state of weights that the model no longer has."""
         built_on = keras_compat.built_on(self.inner)
-        present = set(map(id, self.model.variables)) if built_on else set()
-        kept = [variable for variable in built_on if id(variable) in present]
+        if not built_on:
+            return
+        present_ids = {id(variable) for variable in self.model.variables}
+        kept = [variable for variable in built_on if id(variable) in present_ids]
         if len(kept) < len(built_on):
             keras_compat.extend_optimizer(self.inner, kept)
 
+    def _regroup_params(self) -> None:
+        """Fill `param_groups`. Existing groups are reused, since schedulers add entries to them."""
+        old_groups = {group.optimizer: group for group in self.param_groups}
+        groups = []
+        for optimizer, params in self._params_by_optimizer().items():
+            if optimizer in old_groups:
+                group = old_groups[optimizer]
+                group["params"] = params
+            else:
+                group = KerasParamGroup(optimizer, params)
+            groups.append(group)
+
+        self.param_groups = groups
+        self.defaults = {key: groups[0][key] for key in groups[0].forwarded}
+
+    def _params_by_optimizer(self) -> dict[keras.Optimizer, Tensors]:
+        """Return the parameters of each group. Each optimizer in a `MultiOptimizer` is a group."""
+        if not keras_compat.is_multi(self.inner):
+            return {self.inner: self.params}
+
+        trainable = [variable for variable in self.variables if variable.trainable]
+        ensure_built(self.optimizer, self.model, trainable)
+        params_by_part: dict[keras.Optimizer, Tensors] = {}
+        for part in self.inner.optimizers:
+            params_by_part[part] = []
+        for variable in self.variables:
+            part = keras_compat.part_for(self.inner, variable)
+            if part in params_by_part:
+                params_by_part[part].append(variable.value)
+        return params_by_part
+
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None if closure is None else closure()
-        if (update := self.prepare()) is None:
+        update = self.prepare()
+        if update is None:
             return loss
+
         gradients = [param.grad for param in update.params]
         with torch.no_grad():
             if self.fuse and update.applies():
                 update(gradients)
             else:
-                _apply(self.inner, gradients, update.variables)
+                _apply_in_keras(self.inner, gradients, update.variables)
         return loss
-
-    def prepare(self) -> FusedUpdate | None:
-        """Build the state for the weights that have a gradient, and return their update."""
-        active = [param.grad is not None for param in self.params]
-        if not any(active):
-            return None
-        if self._current() is None or active != self._active:
-            variables = list(compress(self.variables, active))
-            ensure_built(self.optimizer, self.model, variables)
-            self._active, self._fused = active, FusedUpdate(self.inner, variables)
-        return self._fused
-
-    def is_bounded(self) -> bool:
-        """Tell whether `step` is sure to turn a moderate gradient into a finite update."""
-        return (update := self.prepare()) is None or update.is_bounded()
-
-    def fused(self, params: list[torch.Tensor]) -> FusedUpdate | None:
-        """Return the fused update that `step` would use for exactly these parameters, if any."""
-        fused = self._current()
-        if not self.fuse or fused is None or list(map(id, fused.params)) != list(map(id, params)):
-            return None
-        return fused if fused.applies() else None
-
-    def _current(self) -> FusedUpdate | None:
-        """Return the last update, unless its weights have since moved to another device."""
-        fused = self._fused
-        return fused if fused is not None and fused.device == fused.params[0].device else None
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         for param in self.params:
             param.grad = None
 
+    def prepare(self) -> FusedUpdate | None:
+        """Build the state for the weights that have a gradient, and return their update, if any."""
+        has_gradient = [param.grad is not None for param in self.params]
+        if not any(has_gradient):
+            return None
+
+        if self._last_update() is None or has_gradient != self._had_gradient:
+            variables = list(compress(self.variables, has_gradient))
+            ensure_built(self.optimizer, self.model, variables)
+            self._fused = FusedUpdate(self.inner, variables)
+            self._had_gradient = has_gradient
+        return self._fused
+
+    def is_bounded(self) -> bool:
+        """Tell whether `step` is sure to turn a moderate gradient into a finite update."""
+        update = self.prepare()
+        return update is None or update.is_bounded()
+
+    def fused(self, params: Tensors) -> FusedUpdate | None:
+        """Return the fused update that `step` would use for exactly these parameters, if any."""
+        update = self._last_update()
+        if not self.fuse or update is None:
+            return None
+        if [id(param) for param in update.params] != [id(param) for param in params]:
+            return None
+        return update if update.applies() else None
+
+    def _last_update(self) -> FusedUpdate | None:
+        """Return the last update, unless its weights have since moved to another device."""
+        update = self._fused
+        if update is None or update.device != update.params[0].device:
+            return None
+        return update
+
     def state_dict(self) -> dict[str, Any]:
-        parts = (vars(group.optimizer).items() for group in self.param_groups)
-        settings = [{k: v for k, v in each if type(v) is float and k[0] != "_"} for each in parts]
-        state = optimizer_state(self.optimizer, self.model)
-        return {**state, "group": self.extras(), "settings": self._stored(settings)}
+        settings = [_float_settings(group.optimizer) for group in self.param_groups]
+        return {
+            **optimizer_state(self.optimizer, self.model),
+            "group": self.extras(),
+            "settings": self._to_stored(settings),
+        }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         load_optimizer_state(self.optimizer, self.model, state_dict)
-        for group, settings in self._by_group(state_dict["settings"]):
+        for group, settings in self._with_groups(state_dict["settings"]):
             for name, value in settings.items():
                 if hasattr(group.optimizer, name):
                     setattr(group.optimizer, name, value)
@@ -233,33 +221,72 @@ class KerasOptimizer(torch.optim.Optimizer):
         `model` has the same architecture as ours. No values are copied if the optimizers have
         different numbers of variables, as when only one of them has momentum.
         """
-        other, state = unwrapped(other), optimizer_state(unwrapped(other), model)
-        needed = [self.model.variables[position] for position in state["built_on"]]
-        ensure_built(self.optimizer, self.model, needed)
-        ours, theirs = (
-            [v.value for v in each.variables if v is not keras_compat.learning_rate_source(each)]
-            for each in (self.inner, other)
-        )
-        if len(ours) == len(theirs):
-            variables_.assign(ours, theirs, "optimizer")
+        other = unwrapped(other)
+        positions = optimizer_state(other, model)["built_on"]
+        variables = self.model.variables
+        ensure_built(self.optimizer, self.model, [variables[position] for position in positions])
+
+        targets = _tensors_except_learning_rate(self.inner)
+        sources = _tensors_except_learning_rate(other)
+        if len(targets) == len(sources):
+            variables_.assign(targets, sources, "optimizer")
 
     def extras(self) -> Any:
         """Return the entries that schedulers have added to the parameter groups."""
-        return self._stored([group.extras() for group in self.param_groups])
+        return self._to_stored([group.extras() for group in self.param_groups])
 
-    def load_extras(self, extras: ByGroup) -> None:
-        for group, noted in self._by_group(extras):
-            group.update(noted, params=group["params"])
+    def load_extras(self, extras: StoredByGroup) -> None:
+        """Put the entries that `extras()` returned back into the parameter groups."""
+        for group, entries in self._with_groups(extras):
+            group.update(entries, params=group["params"])
 
-    def _stored(self, by_group: list[dict[str, Any]]) -> ByGroup:
-        """Return the stored form: a dict per group for a `MultiOptimizer`, else the only dict."""
+    def _to_stored(self, by_group: list[dict[str, Any]]) -> StoredByGroup:
         return by_group if keras_compat.is_multi(self.inner) else by_group[0]
 
-    def _by_group(self, stored: ByGroup) -> Iterable[tuple[_Group, dict[str, Any]]]:
-        """Pair each parameter group with its dict from `_stored`."""
-        dicts = stored if isinstance(stored, list) else [stored]
-        return zip(self.param_groups, dicts, strict=False)
+    def _with_groups(
+        self, stored: StoredByGroup
+    ) -> Iterable[tuple[KerasParamGroup, dict[str, Any]]]:
+        """Pair each parameter group with its stored dict."""
+        by_group = stored if isinstance(stored, list) else [stored]
+        return zip(self.param_groups, by_group, strict=False)
 
     def __repr__(self) -> str:
         rates = ", ".join(f"lr={group['lr']:g}" for group in self.param_groups)
         return f"KerasOptimizer({type(self.inner).__name__}, {rates})"
+
+
+def _apply_in_keras(optimizer: keras.Optimizer, gradients: list[Any], variables: Variables) -> None:
+    """Update the variables with Keras's own `apply`.
+
+    The optimizers in a `MultiOptimizer` are called one by one, because its own `apply` needs a
+    gradient for every variable.
+    """
+    if keras_compat.is_multi(optimizer):
+        owners = [keras_compat.part_for(optimizer, variable) for variable in variables]
+        for part in dict.fromkeys(owners):
+            is_owned = [owner is part for owner in owners]
+            part_gradients = list(compress(gradients, is_owned))
+            part_variables = list(compress(variables, is_owned))
+            _apply_in_keras(part, part_gradients, part_variables)
+        optimizer.iterations.assign_add(1)
+        return
+
+    # `apply` divides the gradients by this factor, though the loss was never multiplied by it.
+    factor = optimizer.loss_scale_factor
+    if factor:
+        gradients = [gradient * factor for gradient in gradients]
+    optimizer.apply(gradients, variables)
+
+
+def _float_settings(optimizer: keras.Optimizer) -> dict[str, float]:
+    """Return the public float attributes, such as `momentum`, which a callback may have changed."""
+    return {
+        name: value
+        for name, value in vars(optimizer).items()
+        if type(value) is float and not name.startswith("_")
+    }
+
+
+def _tensors_except_learning_rate(optimizer: keras.Optimizer) -> Tensors:
+    learning_rate = keras_compat.learning_rate_source(optimizer)
+    return [variable.value for variable in optimizer.variables if variable is not learning_rate]

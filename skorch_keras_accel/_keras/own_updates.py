@@ -1,8 +1,10 @@
-"""Steps in where a model's own `train_step` hands gradients to an optimizer."""
+"""Intercepts the gradients that a model's own `train_step` hands to its optimizers.
+
+That is the only point at which several processes can combine the gradients of such a step.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import keras
@@ -12,44 +14,60 @@ from .._compat import keras as keras_compat
 from .._utils.modules import replaced
 
 Gradients = Sequence[torch.Tensor | None]
-#: From some weights and their gradients to the gradients that are to be applied.
+#: Takes some weights and their gradients, and returns the gradients that are to be applied.
 Combine = Callable[[Sequence[torch.Tensor], Gradients], Gradients]
 
 
 @contextmanager
 def combining(model: keras.Model, combine: Combine) -> Iterator[None]:
     """In a block, pass the gradients of each update by the model's optimizers through `combine`."""
-    found = {id(each): each for each in keras.tree.flatten(_optimizer_holders(model))}.values()
-    outer = [each for each in found if isinstance(each, keras.Optimizer | torch.optim.Optimizer)]
-    inner = {id(getattr(each, "inner_optimizer", None)) for each in outer}
-    with ExitStack() as undo:
-        for each in (each for each in outer if id(each) not in inner):
-            if isinstance(each, keras.Optimizer):
-                undo.enter_context(replaced(each, apply=partial(_apply, each, each.apply, combine)))
+    with ExitStack() as stack:
+        for optimizer in _outermost_optimizers(model):
+            if isinstance(optimizer, keras.Optimizer):
+                stack.enter_context(_combining_in_keras(optimizer, combine))
             else:
-                undo.enter_context(each.register_step_pre_hook(partial(_before_step, combine)))
+                stack.enter_context(_combining_in_torch(optimizer, combine))
         yield
 
 
-def _optimizer_holders(model: keras.Model) -> list[object]:
-    """Return the attributes of a model that may be optimizers, or lists or dicts of them."""
-    attributes = sorted(vars(model).items())
-    return [value for name, value in attributes if name not in keras_compat.BASE_ATTRIBUTES]
+def _outermost_optimizers(model: keras.Model) -> list[Any]:
+    """Return the optimizers among a model's attributes, also those in lists and dicts.
+
+    An optimizer that another one wraps is left out, or its gradients would be combined twice.
+    """
+    attributes = vars(model)
+    names = sorted(name for name in attributes if name not in keras_compat.BASE_ATTRIBUTES)
+
+    optimizers_by_id = {}
+    for value in keras.tree.flatten([attributes[name] for name in names]):
+        if isinstance(value, keras.Optimizer | torch.optim.Optimizer):
+            optimizers_by_id[id(value)] = value
+
+    optimizers = optimizers_by_id.values()
+    wrapped_ids = {id(getattr(optimizer, "inner_optimizer", None)) for optimizer in optimizers}
+    return [optimizer for optimizer in optimizers if id(optimizer) not in wrapped_ids]
 
 
-def _apply(
-    optimizer: keras.Optimizer,
-    apply: Callable[..., None],
-    combine: Combine,
-    grads: Gradients,
-    trainable_variables: Any = None,
-) -> None:
-    variables = None if trainable_variables is None else list(trainable_variables)
-    weights = [each.value for each in variables or keras_compat.built_on(optimizer)]
-    apply(combine(weights, list(grads)), variables)
+def _combining_in_keras(
+    optimizer: keras.Optimizer, combine: Combine
+) -> AbstractContextManager[object]:
+    original_apply = optimizer.apply
+
+    def apply(grads: Gradients, trainable_variables: Any = None) -> None:
+        variables = None if trainable_variables is None else list(trainable_variables)
+        weights = [variable.value for variable in variables or keras_compat.built_on(optimizer)]
+        original_apply(combine(weights, list(grads)), variables)
+
+    return replaced(optimizer, apply=apply)
 
 
-def _before_step(combine: Combine, optimizer: torch.optim.Optimizer, *_: object) -> None:
-    params = [each for group in optimizer.param_groups for each in group["params"]]
-    for param, gradient in zip(params, combine(params, [p.grad for p in params]), strict=True):
-        param.grad = gradient
+def _combining_in_torch(
+    optimizer: torch.optim.Optimizer, combine: Combine
+) -> AbstractContextManager[object]:
+    def before_step(*_: object) -> None:
+        params = [param for group in optimizer.param_groups for param in group["params"]]
+        gradients = combine(params, [param.grad for param in params])
+        for param, gradient in zip(params, gradients, strict=True):
+            param.grad = gradient
+
+    return optimizer.register_step_pre_hook(before_step)

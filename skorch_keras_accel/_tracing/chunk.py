@@ -9,7 +9,7 @@ import torch
 
 from .._keras.fused import FusedUpdate
 from .._utils.types import Tensors
-from .compiled import can_include_update, whole_steps
+from .compiled import can_compile_update, compiled_steps
 from .graph import Replay
 
 
@@ -28,9 +28,9 @@ class Chunk:
     params
         The weights that the step returns gradients for.
     update
-        Applies those gradients. It is None in validation.
+        A function that applies those gradients, or None in validation.
     fused
-        The same update, if it is only a fused kernel at a constant learning rate; else None.
+        The same update, if it is only fused kernels at a constant learning rate; else None.
     outputs
         The model's outputs on each finished batch, or None if no callback needs them.
     settings
@@ -58,14 +58,22 @@ class Chunk:
         return list(compress(self.replay.variables, self.replay.program.written))
 
     def finish(self, tick: Callable[[torch.Tensor], None] | None = None) -> None:
-        """Make the steps that are left, and show `tick` each loss. None is read until the end."""
+        """Make the steps that are left, and call `tick` with the loss of each.
+
+        The losses are read only at the end, so that no step waits for the device.
+        """
         if not self.left:
             return
-        data, losses = [each[len(self.losses) :] for each in self.data], []
-        if self.fused is not None and can_include_update(self.replay, self.fused):
-            steps = whole_steps(self.replay, self.fused, data, self.outputs is not None)
+
+        n_done = len(self.losses)
+        data = [tensor[n_done:] for tensor in self.data]
+        if self.fused is not None and can_compile_update(self.replay, self.fused):
+            wants_outputs = self.outputs is not None
+            steps = compiled_steps(self.replay, self.fused, data, wants_outputs=wants_outputs)
         else:
-            steps = self._steps(data)
+            steps = self._replayed_steps(data)
+
+        losses = []
         try:
             with closing(steps):
                 for loss, *outputs in steps:
@@ -75,15 +83,17 @@ class Chunk:
                     if self.outputs is not None:
                         self.outputs.append(outputs)
         finally:
-            self.losses += torch.stack(losses).flatten().tolist() if losses else []
+            if losses:
+                self.losses += torch.stack(losses).flatten().tolist()
 
-    def _steps(self, data: Tensors) -> Generator[Tensors, None, None]:
+    def _replayed_steps(self, data: Tensors) -> Generator[Tensors, None, None]:
         """Replay and update for each batch, and yield its loss and the model's outputs."""
-        replay, end = self.replay, 1 + len(self.params)
-        with nullcontext(self.update) if self.fused is None else self.fused.series() as update:
+        gradient_positions = slice(1, 1 + len(self.params))
+        updating = nullcontext(self.update) if self.fused is None else self.fused.series()
+        with updating as update:
             for inputs in zip(*data, strict=True):
-                results = replay(*inputs)
+                results = self.replay(*inputs)
                 if update is not None:
-                    update(results[1:end])
-                del results[1:end]
+                    update(results[gradient_positions])
+                del results[gradient_positions]  # This frees the gradients before the next step.
                 yield results

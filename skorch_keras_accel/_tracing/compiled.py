@@ -1,8 +1,7 @@
-"""A recorded step and its optimizer's update as one function, to compile or to capture."""
+"""Compiles a recorded step and its optimizer's update into one function."""
 
 import copy
 from collections.abc import Generator, Sequence
-from functools import partial
 from typing import NamedTuple, cast
 from weakref import WeakKeyDictionary
 
@@ -11,109 +10,151 @@ from torch import fx
 
 from .._compat.keras import seeded_generator
 from .._compat.torch import GPU_RECURRENT_OPERATORS, compile_for_cpu, mark_static
-from .._keras import formulas
 from .._keras.fused import FusedUpdate
+from .._keras.update_rules import Formula, decay_formula
 from .._utils.devices import upload
 from .._utils.types import Tensors
-from . import cuda_graph
 from .graph import NEEDS_GRAD_MODE, Function, Program, Replay, as_function, new_argument
 
-#: Up to this size, most of a step's time goes into calls, which are cheaper from C++. That takes
-#: too long to compile for a larger one.
+#: In a graph of up to this many nodes, most of the time goes into calls, which are cheaper from
+#: C++. For a larger graph, that C++ takes too long to compile.
 FEW_OPERATORS = 256
+#: A graph with one of these operators has to be compiled through dynamo, which can leave them out.
+UNCOMPILED_OPERATORS = {seeded_generator, *NEEDS_GRAD_MODE, *GPU_RECURRENT_OPERATORS}
 
 
-class _Update(NamedTuple):
-    """All that decides how an update is computed. `positions` are those among the variables."""
+class _Variant(NamedTuple):
+    """All that a compiled function depends on, apart from its program.
 
-    formula: formulas.Formula
+    Attributes
+    ----------
+    formula
+        The update of one weight.
+    n_slots
+        How many tensors of optimizer state the formula takes.
+    positions
+        Where each trained weight is among the step's variables.
+    decays
+        For each trained weight, whether it decays.
+    returns_outputs
+        Whether the function returns the model's outputs after the loss.
+    """
+
+    formula: Formula
+    n_slots: int
     positions: tuple[int, ...]
     decays: tuple[bool, ...]
+    returns_outputs: bool
 
 
-_known: WeakKeyDictionary[Program, dict[tuple[_Update, bool], Function]] = WeakKeyDictionary()
-_graphs: WeakKeyDictionary[Replay, tuple[list[object], Function]] = WeakKeyDictionary()
+_functions: WeakKeyDictionary[Program, dict[_Variant, Function]] = WeakKeyDictionary()
 
 
-def can_include_update(replay: Replay, fused: FusedUpdate) -> bool:
-    """Tell whether a step is compiled or captured, and reads each weight without aliases."""
-    program = replay.program
-    is_compiled = program.compile_options is not None
-    is_wanted = is_compiled or cuda_graph.applies(program.graph, fused.device)
-    if not is_wanted or replay.shares_memory():
+def can_compile_update(replay: Replay, fused: FusedUpdate) -> bool:
+    """Tell whether a step is compiled, and reads each trained weight without aliases."""
+    if replay.program.compile_options is None or replay.shares_memory():
         return False
     return -1 not in replay.positions(fused.params)
 
 
-def whole_steps(
-    replay: Replay, fused: FusedUpdate, data: Tensors, wants_outputs: bool
+def compiled_steps(
+    replay: Replay, fused: FusedUpdate, data: Tensors, *, wants_outputs: bool
 ) -> Generator[Tensors, None, None]:
     """Train on each batch in `data`, and yield its loss, followed by the model's outputs if wanted.
 
     The update must be bare, and nothing else may use the optimizer meanwhile.
     """
-    program, optimizer, first = replay.program, fused.optimizer, fused.params[0]
-    formula, positions = formulas.formula_for(optimizer), replay.positions(fused.params)
-    decays = tuple(bool(each and optimizer.weight_decay) for each in fused.decays)
-    state = [each for name in formula.slots for each in fused.slot(name)]
-    tensors = [each.detach() for each in (*replay.variables, *program.constants, *state)]
-    rate, start, done = fused.rate(), fused.count() + 1, 0
-    rows = [formulas.numbers(optimizer, rate, start + step) for step in range(len(data[0]))]
-    numbers = upload(torch.tensor(rows, dtype=first.dtype), first.device)
-    batches = list(zip(*data, numbers, strict=True))
+    assert fused.rule is not None
+    program = replay.program
+    state = fused.operands().state
+    has_weight_decay = bool(fused.optimizer.weight_decay)
+    variant = _Variant(
+        formula=fused.rule.formula(),
+        n_slots=len(state),
+        positions=replay.positions(fused.params),
+        decays=tuple(has_weight_decay and decays for decays in fused.decays),
+        returns_outputs=wants_outputs,
+    )
 
-    functions, update = _known.setdefault(program, {}), _Update(formula, positions, decays)
-    if program.compile_options:
-        mark_static(tensors)
+    # The function takes a batch with its coefficients, and then the tensors that all steps share.
+    coefficients = _coefficients(fused, n_steps=len(data[0]))
+    batches = list(zip(*data, coefficients, strict=True))
+    shared = [*replay.variables, *program.constants]
+    for slot in state:
+        shared += slot
+    shared = [tensor.detach() for tensor in shared]
+    if program.compile_options:  # The options may select a mode with CUDA graphs.
+        mark_static(shared)
+
     with torch.no_grad():
-        if (function := functions.get((update, wants_outputs))) is None:
-            graph = _with_update(program, len(data), update, wants_outputs)
-            function = _compile(graph, program, [*batches[0], *tensors])
-            functions[update, wants_outputs] = function
-        step: Function = partial(_call, function, tensors)
-        if program.compile_options is None:
-            step = _graphed(replay, step, [function, *(each.data_ptr() for each in tensors)])
+        functions = _functions.setdefault(program, {})
+        if variant not in functions:
+            graph = _graph_with_update(program, variant, n_inputs=len(data))
+            functions[variant] = _compile(graph, program, example=[*batches[0], *shared])
+        function = functions[variant]
+
+        n_steps = 0
         try:
             for batch in batches:
-                results, done = step(*batch), done + 1
+                results = function(*batch, *shared)
+                n_steps += 1
                 yield results
         finally:
-            fused.advance(done)
+            fused.advance(n_steps)
 
 
-def _call(function: Function, tensors: Tensors, *batch: torch.Tensor) -> Tensors:
-    return function(*batch, *tensors)
+def _coefficients(fused: FusedUpdate, n_steps: int) -> torch.Tensor:
+    """Return a row of the formula's coefficients for each of the optimizer's next steps."""
+    assert fused.rule is not None
+    rate = fused.rate()
+    first_count = fused.count() + 1
+    counts = range(first_count, first_count + n_steps)
+    rows = [fused.rule.coefficients(rate=rate, count=count) for count in counts]
+    return upload(torch.tensor(rows, dtype=fused.params[0].dtype), fused.device)
 
 
-def _graphed(replay: Replay, step: Function, key: list[object]) -> Function:
-    """Return a step's CUDA graph. That of the last chunk serves if no tensor has moved since."""
-    if _graphs.get(replay, (None,))[0] != key:
-        _graphs[replay] = key, cuda_graph.GraphedStep(step)
-    return _graphs[replay][1]
-
-
-def _with_update(program: Program, n_inputs: int, update: _Update, wants_outputs: bool) -> fx.Graph:
-    """Return a graph of `(*inputs, numbers, *variables, *constants, *state)`."""
+def _graph_with_update(program: Program, variant: _Variant, n_inputs: int) -> fx.Graph:
+    """Return a graph of `(*inputs, coefficients, *variables, *constants, *state)`."""
     graph = copy.deepcopy(program.graph)
-    variables, output = graph.find_nodes(op="placeholder")[n_inputs:], graph.output_node()
-    state = [[new_argument(graph, "state") for _ in update.positions] for _ in update.formula.slots]
-    variables[0].prepend(numbers := new_argument(graph, "numbers"))
-    loss, *rest = cast("list[fx.Node]", output.args[0])
-    output.args = ([loss, *rest[len(update.positions) :]] if wants_outputs else [loss],)
-    with graph.inserting_before(output):
-        for index, (position, decays) in enumerate(zip(*update[1:], strict=True)):
-            if decays:
-                graph.call_function(formulas.decay, (variables[position], numbers))
-            arguments = variables[position], rest[index], numbers, *(each[index] for each in state)
-            graph.call_function(update.formula.function, arguments)
+    n_weights = len(variant.positions)
+
+    variables = graph.find_nodes(op="placeholder")[n_inputs:]
+    state = []
+    for _ in range(variant.n_slots):
+        state.append([new_argument(graph, "state") for _ in range(n_weights)])
+    coefficients = new_argument(graph, "coefficients")
+    variables[0].prepend(coefficients)
+
+    # The update consumes the gradients, so the graph no longer returns them.
+    end = graph.output_node()
+    loss, *results = cast("list[fx.Node]", end.args[0])
+    gradients = results[:n_weights]
+    outputs = results[n_weights:] if variant.returns_outputs else []
+    end.args = ([loss, *outputs],)
+
+    with graph.inserting_before(end):
+        for index, position in enumerate(variant.positions):
+            weight = variables[position]
+            if variant.decays[index]:
+                graph.call_function(decay_formula, (weight, coefficients))
+            own_state = [slot[index] for slot in state]
+            arguments = (weight, gradients[index], coefficients, *own_state)
+            graph.call_function(variant.formula, arguments)
     return graph
 
 
 def _compile(graph: fx.Graph, program: Program, example: Sequence[torch.Tensor]) -> Function:
-    """Compile without dynamo where possible: its guards repeat ours, at a third of a small step."""
-    uncompiled = {seeded_generator, *NEEDS_GRAD_MODE, *GPU_RECURRENT_OPERATORS}
-    needs_dynamo = any(node.target in uncompiled for node in graph.nodes)
-    if program.compile_options != {} or needs_dynamo or not all(each.is_cpu for each in example):
+    """Compile a graph, with inductor alone where that is possible.
+
+    The guards of dynamo only repeat ours, and take a third of the time of a small step.
+    """
+    needs_dynamo = (
+        program.compile_options != {}
+        or any(node.target in UNCOMPILED_OPERATORS for node in graph.nodes)
+        or not all(tensor.is_cpu for tensor in example)
+    )
+    if needs_dynamo:
         return as_function(graph, program.compile_options)
+
     module = fx.GraphModule(torch.nn.Module(), graph)
     return compile_for_cpu(module, example, calls_from_cpp=len(graph.nodes) <= FEW_OPERATORS)

@@ -5,13 +5,12 @@ from functools import partial
 
 from skorch_keras_accel import vectorized
 from skorch_keras_accel._data import loading, resident
-from skorch_keras_accel._tracing import cuda_graph
 
 import keras
 import numpy as np
 import pytest
 import torch
-from device_helpers import DEVICE, X, on_cuda, on_pretend, traffic, y
+from device_helpers import X, on_cuda, on_pretend, traffic, y
 from helpers import On, TorchMLP, assert_same_weights, classification, classifier, torch_net
 from sklearn.model_selection import GridSearchCV, cross_val_score
 from skorch.callbacks import EpochScoring, GradientNormClipping
@@ -157,42 +156,23 @@ def test_a_learning_rate_that_a_callback_sets_reaches_the_next_step():
     assert_same_weights(make().fit(X, y), make(engine="eager", device="cpu").fit(X, y), 1e-4)
 
 
-@pytest.fixture
-def captures(monkeypatch):
-    """Switch CUDA graphs on, and count them. Elsewhere, a launch calls the captured Python."""
-    counted, real = [], cuda_graph.capture
-    if DEVICE != "cuda":
-        monkeypatch.setattr(cuda_graph, "can_capture", lambda device: device.type == DEVICE)
-
-    def capture(work, device):
-        counted.append(work)
-        return real(work, device) if DEVICE == "cuda" else work
-
-    monkeypatch.setattr(cuda_graph, "capture", capture)
-    monkeypatch.setattr(cuda_graph, "ENABLED", True)
-    return counted
-
-
 @pytest.mark.parametrize("optimizer", ["adamw", "rmsprop", "sgd"])
-def test_a_cuda_graph_is_captured_once_and_follows_the_learning_rate(optimizer, captures):
+def test_a_chunk_follows_the_learning_rate_of_each_epoch(optimizer):
     halving = keras.callbacks.LearningRateScheduler(lambda _, rate: rate / 2)
     params = {"optimizer": optimizer, "max_epochs": 4, "callbacks": [halving], "lr": 0.02}
     params |= {"metrics": ["accuracy"]}
     net, on_cpu = classifier(**params), classifier(**params, engine="eager", device="cpu")
     assert_same_weights(net.fit(X, y), on_cpu.fit(X, y), 1e-4)
-    assert len(captures) == 1
     for key in ("train_loss", "train_accuracy"):
         assert net.history[:, key] == pytest.approx(on_cpu.history[:, key], abs=1e-4)
 
 
-def test_a_stack_in_a_cuda_graph_gets_the_scores_of_single_nets(captures, monkeypatch):
+def test_a_stack_gets_the_scores_of_single_nets():
     net = classifier(max_epochs=3, batch_size=4, module__dropout=0.2, optimizer="adamw")
     search = GridSearchCV(net, {"lr": [0.003, 0.01]}, scoring="neg_log_loss", cv=4, refit=False)
     with vectorized(progress=False) as report:
         stacked = search.fit(X, y).cv_results_["mean_test_score"]
     assert report.stacked == 8
-    assert captures
-    monkeypatch.setattr(cuda_graph, "ENABLED", False)
     np.testing.assert_allclose(stacked, search.fit(X, y).cv_results_["mean_test_score"], 1e-3)
 
 

@@ -26,12 +26,14 @@ def test_a_learning_rate_is_given_once(optimizer, name):
 
 
 def by_map():
-    rules = {".*hidden/kernel": (adam := optimizers.Adam(0.01)), ".*hidden/bias": adam}
+    adam = optimizers.Adam(0.01)
+    rules = {".*hidden/kernel": adam, ".*hidden/bias": adam}
     return optimizers.MultiOptimizer(optimizers.OptimizerMap(optimizers.SGD(0.1, 0.5), rules))
 
 
 def by_function():
-    adam, sgd = optimizers.Adam(0.01), optimizers.SGD(0.1, 0.5)
+    adam = optimizers.Adam(0.01)
+    sgd = optimizers.SGD(0.1, 0.5)
     return optimizers.MultiOptimizer(lambda variable: adam if "hidden" in variable.path else sgd)
 
 
@@ -41,7 +43,8 @@ both_kinds = pytest.mark.parametrize("make_optimizer", [by_map, by_function])
 @both_kinds
 @pytest.mark.parametrize("engine", ["traced", "eager"])
 def test_a_multi_optimizer_makes_keras_updates_and_is_not_changed(make_optimizer, engine):
-    model, given = mlp((6,), 3), make_optimizer()
+    model = mlp((6,), 3)
+    given = make_optimizer()
     net = classifier(model, optimizer=given, engine=engine, max_epochs=4, **IN_ORDER)
     net = clone(net.fit(X, y)).fit(X, y)
     model.compile(given, "sparse_categorical_crossentropy")
@@ -65,10 +68,10 @@ def test_a_multi_optimizer_is_stored_scheduled_and_extended(make_optimizer, tmp_
     net.save_state(tmp_path / "state")
     nets = [net, pickle.loads(pickle.dumps(net)), make().load_state(tmp_path / "state")]
     before = net.module_.get_layer("hidden").get_weights()
-    for each in nets:
-        each.module_.get_layer("hidden").trainable = True
-        assert_same_weights(each.partial_fit(X, y), net)
-        rates = sorted(float(part.learning_rate) for part in each.module_.optimizer.optimizers)
+    for resumed in nets:
+        resumed.module_.get_layer("hidden").trainable = True
+        assert_same_weights(resumed.partial_fit(X, y), net)
+        rates = sorted(float(part.learning_rate) for part in resumed.module_.optimizer.optimizers)
         assert rates == pytest.approx([0.01 / 16, 0.1 / 16])
     assert distance(net.module_.get_layer("hidden").get_weights(), before) > 1e-3
 
@@ -84,7 +87,8 @@ class Nested(keras.Model):
 
 
 def test_a_rule_finds_weights_whose_paths_keras_has_numbered():
-    _, model = Nested(), Nested()  # The second one's layers have numbers in their names.
+    Nested()
+    model = Nested()  # The layers of a second model have numbers in their names.
     model(X)
 
     def make_optimizer():
@@ -93,7 +97,8 @@ def test_a_rule_finds_weights_whose_paths_keras_has_numbered():
 
     net = classifier(model, optimizer=make_optimizer(), max_epochs=2, **IN_ORDER).fit(X, y)
     net = pickle.loads(pickle.dumps(net)).partial_fit(X, y)
-    assert [each.path for each in net.module_.weights] == [each.path for each in model.weights]
+    paths = [weight.path for weight in net.module_.weights]
+    assert paths == [weight.path for weight in model.weights]
     model.compile(make_optimizer(), "sparse_categorical_crossentropy")
     model.fit(X, y, 8, 4, verbose=0, shuffle=False)
     assert_same_weights(net, model, 1e-5)

@@ -12,9 +12,10 @@ from joblib import ParallelBackendBase, parallel_config
 
 from ..._compat.joblib import FallbackToBackend
 from .report import Progress, Report
-from .schedule import MOST_FITS, Schedule, SearchTask
+from .schedule import MAX_LIVE_TASKS, Schedule, SearchTask
 
-#: The `n_jobs` reported to joblib. It submits twice as many tasks, so the bar knows its total.
+#: The `n_jobs` reported to joblib. joblib submits twice that many tasks before it asks for a
+#: result, so the progress bar knows its total from the start.
 LOOKAHEAD = 1024
 
 
@@ -78,13 +79,13 @@ def vectorized(progress: bool = True) -> Iterator[Report]:
             f"progress must be True or False, got {progress!r}. Write `with vectorized():` and "
             "call fit inside the block."
         )
-    backend = _Dispatcher(Progress(progress))
+    backend = _Dispatcher(Progress(is_shown=progress))
     try:
         with parallel_config(backend), _sparing_old_objects():
             yield backend.report
     finally:
-        for call in list(backend.calls):
-            call.terminate()
+        for call_backend in list(backend.call_backends):
+            call_backend.terminate()
         backend.progress.close()
 
 
@@ -107,13 +108,22 @@ def _sparing_old_objects() -> Iterator[None]:
 class _Dispatcher(ParallelBackendBase):
     """The backend that joblib sees. It gives each `Parallel` a `_CallBackend` of its own.
 
-    They cannot share one, because a `Parallel` may be used inside the `with` block of another.
+    Two of them cannot share a backend, because one may be used inside the other's `with` block.
+
+    Attributes
+    ----------
+    call_backends
+        The backends that have been given tasks and have not been terminated.
+    has_suggested_n_jobs
+        Whether `effective_n_jobs` has been called since the last `Parallel` started. The `n_jobs`
+        of the next one then comes from that answer, not from the user.
     """
 
     def __init__(self, progress: Progress) -> None:
         super().__init__(nesting_level=0)
-        self.report, self.progress = Report(), progress
-        self.calls: set[_CallBackend] = set()
+        self.report = Report()
+        self.progress = progress
+        self.call_backends: set[_CallBackend] = set()
         self.has_suggested_n_jobs = False
 
     @property
@@ -132,10 +142,12 @@ class _Dispatcher(ParallelBackendBase):
         """
         _warn_if_n_jobs(n_jobs)
         self.has_suggested_n_jobs = True
-        return MOST_FITS
+        return MAX_LIVE_TASKS
 
     def configure(self, n_jobs: int | None = 1, *args: object, **kwargs: object) -> int:
-        _warn_if_n_jobs(None if self.has_suggested_n_jobs else n_jobs)
+        """Make the `Parallel` that is starting switch to a new `_CallBackend`."""
+        if not self.has_suggested_n_jobs:
+            _warn_if_n_jobs(n_jobs)
         self.has_suggested_n_jobs = False
         raise FallbackToBackend(_CallBackend(self))
 
@@ -152,23 +164,24 @@ class _CallBackend(ParallelBackendBase):
         return LOOKAHEAD
 
     def submit(self, func: Callable[[], object], callback: Any = None) -> SearchTask:
-        self.dispatcher.calls.add(self)
-        return self.schedule.add(func, callback)
+        self.dispatcher.call_backends.add(self)
+        return self.schedule.add(func, on_done=callback)
 
     def get_nested_backend(self) -> tuple[str, None]:
-        return "sequential", None  # So that the nets of a nested search stay in their task.
+        # The fits of a nested search must stay in the task of the outer one.
+        return "sequential", None
 
     def abort_everything(self, ensure_ready: bool = True) -> None:
         self.terminate()
 
     def terminate(self) -> None:
         self.schedule.cancel()
-        self.dispatcher.calls.discard(self)
+        self.dispatcher.call_backends.discard(self)
 
 
 def _warn_if_n_jobs(n_jobs: int | None) -> None:
     # scikit-learn hands the number from `effective_n_jobs` on to its helpers as their `n_jobs`.
-    if n_jobs not in (None, 1, MOST_FITS):
+    if n_jobs not in (None, 1, MAX_LIVE_TASKS):
         warnings.warn(
             f"n_jobs={n_jobs} has no effect inside vectorized(), which trains in this process. "
             "Remove one of the two.",

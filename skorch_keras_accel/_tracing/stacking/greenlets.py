@@ -26,39 +26,43 @@ class Task(greenlet):
 
     Attributes
     ----------
-    outer_scopes
-        How many `seeded` blocks enclose the task. When it waits, it suspends only the blocks that
-        it has entered itself.
+    result
+        What the call has returned, once the task has ended.
+    is_cancelled
+        Whether the task is being unwound. Its clean-up code must then not wait again.
+    n_outer_scopes
+        How many `seeded` blocks enclose the task. When the task waits, it suspends only the blocks
+        that it has entered itself.
     """
 
     def __init__(self, function: Call) -> None:
         super().__init__(function)
         self.gr_context = contextvars.copy_context()
         self.result: Any = None
-        self.is_closing = False
-        self.outer_scopes = 0
+        self.is_cancelled = False
+        self.n_outer_scopes = 0
 
     @classmethod
     def current(cls) -> Self | None:
-        """Return the task that the calling code is in."""
+        """Return the task that the calling code is in, unless that task has been cancelled."""
         task = getcurrent()
-        return task if isinstance(task, cls) and not task.is_closing else None
+        return task if isinstance(task, cls) and not task.is_cancelled else None
 
     def resume(self) -> None:
         """Switch to the task until it waits or ends. Its errors are raised here."""
-        self.outer_scopes = scope_depth()
+        self.n_outer_scopes = scope_depth()
         with _preserving_settings():
             self.result = self.switch()
 
     def wait(self) -> None:
         """From inside the task, switch to the parent greenlet until the next `resume`."""
         share_turn()
-        with suspended(self.outer_scopes), _preserving_settings():
+        with suspended(self.n_outer_scopes), _preserving_settings():
             self.parent.switch()
 
     def cancel(self) -> None:
         """Unwind a waiting task. Errors from its clean-up are dropped, as they hide the cause."""
-        self.is_closing = True
+        self.is_cancelled = True
         share_turn()
         with _preserving_settings(), suppress(Exception):
             self.throw()

@@ -9,7 +9,7 @@ from ..._utils.screen import has_screen
 
 
 class _Bar(tqdm):
-    monitor_interval = 0  # Else tqdm starts a thread that it never ends.
+    monitor_interval = 0  # Otherwise tqdm starts a thread that it never ends.
 
 
 class Report:
@@ -45,12 +45,14 @@ class Report:
     """
 
     def __init__(self) -> None:
-        self.stacked = self.other_tasks = 0
+        self.stacked = 0
         self.unstacked: Counter[str] = Counter()
+        self.other_tasks = 0
 
     def __repr__(self) -> str:
         lines = [f"{self.stacked} stacked"]
-        lines += [f"{n} alone, because {reason}" for reason, n in self.unstacked.most_common()]
+        for reason, n_nets in self.unstacked.most_common():
+            lines.append(f"{n_nets} alone, because {reason}")
         if self.other_tasks:
             lines.append(f"{self.other_tasks} without a Keras net")
         return "\n".join(lines)
@@ -59,24 +61,29 @@ class Report:
 class Progress:
     """One progress bar for all fits. It appears when the first net reports progress.
 
-    A file or a pipe gets it only once a net that is not silent has trained.
+    A file or a pipe gets the bar only once a net that is not silent has trained.
     """
 
-    def __init__(self, is_shown: bool) -> None:
+    def __init__(self, *, is_shown: bool) -> None:
         self.is_shown = is_shown
         self.has_verbose_net = False
         self.bar: _Bar | None = None
 
-    def advance(self, new_fits: int, progress: float) -> None:
-        """Add `new_fits` to the total, and `progress`, counted in fits, to what is done."""
-        if not (self.is_shown and (self.has_verbose_net or has_screen(sys.stderr))):
+    def advance(self, *, new_fits: int, done_fits: float) -> None:
+        """Add `new_fits` to the total, and `done_fits`, which may be a fraction, to the count."""
+        if not self.is_shown:
             return
+        if not (self.has_verbose_net or has_screen(sys.stderr)):
+            return
+
         if self.bar is None:
             layout = "{l_bar}{bar}| {n:.0f}/{total} fits [{elapsed}<{remaining}]"
             self.bar = _Bar(total=new_fits, bar_format=layout, miniters=0)
         else:
             self.bar.total += new_fits
-        self.bar.n = min(round(self.bar.n + progress, 9), self.bar.total)
+
+        # Rounding lets the fractions of a fit add up to exactly one.
+        self.bar.n = min(round(self.bar.n + done_fits, 9), self.bar.total)
         self.bar.update(0)
 
     def close(self) -> None:

@@ -1,26 +1,20 @@
 """Trains the chunks of several nets as one."""
 
-import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 
 import torch
 
-from ..._compat.torch import foreach_copy_, quiet_vmap_fallback
+from ..._compat.torch import foreach_copy_
 from ..._utils.seeding import set_torch_state, torch_state
 from ..._utils.types import Tensors
-from .. import cuda_graph
 from ..chunk import Chunk
-from .batching import batched
-from .update import StackedUpdate, settings, stacked
+from .batching import batched_step
+from .update import StackedUpdate, stack_across_nets, update_key
 
 #: On a CPU, operators with more work than this are no slower one net at a time.
-MOST_WORK = 32_000
-#: On a CPU, a stack whose operators have more work than this in all falls out of the cache.
-MOST_JOINT_WORK = 300_000
+MAX_NET_WORK = 32_000
 #: The most memory that a stack's tensors may take in one step. A larger group is split.
-MOST_BYTES = 2**28
-#: A stack is made anew for each chunk, and so is its CUDA graph. That needs some steps to pay.
-FEWEST_GRAPHED_STEPS = 8
+MAX_STACK_BYTES = 2**28
 
 
 class Member:
@@ -28,16 +22,22 @@ class Member:
 
     Attributes
     ----------
-    chunks, chunk
-        All the chunks, and the one in progress.
+    chunks
+        All the chunks, in the order in which they are to run.
+    chunk
+        The chunk in progress. `step`, `positions`, `shares_update` and `key` describe it.
     random_state
         The state of the net's torch generator.
-    stacked, reason
-        Whether the net has been in a stack, and why not if it has not.
+    stacked
+        Whether the net has been in a stack.
+    reason
+        Why the net has not been in a stack, if it has not.
     error
         What the net's own optimizer raised, for its fit to raise again.
+    step
+        The recorded step, in the form that a stack runs.
     positions
-        Where each trained weight is among the step's variables, or -1 if it is not.
+        Where each trained weight is among the step's variables, or -1 if it is not among them.
     shares_update
         Whether the stack can make the update, if any. If not, the net's own optimizer makes it.
     key
@@ -45,24 +45,28 @@ class Member:
     """
 
     def __init__(self, chunks: Sequence[Chunk], device: torch.device) -> None:
-        self.chunks, self.device = chunks, device
+        self.chunks = chunks
+        self.device = device
         self.random_state = torch_state(device)
         self.stacked = False
         self.reason = "too few nets with its architecture and batch size were training"
         self.error: Exception | None = None
         self._select(chunks[0])
 
-    def goes_on(self) -> bool:
-        """Move to the next chunk if this one is done, and tell whether there is work left."""
-        chunk = next((each for each in self.chunks if each.left), None)
-        if chunk is not None and chunk is not self.chunk:
-            self._select(chunk)
-        return chunk is not None and self.error is None
+    def select_unfinished_chunk(self) -> bool:
+        """Make the first unfinished chunk the one in progress. Return False if there is none."""
+        for chunk in self.chunks:
+            if chunk.left:
+                if chunk is not self.chunk:
+                    self._select(chunk)
+                return True
+        return False
 
     def _select(self, chunk: Chunk) -> None:
         self.chunk: Chunk = chunk
-        self.step = batched(chunk.replay.program, self.device)
+        self.step = batched_step(chunk.replay.program, self.device)
         self.positions = chunk.replay.positions(chunk.params)
+
         is_fused = chunk.fused is not None and -1 not in self.positions
         self.shares_update = is_fused or chunk.update is None
         self.key: Hashable = (
@@ -81,175 +85,146 @@ class Member:
             return self.step.fallback_reason
         if self.chunk.replay.shares_memory():
             return "two of its tensors share their memory, which their copies in a stack would not"
-        too_much = self.device.type == "cpu" and self.step.work > MOST_WORK
-        if too_much or 2 * self.step.n_bytes > MOST_BYTES:
+
+        has_much_work = self.device.type == "cpu" and self.step.work > MAX_NET_WORK
+        two_nets_fit = 2 * self.step.n_bytes <= MAX_STACK_BYTES
+        if has_much_work or not two_nets_fit:
             return "its operators are so large that a stack would be no faster"
         return None
 
 
-class Stacker:
-    """Trains in stacks what it can, and leaves the rest of each chunk to its net.
+class Stack:
+    """Copies of the tensors of members with an equal key, each with a first axis of nets.
+
+    `train` changes only the copies, so the nets are as they were until `write_back`.
 
     Attributes
     ----------
-    failed
-        The reason for each kind of stack that has failed, which is not tried again.
+    changed_positions
+        The positions of the variables that the step or the update is known to change.
+    update
+        The update of the copies. It is None in validation, and if the nets make their own updates.
+    losses, outputs
+        The stacked loss of each step, and the models' outputs if any net wants them.
+    gradients
+        The stacked gradients of the last step.
     """
 
-    def __init__(self) -> None:
-        self.failed: dict[Hashable, str] = {}
-
-    def __call__(self, members: Sequence[Member]) -> None:
-        while members:
-            groups: dict[Hashable, list[Member]] = {}
-            for member in members:
-                groups.setdefault(member.key, []).append(member)
-            members = [each for item in groups.items() for each in self._advance_all(*item)]
-
-    def _advance_all(self, key: Hashable, group: list[Member]) -> Iterator[Member]:
-        """Train a group in stacks that are not too large. Yield the members with work left."""
-        step, is_cpu = group[0].step, group[0].device.type == "cpu"
-        share = max(step.n_bytes / MOST_BYTES, step.work / MOST_JOINT_WORK if is_cpu else 0)
-        count = math.ceil(len(group) * share)
-        for stack in (group[start::count] for start in range(count)):
-            if _is_worth_stacking(stack) and key not in self.failed:
-                yield from self._advance(key, stack)
-        for member in group if key in self.failed else ():
-            member.reason = self.failed[key]
-
-    def _advance(self, key: Hashable, members: list[Member]) -> list[Member]:
-        """Train one stack until its shortest chunk ends. Return the members with work left."""
-        with torch.no_grad():
-            try:
-                with quiet_vmap_fallback():
-                    stack = _Stack(members)
-                    stack.train()
-            except Exception as error:
-                # Only copies have changed. A net with bad data will raise again when it is alone.
-                summary = str(error).partition("\n")[0]
-                self.failed[key] = f"its step failed in a stack ({summary})"
-                return []
-            stack.write_back()
-        return [member for member in members if member.goes_on()]
-
-
-class _Stack:
-    """Copies of the members' tensors, trained for some steps."""
-
     def __init__(self, members: list[Member]) -> None:
-        members = sorted(members, key=_by_update())
-        self.members, self.chunks, first = members, [each.chunk for each in members], members[0]
-        self.step, self.n_params = first.step, len(first.positions)
-        self.n_draws = len(first.step.draws)
-        self.variables = stacked([chunk.replay.variables for chunk in self.chunks])
-        written = self.chunks[0].replay.program.written
-        self.changed = {position for position, is_written in enumerate(written) if is_written}
-        self.update = None
-        if first.shares_update and first.chunk.update is not None:
+        self.members = _with_equal_updates_adjacent(members)
+        self.chunks = [member.chunk for member in self.members]
+
+        first = self.members[0]
+        self.device = first.device
+        self.step = first.step
+        self.shares_update = first.shares_update
+        self.n_weights = len(first.positions)
+
+        self.variables = stack_across_nets([chunk.replay.variables for chunk in self.chunks])
+        self.constants = stack_across_nets([member.step.constants for member in self.members])
+        self.random_states = [member.random_state for member in self.members]
+        written = first.chunk.replay.program.written
+        self.changed_positions = {index for index, is_written in enumerate(written) if is_written}
+
+        self.update: StackedUpdate | None = None
+        if self.shares_update and first.chunk.update is not None:
+            updates = [chunk.fused for chunk in self.chunks if chunk.fused is not None]
             weights = [self.variables[position] for position in first.positions]
-            self.update = StackedUpdate([each.fused for each in self.chunks if each.fused], weights)
-            self.changed.update(first.positions)
-        self.constants = stacked([member.step.constants for member in members])
-        self.random_states = [member.random_state for member in members]
+            self.update = StackedUpdate(updates, weights)
+            self.changed_positions.update(first.positions)
+
         self.losses: Tensors = []
         self.outputs: list[Tensors] = []
         self.gradients: Tensors = []
 
     def train(self) -> None:
-        # If the nets make their own updates, the copies are out of date after one step.
-        count = min(chunk.left for chunk in self.chunks) if self.members[0].shares_update else 1
-        progress = [(chunk.data, len(chunk.losses)) for chunk in self.chunks]
-        pieces = [[each[done : done + count] for each in data] for data, done in progress]
+        """Make as many steps as all the nets can make together."""
         wants_outputs = any(chunk.outputs is not None for chunk in self.chunks)
-        device = self.members[0].device
-        generator = torch_state(device)
-        columns = stacked(pieces, axis=1)
-        step: Callable[..., Tensors] = self._step
-        is_long, graph = count >= FEWEST_GRAPHED_STEPS, self.chunks[0].replay.program.graph
-        if self.update is not None and is_long and cuda_graph.applies(graph, device):
-            columns.insert(0, self.update.numbers(count))
-            self.update.steps += count
-            step = cuda_graph.GraphedStep(self._step_by_formula)
-        for inputs in zip(*columns, strict=True):
-            loss, *outputs = step(*self._noise(), *inputs)
+        generator_before = torch_state(self.device)
+
+        for inputs in zip(*self._stacked_data(), strict=True):
+            noise = self._draw_noise()
+            loss, *results = self.step.function(*inputs, *self.variables, *self.constants, *noise)
+            self.gradients = results[: self.n_weights]
+            if self.update is not None:
+                self.update(self.gradients)
             self.losses.append(loss)
             if wants_outputs:
-                self.outputs.append(outputs)
-        if not torch.equal(generator, torch_state(device)):
-            set_torch_state(generator, device)
+                self.outputs.append(results[self.n_weights :])
+
+        if not torch.equal(generator_before, torch_state(self.device)):
+            set_torch_state(generator_before, self.device)
             raise RuntimeError("it draws random numbers that cannot be drawn net by net")
 
-    def _step(self, *given: torch.Tensor) -> Tensors:
-        """Make a step on the noise and the inputs, and return the loss and the model's outputs."""
-        results = self._differentiate(given[: self.n_draws], given[self.n_draws :])
-        if self.update is not None:
-            self.update(self.gradients)
-        return results
+    def _stacked_data(self) -> Tensors:
+        """Return the step's inputs, each with an axis of batches and then one of nets."""
+        # If the nets make their own updates, the copies are out of date after one step.
+        n_steps = min(chunk.left for chunk in self.chunks) if self.shares_update else 1
 
-    def _step_by_formula(self, *given: torch.Tensor) -> Tensors:
-        """The same for a CUDA graph, with the numbers of the update between noise and inputs."""
-        assert self.update is not None
-        results = self._differentiate(given[: self.n_draws], given[self.n_draws + 1 :])
-        self.update.by_formula(self.gradients, given[self.n_draws])
-        return results
+        data_of_nets = []
+        for chunk in self.chunks:
+            n_done = len(chunk.losses)
+            data_of_nets.append([tensor[n_done : n_done + n_steps] for tensor in chunk.data])
+        return stack_across_nets(data_of_nets, axis=1)
 
-    def _differentiate(
-        self, noise: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]
-    ) -> Tensors:
-        loss, *rest = self.step.function(*inputs, *self.variables, *self.constants, *noise)
-        self.gradients = rest[: self.n_params]
-        return [loss, *rest[self.n_params :]]
-
-    def _noise(self) -> Tensors:
+    def _draw_noise(self) -> Tensors:
         """Make one step's random draws, each net's from its own stream, and stack them."""
         if not self.step.draws:
             return []
-        device, drawn = self.members[0].device, []
-        before = torch_state(device)
+
+        noise_of_nets = []
+        generator_before = torch_state(self.device)
         try:
-            for index, member in enumerate(self.members):
-                set_torch_state(self.random_states[index], device)
-                drawn.append([draw() for draw in member.step.draws])
-                self.random_states[index] = torch_state(device)
+            for net, member in enumerate(self.members):
+                set_torch_state(self.random_states[net], self.device)
+                noise_of_nets.append([draw() for draw in member.step.draws])
+                self.random_states[net] = torch_state(self.device)
         finally:
-            set_torch_state(before, device)
-        return stacked(drawn)
+            set_torch_state(generator_before, self.device)
+        return stack_across_nets(noise_of_nets)
 
     def write_back(self) -> None:
         """Copy the results to the nets. Each net then checks that its own are finite."""
-        for position, stack in enumerate(self.variables):
-            targets = [chunk.replay.variables[position] for chunk in self.chunks]
-            # A kernel may write to a buffer without declaring it, so buffers are compared.
-            is_buffer = not targets[0].requires_grad
-            if position in self.changed or (is_buffer and _differ(stack, torch.stack(targets))):
-                foreach_copy_(targets, stack.unbind())
+        self._write_back_variables()
         if self.update is not None:
             self.update.write_back()
-        losses = torch.stack(self.losses, 1).flatten(1).tolist()
-        for index, (member, chunk) in enumerate(zip(self.members, self.chunks, strict=True)):
-            member.random_state, member.stacked = self.random_states[index], True
-            chunk.losses += losses[index]
+
+        losses_of_nets = torch.stack(self.losses, dim=1).flatten(1).tolist()
+        for net, member in enumerate(self.members):
+            member.random_state = self.random_states[net]
+            member.stacked = True
+
+            chunk = member.chunk
+            chunk.losses += losses_of_nets[net]
             if chunk.outputs is not None:
-                chunk.outputs += [[each[index] for each in step] for step in self.outputs]
-            if chunk.update is not None and not member.shares_update:
+                for step_outputs in self.outputs:
+                    chunk.outputs.append([output[net] for output in step_outputs])
+
+            if chunk.update is not None and not self.shares_update:
                 try:
-                    chunk.update([each[index].contiguous() for each in self.gradients])
+                    chunk.update([gradient[net].contiguous() for gradient in self.gradients])
                 except Exception as error:
                     member.error = error
 
-
-def _differ(first: torch.Tensor, second: torch.Tensor) -> bool:
-    return not torch.allclose(first, second, rtol=0, atol=0, equal_nan=True)
-
-
-def _is_worth_stacking(members: list[Member]) -> bool:
-    """Tell whether a stack saves more than it takes to gather its tensors."""
-    if not members[0].shares_update:
-        return len(members) >= 3
-    return len(members) >= 2 and len(members) * min(each.chunk.left for each in members) >= 5
+    def _write_back_variables(self) -> None:
+        for position, copies in enumerate(self.variables):
+            originals = [chunk.replay.variables[position] for chunk in self.chunks]
+            if position in self.changed_positions or _is_changed_buffer(copies, originals):
+                foreach_copy_(originals, copies.unbind())
 
 
-def _by_update() -> Callable[[Member], int]:
-    """Return a sort key that puts nets with equal update settings next to each other."""
-    seen: dict[Hashable, int] = {}
-    return lambda m: seen.setdefault(m.chunk.fused and settings(m.chunk.fused), len(seen))
+def _is_changed_buffer(copies: torch.Tensor, originals: Tensors) -> bool:
+    """Compare a buffer with its copies, since a kernel may write to one without declaring it."""
+    if originals[0].requires_grad:
+        return False
+    return not torch.allclose(copies, torch.stack(originals), rtol=0, atol=0, equal_nan=True)
+
+
+def _with_equal_updates_adjacent(members: list[Member]) -> list[Member]:
+    """Reorder members so that the nets which can share a kernel call are next to each other."""
+    groups: dict[Hashable, list[Member]] = {}
+    for member in members:
+        fused = member.chunk.fused
+        key = None if fused is None else update_key(fused)
+        groups.setdefault(key, []).append(member)
+    return [member for group in groups.values() for member in group]

@@ -1,110 +1,128 @@
 """The fused updates of many nets, with one kernel call for all that have the same settings."""
 
-import copy
 from collections.abc import Hashable, Iterable, Sequence
-from itertools import chain, groupby
-from typing import Any
+from itertools import compress, groupby
 
 import torch
 
-from ..._compat import torch as torch_compat
-from ..._keras import formulas
+from ..._compat.torch import foreach_copy_
 from ..._keras.fused import FusedUpdate
-from ..._utils.devices import upload
+from ..._keras.update_rules import Operands
 from ..._utils.types import Tensors
 
-SETTINGS = ("beta_1", "beta_2", "epsilon", "rho", "momentum", "nesterov", "weight_decay")
 #: The most values that a CPU kernel processes in one SIMD vector.
-VECTOR = 32
+SIMD_WIDTH = 32
 
 
-def settings(fused: Any) -> Hashable:
-    """Return what nets must agree on to share a kernel call."""
-    numbers = (getattr(fused.optimizer, name, None) for name in SETTINGS)
-    return fused.rate(), fused.count(), fused.kernel, *fused.slots, *fused.decays, *numbers
+def update_key(update: FusedUpdate) -> Hashable:
+    """Return what the updates of several nets must agree on to share a kernel call."""
+    assert update.rule is not None
+    return (
+        type(update.rule),
+        update.rule.hyperparameters(),
+        update.rate(),
+        update.count(),
+        update.optimizer.weight_decay,
+        tuple(update.decays),
+    )
 
 
 class StackedUpdate:
     """Updates stacked copies of the nets' weights, and copies of their optimizers' state.
 
-    Attributes
-    ----------
-    calls
-        For each group of nets with equal settings: an update that works on the group's rows of the
-        stacks, its gradients, its learning rate, and the number of updates made before.
-    states
-        For each net, the copies of its optimizer's state, by name.
+    `updates` has the update of each net, in the order of the rows of `weights`. Only neighbours
+    with an equal `update_key` share a kernel call.
     """
 
-    def __init__(self, members: Sequence[FusedUpdate], weights: Tensors) -> None:
-        self.members, self.steps = members, 0
-        self.gradients = [torch.empty_like(each) for each in weights]
-        self.calls: list[tuple[FusedUpdate, Tensors, float, int]] = []
-        self.states: list[dict[str, Tensors]] = []
-        for _, neighbours in groupby(members, settings):
-            group = list(neighbours)
-            first, rows = group[0], slice(len(self.states), len(self.states) + len(group))
-            slots = {name: stacked([each.slots[name] for each in group]) for name in first.slots}
-            joint = copy.copy(first)
-            joint.variables, joint.params = [], _operands(each[rows] for each in weights)
-            joint.slots = {name: _operands(slot) for name, slot in slots.items()}
-            pairs = zip(first.decays, weights, strict=True)
-            joint.decays = [decays for decays, each in pairs for _ in _operands([each[rows]])]
-            gradients = _operands(each[rows] for each in self.gradients)
-            self.calls.append((joint, gradients, first.rate(), first.count()))
-            views = {name: [each.unbind() for each in slot] for name, slot in slots.items()}
-            for row in range(len(group)):
-                self.states.append({name: [each[row] for each in views[name]] for name in slots})
+    def __init__(self, updates: Sequence[FusedUpdate], weights: Tensors) -> None:
+        self.n_steps = 0
+        # Each step's gradients are copied here, so that the groups can keep views of their rows.
+        self.gradients = [torch.empty_like(stack) for stack in weights]
+
+        self.groups: list[_UpdateGroup] = []
+        start = 0
+        for _, neighbours in groupby(updates, update_key):
+            group_updates = list(neighbours)
+            end = start + len(group_updates)
+            group = _UpdateGroup(
+                group_updates,
+                weights=[stack[start:end] for stack in weights],
+                gradients=[stack[start:end] for stack in self.gradients],
+            )
+            self.groups.append(group)
+            start = end
 
     def __call__(self, gradients: Tensors) -> None:
-        torch_compat.foreach_copy_(self.gradients, gradients)
-        self.steps += 1
-        for joint, operands, rate, count in self.calls:
-            joint.apply(operands, rate, count + self.steps)
-
-    def numbers(self, count: int) -> torch.Tensor:
-        """Return the numbers for the next steps of `by_formula`, by step, number and call."""
-        columns = []
-        for joint, _, rate, done in self.calls:
-            steps = range(done + self.steps + 1, done + self.steps + count + 1)
-            columns.append([formulas.numbers(joint.optimizer, rate, step) for step in steps])
-        like = self.gradients[0]
-        table = torch.tensor(columns, dtype=like.dtype).permute(1, 2, 0)
-        return upload(table.contiguous(), like.device)
-
-    def by_formula(self, gradients: Tensors, numbers: torch.Tensor) -> None:
-        """Update with kernels whose arguments are all tensors, as a CUDA graph needs them.
-
-        The caller adds to `steps`, since a graph does not run this code again.
-        """
-        torch_compat.foreach_copy_(self.gradients, gradients)
-        for (joint, operands, _, _), own in zip(self.calls, numbers.unbind(1), strict=True):
-            formula = formulas.formula_for(joint.optimizer)
-            state = [joint.slots[name] for name in formula.slots]
-            columns = joint.decays, joint.params, operands, *state
-            for decays, weight, gradient, *slots in zip(*columns, strict=True):
-                if decays and joint.optimizer.weight_decay:
-                    formulas.decay(weight, own)
-                formula.function(weight, gradient, own, *slots)
+        foreach_copy_(self.gradients, gradients)
+        self.n_steps += 1
+        for group in self.groups:
+            group.apply(self.n_steps)
 
     def write_back(self) -> None:
-        """Give the nets their optimizers' new state."""
-        for member, state in zip(self.members, self.states, strict=True):
-            for name, slot in state.items():
-                torch_compat.foreach_copy_(member.slots[name], slot)
-            member.advance(self.steps)
+        """Give the nets' optimizers their new state."""
+        for group in self.groups:
+            group.write_back(self.n_steps)
 
 
-def stacked(lists: Sequence[Tensors], axis: int = 0) -> Tensors:
+class _UpdateGroup:
+    """The update of the rows of a stack whose nets have an equal `update_key`.
+
+    Attributes
+    ----------
+    state
+        Stacked copies of the optimizers' state: for each kind of state, a stack for each weight.
+    """
+
+    def __init__(self, updates: list[FusedUpdate], *, weights: Tensors, gradients: Tensors) -> None:
+        first = updates[0]
+        assert first.rule is not None
+        self.updates = updates
+        self.rule = first.rule
+        self.rate = first.rate()
+        self.count_before = first.count()
+
+        self.states_of_nets = [update.operands().state for update in updates]
+        self.state: list[Tensors] = []
+        for slot in range(len(self.rule.slot_names())):
+            self.state.append(stack_across_nets([state[slot] for state in self.states_of_nets]))
+
+        decaying = compress(weights, first.decays) if first.optimizer.weight_decay else ()
+        self.gradients = _split_for_rounding(gradients)
+        self.operands = Operands(
+            weights=_split_for_rounding(weights),
+            decaying=_split_for_rounding(decaying),
+            state=[_split_for_rounding(stacks) for stacks in self.state],
+        )
+
+    def apply(self, step: int) -> None:
+        """Make an update. `step` is its number since the stack was made, from 1."""
+        count = self.count_before + step
+        self.rule.apply(self.operands, self.gradients, rate=self.rate, count=count)
+
+    def write_back(self, n_steps: int) -> None:
+        for slot, stacks in enumerate(self.state):
+            rows_of_stacks = [stack.unbind() for stack in stacks]
+            for net, state in enumerate(self.states_of_nets):
+                foreach_copy_(state[slot], [rows[net] for rows in rows_of_stacks])
+        for update in self.updates:
+            update.advance(n_steps)
+
+
+def stack_across_nets(tensors_of_nets: Sequence[Tensors], axis: int = 0) -> Tensors:
     """Turn a list of tensors for each net into one list of stacks."""
-    return [torch.stack(tensors, axis) for tensors in zip(*lists, strict=True)]
+    return [torch.stack(tensors, axis) for tensors in zip(*tensors_of_nets, strict=True)]
 
 
-def _operands(stacks: Iterable[torch.Tensor]) -> Tensors:
+def _split_for_rounding(stacks: Iterable[torch.Tensor]) -> Tensors:
     """Split into single nets the stacks that a CPU kernel would round differently as a whole.
 
     A kernel handles the values after a tensor's last full SIMD vector with other code, which can
     round differently. At a high learning rate, one such bit soon grows into a different result.
     """
-    parts = (s.unbind() if s.is_cpu and s.shape[1:].numel() % VECTOR else [s] for s in stacks)
-    return list(chain.from_iterable(parts))
+    parts: Tensors = []
+    for stack in stacks:
+        if stack.is_cpu and stack.shape[1:].numel() % SIMD_WIDTH != 0:
+            parts.extend(stack.unbind())
+        else:
+            parts.append(stack)
+    return parts

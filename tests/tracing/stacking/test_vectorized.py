@@ -4,7 +4,8 @@ import pickle
 from functools import partial
 
 from skorch_keras_accel import KerasClassifier, KerasNet, KerasTransformer, vectorized
-from skorch_keras_accel._tracing.stacking import stack
+from skorch_keras_accel._tracing.stacking import cost
+from skorch_keras_accel._tracing.stacking.stack import Stack
 from skorch_keras_accel.callbacks import EMA, ResumeCheckpoint
 
 import keras
@@ -52,8 +53,14 @@ X, y = classification(77)
 @pytest.fixture
 def sizes(monkeypatch):
     """Collect the number of nets in each stack."""
-    found, train = [], stack._Stack.train
-    monkeypatch.setattr(stack._Stack, "train", lambda s: found.append(len(s.chunks)) or train(s))
+    found = []
+    train = Stack.train
+
+    def counting_train(stack):
+        found.append(len(stack.members))
+        train(stack)
+
+    monkeypatch.setattr(Stack, "train", counting_train)
     return found
 
 
@@ -62,11 +69,12 @@ def net(module=mlp, **params):
 
 
 def fit_both_ways(nets, data=(X, y), atol=2e-5):
-    """Fit nets together and apart, check that they agree, and return the first lot."""
-    data = data if isinstance(data, list) else [data] * len(nets)
+    """Fit nets together and apart, check that they agree, and return those fitted together."""
+    data_of_nets = data if isinstance(data, list) else [data] * len(nets)
 
     def fit_all():
-        return Parallel()(delayed(clone(n).fit)(*d) for n, d in zip(nets, data, strict=True))
+        pairs = zip(nets, data_of_nets, strict=True)
+        return Parallel()(delayed(clone(unfitted).fit)(*Xy) for unfitted, Xy in pairs)
 
     with vectorized(progress=False):
         together = fit_all()
@@ -84,7 +92,9 @@ def fit_both_ways(nets, data=(X, y), atol=2e-5):
 
 def assert_stacks(nets, *args, **kwargs):
     together = fit_both_ways(nets, *args, **kwargs)
-    assert {(each.engine_, each.engine_reason_) for each in together} == {("stacked", None)}
+    for fitted in together:
+        assert fitted.engine_ == "stacked"
+        assert fitted.engine_reason_ is None
     return together
 
 
@@ -97,7 +107,9 @@ def fold_scores(search):
 
 
 def test_a_grid_search_on_the_digits_gives_the_serial_scores(sizes):
-    digits, labels = (each[:403] for each in load_digits(return_X_y=True))
+    digits, labels = load_digits(return_X_y=True)
+    digits = digits[:403]
+    labels = labels[:403]
     pipe = make_pipeline(StandardScaler(), net(module__norm=True, batch_size=20, max_epochs=8))
     grid = {"kerasclassifier__lr": [0.001, 0.03], "kerasclassifier__module__hidden": [16, 32]}
     rows = np.arange(403)
@@ -111,7 +123,8 @@ def test_a_grid_search_on_the_digits_gives_the_serial_scores(sizes):
     assert_same_weights(search.best_estimator_[-1], serial.best_estimator_[-1])
 
 
-GRID, LOSS = {"lr": [0.001, 0.01, 0.1]}, {"scoring": "neg_log_loss", "cv": 3}
+GRID = {"lr": [0.001, 0.01, 0.1]}
+LOSS = {"scoring": "neg_log_loss", "cv": 3}
 USES = {
     "randomized": lambda: fold_scores(
         RandomizedSearchCV(net(), GRID, n_iter=2, random_state=0, **LOSS).fit(X, y)
@@ -171,7 +184,7 @@ def test_nets_stack_whatever_their_numbers_are(sizes):
         {"module__rate": 0.6},
         {"max_epochs": 3},
     ]
-    nets = [net(regularized, **each) for each in variants for _ in "ab"]
+    nets = [net(regularized, **params) for params in variants for _ in range(2)]
     data = [(X[: 77 - 9 * (i % 4)], y[: 77 - 9 * (i % 4)]) for i in range(len(nets))]
     assert_stacks(nets, data)
     assert max(sizes) == len(nets)
@@ -208,7 +221,7 @@ def test_each_net_keeps_its_own_training(params):
 
 
 def test_a_group_with_much_work_is_split(sizes, monkeypatch):
-    monkeypatch.setattr("skorch_keras_accel._tracing.stacking.batching._work", lambda _: 30_000)
+    monkeypatch.setattr(cost, "average_work", lambda graph: 30_000)
     assert_stacks(seeds(module__hidden=13, count=12, max_epochs=2))
     assert max(sizes) == 6
 
@@ -219,7 +232,8 @@ def test_half_precision_stacks():
 
 def test_several_inputs_and_outputs_stack():
     def build():
-        a, b = keras.Input((2,), name="a"), keras.Input((), dtype="int32", name="b")
+        a = keras.Input((2,), name="a")
+        b = keras.Input((), dtype="int32", name="b")
         hidden = layers.Concatenate()([layers.Dense(4)(a), layers.Embedding(3, 4)(b)])
         return keras.Model({"a": a, "b": b}, {k: layers.Dense(1, name=k)(hidden) for k in "uv"})
 
@@ -252,7 +266,7 @@ def test_generated_architectures_and_folds_agree(sequence, flat, lengths):
 def test_each_net_stops_in_its_own_epoch(stopper):
     common = {"max_epochs": 25, "callbacks": [stopper(patience=2)]}
     nets = assert_stacks([net(lr=lr, **common) for lr in (0.0, 0.002, 0.3, 0.003)])
-    lengths = [len(each.history) for each in nets]
+    lengths = [len(fitted.history) for fitted in nets]
     assert lengths[0] == 3
     assert 3 < lengths[2] < lengths[1] == 25
 
@@ -260,7 +274,8 @@ def test_each_net_stops_in_its_own_epoch(stopper):
 def test_dropout_masks_are_each_nets_own_and_a_rerun_repeats(recordings):
     start = mlp((6,), 3, dropout=0.5)
     nets = seeds(start, iterator_train__shuffle=False, lr=0.01)
-    first, second = assert_stacks(nets), assert_stacks(nets)
+    first = assert_stacks(nets)
+    second = assert_stacks(nets)
     assert distance(first[0], first[1]) > 1e-3
     for a, b in zip(first, second, strict=True):
         assert_same_weights(a, b)
@@ -268,8 +283,8 @@ def test_dropout_masks_are_each_nets_own_and_a_rerun_repeats(recordings):
 
 def test_a_stacked_net_is_an_ordinary_one():
     first, *_ = assert_stacks(seeds(module__norm=True))
-    for tensor in (each.value for each in first.module_.variables):
-        assert tensor.untyped_storage().nbytes() == tensor.nbytes
+    for variable in first.module_.variables:
+        assert variable.value.untyped_storage().nbytes() == variable.value.nbytes
     copy = pickle.loads(pickle.dumps(first)).partial_fit(X, y)
     assert copy.engine_ == "traced"
     assert_same_weights(copy, net(module__norm=True, max_epochs=8).fit(X, y), 1e-5)
@@ -302,15 +317,15 @@ ALONE = {
 
 @pytest.mark.parametrize("reason", ALONE)
 def test_what_cannot_stack_runs_as_usual_and_says_why(reason):
-    for each in fit_both_ways([ALONE[reason]] * 3, atol=0.0):
-        assert each.engine_ != "stacked"
-        assert reason in each.engine_reason_
+    for fitted in fit_both_ways([ALONE[reason]] * 3, atol=0.0):
+        assert fitted.engine_ != "stacked"
+        assert reason in fitted.engine_reason_
 
 
 def test_fits_that_share_a_checkpoint_file_load_their_own_weights(tmp_path):
     checkpoint = Checkpoint(dirname=tmp_path, load_best=True)
-    for each in fit_both_ways(seeds(callbacks=[checkpoint]), atol=0.0):
-        assert "Checkpoint would share its files" in each.engine_reason_
+    for fitted in fit_both_ways(seeds(callbacks=[checkpoint]), atol=0.0):
+        assert "Checkpoint would share its files" in fitted.engine_reason_
 
 
 def test_a_vectorized_search_resumes(tmp_path):
@@ -377,7 +392,8 @@ def test_a_net_whose_data_break_the_stack_fails_alone():
         steps = [keras.Input((1,), dtype="int32"), layers.Embedding(3, 4), layers.Flatten()]
         return keras.Sequential([*steps, layers.Dense(n_outputs)])
 
-    tokens, rows = y[:, None].copy(), np.arange(77)
+    rows = np.arange(77)
+    tokens = y[:, None].copy()
     tokens[70] = 3  # In the next net's table, if a stack joined them.
     cv = [(rows[:72], rows[:9]), (rows[:64], rows[:9]), (rows[:70], rows[:9])]
     search = net(build, iterator_train__shuffle=False)

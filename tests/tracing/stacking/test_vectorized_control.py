@@ -10,7 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 from skorch_keras_accel import vectorized
 from skorch_keras_accel._fit.context import running_fit
-from skorch_keras_accel._tracing.stacking import schedule, stack
+from skorch_keras_accel._tracing.stacking import schedule
+from skorch_keras_accel._tracing.stacking.stack import Stack
 
 import joblib
 import keras
@@ -49,11 +50,12 @@ def process_state():
 @pytest.fixture
 def nets():
     """A callback that notes each net, and a check that none is left alive or in mid-fit."""
-    seen, before = [], process_state()
+    seen = []
+    before = process_state()
     yield [On("on_train_begin", lambda net, **_: seen.append(weakref.ref(net)))]
     gc.collect()
     assert seen
-    assert all(each() is None or running_fit(each()) is None for each in seen)
+    assert all(ref() is None or running_fit(ref()) is None for ref in seen)
     assert process_state()[2:] == before[2:]
 
 
@@ -94,8 +96,9 @@ def test_ctrl_c_ends_all_fits(where, nets, monkeypatch):
             signal.raise_signal(signal.SIGINT)
 
     if where == "stack":
-        monkeypatch.setattr(stack._Stack, "_noise", lambda _: signal.raise_signal(signal.SIGINT))
-    before, previous = process_state(), signal.signal(signal.SIGINT, signal.default_int_handler)
+        monkeypatch.setattr(Stack, "_draw_noise", lambda _: signal.raise_signal(signal.SIGINT))
+    before = process_state()
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt), vectorized(progress=False):
             scores(callbacks=[*nets, On("on_epoch_end", press)])
@@ -131,7 +134,7 @@ def test_a_callback_can_run_a_vectorized_search_of_its_own(nets):
     with vectorized(progress=False) as report:
         outer = scores(callbacks=[*nets, On("on_epoch_end", search)], module__dropout=0.2)
     np.testing.assert_allclose(outer, scores(module__dropout=0.2), atol=1e-5)
-    np.testing.assert_allclose([each for each, _ in inner], [scores(lr=0.01)] * 3, atol=1e-5)
+    np.testing.assert_allclose([found for found, _ in inner], [scores(lr=0.01)] * 3, atol=1e-5)
     assert [report.stacked, *(count for _, count in inner)] == [3] * 4
 
 
@@ -147,11 +150,12 @@ def test_it_works_outside_the_main_thread():
 
 
 @pytest.mark.parametrize(
-    ("limit", "value", "most"), [("MOST_FITS", 4, 4), ("MOST_BYTES", 15_000, 2)]
+    ("limit", "value", "most"), [("MAX_LIVE_TASKS", 4, 4), ("MAX_LIVE_BYTES", 15_000, 2)]
 )
 def test_a_long_search_runs_in_groups(limit, value, most, monkeypatch):
     monkeypatch.setattr(schedule, limit, value)
-    alive, counts = weakref.WeakSet(), []
+    alive = weakref.WeakSet()
+    counts = []
 
     def note(net, **_):
         alive.add(net.module_)

@@ -1,4 +1,9 @@
-"""The caller's handle on the server that forks workers. One is kept for the next fit."""
+"""The calling process's handle on the fork server, which is kept from one fit to the next.
+
+`multiprocessing` has a fork server too, but it does not suit `num_processes`. Its children import
+the user's script again, so the script would need a main guard. It also keeps the environment that
+it was first started in, has no public way to restart, and never ends for being idle.
+"""
 
 import atexit
 import os
@@ -10,73 +15,109 @@ from multiprocessing.connection import Pipe
 from multiprocessing.reduction import send_handle
 from typing import Any
 
+from .messages import WorkerSpec
+
 #: The server ends once it has had no worker for this many seconds.
 IDLE_SECONDS = 300.0
 
 _PACKAGE = __name__.partition(".")[0]
 _lock = threading.RLock()
-_kept: "Server | None" = None
+_current_server: "ServerHandle | None" = None
 
 
-class Server:
-    """A running `server.py`. `key` is all that has decided how its libraries were set up."""
+class ServerHandle:
+    """Starts `server.py` in a new process, and sends it requests.
 
-    def __init__(self, key: object, environment: dict[str, str], modules: list[str]) -> None:
-        self.key, self.owner, self.last_used = key, os.getpid(), time.monotonic()
-        self.connection, theirs = Pipe()
-        with theirs:
-            arguments = str(theirs.fileno()), str(IDLE_SECONDS), *modules
-            self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", f"{__package__}.server", *arguments],
+    Parameters
+    ----------
+    environment
+        The server's environment variables. Libraries read some of them only as they are imported.
+    modules
+        The modules that the server imports, so that its workers do not have to.
+    """
+
+    def __init__(self, environment: dict[str, str], modules: list[str]) -> None:
+        self.environment = environment
+        self.modules = modules
+        self._owner_pid = os.getpid()
+        self._last_used = time.monotonic()
+
+        self._connection, server_end = Pipe()
+        with server_end:
+            command = [sys.executable, "-P", "-m", f"{__package__}.server"]
+            self._process = subprocess.Popen(
+                [*command, str(server_end.fileno()), str(IDLE_SECONDS), *modules],
                 # The usual test for a GPU would start CUDA, which a forked process cannot use.
                 env={**environment, "PYTORCH_NVML_BASED_CUDA_CHECK": "1"},
                 stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
+                pass_fds=[server_end.fileno()],
                 start_new_session=True,  # Ctrl-C is for the caller, which then ends the workers.
             )
 
-    def is_ready(self) -> bool:
-        """Tell whether the server runs, and is not about to end."""
-        is_fresh = time.monotonic() < self.last_used + 0.9 * IDLE_SECONDS
-        return self.owner == os.getpid() and is_fresh and self.process.poll() is None
+    def can_serve(self, environment: dict[str, str], modules: list[str]) -> bool:
+        """Tell whether the server was set up in this way, runs, and is not about to end."""
+        if environment != self.environment or modules != self.modules:
+            return False
+        if os.getpid() != self._owner_pid:  # A forked process has inherited this handle.
+            return False
+        idle_seconds = time.monotonic() - self._last_used
+        return idle_seconds < 0.9 * IDLE_SECONDS and self._process.poll() is None
 
-    def ask(self, request: str, argument: object, descriptor: int | None = None) -> Any:
+    def start_worker(self, spec: WorkerSpec, descriptor: int) -> int:
+        """Fork a worker that reports through the pipe `descriptor`, and return its process id."""
+        return self._request("start", spec, descriptor)
+
+    def poll_worker(self, pid: int) -> int | None:
+        """Return a worker's exit code, or None if the worker still runs."""
+        return self._request("poll", pid)
+
+    def wait_for_worker(self, pid: int) -> None:
+        """Wait until a worker has ended. The server then forgets that worker."""
+        self._request("wait", pid)
+
+    def end(self) -> None:
+        """Kill the server, unless it belongs to the process from which this one was forked."""
+        if os.getpid() == self._owner_pid:
+            self._process.kill()
+            self._process.wait()
+        self._connection.close()
+
+    def _request(self, action: str, argument: object, descriptor: int | None = None) -> Any:
         with _lock:
             try:
-                self.connection.send((request, argument))
+                self._connection.send((action, argument))
                 if descriptor is not None:
-                    send_handle(self.connection, descriptor, self.process.pid)
-                return self.connection.recv()
+                    send_handle(self._connection, descriptor, self._process.pid)
+                return self._connection.recv()
             except BaseException as error:
-                self.end()  # Its next answer would be to the wrong question.
+                self.end()  # The answer to this request would be taken for that to the next.
                 if isinstance(error, EOFError | OSError):
                     raise RuntimeError("The process that starts the workers has ended.") from error
                 raise
             finally:
-                self.last_used = time.monotonic()
-
-    def end(self) -> None:
-        if self.owner == os.getpid():
-            self.process.kill()
-            self.process.wait()
-        self.connection.close()
+                self._last_used = time.monotonic()
 
 
-def server_for(environment: dict[str, str]) -> Server:
-    """Return the kept server if it has this environment, or else a new one in its place."""
-    global _kept
+def server_for(environment: dict[str, str]) -> ServerHandle:
+    """Return the current server if it has this environment, or else a new one in its place."""
+    global _current_server
+
     modules = ["torch._dynamo", f"{_PACKAGE}.mixin"]
-    modules += [f"{_PACKAGE}.classifier"] * (f"{_PACKAGE}.net" in sys.modules)
+    uses_keras = f"{_PACKAGE}.net" in sys.modules
+    if uses_keras:
+        modules.append(f"{_PACKAGE}.classifier")
+
     with _lock:
-        if _kept is None or _kept.key != (environment, modules) or not _kept.is_ready():
+        if _current_server is None or not _current_server.can_serve(environment, modules):
             end_server()
-            _kept = Server((environment, modules), environment, modules)
-        return _kept
+            _current_server = ServerHandle(environment, modules)
+        return _current_server
 
 
 @atexit.register
 def end_server() -> None:
-    global _kept
-    if _kept is not None:
-        _kept.end()
-    _kept = None
+    """End the current server, if there is one."""
+    global _current_server
+    if _current_server is not None:
+        _current_server.end()
+    _current_server = None

@@ -8,93 +8,136 @@ from accelerate.utils import DistributedDataParallelKwargs
 from .._fit.accumulation import GradientSync
 from .._fit.finite import local_part, total_norm
 from .._utils.types import Tensors
-from .buckets import DENSE, NONE, SPARSE, Sending, make_buckets
-from .ddp import Wrapper
+from .buckets import NO_GRADIENT, SPARSE, BucketedSum, assign_buckets
+from .ddp import DDPSum
 from .group import Group
 
 
 class GradientSum(GradientSync):
-    """Sums through `DistributedDataParallel` where it can, and else in buckets of our own.
+    """Sums the gradients over the processes, in the last step of each window.
 
-    Ours serve a recorded step, which has no backward pass for DDP to hook into. They also serve the
-    first step, which shows whether any gradient is sparse: DDP would have to know that beforehand.
+    An eager step goes through `DistributedDataParallel` (DDP), which sends gradients while the
+    backward pass goes on, and runs the user's `comm_hook`. `BucketedSum` takes the steps that DDP
+    cannot:
+
+    - A recorded step, which has no backward pass for DDP to hook into.
+    - Steps with sparse gradients, which DDP would have to know of beforehand.
+    - The first step, which shows whether any gradient is sparse.
+
+    A strategy calls `begin`, runs the step, and calls `end_step` and `finish`. The step itself
+    calls `backward` if it is eager, and `ready` if it is recorded.
     """
 
     def __init__(self, group: Group, settings: DistributedDataParallelKwargs) -> None:
-        self.group, self.settings = group, settings
+        self.group = group
+        self.settings = settings
         self.params: Tensors = []
         self._buckets: list[Tensors] = []
-        self._wrapper: Wrapper | None = None
-        self._is_dense = False
+        self._ddp: DDPSum | None = None
+        #: Whether a step with these parameters has shown that no gradient is sparse.
+        self._is_known_dense = False
+
+        # The state of the step in progress.
+        self._bucketed = BucketedSum([], group)
+        self._is_summed = False
+        #: The kind of gradient that each parameter had in this process before the sum, by its id.
+        self._local_kinds: dict[int, int] = {}
 
     def begin(self, params: Tensors, is_recorded: bool) -> None:
         """Call this before the last step of a window, with the parameters that are trained."""
         if list(map(id, params)) != list(map(id, self.params)):
-            self.close()
-            self.group.signal(f"training weights of the sizes {[p.numel() for p in params]}")
-            self.params, self._is_dense = params, False
-            self._buckets = make_buckets(params, self.settings.bucket_cap_mb * 2**20)
-        if self._is_dense and not is_recorded and self._wrapper is None:
-            self._wrapper = Wrapper(params, self.group, self.settings)
-        self._sending, self._is_summed = Sending(self._buckets, self.group), False
-        self._kinds: dict[int, int] = {}
+            self._set_params(params)
+        if self._ddp is None and self._is_known_dense and not is_recorded:
+            self._ddp = DDPSum(params, self.group, self.settings)
+
+        self._bucketed = BucketedSum(self._buckets, self.group)
+        self._is_summed = False
+        self._local_kinds = {}
 
     def backward(self, loss: torch.Tensor, run: Callable[[torch.Tensor], None]) -> None:
+        """Run a backward pass, and leave the sums in `.grad`, where the step may read them."""
         if self._is_summed:  # A step may have several backward passes.
-            self._restore(self._agreed_kinds())
+            kinds = self.group.greatest("the kinds", self._local_kinds_in_order())
+            self._restore_kinds(kinds)
             self._undo_sum()
-        if self._wrapper is not None:
-            self._kinds = self._wrapper.backward(loss, run)
+
+        if self._ddp is not None:
+            self._local_kinds = self._ddp.backward(loss, run)
         else:
             run(loss)
-            self._sending.send_rest()
-            self._kinds = self._sending.kinds
+            self._send_rest()
             self.group.signal("the end of a backward pass")
-            self._sending.wait()
+            self._bucketed.wait()
         self._is_summed = True
 
     def ready(self, param: torch.Tensor) -> None:
-        self._sending.ready(param)
+        self._bucketed.mark_ready(param)
 
     def end_step(self) -> list[int]:
-        """Send what is left, and return the kind of gradient that each parameter got here."""
+        """Send what is left, and return the kind of each parameter's gradient in this process."""
         if not self._is_summed:
-            self._sending.send_rest()
-            self._kinds = self._sending.kinds
-        return [self._kinds[id(each)] for each in self.params]
+            self._send_rest()
+        return self._local_kinds_in_order()
 
     def checksum(self) -> float:
         """Return a number that differs between processes if a step has edited their sums apart."""
-        gradients = (local_part(each.grad) for each in self.params if each.grad is not None)
-        return total_norm(gradients) if self._is_summed else 0.0
+        if not self._is_summed:
+            return 0.0
+        return total_norm(local_part(param.grad) for param in self.params if param.grad is not None)
 
     def finish(self, kinds: Sequence[int], are_apart: bool) -> None:
-        """Leave each gradient as one process would have it, given its kind in any process."""
+        """Leave each gradient as a single process would have it. Call this after a signal.
+
+        Parameters
+        ----------
+        kinds
+            For each parameter, the greatest kind that `end_step` has returned in any process.
+        are_apart
+            Whether the processes' checksums differ. Their gradients are then averaged.
+        """
         if are_apart:
             self._undo_sum()
-            self._sending.send_rest()
+            self._bucketed.send_rest()
             self.group.signal("the edited gradients")
-        self._sending.wait()
-        self._restore(kinds)
-        self._is_dense = bool(kinds) and SPARSE not in kinds
+        self._bucketed.wait()
+
+        self._restore_kinds(kinds)
+        self._is_known_dense = len(kinds) > 0 and SPARSE not in kinds
 
     def close(self) -> None:
-        if self._wrapper is not None:
-            self._wrapper.close()
-        self._wrapper = None
+        """Take DDP's hooks off the parameters."""
+        if self._ddp is not None:
+            self._ddp.close()
+        self._ddp = None
 
-    def _agreed_kinds(self) -> list[int]:
-        return self.group.greatest("the kinds", [self._kinds[id(each)] for each in self.params])
+    def _set_params(self, params: Tensors) -> None:
+        """Start anew with other parameters, as when a callback has frozen some."""
+        self.close()
+        sizes = [param.numel() for param in params]
+        self.group.signal(f"training weights of the sizes {sizes}")
 
-    def _restore(self, kinds: Sequence[int]) -> None:
-        """After a sum, all gradients are dense. Take back those that were sparse or missing."""
+        self.params = params
+        self._is_known_dense = False
+        self._buckets = assign_buckets(params, max_bytes=self.settings.bucket_cap_mb * 2**20)
+
+    def _send_rest(self) -> None:
+        self._bucketed.send_rest()
+        self._local_kinds = self._bucketed.local_kinds
+
+    def _local_kinds_in_order(self) -> list[int]:
+        return [self._local_kinds[id(param)] for param in self.params]
+
+    def _restore_kinds(self, kinds: Sequence[int]) -> None:
+        """Make gradients sparse or None again, since a sum leaves them all dense."""
         for param, kind in zip(self.params, kinds, strict=True):
-            if kind != DENSE and param.grad is not None:
-                param.grad = None if kind == NONE else param.grad.to_sparse(1)
+            if kind == NO_GRADIENT:
+                param.grad = None
+            elif kind == SPARSE and param.grad is not None:
+                param.grad = param.grad.to_sparse(sparse_dim=1)
 
     def _undo_sum(self) -> None:
-        """Leave each process a part of the gradient, so that the next sum counts it once."""
+        """Leave each process an equal part of the gradient, so that the next sum counts it once."""
         for param in self.params:
             if param.grad is not None:
                 param.grad.div_(self.group.size)
-        self._sending = Sending(self._buckets, self.group)
+        self._bucketed = BucketedSum(self._buckets, self.group)

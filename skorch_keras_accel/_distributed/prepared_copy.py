@@ -18,14 +18,16 @@ from .._utils.types import Params
 from .group import Group
 from .zero_state import ZeroState
 
-STEPS = "gradient_accumulation_steps"
-
 
 class PreparedCopy(GradientSync):
-    """Trains in place of the originals, which a mode would cut up, cast or rewire for good.
+    """A prepared module and optimizer, which train in place of the net's own.
+
+    A mode such as DeepSpeed would cut up, cast or rewire the originals for good.
 
     Attributes
     ----------
+    module, optimizer
+        What `accelerator.prepare` has made of the copies.
     keeps_state
         Whether the optimizer's state can pass to and from the original. FSDP rules that out, and
         so does an optimizer that `ZeroState` does not know.
@@ -40,128 +42,189 @@ class PreparedCopy(GradientSync):
         accelerator: Accelerator,
         group: Group,
     ) -> None:
-        self.original, self.original_optimizer = module, optimizer
-        self.accelerator, self.group = accelerator, group
+        self.original_module = module
+        self.original_optimizer = optimizer
+        self.accelerator = accelerator
+        self.group = group
+        self.keeps_state = False
+        self._zero_state: ZeroState | None = None
+        #: Each trained weight that DeepSpeed has cast to half precision, with that cast copy.
+        self._cast_weights: list[tuple[torch.Tensor, torch.Tensor]] = []
+        is_deepspeed = accelerator.distributed_type == "DEEPSPEED"
+
         with ExitStack() as undo:
             undo.enter_context(forgetting_prepared(accelerator))
-            undo.enter_context(_with_complete_config(accelerator, group.size))
+            if is_deepspeed:
+                undo.enter_context(_complete_deepspeed_config(accelerator, group.size))
+
+            # One call copies both, so that the copied optimizer holds the copied parameters.
             module_copy, optimizer_copy = copy.deepcopy((module, optimizer))
             self.module, self.optimizer = accelerator.prepare(module_copy, optimizer_copy)
+            self._inner_optimizer = _unwrapped(self.optimizer)
             copies = dict(zip(module.parameters(), module_copy.parameters(), strict=True))
-            self._take_over_precise_weights(copies)
-            self._take_over_state(copies)
-            self.close = undo.pop_all().close
+
+            if is_deepspeed:
+                self._set_master_weights(copies)
+            self._load_optimizer_state(copies, is_deepspeed=is_deepspeed)
+            self._undo = undo.pop_all()
+
         # Each loss is already weighted, but accelerate averages over processes and batches.
         self.accelerates_by = group.size * accelerator.gradient_accumulation_steps
-        self._settings = _settings(optimizer)
-
-    def _take_over_precise_weights(self, copies: dict[Any, Any]) -> None:
-        """In half precision, let DeepSpeed start from the original weights, not rounded ones."""
-        self._rounded = []
-        if self.accelerator.distributed_type != "DEEPSPEED":
-            return
-        optimized = {param for group in _params(self.original_optimizer) for param in group}
-        for original, cast in copies.items():
-            if original in optimized and original.requires_grad and original.dtype != cast.dtype:
-                self._rounded.append((original, cast))
-                value = original.detach().to(self.accelerator.device)
-                deepspeed.set_master_weight(self.module, cast, value)
-
-    def _take_over_state(self, copies: dict[Any, Any]) -> None:
-        """Give the prepared optimizer the state of the original, where that is possible."""
-        original = self.original_optimizer
-        self._inner = self.optimizer
-        while hasattr(self._inner, "optimizer"):
-            self._inner = self._inner.optimizer
-        self._inner.state.clear()
-        self._zero_state = None
-        self.keeps_state = _outline(self._inner) == _outline(original)
-        is_deepspeed = self.accelerator.distributed_type == "DEEPSPEED"
-        if self.keeps_state:
-            self._inner.load_state_dict(copy.deepcopy(original.state_dict()))
-        elif is_deepspeed and ZeroState.is_possible(self.module, original, self._inner):
-            self._zero_state = ZeroState(self.module, original, self._inner, copies)
-            self._zero_state.scatter()
-            self.keeps_state = True
+        self._hyperparameters = _hyperparameters(optimizer)
 
     def follow_settings(self) -> None:
         """Pass on what a callback has changed in the original optimizer, such as its rate."""
-        before, self._settings = self._settings, _settings(self.original_optimizer)
-        for group, old, new in zip(self._inner.param_groups, before, self._settings, strict=True):
-            group.update({key: value for key, value in new.items() if value != old.get(key)})
+        previous = self._hyperparameters
+        self._hyperparameters = _hyperparameters(self.original_optimizer)
+
+        param_groups = self._inner_optimizer.param_groups
+        for param_group, old, new in zip(
+            param_groups, previous, self._hyperparameters, strict=True
+        ):
+            for name, value in new.items():
+                if value != old.get(name):
+                    param_group[name] = value
 
     def backward(self, loss: torch.Tensor, run: Callable[[torch.Tensor], None]) -> None:
         self.group.signal("a backward pass")
-        if isinstance(self.original, Owner):  # The wrapper has yet to see a forward pass.
+        if isinstance(self.original_module, Owner):
+            # The model has computed outside the prepared module, which must see a forward pass.
             loss = self.module(loss)
         with torch.autocast(loss.device.type, enabled=False):
             self.accelerator.backward(loss * self.accelerates_by)
 
     def step(self) -> None:
+        """Update the prepared weights, and clear their gradients."""
         self.optimizer.step()
         self.optimizer.zero_grad()
-        if self.accelerator.device.type == "xla":  # It has only noted the operations so far.
+        if self.accelerator.device.type == "xla":  # XLA has only noted the operations so far.
             sys.modules["torch_xla"].sync()
 
     def write_back(self) -> None:
         """Give the originals the trained values. All processes must call this."""
+        self._write_back_weights()
+        self._write_back_optimizer_state()
+
+    def close(self) -> None:
+        """Make the accelerator forget the copies, and give it its own configuration back."""
+        self._undo.close()
+
+    def _set_master_weights(self, copies: dict[Any, Any]) -> None:
+        """In half precision, let DeepSpeed start from the original weights, not rounded ones."""
+        optimized = set()
+        for param_group in self.original_optimizer.param_groups:
+            optimized.update(param_group["params"])
+
+        for original, cast in copies.items():
+            if original in optimized and original.requires_grad and original.dtype != cast.dtype:
+                self._cast_weights.append((original, cast))
+                value = original.detach().to(self.accelerator.device)
+                deepspeed.set_master_weight(self.module, cast, value)
+
+    def _load_optimizer_state(self, copies: dict[Any, Any], *, is_deepspeed: bool) -> None:
+        """Give the prepared optimizer the state of the original, where that is possible."""
+        original = self.original_optimizer
+        inner = self._inner_optimizer
+        inner.state.clear()
+
+        if _param_layout(inner) == _param_layout(original):
+            inner.load_state_dict(copy.deepcopy(original.state_dict()))
+            self.keeps_state = True
+        elif is_deepspeed and ZeroState.is_possible(self.module, original=original, inner=inner):
+            self._zero_state = ZeroState(self.module, original=original, inner=inner, copies=copies)
+            self._zero_state.scatter()
+            self.keeps_state = True
+
+    def _write_back_weights(self) -> None:
+        module = self.original_module
         self.group.signal("gathering the weights")
-        state = self.accelerator.get_state_dict(self.module)
-        if not self.group.rank:  # In some modes, the others get nothing.
-            own = self.original.state_dict()
-            # A mode may add entries, such as the scales of fp8, and compiling renames them.
-            found = {key.replace("_orig_mod.", ""): value for key, value in state.items()}
-            trained = {key: found[key.replace("_orig_mod.", "")] for key in own}
-            changed = {
-                key: value for key, value in trained.items() if _must_be_copied(own[key], value)
-            }
-            self.original.load_state_dict(own | changed)
-        for original, rounded in self._rounded:
-            original.detach().copy_(deepspeed.master_weight(self.module, rounded))
+        trained_state = self.accelerator.get_state_dict(self.module)
+        if self.group.rank == 0:  # In some modes, the other processes get no state dict.
+            _load_trained_state(module, trained_state)
+        for original, cast in self._cast_weights:
+            original.detach().copy_(deepspeed.master_weight(self.module, cast))
+
         self.group.signal("the gathered weights")
-        self.group.broadcast([*self.original.parameters(), *self.original.buffers()])
+        self.group.broadcast([*module.parameters(), *module.buffers()])
+
+    def _write_back_optimizer_state(self) -> None:
         if self._zero_state is not None:
             self._zero_state.gather()
             return
+
+        state = {}
+        if self.keeps_state:
+            state = copy.deepcopy(self._inner_optimizer.state_dict()["state"])
         optimizer = self.original_optimizer
-        slots = copy.deepcopy(self._inner.state_dict()["state"]) if self.keeps_state else {}
-        optimizer.load_state_dict({**optimizer.state_dict(), "state": slots})
+        optimizer.load_state_dict({**optimizer.state_dict(), "state": state})
 
 
-def _must_be_copied(own: object, trained: object) -> bool:
-    """Return False for a value that only a mode's cast has changed, such as a frozen weight."""
+def _load_trained_state(module: torch.nn.Module, trained_state: Params) -> None:
+    """Load a prepared copy's state dict, without entries that a mode adds, such as fp8's scales."""
+    trained_by_name = {_uncompiled_name(name): value for name, value in trained_state.items()}
+
+    state = module.state_dict()
+    for name, own in list(state.items()):
+        trained = trained_by_name[_uncompiled_name(name)]
+        if not _is_only_cast(own=own, trained=trained):
+            state[name] = trained
+    module.load_state_dict(state)
+
+
+def _uncompiled_name(name: str) -> str:
+    """Return a key of a state dict without the prefix that `torch.compile` adds."""
+    return name.replace("_orig_mod.", "")
+
+
+def _is_only_cast(*, own: object, trained: object) -> bool:
+    """Tell whether nothing but a mode's cast has changed a value, as for a frozen weight."""
     if not (isinstance(own, torch.Tensor) and isinstance(trained, torch.Tensor)):
-        return True
-    return own.dtype == trained.dtype or not torch.equal(own.to(trained), trained)
+        return False
+    return own.dtype != trained.dtype and torch.equal(own.to(trained), trained)
 
 
-def _params(optimizer: torch.optim.Optimizer) -> list[list[torch.Tensor]]:
-    return [group["params"] for group in optimizer.param_groups]
+def _unwrapped(optimizer: Any) -> Any:
+    """Return the optimizer inside the wrappers of accelerate and DeepSpeed."""
+    while hasattr(optimizer, "optimizer"):
+        optimizer = optimizer.optimizer
+    return optimizer
 
 
-def _outline(optimizer: torch.optim.Optimizer) -> list[list[object]]:
-    return [[(type(param), param.shape) for param in group] for group in _params(optimizer)]
+def _param_layout(optimizer: torch.optim.Optimizer) -> list[list[object]]:
+    """Return the type and shape of the parameters in each group, which sharding changes."""
+    layout: list[list[object]] = []
+    for param_group in optimizer.param_groups:
+        layout.append([(type(param), param.shape) for param in param_group["params"]])
+    return layout
 
 
-def _settings(optimizer: torch.optim.Optimizer) -> list[Params]:
-    return [{k: v for k, v in group.items() if k != "params"} for group in optimizer.param_groups]
+def _hyperparameters(optimizer: torch.optim.Optimizer) -> list[Params]:
+    """Return a copy of each parameter group, without its parameters."""
+    param_groups = [dict(param_group) for param_group in optimizer.param_groups]
+    for param_group in param_groups:
+        del param_group["params"]
+    return param_groups
 
 
 @contextmanager
-def _with_complete_config(accelerator: Accelerator, n_processes: int) -> Iterator[None]:
-    """Complete DeepSpeed's configuration for a block. It wants sizes, but uses them only to log."""
-    if accelerator.distributed_type != "DEEPSPEED":
-        yield
-        return
+def _complete_deepspeed_config(accelerator: Accelerator, n_processes: int) -> Iterator[None]:
+    """Fill in DeepSpeed's configuration for the length of a block."""
     config: Any = accelerator.deepspeed_plugin.deepspeed_config
-    before, steps = copy.deepcopy(config), accelerator_defaults(accelerator)[STEPS]
-    config.update(train_micro_batch_size_per_gpu=1, train_batch_size=steps * n_processes)
-    config[STEPS] = steps
-    if config.get("gradient_clipping", "auto") == "auto":  # It would clip at a norm of 1, unasked.
-        config["gradient_clipping"] = 0.0
-    config.setdefault("zero_optimization", {})["stage3_gather_16bit_weights_on_model_save"] = True
+    users_config = copy.deepcopy(config)
+
+    # DeepSpeed demands batch sizes, but uses them only to log.
+    n_steps = accelerator_defaults(accelerator)["gradient_accumulation_steps"]
+    config["gradient_accumulation_steps"] = n_steps
+    config["train_micro_batch_size_per_gpu"] = 1
+    config["train_batch_size"] = n_steps * n_processes
+
+    if config.get("gradient_clipping", "auto") == "auto":
+        config["gradient_clipping"] = 0.0  # With "auto", DeepSpeed would clip at a norm of 1.
+    zero_config = config.setdefault("zero_optimization", {})
+    zero_config["stage3_gather_16bit_weights_on_model_save"] = True
+
     try:
         yield
     finally:
         config.clear()
-        config.update(before)
+        config.update(users_config)

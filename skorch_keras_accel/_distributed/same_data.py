@@ -10,26 +10,53 @@ from .._storage.fingerprint import fingerprint
 from .._utils.introspection import is_installed
 from .._utils.seeding import seeded
 
-#: How many rows of a dataset are looked at, or how many batches of a PyDataset.
-ROWS, BATCHES = 16, 2
+#: How many rows of a torch dataset are looked at.
+SAMPLED_ROWS = 16
+#: How many batches of a Keras `PyDataset` are looked at.
+SAMPLED_BATCHES = 2
 
 
 def sampled_fingerprint(data: object, simplify: Callable[[object], object]) -> str:
-    """Hash a dataset of the user's by its arrays, its length and some of its targets.
+    """Hash data, but a dataset of the user's only by its arrays, its length and some targets.
 
     Each process reads other rows, so a dataset's cache or log differs although its data do not.
+    `simplify` returns what is hashed for any other object.
     """
 
-    def sampled(value: Any) -> object:
-        bases = {cls.__name__ for cls in type(value).__mro__}
-        is_own = bases & {"Dataset", "PyDataset"} and not is_installed(type(value))
-        if not is_own or isinstance(value, IterableDataset) or not hasattr(value, "__len__"):
-            return simplify(value)
-        count = min(len(value), BATCHES if "PyDataset" in bases else ROWS)
-        items = [value[i] for i in np.linspace(0, len(value) - 1, count, dtype=int).tolist()]
-        targets = (each[1:] or each if isinstance(each, tuple | list) else each for each in items)
-        arrays = {k: v for k, v in getattr(value, "__dict__", {}).items() if hasattr(v, "shape")}
-        return [len(value), arrays, *targets]
+    def summarize(value: object) -> object:
+        return _summarize_dataset(value) if _is_users_dataset(value) else simplify(value)
 
-    with seeded(0):
-        return fingerprint(data, sampled, follow_hidden=False)
+    with seeded(0):  # A dataset may draw random numbers as it is read.
+        return fingerprint(data, summarize, follow_hidden=False)
+
+
+def _is_users_dataset(value: object) -> bool:
+    """Tell whether a value is an indexed dataset whose class is from no installed library."""
+    if _base_class_names(value).isdisjoint({"Dataset", "PyDataset"}):
+        return False
+    if is_installed(type(value)):
+        return False
+    return hasattr(value, "__len__") and not isinstance(value, IterableDataset)
+
+
+def _summarize_dataset(dataset: Any) -> list[object]:
+    holds_batches = "PyDataset" in _base_class_names(dataset)
+    n_samples = min(len(dataset), SAMPLED_BATCHES if holds_batches else SAMPLED_ROWS)
+    indices = np.linspace(0, len(dataset) - 1, n_samples, dtype=int).tolist()
+    targets = [_without_inputs(dataset[index]) for index in indices]
+
+    attributes = getattr(dataset, "__dict__", {})
+    arrays = {name: value for name, value in attributes.items() if hasattr(value, "shape")}
+    return [len(dataset), arrays, *targets]
+
+
+def _without_inputs(item: object) -> object:
+    """Return what follows the inputs in a dataset's item, or the whole item if nothing does."""
+    if isinstance(item, tuple | list) and len(item) > 1:
+        return item[1:]
+    return item
+
+
+def _base_class_names(value: object) -> set[str]:
+    """Return the names of a value's classes, which tell a `PyDataset` without importing Keras."""
+    return {cls.__name__ for cls in type(value).__mro__}

@@ -14,15 +14,23 @@ from torch import Tensor, optim
 
 from .._compat import deepspeed
 
-#: These keep a few counters, and otherwise one value of each kind for each value of a weight.
-ELEMENTWISE = {
-    *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
-    *(optim.RMSprop, optim.Adagrad, optim.Adadelta),
+#: Optimizers whose state is a few counters, and otherwise tensors of the same shape as the weight.
+ELEMENTWISE_OPTIMIZERS = {
+    optim.SGD,
+    optim.Adam,
+    optim.AdamW,
+    optim.Adamax,
+    optim.NAdam,
+    optim.RAdam,
+    optim.RMSprop,
+    optim.Adagrad,
+    optim.Adadelta,
 }
+#: The keys of those counters, which are the same for all weights of a parameter group.
 COUNTERS = {"step", "mu_product"}
 
 
-class _Group(NamedTuple):
+class _ParamGroup(NamedTuple):
     """A parameter group: its trained weights, their prepared copies, and this process's shards."""
 
     originals: list[Tensor]
@@ -31,7 +39,19 @@ class _Group(NamedTuple):
 
 
 class ZeroState:
-    """Links an optimizer with the copy that DeepSpeed runs. All processes must make each call."""
+    """Links an optimizer with the copy that DeepSpeed runs. All processes must make each call.
+
+    Parameters
+    ----------
+    engine
+        DeepSpeed's engine, which is the prepared module.
+    original
+        The net's optimizer, whose state belongs to whole weights.
+    inner
+        The torch optimizer inside DeepSpeed's wrappers, whose state belongs to flat shards.
+    copies
+        The prepared module's parameter for each of the net's parameters.
+    """
 
     def __init__(
         self, engine: Any, original: optim.Optimizer, inner: Any, copies: dict[Tensor, Tensor]
@@ -39,23 +59,27 @@ class ZeroState:
         self.engine = engine
         self.original = original
         self.inner = inner
+
         self.groups = []
         for index, group in enumerate(original.param_groups):
             originals = [param for param in group["params"] if param.requires_grad]
             prepared = [copies[param] for param in originals]
             shards = deepspeed.master_shards(engine, inner, index)
-            self.groups.append(_Group(originals, prepared, shards))
+            self.groups.append(_ParamGroup(originals=originals, prepared=prepared, shards=shards))
 
     @staticmethod
     def is_possible(engine: Any, original: optim.Optimizer, inner: object) -> bool:
-        is_known = type(original) in ELEMENTWISE and type(inner) is type(original)
+        """Tell whether the state can be carried. DeepSpeed may have replaced the optimizer."""
+        is_known = type(original) in ELEMENTWISE_OPTIMIZERS and type(inner) is type(original)
         return is_known and deepspeed.has_shards_in_memory(engine)
 
     def scatter(self) -> None:
         """Give DeepSpeed's optimizer the state of the original."""
         for group in self.groups:
             states = [self.original.state.get(param, {}) for param in group.originals]
-            for key, example in max(states, key=len, default={}).items():
+            # A weight that has never had a gradient has no state.
+            fullest_state: dict[str, Any] = max(states, key=len, default={})
+            for key, example in fullest_state.items():
                 if key in COUNTERS or example is None:
                     values = [copy.deepcopy(example) for _ in group.shards]
                 else:
@@ -67,17 +91,19 @@ class ZeroState:
         """Give the original optimizer the state of DeepSpeed's."""
         for group in self.groups:
             states = [self.inner.state.get(shard, {}) for shard in group.shards]
-            for key, example in next(iter(states), {}).items():
+            first_state = states[0] if states else {}
+            for key, example in first_state.items():
                 if key in COUNTERS or example is None:
                     values = [copy.deepcopy(example) for _ in group.originals]
                 else:
                     values = self._gathered(group, [state[key] for state in states])
                 for param, value in zip(group.originals, values, strict=True):
                     self.original.state[param][key] = value
+
         # Loading puts each counter on the device where torch wants it.
         self.original.load_state_dict(self.original.state_dict())
 
-    def _scattered(self, group: _Group, values: list[Tensor | None]) -> list[Tensor]:
+    def _scattered(self, group: _ParamGroup, values: list[Tensor | None]) -> list[Tensor]:
         """Cut one value for each weight into shards. A weight without one starts from zeros."""
         with _borrowed(group.shards):
             for shard in group.shards:
@@ -87,11 +113,12 @@ class ZeroState:
                     deepspeed.set_master_weight(self.engine, prepared, value.to(prepared.device))
             return [shard.detach().clone() for shard in group.shards]
 
-    def _gathered(self, group: _Group, values: list[Tensor]) -> list[Tensor]:
-        """Join one value for each shard into whole tensors, which are where the originals are."""
+    def _gathered(self, group: _ParamGroup, values: list[Tensor]) -> list[Tensor]:
+        """Join one value for each shard into whole tensors, on the devices of the originals."""
         with _borrowed(group.shards):
             for shard, value in zip(group.shards, values, strict=True):
                 shard.detach().copy_(value)
+
             gathered = []
             for original, prepared in zip(group.originals, group.prepared, strict=True):
                 whole = deepspeed.master_weight(self.engine, prepared)

@@ -1,6 +1,6 @@
 """What the workers of `num_processes` find in their environment."""
 
-from skorch_keras_accel._distributed.launch import _environment
+from skorch_keras_accel._distributed.launch import worker_environment
 
 import pytest
 import torch
@@ -25,5 +25,5 @@ def test_rtx_40_cards_get_what_accelerate_demands(card, device, users_value, exp
         monkeypatch.delenv(name, raising=False)
     if users_value is not None:
         monkeypatch.setenv(NAMES[0], users_value)
-    variables = _environment(2, torch.device(device))
+    variables = worker_environment(2, torch.device(device))
     assert [variables.get(name) for name in NAMES] == expected

@@ -33,7 +33,7 @@ pytestmark = pytest.mark.slow
 X, y = classification(49)
 
 
-def light(act, **params):
+def keras_free_net(act, **params):
     """Return a net that calls `act(net, rank)` in each epoch. Its workers load no Keras."""
 
     class Net(AccelerateMixin, NeuralNetClassifier):
@@ -50,32 +50,36 @@ def light(act, **params):
 @pytest.fixture(autouse=True)
 def _no_worker_is_left():
     yield
-    children = psutil.Process().children()
-    servers = [c for c in children if c.status() != "zombie" and "server" in " ".join(c.cmdline())]
+    children = [child for child in psutil.Process().children() if child.status() != "zombie"]
+    servers = [child for child in children if "server" in " ".join(child.cmdline())]
     assert len(servers) <= 1
-    assert not [worker for each in servers for worker in each.children()]
+    for server in servers:
+        assert server.children() == []
 
 
-def test_a_search_over_a_pipeline_gives_the_scores_of_one_process(tmp_path):
+def test_a_search_over_a_pipeline_gives_the_scores_of_one_process():
+    labels = np.array(list("abc"))[y]
+
     def search(count):
         pipe = make_pipeline(StandardScaler(), classifier(num_processes=count, max_epochs=4))
         folds = [(np.arange(33), np.arange(33, 49))]
         grid = GridSearchCV(pipe, {"kerasclassifier__lr": [0.01]}, scoring="neg_log_loss", cv=folds)
-        return grid.fit(X, np.array(list("abc"))[y], kerasclassifier__sample_weight=np.arange(49))
+        return grid.fit(X, labels, kerasclassifier__sample_weight=np.arange(49))
 
-    keras.config.set_epsilon(0.2)  # Which the workers must hear of.
+    keras.config.set_epsilon(0.2)  # The workers must get this global setting too.
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*sample_weight")
-            ours, expected = search(2), search(None)
+            ours = search(2)
+            expected = search(None)
     finally:
         keras.config.set_epsilon(1e-7)
     assert ours.best_score_ == pytest.approx(expected.best_score_, abs=1e-5)
+
     net = pickle.loads(pickle.dumps(ours.best_estimator_[-1]))
     assert (net.engine_, net.classes_.tolist()) == ("traced", ["a", "b", "c"])
-    for each in (net, expected.best_estimator_[-1]):
-        each.set_params(num_processes=None).partial_fit(X, np.array(list("abc"))[y])
-    assert_same_weights(net, expected.best_estimator_[-1], 1e-5)
+    net.set_params(num_processes=None).partial_fit(X, labels)
+    assert_same_weights(net, expected.best_estimator_[-1].partial_fit(X, labels), 1e-5)
 
 
 def test_the_log_is_live_and_workers_listen_on_loopback_only(tmp_path):
@@ -87,27 +91,28 @@ def test_the_log_is_live_and_workers_listen_on_loopback_only(tmp_path):
             assert time.monotonic() < deadline
             time.sleep(0.05)
 
-    lines, addresses = [], set()
+    lines = []
+    addresses = set()
 
     def sink(line):
         lines.append(line)
         for child in psutil.Process().children(recursive=True):
-            addresses.update(
-                each.laddr.ip for each in child.net_connections() if each.status == "LISTEN"
-            )
+            for connection in child.net_connections():
+                if connection.status == "LISTEN":
+                    addresses.add(connection.laddr.ip)
         (tmp_path / "seen").touch()
 
     data = np.memmap(tmp_path / "X", "float32", "w+", shape=(50_000, 6))
     data[:], labels = classification(50_000)
     accelerator = Accelerator(gradient_accumulation_steps=2)
     common = {"accelerator": accelerator, "batch_size": 10_000, "max_epochs": 2}
-    net = light(act, **common, num_processes=2, callbacks__print_log__sink=sink)
+    net = keras_free_net(act, **common, num_processes=2, callbacks__print_log__sink=sink)
     with pytest.warns(UserWarning, match="careful"):
         net.fit(data, labels)
     assert (len(lines), addresses) == (4, {"127.0.0.1"})
     assert net.accelerator is accelerator
     assert dict(net.callbacks_)["print_log"].sink is sink
-    assert_same_weights(net, light(lambda *_: None, **common).fit(data, labels), 1e-5)
+    assert_same_weights(net, keras_free_net(lambda *_: None, **common).fit(data, labels), 1e-5)
 
 
 def test_a_notebook_can_fit_its_own_layer_after_an_accelerator_has_trained():
@@ -134,8 +139,9 @@ expected = KerasClassifier(build, **params).fit(X, y).predict_proba(X)
     notebook = nbformat.v4.new_notebook(cells=cells)
     nbclient.NotebookClient(notebook, timeout=300, kernel_name="python3").execute(env=environment())
     for cell in notebook.cells[1:]:
-        printed = "".join(each.text for each in cell.outputs if each.name == "stdout").splitlines()
-        assert (len(printed), printed[0].split()[0], printed[-1]) == (5, "epoch", "True")
+        printed = "".join(output.text for output in cell.outputs if output.name == "stdout")
+        lines = printed.splitlines()
+        assert (len(lines), lines[0].split()[0], lines[-1]) == (5, "epoch", "True")
 
 
 def test_an_error_comes_back_with_its_traceback_and_costs_no_fitted_net():
@@ -143,7 +149,7 @@ def test_an_error_comes_back_with_its_traceback_and_costs_no_fitted_net():
         if rank == 1:
             raise KeyError("no such thing")
 
-    net = light(faulty_line).fit(X, y)
+    net = keras_free_net(faulty_line).fit(X, y)
     before = net.predict_proba(X)
     with pytest.raises(KeyError, match="no such thing") as caught:
         net.set_params(num_processes=2).fit(X, y)
@@ -162,7 +168,8 @@ def test_a_later_fit_needs_no_new_server_and_finds_nothing_of_the_first(tmp_path
         torch.set_anomaly_enabled(True)
 
     monkeypatch.syspath_prepend(tmp_path)
-    found, net = [], light(act, num_processes=2, max_epochs=1)
+    found = []
+    net = keras_free_net(act, num_processes=2, max_epochs=1)
     for value in ("first", "edited"):
         (tmp_path / "own_module.py").write_text(f"VALUE, fits = {value!r}, []")
         found.append(ast.literal_eval(net.fit(X, y).history[-1, "found"]))
@@ -177,7 +184,11 @@ def test_a_later_fit_needs_no_new_server_and_finds_nothing_of_the_first(tmp_path
 
 
 def test_a_killed_worker_gives_an_error():
-    net = light(lambda _, rank: rank and os.kill(os.getpid(), signal.SIGKILL), num_processes=2)
+    def kill_second_worker(net, rank):
+        if rank == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    net = keras_free_net(kill_second_worker, num_processes=2)
     with pytest.raises(RuntimeError, match="Worker 1 was killed by SIGKILL"):
         net.fit(X, y)
 
@@ -186,7 +197,9 @@ def test_a_stuck_worker_gives_an_error():
     accelerator = Accelerator(
         kwargs_handlers=[InitProcessGroupKwargs(timeout=timedelta(seconds=8))]
     )
-    net = light(lambda _, rank: time.sleep(500 * rank), num_processes=2, accelerator=accelerator)
+    net = keras_free_net(
+        lambda _, rank: time.sleep(500 * rank), num_processes=2, accelerator=accelerator
+    )
     with pytest.raises(TimeoutError, match="Worker 1 has kept the others waiting for 8 seconds"):
         net.fit(X, y)
 
@@ -198,7 +211,7 @@ def build():
     return "built"
 
 def send(path):
-    from skorch_keras_accel._distributed.launch import dump
+    from skorch_keras_accel._distributed.job_files import dump
     dump(build, path)
 
 if __name__ == "__main__":
@@ -238,7 +251,8 @@ net.fit(np.zeros((8, 6), "float32"), np.arange(8) % 3)
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
 def test_no_worker_outlives_a_script_without_a_main_guard(how, tmp_path):
-    script, temporary = tmp_path / "script.py", tmp_path / "temporary"
+    script = tmp_path / "script.py"
+    temporary = tmp_path / "temporary"
     script.write_text("import signal\nsignal.signal(2, signal.default_int_handler)\n" + SCRIPT)
     temporary.mkdir()
     with subprocess.Popen(
@@ -254,7 +268,9 @@ def test_no_worker_outlives_a_script_without_a_main_guard(how, tmp_path):
             assert parent.wait(60) == -how
         finally:
             parent.kill()
-    alive = [each for each in psutil.wait_procs(workers, 10)[1] if each.status() != "zombie"]
+
+    _, remaining = psutil.wait_procs(workers, timeout=10)
+    alive = [worker for worker in remaining if worker.status() != "zombie"]
     for worker in alive:
         worker.kill()
     assert alive == []

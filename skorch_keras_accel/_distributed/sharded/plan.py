@@ -2,7 +2,7 @@
 
 import math
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import keras
@@ -10,12 +10,14 @@ import keras
 from ..._compat import keras as keras_compat
 from ..._keras import variables
 
-KINDS = keras.distribution.DataParallel | keras.distribution.ModelParallel
+KerasDistribution = keras.distribution.DataParallel | keras.distribution.ModelParallel
+#: For each mesh axis that splits a variable, the dimension of the variable that it splits.
+SplitDims = dict[str, int]
 
 
-@dataclass
-class Plan:
-    """How a fit is sharded.
+@dataclass(kw_only=True)
+class ShardingPlan:
+    """How a fit is sharded: by FSDP, or by the layouts of a Keras `ModelParallel`.
 
     Attributes
     ----------
@@ -33,78 +35,116 @@ class Plan:
     mesh: dict[str, int]
     batch_axis: str
     layout_map: Any = None
-    reshards: bool | None = field(default=None, kw_only=True)
+    reshards: bool | None = None
 
-    def layouts(self, model: keras.Model) -> list[tuple[keras.Variable, dict[str, int]]]:
+    def layouts(self, model: keras.Model) -> list[tuple[keras.Variable, SplitDims]]:
         """Return each variable that may train, with the dimension that each mesh axis splits."""
         learnable = variables.learnable(model)
         if self.layout_map is None:
-            return [(v, {self.batch_axis: 0} if v.ndim else {}) for v in learnable.values()]
+            return [(variable, self._fsdp_dims(variable)) for variable in learnable.values()]
+
+        self._check_layout_keys(learnable)
+        return [
+            (variable, self._layout_dims(variable, name)) for name, variable in learnable.items()
+        ]
+
+    def _fsdp_dims(self, variable: keras.Variable) -> SplitDims:
+        """FSDP splits the first dimension of every variable but a scalar."""
+        return {self.batch_axis: 0} if variable.ndim > 0 else {}
+
+    def _check_layout_keys(self, learnable: dict[str, keras.Variable]) -> None:
+        """Refuse a key that matches no variable, with which Keras would silently shard nothing."""
+        paths = [variable.path for variable in learnable.values()]
+        paths_and_names = [*paths, *learnable]
         for key in self.layout_map:
-            paths = (path for name, each in learnable.items() for path in (each.path, name))
-            if not any(key == path or re.fullmatch(key, path) for path in paths):
+            if key in paths_and_names:
+                continue
+            if not any(re.fullmatch(key, path) for path in paths_and_names):
                 raise ValueError(
                     f"The layout key {key!r} matches no trainable variable. A key must match a "
-                    f"whole path. The paths are {[each.path for each in learnable.values()]}."
+                    f"whole path. The paths are {paths}."
                 )
-        return [(each, self._split_dims(each, name)) for name, each in learnable.items()]
 
-    def _split_dims(self, variable: keras.Variable, name: str) -> dict[str, int]:
+    def _layout_dims(self, variable: keras.Variable, name: str) -> SplitDims:
         layout = self.layout_map[variable.path] or self.layout_map[name]
         axes = () if layout is None else layout.axes
-        named = [axis for axis in axes if axis is not None]
-        if len(axes) > variable.ndim or len(set(named) & self.mesh.keys()) < len(named):
+        used_axes = [axis for axis in axes if axis is not None]
+
+        has_unknown_axis = any(axis not in self.mesh for axis in used_axes)
+        repeats_axis = len(set(used_axes)) < len(used_axes)
+        if len(axes) > variable.ndim or has_unknown_axis or repeats_axis:
             raise ValueError(
                 f"The layout {axes} does not fit {variable.path}, of shape {variable.shape}. Give "
                 f"each dimension None or one of {list(self.mesh)}, and use no axis twice."
             )
-        return {axis: axes.index(axis) for axis in named if self.mesh[axis] > 1}
+        return {axis: axes.index(axis) for axis in used_axes if self.mesh[axis] > 1}
 
 
 def check_distribution(given: object) -> None:
     """Raise a `ValueError` unless `given` is a valid value of the `distribution` parameter."""
     is_function = callable(given) and not isinstance(given, type)
-    if not (given is None or is_function or isinstance(given, KINDS) or given == "fsdp"):
-        raise ValueError(
-            "distribution must be None, 'fsdp', a keras.distribution.ModelParallel or "
-            f"DataParallel, or a function that returns one, got {given!r}."
-        )
+    if given is None or is_function or isinstance(given, KerasDistribution) or given == "fsdp":
+        return
+    raise ValueError(
+        "distribution must be None, 'fsdp', a keras.distribution.ModelParallel or "
+        f"DataParallel, or a function that returns one, got {given!r}."
+    )
 
 
-def make_plan(given: Any, n_processes: int, reshards: bool = True) -> Plan | None:
+def make_plan(given: Any, n_processes: int, reshards: bool = True) -> ShardingPlan | None:
     """Return how `distribution` shards a fit, or None if each process holds the whole model."""
-    check_distribution(chosen := given() if callable(given) else given)
-    if chosen is None or callable(chosen):
-        if given is not None:
-            raise ValueError(f"The function given as distribution returned {chosen!r}.")
+    if given is None:
         return None
-    if isinstance(chosen, str):
-        if n_processes == 1:
-            raise ValueError(
-                "distribution='fsdp' needs several processes. Set num_processes, start the script "
-                "with a launcher, or set distribution=None."
-            )
-        return Plan({"batch": n_processes}, "batch", reshards=reshards)
+    distribution = given() if callable(given) else given
+    check_distribution(distribution)
+    if distribution is None or callable(distribution):
+        raise ValueError(f"The function given as distribution returned {distribution!r}.")
 
-    mesh = chosen.device_mesh
-    if math.prod(mesh.shape) != n_processes:
+    if distribution == "fsdp":
+        return _fsdp_plan(n_processes, reshards=reshards)
+    _check_mesh_size(distribution.device_mesh, n_processes)
+    if isinstance(distribution, keras.distribution.DataParallel):
+        return None
+    return _model_parallel_plan(distribution)
+
+
+def _fsdp_plan(n_processes: int, *, reshards: bool) -> ShardingPlan:
+    if n_processes == 1:
+        raise ValueError(
+            "distribution='fsdp' needs several processes. Set num_processes, start the script "
+            "with a launcher, or set distribution=None."
+        )
+    return ShardingPlan(mesh={"batch": n_processes}, batch_axis="batch", reshards=reshards)
+
+
+def _check_mesh_size(mesh: keras.distribution.DeviceMesh, n_processes: int) -> None:
+    n_devices = math.prod(mesh.shape)
+    if n_devices != n_processes:
         raise ValueError(
             f"The distribution has a mesh of shape {tuple(mesh.shape)}, which needs as many "
             f"processes as devices, but this fit has {n_processes}. Set num_processes="
-            f"{math.prod(mesh.shape)}, launch that many, or set distribution=None."
+            f"{n_devices}, launch that many, or set distribution=None."
         )
-    if isinstance(chosen, keras.distribution.DataParallel):
-        return None
+
+
+def _model_parallel_plan(distribution: keras.distribution.ModelParallel) -> ShardingPlan:
     if not keras_compat.HAS_DISTRIBUTION:
         raise ValueError(
             f"ModelParallel needs Keras 3.16 or later, not {keras.__version__}. Upgrade it, or "
             "use distribution='fsdp'."
         )
-    numbers = [str(name).rpartition(":")[2] for name in mesh.devices.flat]
-    if numbers != list(map(str, range(n_processes))):
-        raise ValueError(
-            f"The mesh must list its devices in order, from 0, got {mesh.devices.tolist()}. To "
-            "change which are neighbours, reorder its axes."
-        )
-    sizes = dict(zip(mesh.axis_names, mesh.shape, strict=True))
-    return Plan(sizes, chosen.batch_dim_name, keras_compat.layout_map(chosen))
+
+    mesh = distribution.device_mesh
+    for rank, device in enumerate(mesh.devices.flat):
+        device_number = str(device).rpartition(":")[2]
+        if device_number != str(rank):
+            raise ValueError(
+                f"The mesh must list its devices in order, from 0, got {mesh.devices.tolist()}. To "
+                "change which are neighbours, reorder its axes."
+            )
+
+    return ShardingPlan(
+        mesh=dict(zip(mesh.axis_names, mesh.shape, strict=True)),
+        batch_axis=distribution.batch_dim_name,
+        layout_map=keras_compat.layout_map(distribution),
+    )

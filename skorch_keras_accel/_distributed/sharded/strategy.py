@@ -20,11 +20,11 @@ from ..._utils.types import Step, StepFunction
 from ..data_parallel import DataParallel
 from ..group import Group
 from . import units
-from .plan import Plan, make_plan
+from .plan import ShardingPlan, make_plan
 from .weights import Convert, Shards, rebind
 
 
-def choose_plan(adapter: KerasAdapter, n_processes: int) -> Plan | None:
+def choose_plan(adapter: KerasAdapter, n_processes: int) -> ShardingPlan | None:
     """Return how a fit is to be sharded, if it is, or refuse what cannot be."""
     net = adapter.net
     given = net.distribution
@@ -73,7 +73,7 @@ class Sharded(DataParallel):
     is_sharded = True
     adapter: KerasAdapter
 
-    def __init__(self, setup: FitSetup[KerasAdapter], group: Group, plan: Plan) -> None:
+    def __init__(self, setup: FitSetup[KerasAdapter], group: Group, plan: ShardingPlan) -> None:
         super().__init__(setup, group)
         self.plan = plan
         #: The shards, while the weights are apart.

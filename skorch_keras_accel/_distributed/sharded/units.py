@@ -1,5 +1,6 @@
 """Gives a layer its sharded weights for one call, instead of gathering them for a whole step."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -14,47 +15,52 @@ from ..._compat import keras as keras_compat
 from ..._compat.torch import tree_flatten, tree_map_only, tree_unflatten
 from ..._storage.keras_model import layer_state
 from ..._utils.types import T
-from .weights import Shards, Weight
+from .weights import ShardedWeight, Shards
 
 #: Layers that can compute on their shards. A subclass may do anything, so it gets whole weights.
-PRODUCTS = (keras.layers.Dense, keras.layers.EinsumDense, keras.layers.Embedding)
-LayerWeights = tuple[keras.Layer, list[Weight]]
+TENSOR_PARALLEL_LAYERS = (keras.layers.Dense, keras.layers.EinsumDense, keras.layers.Embedding)
 
 
-class Unit:
-    """The weights of one layer, which are lent to it for each call."""
+class Unit(ABC):
+    """The sharded weights of one layer, which are lent to the layer for each of its calls."""
 
-    def __init__(self, owner: Shards, layer: keras.Layer, weights: list[Weight]) -> None:
-        self.owner, self.layer, self.weights = owner, layer, weights
+    def __init__(self, shards: Shards, layer: keras.Layer, weights: list[ShardedWeight]) -> None:
+        self.shards = shards
+        self.layer = layer
+        self.weights = weights
 
     def install(self) -> None:
         """Have the layer's calls and regularizers go through this unit, until `Shards.gather`."""
-        self.owner.wrap_forward(self.layer, self.call)
-        for variable in (each.variable for each in self.weights):
-            if (regularizer := variable.regularizer) is not None:
-                inside = partial(self.penalty, partial(regularizer, variable))
-                self.owner.wrap_regularizer(variable, inside)
+        self.shards.wrap_forward(self.layer, self.call)
+        for weight in self.weights:
+            variable = weight.variable
+            if variable.regularizer is not None:
+                regularize = partial(variable.regularizer, variable)
+                self.shards.wrap_regularizer(variable, partial(self.penalty, regularize))
 
-    def call(self, function: Callable[..., Any], /, *args: object, **kwargs: object) -> Any:
+    def call(self, forward: Callable[..., Any], /, *args: object, **kwargs: object) -> Any:
         """Call the layer's `forward` with the weights lent, unless an outer call has lent them."""
         if self.weights[0].lent is not None:
-            return function(*args, **kwargs)
-        self.owner.announce(self.layer.path)
-        leaves, structure = tree_flatten((args, kwargs))
+            return forward(*args, **kwargs)
+        self.shards.announce(self.layer.path)
+        given_inputs, structure = tree_flatten((args, kwargs))
 
-        def with_inputs(inputs: list[Any]) -> Any:
-            args, kwargs = tree_unflatten(list(map(_with_mask_of, leaves, inputs)), structure)
-            return function(*args, **kwargs)
+        def forward_on(inputs: list[Any]) -> Any:
+            # `run` may hand over other tensor objects, which lack the masks that Keras has set.
+            pairs = zip(inputs, given_inputs, strict=True)
+            masked_inputs = [_with_mask(new, source=given) for new, given in pairs]
+            new_args, new_kwargs = tree_unflatten(masked_inputs, structure)
+            return forward(*new_args, **new_kwargs)
 
-        return self.run(with_inputs, leaves)
+        return self.run(forward_on, given_inputs)
 
     def penalty(self, regularize: Callable[[], Any]) -> Any:
         """Compute a regularizer's penalty with the weights lent."""
-        return self.run(lambda _: regularize(), [])
+        return self.run(lambda _: regularize(), inputs=[])
 
+    @abstractmethod
     def run(self, function: Callable[[list[Any]], Any], inputs: list[Any]) -> Any:
         """Return `function(inputs)`, computed while the weights are lent to the layer."""
-        raise NotImplementedError
 
     @contextmanager
     def lending(self, tensors: Sequence[torch.Tensor]) -> Iterator[None]:
@@ -68,116 +74,153 @@ class Unit:
                 weight.lent = None
 
 
-class Product(Unit):
+class TensorParallelUnit(Unit):
     """Tensor parallelism: each process multiplies by its shard, and the results are joined."""
 
     def run(self, function: Callable[[list[Any]], Any], inputs: list[Any]) -> Any:
-        batch, plan = self.owner.batch_dim, self.owner.plan
-        mesh = self.owner.mesh[tuple(axis for axis in plan.mesh if axis != plan.batch_axis)]
+        # Processes along the batch axis have different rows, so they compute apart.
+        plan = self.shards.plan
+        model_axes = tuple(axis for axis in plan.mesh if axis != plan.batch_axis)
+        model_mesh = self.shards.mesh[model_axes]
+        batch_dim = self.shards.batch_dim
 
-        def without_batch_axis(weight: Weight) -> DTensor:
-            before, after = weight.placements[:batch], weight.placements[batch + 1 :]
-            local = weight.local([*before, Replicate(), *after])
-            return DTensor.from_local(local, mesh, before + after)
+        def on_model_mesh(weight: ShardedWeight) -> DTensor:
+            placements = list(weight.placements)
+            placements[batch_dim] = Replicate()
+            local = weight.local(placements)
+            model_placements = placements[:batch_dim] + placements[batch_dim + 1 :]
+            return DTensor.from_local(local, model_mesh, model_placements)
 
-        with self.lending(list(map(without_batch_axis, self.weights))):
-            replicated = tree_map_only(torch.Tensor, lambda x: DTensor.from_local(x, mesh), inputs)
-            output = function(replicated)
+        def replicated(tensor: torch.Tensor) -> DTensor:
+            return DTensor.from_local(tensor, model_mesh)
+
+        with self.lending([on_model_mesh(weight) for weight in self.weights]):
+            output = function(tree_map_only(torch.Tensor, replicated, inputs))
         return tree_map_only(DTensor, DTensor.full_tensor, output)
 
 
-class FullySharded(Unit):
+class FSDPUnit(Unit):
     """FSDP: torch gathers the weights for the forward pass, and again for the backward pass."""
 
-    def __init__(self, owner: Shards, layer: keras.Layer, weights: list[Weight]) -> None:
-        super().__init__(owner, layer, weights)
-        self.holder = _Holder()
+    def __init__(self, shards: Shards, layer: keras.Layer, weights: list[ShardedWeight]) -> None:
+        super().__init__(shards, layer, weights)
+        self.holder = _WeightHolder()
         for position, weight in enumerate(weights):
             self.holder.register_parameter(str(position), weight.home)
-        _shard(self.holder, owner)
+
+        _fully_shard(self.holder, shards)
         for weight, shard in zip(weights, self.holder.parameters(), strict=True):
             weight.move_out(shard)
 
     def run(self, function: Callable[[list[Any]], Any], inputs: list[Any]) -> Any:
-        def inside(inputs: list[Any]) -> Any:
+        def while_gathered(inputs: list[Any]) -> Any:
             with self.lending(list(self.holder.parameters())):
                 output = function(inputs)
             # FSDP hooks the outputs to detect the backward pass, so added losses are outputs too.
             losses = keras_compat.added_losses(self.layer)
             return tree_map_only(torch.Tensor, _unaliased, output), losses
 
-        output = self.holder(inside, inputs)[0]
-        self.owner.tidy()
+        output, _ = self.holder(while_gathered, inputs)
+
+        # FSDP frees gathered weights in the forward pass, and again in the backward pass.
+        self.shards.tidy()
         if isinstance(output, torch.Tensor) and output.requires_grad:
-            output.register_hook(self.owner.tidy)
+            output.register_hook(lambda _: self.shards.tidy())
         return output
 
     def penalty(self, regularize: Callable[[], Any]) -> Any:
         """Compute a regularizer's penalty, with a dummy input.
 
-        FSDP hooks the inputs to detect the end of the backward pass. Without any, it would keep the
-        gathered weights.
+        FSDP hooks the inputs to detect the end of the backward pass. Without any input, FSDP would
+        keep the gathered weights.
         """
         zero = torch.zeros((), device=self.weights[0].shard.device, requires_grad=True)
-        return self.run(lambda inputs: regularize() + inputs[0], [zero])
+        return self.run(lambda inputs: regularize() + inputs[0], inputs=[zero])
 
 
-class _Holder(torch.nn.Module):
+class _WeightHolder(torch.nn.Module):
     """Owns a layer's weights as `fully_shard` expects, which a Keras layer does not."""
 
     def forward(self, function: Callable[..., Any], *args: object) -> Any:
         return function(*args)
 
 
-def products(owner: Shards) -> Iterator[Unit]:
-    """Yield a unit for each plain layer whose weights are split evenly, off the batch axis."""
-    for layer, weights in _by_layer(owner, keras_compat.all_layers(owner.model), deep=False):
-        cuts = [
-            (weight.variable.shape[each.dim], owner.mesh.size(dim))
-            for weight in weights
-            for dim, each in enumerate(weight.placements)
-            if each.is_shard() and dim != owner.batch_dim
-        ]
-        is_plain = type(layer) in PRODUCTS and layer.quantization_mode is None
-        if is_plain and cuts and not any(size % count for size, count in cuts):
-            yield Product(owner, layer, weights)
+def products(shards: Shards) -> list[Unit]:
+    """Return a tensor-parallel unit for each layer that can compute on its shards."""
+    layers = keras_compat.all_layers(shards.model)
+    units: list[Unit] = []
+    for layer, weights in _weights_by_layer(shards, layers, include_sublayers=False):
+        is_plain = type(layer) in TENSOR_PARALLEL_LAYERS and layer.quantization_mode is None
+        if is_plain and _are_split_evenly(weights, shards):
+            units.append(TensorParallelUnit(shards, layer, weights))
+    return units
 
 
-def fully_sharded(owner: Shards) -> Iterator[Unit]:
-    """Yield a unit for each layer with weights. A built-in one, such as an LSTM, is one unit."""
-    root = _Holder()
-    layers = list(layer_state.visible_layers(owner.model))
-    for layer, weights in _by_layer(owner, layers, deep=True):
-        chosen = [each for each in weights if each.variable.ndim]
-        if chosen := [each for each in chosen if each.home.dtype == chosen[0].home.dtype]:
-            unit = FullySharded(owner, layer, chosen)
-            root.add_module(str(id(unit)), unit.holder)
-            yield unit
-    _shard(root, owner)
-    root(lambda: None)  # The first module to be called becomes the root, whose streams all share.
+def fully_sharded(shards: Shards) -> list[Unit]:
+    """Shard each layer's weights with FSDP. A built-in layer, such as an LSTM, is one unit."""
+    layers = list(layer_state.visible_layers(shards.model))
+    root = _WeightHolder()
+    units: list[Unit] = []
+    for layer, weights in _weights_by_layer(shards, layers, include_sublayers=True):
+        # FSDP takes no scalars, and only weights of one dtype in a module.
+        non_scalars = [weight for weight in weights if weight.variable.ndim > 0]
+        if not non_scalars:
+            continue
+        dtype = non_scalars[0].home.dtype
+        same_dtype = [weight for weight in non_scalars if weight.home.dtype == dtype]
+
+        unit = FSDPUnit(shards, layer, same_dtype)
+        root.add_module(str(len(units)), unit.holder)
+        units.append(unit)
+
+    # The first module to be called becomes FSDP's root, whose streams all other modules share.
+    _fully_shard(root, shards)
+    root(lambda: None)
+    return units
 
 
-def _by_layer(owner: Shards, layers: list[keras.Layer], deep: bool) -> Iterator[LayerWeights]:
-    """Give each weight to the innermost layer that has it."""
-    left = {id(weight.variable): weight for weight in owner.weights}
+def _weights_by_layer(
+    shards: Shards, layers: list[keras.Layer], *, include_sublayers: bool
+) -> Iterator[tuple[keras.Layer, list[ShardedWeight]]]:
+    """Yield layers with their weights. Each weight goes to the innermost layer that has it."""
+    unclaimed = {id(weight.variable): weight for weight in shards.weights}
     for layer in reversed(layers):
-        held = layer.variables if deep else keras_compat.tracked(layer)["trainable"]
-        if weights := [left.pop(id(each)) for each in held if id(each) in left]:
+        held = layer.variables if include_sublayers else keras_compat.tracked(layer)["trainable"]
+        weights = []
+        for variable in held:
+            if id(variable) in unclaimed:
+                weights.append(unclaimed.pop(id(variable)))
+        if weights:
             yield layer, weights
 
 
-def _shard(holder: Any, owner: Shards) -> None:
+def _are_split_evenly(weights: list[ShardedWeight], shards: Shards) -> bool:
+    """Tell whether axes other than the batch axis split any weight, and only into equal parts."""
+    is_any_split = False
+    for weight in weights:
+        for mesh_dim, placement in enumerate(weight.placements):
+            if mesh_dim == shards.batch_dim or not placement.is_shard():
+                continue
+            if weight.variable.shape[placement.dim] % shards.mesh.size(mesh_dim) != 0:
+                return False
+            is_any_split = True
+    return is_any_split
+
+
+def _fully_shard(holder: Any, shards: Shards) -> None:
     """Apply `fully_shard` to a holder, so that gradients are summed instead of averaged."""
-    fully_shard(holder, mesh=owner.mesh, reshard_after_forward=owner.plan.reshards)
+    fully_shard(holder, mesh=shards.mesh, reshard_after_forward=shards.plan.reshards)
     holder.set_gradient_divide_factor(1.0)  # Each loss is already weighted by its share.
     holder.set_force_sum_reduction_for_comms(True)
 
 
-def _with_mask_of(old: object, new: T) -> T:
-    """Return `new`, with the Keras mask of `old` if that has one."""
-    if new is not old and (mask := keras_compat.get_keras_mask(old)) is not None:
-        keras_compat.set_keras_mask(new, mask)
-    return new
+def _with_mask(value: T, *, source: object) -> T:
+    """Return `value`, with the Keras mask of `source` if that has one."""
+    if value is not source:
+        mask = keras_compat.get_keras_mask(source)
+        if mask is not None:
+            keras_compat.set_keras_mask(value, mask)
+    return value
 
 
 def _unaliased(output: torch.Tensor) -> torch.Tensor:
@@ -185,4 +228,4 @@ def _unaliased(output: torch.Tensor) -> torch.Tensor:
 
     The output of a position embedding is such a view.
     """
-    return _with_mask_of(output, output.clone())
+    return _with_mask(output.clone(), source=output)

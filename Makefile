@@ -1,22 +1,26 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+PRINT_SITE := -c "import sysconfig; print(sysconfig.get_path('purelib'))"
 
 # What `test-hub` runs.
 HUB_TESTS ?= $(addprefix tests/,integration/test_keras_hub.py compat/test_compat.py \
 	storage/test_pickles.py keras_objects/test_keras_semantics.py keras_objects/test_offload.py)
 
-PYTEST := -m pytest --numprocesses 2 --dist loadgroup
+PYTEST := -m pytest --numprocesses 2
 NEWEST_PYTHON ?= python3.13
 DEVICE ?= cpu
 
-.PHONY: demo test test-slow test-cluster test-deepspeed test-device test-gpu test-xla test-hub test-install test-oldest test-newest lint docs bench
+.PHONY: demo test test-all test-slow test-cluster test-deepspeed test-device test-gpu test-xla test-hub test-install test-oldest test-newest lint docs bench
 
 demo: .venv/.run
 	$(BIN)/python examples/digits_search.py
 
 test: .venv/.dev
 	$(BIN)/python $(PYTEST) -m "not cluster and not slow"
+
+test-all: .venv/.dev
+	$(BIN)/python $(PYTEST)
 
 test-slow: .venv/.dev
 	$(BIN)/python $(PYTEST) -m slow
@@ -25,14 +29,14 @@ test-cluster: .venv/.dev
 	$(BIN)/python $(PYTEST) -m cluster
 
 test-device: .venv/.dev
-	$(BIN)/python $(PYTEST) -p pretend_device tests/devices
+	$(BIN)/python -m pytest -p pretend_device tests/devices
 
 test-gpu: .venv/.dev
 	$(BIN)/python -c "import torch; assert torch.accelerator.is_available(), 'torch finds no GPU'"
 	$(BIN)/python $(PYTEST) tests/devices
 
-test-hub: .venv-hub/.dev
-	.venv-hub/bin/python $(PYTEST) $(HUB_TESTS)
+test-hub: .venv/.dev .venv-hub/.dev
+	.venv-hub/bin/python -m pytest $(HUB_TESTS)
 
 test-deepspeed: .venv-deepspeed/.dev
 	PATH=$(CURDIR)/.venv-deepspeed/bin:$$PATH python -m pytest tests/distributed/test_prepared.py
@@ -57,8 +61,7 @@ test-newest:
 	.venv-newest/bin/python -m pip install --quiet --editable ".[dev]"
 	.venv-newest/bin/python $(PYTEST)
 
-docs: .venv/.run
-	$(INSTALL) ".[docs]"
+docs: .venv/.docs
 	$(BIN)/sphinx-build --fail-on-warning --fresh-env --quiet docs build/docs
 
 lint: .venv/.dev
@@ -89,17 +92,22 @@ $(BIN)/python:
 	$(INSTALL) .
 	touch $@
 
-.venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) ".[dev]"
+.venv/.docs: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) ".[docs]"
 	touch $@ .venv/.run
 
+.venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) ".[dev,docs]"
+	touch $@ .venv/.docs .venv/.run
+
 # keras-hub needs Keras 3.15. It also declares TensorFlow, which its backbones do not use.
-.venv-hub/.dev: pyproject.toml constraints.txt
-	$(PYTHON) -m venv .venv-hub
-	sed 's/^keras==.*/keras==3.15.1/' constraints.txt > .venv-hub/constraints.txt
-	.venv-hub/bin/python -m pip install --quiet --constraint .venv-hub/constraints.txt \
-		--editable ".[dev]" kagglehub==1.0.2 kagglesdk==0.1.28 regex sentencepiece
-	.venv-hub/bin/python -m pip install --quiet --no-deps keras-hub==0.32.0
+# This environment holds only what differs from .venv, and a .pth file lends it the rest.
+.venv-hub/.dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m venv --clear --without-pip .venv-hub
+	$(BIN)/python -m pip --python .venv-hub/bin/python install --quiet --no-deps \
+		keras==3.15.1 keras-hub==0.32.0 kagglehub==1.0.2 kagglesdk==0.1.28 regex sentencepiece
+	echo "import site; site.addsitedir('$$($(BIN)/python $(PRINT_SITE))')" \
+		> "$$(.venv-hub/bin/python $(PRINT_SITE))/shared.pth"
 	touch $@
 
 .venv-deepspeed/.dev: pyproject.toml constraints.txt

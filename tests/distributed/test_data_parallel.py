@@ -10,7 +10,7 @@ from helpers import assert_same_weights, distance, weights
 from launching import agreed, assert_same_history, launch, results
 from sklearn.model_selection import cross_val_score
 
-pytestmark = [pytest.mark.cluster, pytest.mark.xdist_group("launched")]
+pytestmark = pytest.mark.cluster
 
 
 @pytest.fixture(scope="module", params=[2, 3])

@@ -11,7 +11,7 @@ import pytest
 from helpers import assert_same_weights, run_python
 from launching import agreed, assert_same_history, launch, results
 
-pytestmark = [pytest.mark.cluster, pytest.mark.xdist_group("prepared")]
+pytestmark = pytest.mark.cluster
 MODES = {"zero-2": "deepspeed", "zero-3": "deepspeed", "xla": "torch_xla"}
 
 

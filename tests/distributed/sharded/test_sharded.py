@@ -11,7 +11,7 @@ from helpers import OLD_KERAS, assert_same_weights, classifier, distance, mlp, w
 from launching import agreed, assert_same_history, launch, results
 from sharded import COMMON, X, y
 
-pytestmark = [pytest.mark.cluster, pytest.mark.xdist_group("sharded")]
+pytestmark = pytest.mark.cluster
 needs_mesh = pytest.mark.skipif(OLD_KERAS, reason="ModelParallel needs Keras 3.16.")
 FSDP = pytest.param("fsdp", 2, id="fsdp")
 MESH = pytest.param("mesh", 2, marks=needs_mesh, id="(1, 2)")

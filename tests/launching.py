@@ -8,11 +8,12 @@ import sys
 import pytest
 from helpers import assert_same_weights, environment
 
+#: The launcher for each number of processes. The first two start each worker as a new interpreter.
 LAUNCHERS = {
     2: "torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port",
     3: "accelerate.commands.launch --multi_gpu --num_processes 3 --main_process_ip 127.0.0.1 "
     "--main_process_port",
-    4: "torch.distributed.run --nproc-per-node 4 --master-addr 127.0.0.1 --master-port",
+    4: "forking_torchrun --nproc-per-node 4 --master-addr 127.0.0.1 --master-port",
 }
 #: A launcher's store listens on all interfaces, so where possible it gets no other than loopback.
 ISOLATED = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]

@@ -68,6 +68,8 @@ ESTIMATORS = [
     KerasRegressor(Linear, **CHECKED),
     KerasTransformer(Autoencoder, layer="code", **CHECKED),
 ]
+#: Parts of the names of the checks that judge what a net has learned. The rest judge its interface.
+LEARNING_CHECKS = ("_train", "_classes", "_one_label", "_equivalence", "class_weight", "multilabel")
 
 
 @pytest.mark.usefixtures("float64")
@@ -76,6 +78,8 @@ ESTIMATORS = [
 def test_estimator_checks(estimator, check):
     if OLD_KERAS and "check_sample_weight_equivalence" in repr(check):
         pytest.skip("It needs float64 throughout, and misses by 1e-7 on Keras 3.15.")
+    if not any(part in check.func.__name__ for part in LEARNING_CHECKS):
+        estimator = clone(estimator).set_params(max_epochs=3)
     check(estimator)
 
 

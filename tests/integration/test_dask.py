@@ -40,19 +40,21 @@ with cluster, Client(cluster) as client:
                 (folder / "armed").unlink()
                 os.kill(os.getpid(), signal.SIGKILL)
 
-    def search():
+    def search(X, y):
         net = KerasClassifier(build, batch_size=16, random_state=0, verbose=0, callbacks=[Crash()])
         grid = {"kerasclassifier__lr": [0.01, 0.1], "kerasclassifier__module__hidden": [4, 8]}
         search = GridSearchCV(make_pipeline(StandardScaler(), net), grid, scoring="neg_log_loss")
-        results = search.fit(*load_iris(return_X_y=True)).cv_results_
+        results = search.fit(X, y).cv_results_
         return [results[f"split{i}_test_score"].tolist() for i in range(5)]
 
-    serial = search()
+    X, y = load_iris(return_X_y=True)
+    serial = search(X, y)
     with joblib.parallel_config("dask", n_jobs=-1):
-        whole = search()
+        whole = search(X, y)
         used = list(client.run(lambda: "keras" in sys.modules).values())
         (folder / "armed").touch()
-        broken = search()
+        # joblib scatters arrays, whose only copy may die with the worker. It sends lists anew.
+        broken = search(X.tolist(), y.tolist())
     killed = not (folder / "armed").exists()
 print(json.dumps([backends, used, killed, serial, whole, broken]))
 """

@@ -26,7 +26,10 @@ def test_a_logged_pipeline_comes_back():
     pipe = make_pipeline(StandardScaler(), classifier()).fit(X, np.array(list("abc"))[y])
     trusted = ["helpers.mlp", *re.findall(r'^    "([\w.]+)",$', MANUAL.read_text(), re.MULTILINE)]
     with mlflow.start_run():
-        info = mlflow.sklearn.log_model(pipe, name="model", skops_trusted_types=trusted)
+        # Inferring the requirements starts an interpreter. The manual's example covers that.
+        info = mlflow.sklearn.log_model(
+            pipe, name="model", skops_trusted_types=trusted, pip_requirements=["scikit-learn"]
+        )
     loaded = mlflow.sklearn.load_model(info.model_uri)
     np.testing.assert_array_equal(loaded.predict_proba(X), pipe.predict_proba(X))
     np.testing.assert_array_equal(

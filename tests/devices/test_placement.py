@@ -117,25 +117,30 @@ def test_weights_are_spread_over_the_device_ram_and_disk(tmp_path):
     np.testing.assert_allclose(spread.predict_proba(X), net.predict_proba(X), atol=1e-5)
 
 
-@both_nets
-@pytest.mark.parametrize("device", [DEVICE, DEVICE and torch.device(DEVICE)], ids=repr)
 @pytest.mark.skipif(DEVICE == "mps", reason="it cannot be hidden from a process")
-def test_stored_nets_open_without_their_device(make, device, tmp_path, monkeypatch):
-    net = make(device=device).fit(X, y)
-    (tmp_path / "net").write_bytes(pickle.dumps((net, X)))
-    net.save_state(tmp_path / "net.state")
+def test_stored_nets_open_without_their_device(tmp_path, monkeypatch):
+    paths, expected = [], []
+    for make in (torch_net, classifier):
+        for device in (DEVICE, torch.device(DEVICE)):
+            net = make(device=device).fit(X, y)
+            path = tmp_path / f"net-{len(paths)}"
+            path.write_bytes(pickle.dumps((net, X)))
+            net.save_state(f"{path}.state")
+            paths.append(path)
+            expected.extend(net.predict_proba(X)[0])
     code = """
         import pickle, sys, pytest, sklearn
-        with pytest.warns(UserWarning, match="which is absent"):
-            net, X = pickle.load(open(sys.argv[1], "rb"))
-        loaded = sklearn.clone(net).load_state(sys.argv[1] + ".state")
-        assert (loaded.predict_proba(X) == net.predict_proba(X)).all()
-        print(*net.predict_proba(X)[0])
+        for path in sys.argv[1:]:
+            with pytest.warns(UserWarning, match="which is absent"):
+                net, X = pickle.load(open(path, "rb"))
+            loaded = sklearn.clone(net).load_state(path + ".state")
+            assert (loaded.predict_proba(X) == net.predict_proba(X)).all()
+            print(*net.predict_proba(X)[0])
     """
     for name in ("KERAS_TORCH_DEVICE", "ACCELERATE_TORCH_DEVICE"):
         monkeypatch.delenv(name, raising=False)
-    printed = run_python(code, tmp_path / "net", CUDA_VISIBLE_DEVICES="").split()
-    np.testing.assert_allclose(np.array(printed, float), net.predict_proba(X)[0], atol=1e-5)
+    printed = run_python(code, *paths, CUDA_VISIBLE_DEVICES="").split()
+    np.testing.assert_allclose(np.array(printed, float), expected, atol=1e-5)
 
 
 @pytest.mark.skipif(DEVICE not in ("mps", "pretend"), reason="needs a device without collectives")

@@ -78,6 +78,7 @@ ifeq ($(DEVICE),cpu)
 	$(BIN)/python benchmarks/large_search.py
 	$(BIN)/python benchmarks/two_processes.py
 	$(BIN)/python benchmarks/data_parallel.py
+	$(BIN)/python benchmarks/dense_kernel.py
 	$(BIN)/python benchmarks/memory.py
 else
 	$(BIN)/python benchmarks/run.py --device $(DEVICE) --json build/speed-$(DEVICE).json \

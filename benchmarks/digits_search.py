@@ -89,7 +89,7 @@ def main():
     short, long = list(contenders)[:2], list(contenders)[2:]
     for other in long:
         for name in (*short, other):
-            cache._programs.cache_clear()  # Each search pays for its own tracing.
+            cache.clear()  # Each search pays for its own tracing.
             results[name].append(search(device, **contenders[name]))
         if "n_jobs" in contenders[other]:  # And for starting its workers.
             get_reusable_executor(reuse=True).shutdown()

@@ -38,7 +38,7 @@ def measure(job, device, stacked, n_jobs):
     """Return the seconds and the accuracy of a job, which pays for its own tracing and workers."""
     stopping = keras.callbacks.EarlyStopping(patience=1)
     net = KerasClassifier(build, callbacks=[stopping], device=device, random_state=0, verbose=0)
-    cache._programs.cache_clear()
+    cache.clear()
     start = time.perf_counter()
     with vectorized(progress=False) if stacked else nullcontext():
         accuracy = job(net, n_jobs)

@@ -15,8 +15,9 @@ from sklearn.utils import Tags
 from skorch.callbacks import Callback, EpochScoring
 from skorch.utils import to_numpy
 
-from ._data.feeder import TARGETS, ClassWeighting
+from ._data.feeder import ClassWeighting
 from ._data.loading import joined
+from ._data.reader import TARGETS
 from ._keras.building import ModelRecipe
 from ._keras.parameters import extends
 from ._targets import Labels
@@ -80,7 +81,7 @@ class KerasClassifier(ClassifierMixin, KerasNet):
     @property
     def classes_(self) -> np.ndarray:
         """The labels, in the order of the columns of `predict_proba`."""
-        return self._model_state.targets.classes
+        return self._fitted_model.targets.classes
 
     def predict_proba(self, X: Data) -> np.ndarray:
         """Return the probability of each class, or of each label if a row may have several.
@@ -111,13 +112,19 @@ class KerasClassifier(ClassifierMixin, KerasNet):
         ndarray
             A label for each row or position, or an indicator matrix if the fitted y was one.
         """
-        nonlinearity, targets = self._get_predict_nonlinearity(), self._model_state.targets
-        is_replaced = any(overrides(self, name, KerasClassifier) for name in PROBABILITY_METHODS)
-        if is_replaced or nonlinearity != self._auto_nonlinearity:
+        nonlinearity = self._get_predict_nonlinearity()
+        targets = self._fitted_model.targets
+        is_overridden = any(overrides(self, name, KerasClassifier) for name in PROBABILITY_METHODS)
+        if is_overridden or nonlinearity != self._auto_nonlinearity:
             return targets.decode(self.predict_proba(X))
-        # With many classes, the probabilities of all rows would take far more memory than X.
-        blocks = map(nonlinearity, joined(self.forward_iter(X, training=False, device="cpu")))
-        return np.concatenate([targets.decode(to_numpy(each)) for each in blocks])
+
+        # Rows are decoded a block at a time. With many classes, the probabilities of all rows
+        # would take far more memory than X.
+        labels = []
+        for output in joined(self.forward_iter(X, training=False, device="cpu")):
+            probabilities = to_numpy(nonlinearity(output))
+            labels.append(targets.decode(probabilities))
+        return np.concatenate(labels)
 
     def score(self, X: Data, y: Data, sample_weight: Data | None = None) -> float:
         """Return the accuracy, over all rows or positions whose label is not `ignore_label`.
@@ -132,7 +139,7 @@ class KerasClassifier(ClassifierMixin, KerasNet):
         float
         """
         truth, predicted = self._truth_and_prediction(X, y, sample_weight)
-        targets = self._model_state.targets
+        targets = self._fitted_model.targets
         if targets.is_one_per_row():
             return accuracy_score(truth, predicted, sample_weight=sample_weight)
         return targets.accuracy(truth, predicted, sample_weight)
@@ -143,7 +150,7 @@ class KerasClassifier(ClassifierMixin, KerasNet):
         return super()._get_predict_nonlinearity()
 
     def _auto_nonlinearity(self, y_pred: torch.Tensor) -> torch.Tensor:
-        return self._model_state.targets.probabilities(y_pred)
+        return self._fitted_model.targets.probabilities(y_pred)
 
     @property
     def _default_callbacks(self) -> list[tuple[str, Callback]]:
@@ -156,27 +163,32 @@ class KerasClassifier(ClassifierMixin, KerasNet):
 
     def _targets_for_fitting(self, dataset: AnyDataset) -> np.ndarray:
         y = self._reader().column(dataset, TARGETS)
-        return check_labels(
-            y[:, 0] if getattr(y, "shape", ())[1:] == (1,) else y, self.ignore_label
-        )
+        is_column = getattr(y, "shape", ())[1:] == (1,)
+        if is_column:
+            y = y[:, 0]
+        return check_labels(y, self.ignore_label)
 
     def _learn_targets(self, y: np.ndarray | None, classes: Any) -> Labels:
-        ignored = self._ignored()
+        ignored = self._checked_ignore_label()
         return Labels(ignored=ignored) if y is None else Labels.learn(y, classes, ignored)
 
     def _trained_targets(self, classes: Any) -> Labels:
         labels = Labels() if classes is None else Labels.in_order(classes)
-        return replace(labels, ignored=self._ignored())
+        return replace(labels, ignored=self._checked_ignore_label())
 
-    def _ignored(self) -> object:
-        """Return `ignore_label` as a plain value."""
+    def _checked_ignore_label(self) -> object:
+        """Return `ignore_label` as a plain Python value."""
         label: Any = self.ignore_label
-        if label is not None and (np.ndim(label) or label != label):
+        if label is None:
+            return None
+
+        # Only NaN differs from itself, and this test works for labels of any type.
+        if np.ndim(label) > 0 or label != label:
             raise ValueError(f"ignore_label must be one label, and not NaN, got {label!r}.")
         return label.item() if isinstance(label, np.generic) else label
 
     def _bind_targets(self, x: Nested[torch.Tensor], y_pred: object) -> None:
-        if self._adapter().has_own("predict_step"):
+        if self._fitted_model.has_own("predict_step"):
             raise ValueError(
                 f"{type(self.module_).__name__} overrides predict_step, but a classifier takes its "
                 "probabilities from `call`. Move that code there, or use KerasNet."
@@ -184,21 +196,25 @@ class KerasClassifier(ClassifierMixin, KerasNet):
         super()._bind_targets(x, y_pred)
 
     def _check_classes(self, classes: Any) -> None:
-        if (ignored := self._model_state.targets.ignored) != self._ignored():
+        ignored = self._fitted_model.targets.ignored
+        if ignored != self._checked_ignore_label():
             raise ValueError(
                 f"The net was built with ignore_label={ignored!r}. Call fit to change it."
             )
-        labels = None if classes is None else counted_labels(exact_array(classes), ignored)
-        given = None if labels is None else np.unique(labels).tolist()
-        if given not in (None, self.classes_.tolist()):
+
+        if classes is None:
+            return
+        known = self.classes_.tolist()
+        labels = counted_labels(exact_array(classes), ignored)
+        if np.unique(labels).tolist() != known:
             raise ValueError(
-                f"classes={classes!r} is not the same as the net's {self.classes_.tolist()}. Call "
-                "fit to start anew."
+                f"classes={classes!r} is not the same as the net's {known}. Call fit to start anew."
             )
 
     def _class_weighting(self) -> ClassWeighting | None:
-        given = self.class_weight
-        return None if given is None else partial(class_weights, given, self._model_state.targets)
+        if self.class_weight is None:
+            return None
+        return partial(class_weights, self.class_weight, self._fitted_model.targets)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

@@ -1,11 +1,13 @@
 """`to_onnx`: a fitted net or pipeline as a graph that runs without Python."""
 
 import copy
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import skorch_keras_accel._keras  # noqa: F401  It selects the backend, before Keras loads.
 
 import numpy as np
+import torch
 from sklearn.base import BaseEstimator, is_classifier
 from skorch import NeuralNet, NeuralNetBinaryClassifier, NeuralNetClassifier, NeuralNetRegressor
 from skorch.dataset import Dataset
@@ -16,8 +18,9 @@ from torch.utils.data import DataLoader
 from ._data import Batch, map_arrays
 from ._data.inputs import InputSpec
 from ._targets import Labels
+from ._utils.devices import CPU
 from ._utils.overrides import overrides
-from ._utils.seeding import CPU, seeded
+from ._utils.seeding import seeded
 from ._utils.types import Data
 from .classifier import KerasClassifier
 from .mixin import AccelerateMixin
@@ -32,9 +35,10 @@ if TYPE_CHECKING:
 
 #: torch takes an axis of size 1 for a constant, so a shorter example is repeated.
 FEWEST_ROWS = 3
+#: A longer example is cut to this many rows.
 MOST_ROWS = 1024
 
-#: The graph holds a net's `evaluation_step`, `infer` and nonlinearity, but none of these.
+#: The graph holds a net's `evaluation_step`, `infer` and nonlinearity, but none of these methods.
 UNTRACED_METHODS = (
     "predict",
     "predict_proba",
@@ -92,17 +96,20 @@ def to_onnx(estimator: BaseEstimator, X: Data) -> "onnx.ModelProto":
     n_rows = data.count_rows(X)
     if not n_rows:
         raise ValueError("X has no rows. Pass some, as an example of the graph's input.")
-    example = data.rows_of(X, np.arange(np.clip(n_rows, FEWEST_ROWS, MOST_ROWS)) % n_rows)
+    n_example_rows = np.clip(n_rows, FEWEST_ROWS, MOST_ROWS)
+    example = data.rows_of(X, np.arange(n_example_rows) % n_rows)
 
     with seeded(0):
         estimator = _copy_on_cpu(estimator)
         # An estimator that is not fitted, or a wrong X, fails here with its usual error.
-        method = "predict" if hasattr(estimator, "predict") else "transform"
-        getattr(estimator, method)(copy.deepcopy(example))
+        predict = estimator.predict if hasattr(estimator, "predict") else estimator.transform
+        predict(copy.deepcopy(example))
 
         built = graph.Graph()
         inputs = {name: built.input(name, array) for name, array in data.as_arrays(example).items()}
-        tensors = steps.Converter(_add_net).outputs(estimator, data.Flow(built, example, inputs))
+        flow = data.Flow(built, example, inputs)
+        tensors = steps.Converter(_add_net).outputs(estimator, flow)
+
         expected = check.predictions(estimator, example)
         for (name, like), tensor in zip(expected.items(), tensors, strict=True):
             built.output(name, tensor, like)
@@ -118,16 +125,25 @@ def _copy_on_cpu(estimator: BaseEstimator) -> BaseEstimator:
     The copy is both exported and compared with. A GPU may multiply in TF32, which moves a
     prediction by more than the check allows.
     """
-    copies: dict[int, Any] = {}
-    estimator = copy.deepcopy(estimator, copies)
-    for net in copies.values():
-        if isinstance(net, NeuralNet) and net.initialized_:
-            vars(net).update(accelerator=None, engine="eager")
-            net.set_params(device="cpu")
-            if not isinstance(net, AccelerateMixin):  # skorch's own nets leave the move to us.
-                for name in net._modules:
-                    getattr(net, name + "_").to(CPU)
+    # The memo of `deepcopy` lists every copied object, and so finds nets at any depth.
+    memo: dict[int, Any] = {}
+    estimator = copy.deepcopy(estimator, memo)
+    for copied in memo.values():
+        if isinstance(copied, NeuralNet) and copied.initialized_:
+            _move_to_cpu(copied)
     return estimator
+
+
+def _move_to_cpu(net: NeuralNet) -> None:
+    vars(net).update(accelerator=None, engine="eager")
+    net.set_params(device="cpu")
+    if not isinstance(net, AccelerateMixin):  # skorch's own nets do not move their modules.
+        for module in _modules_of(net):
+            module.to(CPU)
+
+
+def _modules_of(net: NeuralNet) -> list[torch.nn.Module]:
+    return [getattr(net, name + "_") for name in net._modules]
 
 
 def _check_prediction_path(net: NeuralNet) -> None:
@@ -138,49 +154,74 @@ def _check_prediction_path(net: NeuralNet) -> None:
                 f"it overrides {name}, which the graph would not contain. Move that code into the "
                 "model, `infer` or `predict_nonlinearity`."
             )
-    is_replaced = {
-        "dataset": net.dataset is not Dataset,
-        "iterator_valid": net.iterator_valid is not DataLoader,
-        "iterator_valid__collate_fn": "collate_fn" in net.get_params_for("iterator_valid"),
-    }
-    replaced = [name for name in is_replaced if is_replaced[name]]
-    if replaced:
+
+    replaced = _replaced_loading_parameter(net)
+    if replaced is not None:
         raise ValueError(
-            f"the graph would not contain the code of its {replaced[0]}. Move that code into the "
+            f"the graph would not contain the code of its {replaced}. Move that code into the "
             "model or into a step of a pipeline."
         )
+
     if getattr(net, "threshold", 0.5) != 0.5:  # skorch's binary classifier has one.
         raise ValueError("its threshold is not 0.5. Apply yours to the exported probabilities.")
 
 
+def _replaced_loading_parameter(net: NeuralNet) -> str | None:
+    """Return the name of a parameter through which the user's own code loads the data, if any."""
+    if net.dataset is not Dataset:
+        return "dataset"
+    if net.iterator_valid is not DataLoader:
+        return "iterator_valid"
+    if "collate_fn" in net.get_params_for("iterator_valid"):
+        return "iterator_valid__collate_fn"
+    return None
+
+
 def _add_net(net: NeuralNet, flow: "Flow") -> list[str]:
-    """Add a net that is on the CPU to a graph, and return its outputs."""
+    """Add a net that is on the CPU to a graph, and return the names of the net's outputs."""
     from ._onnx import data, nets
 
     _check_prediction_path(net)
     rows = data.rows_of(flow.example, np.arange(FEWEST_ROWS))
     if isinstance(net, KerasNet):
         net._ready_to_predict()
-        spec, labels = net._model_state.inputs, net._model_state.targets
-        x = spec.to_tensors(map_arrays(data.plain, net._check_X(rows)), CPU)
+        spec = net._fitted_model.inputs
+        labels = net._fitted_model.targets
+        arrays = map_arrays(data.plain, net._check_X(rows))
+        x = spec.to_tensors(arrays, CPU)
     else:
-        x = rows if isinstance(rows, dict) else data.plain(rows)
-        spec, x = InputSpec(), map_arrays(lambda each: to_tensor(each, CPU), x)
+        # A torch net knows nothing of its inputs, and its labels are the numbers of its classes.
+        spec = InputSpec()
+        arrays = rows if isinstance(rows, dict) else data.plain(rows)
+        x = map_arrays(lambda array: to_tensor(array, CPU), arrays)
         n_classes = net.predict_proba(rows).shape[-1] if is_classifier(net) else 0
         labels = Labels(np.arange(n_classes))
+
+    predict = _prediction_function(net)
+    net._set_training(False)
+    input_names = nets.features(flow, spec, isinstance(x, dict))
+    if isinstance(net, KerasNet):
+        nets.check_features(flow, x, input_names, allow_nan=net.allow_nan)
+
+    outputs = nets.through_model(flow.graph, predict, _modules_of(net), x, input_names)
+    if not is_classifier(net):
+        return outputs
+    label = nets.label(flow.graph, outputs[0], labels)
+    return [label, *outputs]
+
+
+def _prediction_function(net: NeuralNet) -> Callable[[Any], Any]:
+    """Return the function that the graph is to hold, from input tensors to the prediction."""
     nonlinearity = net._get_predict_nonlinearity()
 
     def predict(x: Any) -> Any:
+        batch = Batch(x, None)
         if isinstance(net, KerasTransformer):
-            return net._features(Batch(x, None))
-        output = net.evaluation_step(Batch(x, None))
-        is_first_only = isinstance(output, tuple) and not isinstance(net, KerasNet)  # As in skorch.
-        return nonlinearity(output[0] if is_first_only else output)
+            return net._features(batch)
 
-    net._set_training(False)
-    modules = [getattr(net, name + "_") for name in net._modules]
-    names = nets.features(flow, spec, isinstance(x, dict))
-    if isinstance(net, KerasNet):
-        nets.check_features(flow, x, names, allow_nan=net.allow_nan)
-    outputs = nets.through_model(flow.graph, predict, modules, x, names)
-    return [nets.label(flow.graph, outputs[0], labels), *outputs] if is_classifier(net) else outputs
+        output = net.evaluation_step(batch)
+        if isinstance(output, tuple) and not isinstance(net, KerasNet):
+            output = output[0]  # skorch predicts from the first of a torch module's outputs.
+        return nonlinearity(output)
+
+    return predict

@@ -1,51 +1,66 @@
 """`AccelerateMixin`: device placement, mixed precision and accumulation for any skorch net.
 
-The class stores the parameters and keeps skorch's overridable methods. Each method hands its job
-to a collaborator; docs/architecture.md has the map.
+The class stores the parameters and keeps skorch's overridable methods. `_run_fit`, `_new_fit` and
+`fit_loop` tell the story of a fit, for a Keras net too. docs/architecture.md has the map.
 """
 
 import copy
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, nullcontext
-from operator import methodcaller
-from typing import TYPE_CHECKING, Any, Self, SupportsIndex
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from functools import cache, cached_property, partial
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any, ClassVar, Self, SupportsIndex
 
 import numpy as np
+import sklearn
 import torch
 from accelerate import Accelerator
 from accelerate.utils import convert_to_fp32
 from sklearn.base import clone
+from sklearn.utils import estimator_html_repr
+from sklearn.utils.metadata_routing import process_routing
 from skorch import NeuralNet
 from skorch.history import History
 from skorch.utils import params_for
 from torch.amp import GradScaler
 
-from ._callbacks.hooks import arrange_callbacks
+from ._callbacks import states
+from ._callbacks.dispatch import CallbackDispatcher, Role, arrange_callbacks
 from ._callbacks.rates import set_rate
 from ._callbacks.traits import OwnCallback
 from ._compat import optuna
 from ._distributed import workers
-from ._engines.base import TorchEngine
-from ._fit import reporting, update
-from ._fit.adapter import ModelAdapter
-from ._fit.context import FitContext, running_fit
-from ._fit.loop import Pass
+from ._distributed.group import find_group
+from ._distributed.replica import Replica
+from ._distributed.select import make_strategy
+from ._engines.base import Engine, Engines
+from ._engines.torch_module import TorchEngine
+from ._fit import summary
+from ._fit.arguments import FitCall, FitData, without_loop_arguments
+from ._fit.methods import Closure, ForwardMethods, LoopMethods, method_of
+from ._fit.model import FittedModel, Parts
+from ._fit.optimizers import step_optimizers
+from ._fit.plan import WATCHED_METHODS, FitPlan, plan_fit
 from ._fit.precision import Precision
-from ._fit.progress import NetState
+from ._fit.progress import Progress
+from ._fit.reporting import WorkerLink
 from ._fit.rollback import rollback
+from ._fit.running import RunningFit, Search
 from ._fit.settings import Settings
 from ._storage import main_module, params_files, pickles
-from ._storage.callbacks import forget_schedules
 from ._storage.files import read_state, write_state
-from ._storage.state import TrainingState
+from ._storage.identity import FitIdentity
+from ._storage.state import dump_state, load_state
+from ._storage.stored_model import StoredModel
+from ._utils.checks import check_count
 from ._utils.cloning import clone_together
 from ._utils.devices import to_device
 from ._utils.files import PathLike
 from ._utils.history import batch_rows
-from ._utils.modules import DetachingCopies, scratch_buffers
+from ._utils.modules import DetachingCopies, replaced, scratch_buffers
 from ._utils.overrides import overrides
-from ._utils.seeding import Stream, brief_turn, draw_seed, seed_all, seeded, without_draw
-from ._utils.types import AnyDataset, Data, Device, File, Params, Step, StepFunction, T
+from ._utils.seeding import Stream, draw_seed, rng_lock, seed_all, seeded, with_own_generator
+from ._utils.types import AnyDataset, Data, Device, File, Params, Split, Step, StepFunction
 
 # A mixin has no base of its own, but type checkers must know that it will meet a net.
 if TYPE_CHECKING:
@@ -99,6 +114,13 @@ class AccelerateMixin(NetBase):
     scaler_: GradScaler | None = None
     _params_to_validate: set[str]
 
+    #: Whether the model can only be built once the data are known, as a Keras model is.
+    _is_built_for_data: ClassVar[bool] = False
+    # These are set for the length of a call: of a fit, of a fit in a worker, of `load_params`.
+    _running_fit: RunningFit | None = None
+    _worker_link: WorkerLink | None = None
+    _undo_loading: ExitStack | None = None
+
     def __init__(
         self,
         *args: Any,
@@ -123,7 +145,6 @@ class AccelerateMixin(NetBase):
         self.random_state = random_state
         self.sync_batchnorm = sync_batchnorm
         self.unwrap_after_train = unwrap_after_train
-        self._net_state = NetState()
 
     # Fitting
 
@@ -145,7 +166,12 @@ class AccelerateMixin(NetBase):
         -------
         self
         """
+        if self._is_built_for_data:
+            return self._run_fit(
+                FitCall(X, y, classes=None, fit_params=fit_params, restart=not self.warm_start)
+            )
         with self._rollback():
+            # skorch builds the net and calls `partial_fit`, which goes on to `_run_fit`.
             return super().fit(X, y, **fit_params)
 
     def partial_fit(
@@ -164,22 +190,149 @@ class AccelerateMixin(NetBase):
         -------
         self
         """
+        return self._run_fit(FitCall(X, y, classes, fit_params, restart=False))
+
+    def _run_fit(self, call: FitCall) -> Self:
+        """Make a fit, for `fit` and `partial_fit` of every kind of net."""
         self.check_training_readiness()
-        with self._rollback():
-            if not self.initialized_:
-                self.initialize()
+        with self._rollback():  # A call that is refused leaves the net as it was.
+            data = self._prepare_fit(call)
+
             if workers.are_needed(self.num_processes):
-                return self._in_workers(methodcaller("_train_here", X, y, classes, fit_params))
-            return self._train_here(X, y, classes, fit_params)
+                self._train_in_workers(call)  # Each worker comes back here with a copy of the net.
+                return self
 
-    def _train_here(self, X: Data, y: Data | None, classes: Data | None, params: Params) -> Self:
-        with self._fitting() as fit:
-            fit.take_arguments((X, y), classes, params)
-            return super().partial_fit(X, y, classes=classes, **params)
+            with self._fitting() as fit:
+                fit.data = data
+                fit.progress.epochs = self._n_epochs(data.fit_params.get("epochs"))
+                hashable = fit.identity.stored.hashable
+                fit.strategy.check_same_fit(self.get_params(deep=False), data.given, hashable)
+                self._before_training(fit)
 
-    def _in_workers(self, train: Callable[[NeuralNet], object]) -> Self:
-        workers.fit_in_workers(self._adapter(), methodcaller("_adapter"), train)
+                if self._is_left_to_later_class("partial_fit"):
+                    return super().partial_fit(
+                        data.X, data.y, classes=call.classes, **data.fit_params
+                    )
+                self.notify("on_train_begin", X=data.X, y=data.y)
+                with suppress(KeyboardInterrupt):  # This is how a skorch callback stops a fit.
+                    self.fit_loop(data.X, data.y, **data.fit_params)
+                self.notify("on_train_end", X=data.X, y=data.y)
         return self
+
+    def _is_left_to_later_class(self, method: str) -> bool:
+        """Tell whether a class between the mixin and `NeuralNet` has a method of its own."""
+        if self._is_built_for_data:  # skorch's version, which that class calls, would ignore X_val.
+            return False
+        return overrides(self, method, NeuralNet, after=AccelerateMixin)
+
+    def _prepare_fit(self, call: FitCall) -> FitData:
+        """Check the arguments of a fit, and build whatever the net lacks for it."""
+        if not self.initialized_:
+            self.initialize()
+        return FitData(
+            X=call.X,
+            y=call.y,
+            fit_params={"_routing_method": "partial_fit", **call.fit_params},  # As in skorch.
+            given=((call.X, call.y), call.classes, without_loop_arguments(call.fit_params)),
+            datasets=cache(lambda: [self.get_dataset(call.X, call.y)]),
+        )
+
+    def _train_in_workers(self, call: FitCall) -> None:
+        workers.fit_in_workers(
+            self,
+            self._settings_in_force(),
+            self._model_replica(),
+            train=partial(_train_as_worker, call.without_restart()),
+            model_of=attrgetter("_fitted_model"),
+        )
+
+    def _before_training(self, fit: RunningFit) -> None:
+        """Do what a model needs done with its training rows before any callback sees it."""
+
+    def _n_epochs(self, given: int | None) -> int:
+        """Return the `epochs` argument, which overrides `max_epochs`."""
+        return self.max_epochs if given is None else check_count("epochs", given, 0)
+
+    @contextmanager
+    def _fitting(self) -> Iterator[RunningFit]:
+        """Span a new fit, unless a caller has begun one."""
+        if self._running_fit is not None:
+            yield self._running_fit
+            return
+        fit = self._new_fit(is_fit=True)
+        self.scaler_ = fit.precision.scaler
+        with self._with_running_fit(fit), fit.running(self):
+            yield fit
+
+    def _new_fit(self, is_fit: bool) -> RunningFit:
+        """Make the plan of a fit, and the objects that carry it out.
+
+        With `is_fit` False, they serve a step or a hook that the user calls outside any fit.
+        """
+        model = self._fitted_model
+        settings = self._settings_in_force()
+        group = None
+        if is_fit:
+            settings.check_for_training()
+            group = find_group(self.accelerator, self.num_processes)
+
+        progress = Progress(self.max_epochs)
+        search = self._search_task()
+        callbacks = CallbackDispatcher(
+            named=partial(getattr, self, "callbacks_"),
+            model=model,
+            progress=progress,
+            role=Role.of(group, self._worker_link),
+            is_silent=search is not None,  # The logs of a search's fits would be interleaved.
+            schedules_each_batch=settings.defaults().get("schedules_each_batch", False),
+        )
+
+        plan = plan_fit(
+            self.__dict__,
+            settings,
+            net_name=type(self).__name__,
+            overrides=self._overridden(WATCHED_METHODS),
+            callbacks=callbacks.traits_by_name(),
+            history_class=type(self.history_),
+            n_processes=1 if group is None else group.size,
+            is_fit=is_fit,
+        )
+        if is_fit:
+            plan = self._with_sharding(plan)
+
+        precision = settings.precision(training=is_fit)
+        if plan.has_scaler:
+            # A further fit goes on with the loss scale that the last one has reached.
+            state = plan.initial_scaler if self.scaler_ is None else self.scaler_.state_dict()
+            precision = precision.with_scaler(state)
+
+        methods = self._loop_methods(callbacks)
+        strategy = make_strategy(
+            plan,
+            self._model_replica(),
+            progress,
+            methods,
+            group=group,
+            accelerator=self.accelerator,
+            stand_in=self._with_attributes,
+            on_weights_replaced=callbacks.follow_weights,
+        )
+        settings.place(strategy.move_to)
+
+        return RunningFit(
+            plan=plan,
+            model=model,
+            precision=precision,
+            progress=progress,
+            strategy=strategy,
+            engine=self._plain_engine(plan, precision, progress),
+            callbacks=callbacks,
+            methods=methods,
+            seed=lambda: self._settings_in_force().seed(),
+            identity=FitIdentity(self._stored_model(), cache(self._rebuilt_digests)),
+            search=search,
+            is_fit=is_fit,
+        )
 
     def fit_loop(
         self, X: Data, y: Data | None = None, epochs: int | None = None, **fit_params: Any
@@ -197,10 +350,66 @@ class AccelerateMixin(NetBase):
         -------
         self
         """
-        with self._fitting() as fit, fit.running_epochs(epochs) as n_left:
-            # Seeded again, since a resumed fit has just taken over the earlier run's seed.
-            seed_all(fit.settings.seed(), Stream.SPLIT, device=fit.device)
-            return super().fit_loop(X, y, n_left, **fit_params)
+        with self._fitting() as fit:
+            fit.progress.epochs = self._n_epochs(epochs)
+            with fit.running_epochs() as n_epochs:
+                if self._is_left_to_later_class("fit_loop"):
+                    self._seed_split(fit)
+                    return super().fit_loop(X, y, n_epochs, **fit_params)
+                self._run_epochs(fit, X, y, n_epochs, fit_params)
+        return self
+
+    def _run_epochs(
+        self, fit: RunningFit, X: Data, y: Data | None, n_epochs: int, fit_params: Params
+    ) -> None:
+        self.check_data(X, y)
+        self.check_training_readiness()
+        train, valid = self._datasets_of_fit(fit, X, y, fit_params)
+        train_batches, valid_batches = self._batches_of_fit(X, train, valid)
+        options = without_loop_arguments(fit_params)
+
+        fit.revise_plan(self.__dict__, self._overridden(WATCHED_METHODS))
+        choose_engines = partial(self._choose_engines, fit, train_batches, options)
+        with fit.using_engines(choose_engines), self._around_epochs(fit):
+            for _ in range(n_epochs):
+                self.notify("on_epoch_begin", dataset_train=train, dataset_valid=valid)
+                if self._update_components():  # A callback may have set parameters.
+                    fit.choose_engines()
+                self.run_single_epoch(
+                    train_batches, training=True, prefix="train", step_fn=self.train_step, **options
+                )
+                self.run_single_epoch(
+                    valid_batches,
+                    training=False,
+                    prefix="valid",
+                    step_fn=self.validation_step,
+                    **options,
+                )
+                self.notify("on_epoch_end", dataset_train=train, dataset_valid=valid)
+                if fit.progress.stopping:
+                    break
+
+    def _datasets_of_fit(
+        self, fit: RunningFit, X: Data, y: Data | None, fit_params: Params
+    ) -> Split:
+        """Return the training and the validation dataset, as skorch's `fit_loop` would."""
+        self._seed_split(fit)
+        split_params = without_loop_arguments(fit_params)
+        if sklearn.get_config()["enable_metadata_routing"]:
+            routed = process_routing(self, fit_params.get("_routing_method", "fit"), **split_params)
+            split_params = routed.get("splitter", {"split": {}})["split"]
+        return self.get_split_datasets(X, y, **split_params)
+
+    def _seed_split(self, fit: RunningFit) -> None:
+        # Seeded again, since a resumed fit has just taken over the earlier run's seed.
+        seed_all(fit.seed(), Stream.SPLIT, device=fit.plan.step.device)
+
+    def _batches_of_fit(
+        self, X: Data, train: AnyDataset, valid: AnyDataset | None
+    ) -> tuple[Iterable[Any], Iterable[Any] | None]:
+        train_batches = self.get_iterator(train, training=True)
+        valid_batches = None if valid is None else self.get_iterator(valid, training=False)
+        return train_batches, valid_batches
 
     def run_single_epoch(
         self,
@@ -225,8 +434,17 @@ class AccelerateMixin(NetBase):
         **fit_params
             Arguments for the module.
         """
-        if iterator is not None:
-            Pass(self._context(), training, prefix, step_fn, fit_params).run(iterator)
+        if iterator is None:
+            return
+        with self._in_any_fit() as fit:
+            fit.revise_plan(self.__dict__, self._overridden(WATCHED_METHODS))
+            fit.run_pass(
+                iterator,
+                partial(step_fn, **fit_params),
+                training=training,
+                prefix=prefix,
+                is_nets_step=step_fn == (self.train_step if training else self.validation_step),
+            )
 
     def notify(self, method_name: str, **cb_kwargs: Any) -> None:
         """Call a hook on the net, and then on each callback.
@@ -238,7 +456,8 @@ class AccelerateMixin(NetBase):
         **cb_kwargs
             Its arguments.
         """
-        self._context().notify(method_name, cb_kwargs)
+        self._any_fit().notify(self, method_name, cb_kwargs)
+        self._share_parts()
 
     def on_batch_begin(
         self, net: NeuralNet, batch: object = None, training: bool = False, **kwargs: object
@@ -277,7 +496,7 @@ class AccelerateMixin(NetBase):
         iterable of batches
         """
         loader = super().get_iterator(dataset, training=training)
-        return loader if training else without_draw(loader, self._is_in_group())
+        return loader if training else with_own_generator(loader, self._is_in_group())
 
     # One batch
 
@@ -296,7 +515,11 @@ class AccelerateMixin(NetBase):
         dict
             The batch's "loss", and the module's output as "y_pred".
         """
-        return update.train_step(self._context(), batch, fit_params)
+        fit = self._running_fit
+        if fit is not None and fit.progress.window is not None:
+            return fit.updater().train_step(batch, fit_params)
+        with self._in_any_fit() as fit:
+            return fit.train_on_batch(batch, fit_params)
 
     def train_step_single(self, batch: object, **fit_params: Any) -> Step:
         """Compute the loss of one batch under autocast, and add its gradient to the weights'.
@@ -314,12 +537,12 @@ class AccelerateMixin(NetBase):
             The batch's "loss", and the module's output as "y_pred".
         """
         if not overrides(self, "train_step_single", NeuralNet, after=AccelerateMixin):
-            return self._context().engine.train_step(batch, fit_params)
+            return self._any_fit().engine.train_step(batch, fit_params)
         with self._precision().autocast():
             return super().train_step_single(batch, **fit_params)
 
-    def _step_optimizer(self, step_fn: update.Closure | None) -> None:
-        update.step_optimizers([getattr(self, name + "_") for name in self._optimizers], step_fn)
+    def _step_optimizer(self, step_fn: Closure | None) -> None:
+        step_optimizers([getattr(self, name + "_") for name in self._optimizers], step_fn)
 
     def infer(self, x: object, **fit_params: Any) -> Any:
         """Run the module on one batch, on its device and in its precision.
@@ -336,10 +559,16 @@ class AccelerateMixin(NetBase):
         tensor or container of tensors
             The output. Under mixed precision it is widened to float32.
         """
-        precision, fit = self._precision(), running_fit(self)
-        infer = super().infer if fit is None else fit.compiled(super().infer)
+        precision = self._precision()
+        infer = super().infer
+        fit = self._running_fit
+        if fit is not None and fit.plan.compile_options is not None:
+            # With `compile=True` skorch has compiled the modules, as accelerate's `prepare` does.
+            is_compiled = self.compile or fit.plan.prepared_mode is not None
+            infer = infer if is_compiled else fit.compile(infer)
+
         with precision.autocast():
-            y_pred = infer(to_device(x, self._net_state.placed_on), **fit_params)
+            y_pred = infer(to_device(x, self._fitted_model.placed_on), **fit_params)
         return y_pred if precision.name == "no" else convert_to_fp32(y_pred)
 
     def get_loss(self, y_pred: object, y_true: object, *args: Any, **kwargs: Any) -> torch.Tensor:
@@ -358,7 +587,8 @@ class AccelerateMixin(NetBase):
         -------
         torch.Tensor
         """
-        y_true, fit = to_device(y_true, self._net_state.placed_on), running_fit(self)
+        y_true = to_device(y_true, self._fitted_model.placed_on)
+        fit = self._running_fit
         with nullcontext() if fit is None else fit.precision.safe_losses():
             return super().get_loss(y_pred, y_true, *args, **kwargs)
 
@@ -380,7 +610,7 @@ class AccelerateMixin(NetBase):
         -------
         tensor or tuple of tensors
         """
-        with brief_turn() if training else nullcontext():  # The training loader draws numbers too.
+        with rng_lock() if training else nullcontext():  # The training loader draws numbers too.
             return super().forward(X, training=training, device=device)
 
     def evaluation_step(self, batch: object, training: bool = False) -> Any:
@@ -399,7 +629,7 @@ class AccelerateMixin(NetBase):
         """
         if not training:
             return super().evaluation_step(batch, training=False)
-        with brief_turn(), scratch_buffers(self._adapter().torch_modules()):
+        with rng_lock(), scratch_buffers(self._fitted_model.torch_modules()):
             return super().evaluation_step(batch, training=True)
 
     # Building, and changing parameters
@@ -411,19 +641,21 @@ class AccelerateMixin(NetBase):
         -------
         self
         """
-        state = self._net_state
-        with brief_turn():
-            state.seed = None if self.random_state is None else draw_seed(self.random_state)
-            state.placed_on = self.scaler_ = None
-            with Settings(self._adapter()).building():
+        model = self._fitted_model
+        with rng_lock():
+            model.seed = None if self.random_state is None else draw_seed(self.random_state)
+            model.placed_on = None
+            self.scaler_ = None
+            with self._settings_in_force().building():
                 super().initialize()
-            state.placed_on = None
-            if state.seed is None:
+            model.placed_on = None  # A trial prediction may have placed a part of the new model.
+            if model.seed is None:
                 # Drawn last, so that `torch.manual_seed` gives the weights of a plain skorch net.
-                state.seed = draw_seed(None)
+                model.seed = draw_seed(None)
+
         for _, callback in self.callbacks_:
             if isinstance(callback, OwnCallback):
-                callback._after_initialize(self._adapter())
+                callback._after_initialize(self._stored_model().weight_digests)
         return self
 
     def initialize_callbacks(self) -> Self:
@@ -451,33 +683,60 @@ class AccelerateMixin(NetBase):
         self
         """
         # skorch raises on some of these in a fitted net, and ignores others.
-        stored = [key for key in params if key.startswith(("iterator_", "dataset", "callbacks"))]
-        stored += [key for key in params if key in self._optimizers]
+        set_directly = {
+            name: value
+            for name, value in params.items()
+            if name.startswith(("iterator_", "dataset", "callbacks")) or name in self._optimizers
+        }
+        for_skorch = {name: value for name, value in params.items() if name not in set_directly}
+        built_from = {*self._modules, *self._criteria, "compile"}
+        rebuilds = self.initialized_ and any(
+            name.partition("__")[0] in built_from for name in for_skorch
+        )
+        has_new_optimizer = any(name in self._optimizers for name in set_directly)
+
         with self._rollback():
-            self._params_to_validate = self._params_to_validate | set(stored)
-            self.__dict__.update({key: params.pop(key) for key in stored})
-            if any(key.startswith("callbacks") for key in stored):
+            self._params_to_validate = self._params_to_validate | set(set_directly)
+            self.__dict__.update(set_directly)
+            if any(name.startswith("callbacks") for name in set_directly):
                 self._initialize_callbacks()
-            parts = {*self._modules, *self._criteria, "compile"}
-            rebuilds = self.initialized_ and any(key.partition("__")[0] in parts for key in params)
-            with Settings(self._adapter()).building() if rebuilds else nullcontext():
-                if self.initialized_ and not rebuilds:
-                    for name in params.keys() & {"lr", "optimizer__lr"}:
-                        set_rate(params[name], self, self._net_state, self.callbacks_)
-                super().set_params(**params)
-            live = [key for key in params if self._is_virtual_param(key) and key.count("__") == 1]
-            self.__dict__.update({key: params[key] for key in live})
-            if self.initialized_ and not rebuilds and set(stored) & set(self._optimizers):
+
+            if rebuilds:
+                self._set_params_and_rebuild(for_skorch)
+            else:
+                self._set_params_in_place(for_skorch)
+            # skorch only passes on an option such as `optimizer__momentum`, without storing it.
+            for name, value in for_skorch.items():
+                if self._is_virtual_param(name) and name.count("__") == 1:
+                    self.__dict__[name] = value
+
+            if self.initialized_ and has_new_optimizer and not rebuilds:
                 self._initialize_optimizer()
                 self._forget_schedules()
-            if rebuilds:
-                self._forget_schedules()
-                if self._net_state.placed_on is not None:
-                    self._adapter().move_to(self._net_state.placed_on)
             if self.initialized_ and "device" in params:
-                Settings(self._adapter()).place()
-                self._adapter().move_training_state()
+                self._settings_in_force().place()
+                self._fitted_model.move_training_state()
         return self
+
+    def _set_params_and_rebuild(self, params: Params) -> None:
+        with self._settings_in_force().building():
+            super().set_params(**params)
+        self._forget_schedules()
+        model = self._fitted_model
+        if model.placed_on is not None:
+            model.move_to(model.placed_on)
+
+    def _set_params_in_place(self, params: Params) -> None:
+        if self.initialized_:
+            for name in params.keys() & {"lr", "optimizer__lr"}:
+                set_rate(params[name], self._fitted_model, self.callbacks_)
+        super().set_params(**params)
+
+    def _forget_schedules(self) -> None:
+        """Leave it to skorch to place each schedule, after a change of history or optimizer."""
+        self._fitted_model.callback_states = {}
+        if self._running_fit is None:
+            states.drop_schedulers(getattr(self, "callbacks_", []))
 
     def get_params_for(self, prefix: str) -> Params:
         """Return the parameters that are routed to a component.
@@ -499,7 +758,9 @@ class AccelerateMixin(NetBase):
 
     def _get_params_for(self, prefix: str) -> Params:
         # Sifting all attributes as skorch does would take a tenth of a small prediction.
-        return params_for(prefix, {k: v for k, v in self.__dict__.items() if prefix in k})
+        return params_for(
+            prefix, {name: value for name, value in self.__dict__.items() if prefix in name}
+        )
 
     def _get_param_names(self) -> list[str]:
         return [name for name in super()._get_param_names() if not name.startswith("_")]
@@ -516,7 +777,11 @@ class AccelerateMixin(NetBase):
             strings, containers and CPU tensors.
         """
         self.check_is_fitted()
-        return TrainingState(self._whole_adapter, running_fit(self) is not None).dump()
+        self._before_storing()
+        in_fit = self._running_fit is not None
+        return dump_state(
+            self, self._stored_model(), seed=self._settings_in_force().seed(), in_fit=in_fit
+        )
 
     def load_state_dict(self, state: Params) -> Self:
         """Take on a training state. The net need not be fitted.
@@ -535,14 +800,21 @@ class AccelerateMixin(NetBase):
         ValueError
             If the state does not fit the net, which then stays as it was.
         """
-        ours = TrainingState(self._whole_adapter, running_fit(self) is not None)
+        in_fit = self._running_fit is not None
         with self._rollback():
-            ours.load(state, self._build_for)
+            self._before_storing()
+            load_state(self, self._stored_model(), state, build_for=self._build_for, in_fit=in_fit)
         return self
 
     def _build_for(self, state: Params) -> None:
         if not self.initialized_:
             self.initialize()
+
+    def _before_storing(self) -> None:
+        """Get ready to save or load, which needs the weights in one piece."""
+        self._share_parts()
+        if self._running_fit is not None:
+            self._running_fit.strategy.check_whole()
 
     def save_state(self, path: PathLike) -> None:
         """Write the training state to one safetensors file.
@@ -606,27 +878,37 @@ class AccelerateMixin(NetBase):
             The files as in `save_params`, or a skorch `Checkpoint` as `checkpoint`.
         """
         history = self.history_
-        with self._rollback(), params_files.loading(self, self._net_state):
-            super().load_params(*args, **kwargs)
-        self._adapter().after_loading()
-        if running_fit(self) is None:
-            self._net_state.placed_on = None
+        # skorch cannot load to the device None.
+        on_cpu = replaced(self, device="cpu") if self.device is None else nullcontext()
+        with self._rollback(), on_cpu, params_files.loading() as undo:  # noqa: SIM117
+            with replaced(self, _undo_loading=undo):
+                super().load_params(*args, **kwargs)
+
+        self._stored_model().after_loading_params()
+        if self._running_fit is None:
+            self._fitted_model.placed_on = None
         if self.history_ is not history:
             self._forget_schedules()
 
     def _get_module(self, name: str, msg: str) -> params_files.Stateful:
         """Return what `save_params` and `load_params` take the state of."""
-        part = self._whole_adapter().part_in_files(name[:-1]) if self.initialized_ else None
-        part = super()._get_module(name, msg) if part is None else part
-        return params_files.backed_up(part, self._net_state)
+        part = None
+        if self.initialized_:
+            self._before_storing()
+            part = self._stored_model().part_in_files(name.removesuffix("_"))
+        if part is None:
+            part = super()._get_module(name, msg)
+        if self._undo_loading is not None:
+            params_files.back_up(part, self._undo_loading)
+        return part
 
     # Copying
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         make, args, state = super().__reduce_ex__(protocol)[:3]
         model_state = pickles.model_part(state)
-        data = self._adapter().training_data()
-        definitions = main_module.definitions([type(self), state], model_state, data)
+        training_data = self._stored_model().training_data(self.history_)
+        definitions = main_module.definitions([type(self), state], model_state, training_data)
         if not definitions:
             return make, args, state
         return main_module.Prelude(self._define_in_main, definitions), (type(self),), state
@@ -637,11 +919,19 @@ class AccelerateMixin(NetBase):
         return main_module.define(definitions)
 
     def __getstate__(self) -> Params:
-        return pickles.encode(self._whole_adapter(), running_fit(self) is not None)
+        self._before_storing()
+        return pickles.encode(
+            self,
+            pickles.attributes_of(self),
+            self._fitted_model,
+            accelerator_defaults=self._settings_in_force().defaults(),
+            in_fit=self._running_fit is not None,
+        )
 
     def __setstate__(self, state: Params) -> None:
-        attributes, self._net_state = pickles.decode(state, self)
-        self.__dict__.update(attributes)
+        self.__dict__.pop("_fitted_model", None)
+        self.__dict__.update(pickles.decode(state, self, self._fitted_model))
+        self._share_parts()
 
     def __deepcopy__(self, memo: dict[int, object]) -> Self:
         twin = memo[id(self)] = object.__new__(type(self))
@@ -657,7 +947,7 @@ class AccelerateMixin(NetBase):
             twin = type(self)(**clone_together(params, shared))
         for name in vars(self).keys() & {"_metadata_request", "_sklearn_output_config"}:
             setattr(twin, name, clone(vars(self)[name], safe=False))
-        twin._net_state.accelerator_defaults = self._net_state.accelerator_defaults
+        twin._fitted_model.accelerator_defaults = self._fitted_model.accelerator_defaults
         if isinstance(self.history_, History) and type(self.history_) is not History:
             twin.history_ = copy.copy(self.history_)  # The user has chosen its class.
             list.clear(twin.history_)
@@ -670,60 +960,180 @@ class AccelerateMixin(NetBase):
     # scikit-learn's HTML view
 
     def _html_repr(self) -> str:
-        return reporting.html_view(self._adapter())
+        return estimator_html_repr(self) + summary.as_html_line(self._html_facts())
 
     def _get_fitted_attr_html(self, doc_link: str = "") -> Params:
-        return reporting.fitted_rows(self._adapter(), super()._get_fitted_attr_html(doc_link))
+        return summary.with_facts(super()._get_fitted_attr_html(doc_link), self._html_facts())
 
-    # The collaborators
+    def _html_facts(self) -> summary.Facts:
+        return summary.facts_of(self._settings_in_force()) if self.initialized_ else {}
 
-    def _adapter(self) -> ModelAdapter:
-        return self._make_adapter(ModelAdapter, stock=(AccelerateMixin, NeuralNet))
+    # The fitted model
 
-    def _make_adapter(self, cls: Callable[..., T], **further: object) -> T:
-        names = self._modules, self._criteria, self._optimizers
-        methods = self._set_training, self._step_optimizer, self._zero_grad_optimizer
-        return cls(self, self._net_state, *names, *methods, self._rebuilt, **further)
+    @cached_property
+    def _fitted_model(self) -> FittedModel:
+        return FittedModel()
 
-    def _rebuilt(self) -> ModelAdapter:
+    def __setattr__(self, name: str, value: object) -> None:
+        super().__setattr__(name, value)
+        if name.endswith("_"):
+            self._share_parts()
+
+    def __delattr__(self, name: str) -> None:
+        super().__delattr__(name)
+        if name.endswith("_"):
+            self._share_parts()
+
+    def _share_parts(self) -> None:
+        """Give the fitted model the objects that attributes such as `module_` now refer to.
+
+        An assignment does this at once. Code that writes to `vars(net)` bypasses `__setattr__`, so
+        hooks, fits, predictions and storing do it too.
+        """
+
+        def built(names: list[str]) -> Params:
+            return {name: getattr(self, name + "_", None) for name in names}
+
+        self._fitted_model.parts = Parts(
+            modules=built(self._modules),
+            criteria=built(self._criteria),
+            optimizers=built(self._optimizers),
+        )
+
+    @contextmanager
+    def _with_attributes(self, **attributes: object) -> Iterator[None]:
+        """In a block, give the net other attributes, such as a prepared copy as its `module_`."""
+        try:
+            with replaced(self, **attributes):
+                self._share_parts()
+                yield
+        finally:
+            self._share_parts()
+
+    def _rebuilt_digests(self) -> list[str]:
+        """Hash the weights of a throwaway net, whose modules are built with another seed."""
         twin: Any = object.__new__(type(self))
-        vars(twin).update(vars(self))
-        for name in vars(self).keys() & ModelAdapter.RECORDS:
-            vars(twin)[name] = copy.copy(vars(self)[name])
-        other_seed = Settings(self._adapter()).seed() + 1
-        with seeded(other_seed, Stream.WEIGHTS), twin._adapter().building():
+        vars(twin).update(
+            vars(self), _fitted_model=copy.copy(self._fitted_model), _running_fit=None
+        )
+        other_seed = self._settings_in_force().seed() + 1
+        with seeded(other_seed, Stream.WEIGHTS), twin._fitted_model.building():
             twin._initialize_module()
             twin._initialize_criterion()
-        return twin._adapter()
+        return twin._stored_model().weight_digests()
 
-    def _whole_adapter(self) -> Any:
-        """Return the adapter for saving or loading, which needs the weights in one piece."""
-        if (fit := running_fit(self)) is not None:
-            fit.strategy.check_whole()
-        return self._adapter()
+    # What the parts of a fit are given in place of the net
 
-    def _new_context(self, is_fit: bool) -> FitContext:
-        return FitContext(self._adapter(), TorchEngine, is_fit)
+    def _settings_in_force(self) -> Settings:
+        return Settings(
+            model=self._fitted_model,
+            accelerator=self.accelerator,
+            given_device=self.device,
+            mixed_precision=self.mixed_precision,
+            gradient_accumulation_steps=self.gradient_accumulation_steps,
+            num_processes=self.num_processes,
+            random_state=self.random_state,
+            unwrap_after_train=self.unwrap_after_train,
+            in_worker=self._worker_link is not None,
+        )
 
-    def _fitting(self) -> AbstractContextManager[FitContext]:
-        """Return the scope of a new fit, unless a caller has begun one."""
-        fit = running_fit(self)
-        return self._new_context(is_fit=True).running() if fit is None else nullcontext(fit)
+    def _overridden(self, methods: Iterable[str]) -> frozenset[str]:
+        """Return those of some methods that the user has replaced."""
+        stock = self._stock_classes()
+        return frozenset(name for name in methods if overrides(self, name, *stock))
 
-    def _context(self) -> FitContext:
-        """Return the running fit, or a context for a single step or hook outside any fit."""
-        return running_fit(self) or self._new_context(is_fit=False)
+    def _forward_methods(self) -> ForwardMethods:
+        return ForwardMethods(
+            set_training=self._set_training,
+            infer=method_of(self, "infer"),
+            get_loss=method_of(self, "get_loss"),
+            evaluation_step=method_of(self, "evaluation_step"),
+        )
+
+    def _loop_methods(self, callbacks: CallbackDispatcher) -> LoopMethods:
+        return LoopMethods(
+            history=partial(getattr, self, "history"),
+            as_batch=self._as_batch,
+            notify=method_of(self, "notify"),
+            show_outputs=partial(callbacks.show_outputs, self),
+            train_step_single=method_of(self, "train_step_single"),
+            validation_step=method_of(self, "validation_step"),
+            has_own_step_single=lambda: bool(self._overridden(["train_step_single"])),
+            get_train_step_accumulator=method_of(self, "get_train_step_accumulator"),
+            get_all_learnable_params=method_of(self, "get_all_learnable_params"),
+            step_optimizers=method_of(self, "_step_optimizer"),
+            zero_grad=self._zero_grad_optimizer,
+        )
+
+    def _any_fit(self) -> RunningFit:
+        """Return the running fit, or a new one for a single step or hook outside any fit."""
+        return self._running_fit or self._new_fit(is_fit=False)
+
+    def _in_any_fit(self) -> AbstractContextManager[RunningFit]:
+        """Like `_any_fit`, for a block in which the net's other methods must find the same one."""
+        if self._running_fit is not None:
+            return nullcontext(self._running_fit)
+        return self._with_running_fit(self._new_fit(is_fit=False))
+
+    @contextmanager
+    def _with_running_fit(self, fit: RunningFit) -> Iterator[RunningFit]:
+        with replaced(self, _running_fit=fit):
+            yield fit
 
     def _precision(self) -> Precision:
-        if (fit := running_fit(self)) is not None:
-            return fit.precision
-        return Settings(self._adapter()).for_prediction()
+        if self._running_fit is not None:
+            return self._running_fit.precision
+        return self._settings_in_force().for_prediction()
 
     def _is_in_group(self) -> bool:
-        return (fit := running_fit(self)) is not None and fit.strategy.is_distributed
+        return self._running_fit is not None and self._running_fit.plan.is_distributed
 
     def _rollback(self) -> AbstractContextManager[None]:
-        return rollback(self._adapter())
+        self._share_parts()
+        return rollback(self, self._fitted_model)
 
-    def _forget_schedules(self) -> None:
-        forget_schedules(self, self._net_state, running_fit(self) is not None)
+    # What `KerasNet` does differently
+
+    def _stock_classes(self) -> tuple[type, ...]:
+        """Return the classes whose methods are ours or skorch's, and so no overrides."""
+        return AccelerateMixin, NeuralNet
+
+    def _stored_model(self) -> StoredModel:
+        return StoredModel(self._fitted_model)
+
+    def _model_replica(self) -> Replica:
+        return Replica(self._fitted_model)
+
+    def _search_task(self) -> Search | None:
+        """Return the task of `vectorized` that the calling code runs in, if it matters."""
+        return None
+
+    def _with_sharding(self, plan: FitPlan) -> FitPlan:
+        return plan
+
+    def _plain_engine(self, plan: FitPlan, precision: Precision, progress: Progress) -> Engine:
+        return TorchEngine(plan, self._fitted_model, precision, progress, self._forward_methods())
+
+    def _choose_engines(
+        self, fit: RunningFit, train_batches: Iterable[Any], options: Params, plan: FitPlan
+    ) -> tuple[FitPlan, Engines]:
+        """Return the plan with its engines decided, and those engines."""
+        engine = self._plain_engine(plan, fit.precision, fit.progress)
+        return plan, Engines(train=engine, valid=engine)
+
+    def _around_epochs(self, fit: RunningFit) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def _update_components(self) -> bool:
+        """Rebuild the parts that are outdated, and tell whether that changes the step."""
+        return False
+
+    def _as_batch(self, batch: Any, training: bool) -> Any:
+        """Return a batch in the form that the step methods take."""
+        return batch
+
+
+def _train_as_worker(call: FitCall, net: AccelerateMixin, link: WorkerLink) -> None:
+    # The link stays, since the net is pickled for the calling process with that one's settings.
+    net._worker_link = link
+    net._run_fit(call)

@@ -1,14 +1,15 @@
 """`KerasNet`: any Keras model as a scikit-learn estimator.
 
-`_fit` and `fit_loop` tell the story of one fit. docs/architecture.md maps the collaborators.
+It trains through `AccelerateMixin._run_fit`. What it adds to that is in `_prepare_fit`, which
+builds the model for the data, and in `_choose_engines`. docs/architecture.md has the map.
 """
 
 import copy
-import functools
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
-from operator import methodcaller
-from typing import Any, ClassVar, Self
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from functools import cache, cached_property, partial
+from typing import Any, ClassVar, NamedTuple, Self
 
 import skorch_keras_accel._keras  # noqa: F401  It selects the backend, before Keras loads.
 
@@ -16,6 +17,7 @@ import keras
 import numpy as np
 import torch
 from accelerate import Accelerator
+from accelerate.utils import convert_to_fp32
 from sklearn.base import BaseEstimator
 from sklearn.model_selection import BaseCrossValidator
 from sklearn.utils import Tags
@@ -30,46 +32,73 @@ from ._callbacks import sharing, validation
 from ._callbacks.keras_bridge import bridged
 from ._compat import keras as keras_compat
 from ._compat import skorch as skorch_compat
-from ._data import Batch, Loader, Rows, arrays, as_dataset, rounding, scales, split, tables
-from ._data.feeder import FEATURES, TARGETS, ClassWeighting, Feeder, Reader
+from ._data import (
+    Batch,
+    Batched,
+    Loader,
+    Rows,
+    arrays,
+    as_dataset,
+    fit_checks,
+    split,
+)
+from ._data.feeder import ClassWeighting, Feeder
 from ._data.inputs import InputSpec, forget_features, takes_any_length
+from ._data.reader import FEATURES, TARGETS, Reader
 from ._data.scoring import truth_and_prediction
-from ._distributed import workers
+from ._distributed.group import Group, find_group
+from ._distributed.keras_replica import KerasReplica
 from ._distributed.sharded.plan import check_distribution
-from ._distributed.sharded.strategy import choose_plan
+from ._engines.base import Engines
 from ._engines.custom_step import CustomStepEngine
 from ._engines.eager import EagerEngine
-from ._engines.select import select_engines
-from ._fit import evaluation, update
-from ._fit.context import FitContext, running_fit, shared_reading
-from ._fit.settings import Settings
+from ._engines.select import make_engines
+from ._fit import evaluation
+from ._fit.arguments import FitCall, FitData, without_loop_arguments
+from ._fit.methods import Closure
+from ._fit.plan import FitPlan
+from ._fit.precision import Precision
+from ._fit.progress import Progress
+from ._fit.running import RunningFit
+from ._fit.summary import Facts
 from ._keras import (
     adapting,
     changes,
     compiling,
     components,
-    loss,
     offload,
     parameters,
     probe,
+    sources,
     variables,
 )
-from ._keras.adapter import KerasAdapter, ModelState
+from ._keras.batch_loss import batch_loss, weight_in_step
 from ._keras.building import ModelRecipe
+from ._keras.model import FittedKerasModel
 from ._keras.optimizer import KerasOptimizer
-from ._storage import keras_state
+from ._keras.plan import plan_engine, plan_sharding
+from ._keras.rebuilding import Rebuilder
+from ._storage import keras_pickles
 from ._storage.keras_model import compilation
-from ._targets import Labels, Reconstruction, Regression, Targets, Values, metrics
+from ._storage.stored_keras_model import StoredKerasModel
+from ._targets import Labels, Targets, Values
 from ._tracing import predictor
 from ._tracing.stacking.schedule import SearchTask
+from ._utils.devices import CPU, resolved
 from ._utils.files import PathLike
 from ._utils.modules import replaced
-from ._utils.seeding import CPU, Stream, seeded
+from ._utils.overrides import overrides
+from ._utils.seeding import Stream, seeded
 from ._utils.types import AnyDataset, Arrays, Data, Device, Nested, Params, Split, Step
 from .mixin import AccelerateMixin
 
-# Features, targets and sample weights, as the user has given them.
-Given = tuple[Any, Any, Any]
+
+class Given(NamedTuple):
+    """Features, targets and sample weights, as the user has given them."""
+
+    X: Any
+    y: Any
+    weight: Any
 
 
 class KerasNet(AccelerateMixin, NeuralNet):
@@ -151,6 +180,9 @@ torch_load_kwargs
     _optimizers: ClassVar = ["optimizer"]
     # What the estimator is for, as a state file names it.
     _task = "net"
+    _is_built_for_data = True
+    #: The processes that are now reading the data together, if any.
+    _reading_peers: Group | None = None
 
     # scikit-learn wants no fitted attributes on a new instance, so the class has the defaults.
     history_: Any = None
@@ -200,14 +232,18 @@ torch_load_kwargs
         **kwargs: Any,
     ) -> None:
         # The base classes store all named parameters but the four that only a Keras net has.
-        named = {k: v for k, v in locals().items() if k not in ("self", "kwargs", "__class__")}
-        self.metrics, self.engine = named.pop("metrics"), named.pop("engine")
-        self.distribution, self.allow_nan = named.pop("distribution"), named.pop("allow_nan")
-        super().__init__(named.pop("module"), named.pop("criterion"), **named, **kwargs)
-        self._model_state = ModelState()
+        named = dict(locals())
+        for name in ("self", "kwargs", "__class__", "module", "criterion"):
+            del named[name]
+        for name in ("metrics", "engine", "distribution", "allow_nan"):
+            setattr(self, name, named.pop(name))
+        super().__init__(module, criterion, **named, **kwargs)
         self._params_to_validate.discard("callbacks__print_log__sink")
+
+        # skorch has set these to empty values, unless the user has passed one, such as a history.
         for name in ("history_", "initialized_", "virtual_params_"):
-            if not self.__dict__[name] and not isinstance(self.__dict__[name], list):
+            value = self.__dict__[name]
+            if not value and not isinstance(value, list):
                 del self.__dict__[name]
 
     # Fitting
@@ -245,8 +281,15 @@ torch_load_kwargs
         -------
         self
         """
-        valid = X_val, y_val, sample_weight_val
-        return self._fit((X, y, sample_weight), valid, None, not self.warm_start, fit_params)
+        return super().fit(
+            X,
+            y,
+            sample_weight=sample_weight,
+            X_val=X_val,
+            y_val=y_val,
+            sample_weight_val=sample_weight_val,
+            **fit_params,
+        )
 
     def partial_fit(
         self,
@@ -273,161 +316,203 @@ torch_load_kwargs
         -------
         self
         """
-        valid = X_val, y_val, sample_weight_val
-        return self._fit((X, y, sample_weight), valid, classes, False, fit_params)
+        return super().partial_fit(
+            X,
+            y,
+            classes,
+            sample_weight=sample_weight,
+            X_val=X_val,
+            y_val=y_val,
+            sample_weight_val=sample_weight_val,
+            **fit_params,
+        )
 
-    def _fit(
-        self, train: Given, valid: Given, classes: Data | None, restart: bool, fit_params: Params
-    ) -> Self:
+    def _prepare_fit(self, call: FitCall) -> FitData:
+        """Check the data, build whatever is missing or outdated, and split off validation rows."""
         offload.refuse(self.module, "trained")
-        with self._rollback():
-            self.check_training_readiness()
-            self._validate_params()
+        self._validate_params()
+        model = self._fitted_model
+        fit_params = dict(call.fit_params)
+        train = Given(call.X, call.y, fit_params.pop("sample_weight"))
+        valid = Given(
+            fit_params.pop("X_val"),
+            fit_params.pop("y_val"),
+            fit_params.pop("sample_weight_val"),
+        )
+        groups = {"groups": fit_params.pop("groups")} if "groups" in fit_params else {}
 
-            # Check the data, and build whatever is missing or outdated.
-            restart = restart or not self.initialized_ or "module" in self._model_state.outdated
-            with self._reading_together(train[0]):
-                dataset, targets = self._examine(train, classes, restart)
-            if restart:
-                self.initialize()
-            else:
-                self._check_classes(classes)
-                self._update_components()
-            sharing.check_callbacks(
-                self.__dict__, [source.layer for source in self._model_state.sources]
-            )
-            if targets is not None:
-                self._check_targets(dataset, targets)
-            X, y = train[:2]
-            if as_dataset(X) is None:
-                self._check_values(X, dataset, restart)
-                # Callbacks and splitters get checked arrays, to match the rows of the dataset.
-                X, y = getattr(dataset, "X", X), getattr(dataset, "y", y)
-            groups = {"groups": fit_params.pop("groups")} if "groups" in fit_params else {}
-            parameters.check_fit_params(self._adapter(), fit_params, X)
+        is_new = call.restart or not self.initialized_ or "module" in model.outdated
+        with self._reading_together(call.X):
+            dataset, targets = self._examine(train, call.classes, is_new=is_new)
+        if is_new:
+            self.initialize()
+        else:
+            self._check_classes(call.classes)
+            self._update_components()
 
-            # Split now, to refuse a bad split early. A resumed fit asks again with its old seed.
-            splits = functools.cache(functools.partial(self._split, dataset, y, valid, groups))
-            with self._reading_together(train[0]):
-                splits(Settings(self._adapter()).seed())
+        sharing.check_callbacks(self.__dict__, [source.layer for source in model.sources])
+        if targets is not None:
+            self._check_targets(dataset, targets)
+        X = call.X
+        y = call.y
+        if as_dataset(X) is None:
+            fit_checks.check_values(X, dataset, model.inputs, self.module_, is_new=is_new)
+            # Callbacks and splitters get checked arrays, to match the rows of the dataset.
+            X = getattr(dataset, "X", X)
+            y = getattr(dataset, "y", y)
+        parameters.check_fit_params(
+            fit_params,
+            X,
+            module=self.module_,
+            net_params=self._get_param_names(),
+            takes_any=bool(self._overridden(["infer", "train_step", "train_step_single"])),
+        )
 
-            if workers.are_needed(self.num_processes):
-                if not callable(self.distribution):  # A function needs the workers' process group.
-                    choose_plan(self._adapter(), self.num_processes or 1)
-                again = methodcaller("_fit", train, valid, classes, False, fit_params | groups)
-                sources = self._model_state.sources  # The workers have only copies of these.
-                self._in_workers(again)
-                self._model_state.sources = sources
-                return self
+        # The split is made now, so that a bad one is refused before a callback has done anything.
+        split_for_seed = cache(partial(self._split, dataset, y, valid, groups))
+        with self._reading_together(call.X):
+            split_for_seed(self._settings_in_force().seed())
+        return FitData(
+            X=X,
+            y=y,
+            fit_params=fit_params,
+            given=((dataset, y, tuple(valid), groups), None, without_loop_arguments(fit_params)),
+            datasets=partial(_users_datasets, dataset, X_val=valid.X),
+            split=split_for_seed,
+        )
 
-            with self._fitting() as fit:
-                fit.split = splits
-                fit.take_arguments((dataset, y, valid, groups), None, fit_params)
-                rows = splits(fit.settings.seed())[0]
-                self._note_trained_codes(rows, is_first=self._model_state.is_new)
-                predictor.adapt(
-                    self._adapter(), functools.partial(self._feeder().prediction_loader, rows)
-                )
-                self.notify("on_train_begin", X=X, y=y)
-                with suppress(KeyboardInterrupt):  # This is how a skorch callback stops a fit.
-                    self.fit_loop(X, y, **fit_params)
-                self.notify("on_train_end", X=X, y=y)
-        return self
+    def _train_in_workers(self, call: FitCall) -> None:
+        model = self._fitted_model
+        if not callable(self.distribution):  # A function needs the workers' process group.
+            # What cannot be sharded is refused before any worker has started.
+            plan_sharding(self.__dict__, model, self.callbacks_, self.num_processes or 1)
+        own_sources = model.sources  # The workers have only copies of the user's layers.
+        super()._train_in_workers(call)
+        model.sources = own_sources
 
-    def fit_loop(
-        self, X: Data, y: Data | None = None, epochs: int | None = None, **fit_params: Any
-    ) -> Self:
-        """Choose an engine, and run the epochs of a fit on it.
+    def _with_sharding(self, plan: FitPlan) -> FitPlan:
+        if plan.prepared_mode is not None:
+            return plan
+        sharding = plan_sharding(
+            self.__dict__, self._fitted_model, self.callbacks_, plan.n_processes
+        )
+        return replace(plan, sharding=sharding) if plan.is_distributed else plan
 
-        Parameters
-        ----------
-        X, y
-            As in `fit`.
-        epochs : int or None, default=None
-            Overrides `max_epochs`.
-        **fit_params
-            Keyword arguments for the model's `call`.
+    def _before_training(self, fit: RunningFit) -> None:
+        """Let a new model learn its vocabulary and its statistics from the training rows alone."""
+        assert fit.data is not None and fit.data.split is not None
+        model = self._fitted_model
+        train, _ = fit.data.split(fit.seed())
+        self._note_trained_codes(train, is_first=model.is_new)
+        if model.is_new and adapting.unadapted(self.module_):
+            self._set_training(False)
+            components.adapt_layers(model, lambda: self._feeder().prediction_loader(train))
+        model.is_new = False
 
-        Returns
-        -------
-        self
-        """
-        fit_params.pop("_routing_method", None)
-        with self._fitting() as fit, fit.running_epochs(epochs) as n_left:
-            self.check_data(X, y)
-            seed, search = fit.settings.seed(), SearchTask.current()
-            train, valid = fit.split(seed) if fit.split else self.get_split_datasets(X, y)
-            with self._reading_together(X):
-                batches = self.get_iterator(train, training=True)
-                tests = None if valid is None else self.get_iterator(valid, training=False)
-            select = functools.partial(select_engines, fit.setup, fit.strategy, batches, fit_params)
-            engines = fit.engines = select()
-            try:
-                for _ in range(n_left):
-                    self.notify("on_epoch_begin", dataset_train=train, dataset_valid=valid)
-                    if self._update_components():  # A callback may have set parameters.
-                        engines = fit.engines = select()
-                    self.run_single_epoch(batches, True, "train", self.train_step, **fit_params)
-                    self.run_single_epoch(tests, False, "valid", self.validation_step, **fit_params)
-                    if search is not None:
-                        search.advance(1 / fit.progress.epochs, is_verbose=bool(self.verbose))
-                    self.notify("on_epoch_end", dataset_train=train, dataset_valid=valid)
-                    if fit.progress.stopping:
-                        break
-            finally:
-                self.engine_, self.engine_reason_ = engines.train.outcome
-                if search is not None:
-                    search.count(self.engine_, self.engine_reason_)
-                fit.engines = None
-                fit.forget("engine")
-                self._set_training(False)
-                if fit.progress.n_updates or fit.progress.resumed_epochs:
-                    components.finish_training(self.module_)
-        return self
+    def _datasets_of_fit(
+        self, fit: RunningFit, X: Data, y: Data | None, fit_params: Params
+    ) -> Split:
+        if fit.data is None or fit.data.split is None:  # The user has called `fit_loop` directly.
+            return self.get_split_datasets(X, y)
+        return fit.data.split(fit.seed())
+
+    def _batches_of_fit(
+        self, X: Data, train: AnyDataset, valid: AnyDataset | None
+    ) -> tuple[Iterable[Any], Iterable[Any] | None]:
+        with self._reading_together(X):
+            return super()._batches_of_fit(X, train, valid)
+
+    @contextmanager
+    def _around_epochs(self, fit: RunningFit) -> Iterator[None]:
+        """Note how the epochs have run, and finish the model, also after an early stop."""
+        try:
+            yield
+        finally:
+            assert fit.engines is not None
+            self.engine_, self.engine_reason_ = fit.engines.train.outcome
+            if fit.search is not None:
+                fit.search.count(self.engine_, self.engine_reason_)
+            self._set_training(False)
+            if fit.progress.n_updates or fit.progress.resumed_epochs:
+                components.finish_training(self.module_)
+
+    def _choose_engines(
+        self, fit: RunningFit, train_batches: Iterable[Any], options: Params, plan: FitPlan
+    ) -> tuple[FitPlan, Engines]:
+        # A callback may have set `compile` since the plan was made.
+        plan = replace(
+            plan, compile_options=self._settings_in_force().compile_options(self.__dict__)
+        )
+        plan = plan_engine(
+            plan,
+            self.__dict__,
+            self._fitted_model,
+            self.callbacks_,
+            batches=train_batches,
+            epochs=fit.progress.epochs,
+            call_options=options,
+            in_search=fit.search is not None,
+        )
+        engines = make_engines(
+            plan,
+            make_engine=partial(self._plain_engine, plan, fit.precision, fit.progress),
+            loop_methods=fit.methods,
+            options=options,
+            why_not_interleaved=lambda: sharing.why_not_interleaved(self.__dict__),
+        )
+        return plan, engines
+
+    def _plain_engine(
+        self,
+        plan: FitPlan,
+        precision: Precision,
+        progress: Progress,
+        cls: type[EagerEngine] = EagerEngine,
+    ) -> EagerEngine:
+        return cls(
+            plan=plan,
+            model=self._fitted_model,
+            precision=precision,
+            progress=progress,
+            methods=self._forward_methods(),
+            nonlinearity=self.predict_nonlinearity,
+        )
 
     # Data
 
     def _examine(self, train: Given, classes: Data | None, is_new: bool) -> tuple[AnyDataset, Any]:
         """Return a dataset and its targets. For a new model, note what they are like."""
-        state = self._model_state
+        model = self._fitted_model
         with seeded(0):  # Looking into a dataset may draw random numbers.
             if is_new:
-                state.inputs = InputSpec()
+                model.inputs = InputSpec()
                 forget_features(self)
-            dataset = self._read(*train, is_new=is_new)
+            dataset = self._read(train, is_new=is_new)
             y = self._targets_for_fitting(dataset)
             if is_new:
-                state.inputs.like = probe.describe(self._reader().first_block(dataset)[0])
-                state.targets = self._learn_targets(y, classes)
+                model.inputs.like = probe.describe(self._reader().first_block(dataset)[FEATURES])
+                model.targets = self._learn_targets(y, classes)
                 self._note_trained_codes(dataset, is_first=True)
         return dataset, y
 
     def _note_trained_codes(self, rows: AnyDataset, is_first: bool) -> None:
         """Note which categories of a raw table occur in the training rows."""
-        state = self._model_state
-        if state.inputs.categories is not None:
-            x, y = (self._reader().column(rows, index) for index in (FEATURES, TARGETS))
-            state.inputs = state.inputs.trained_on(x, y, is_first)
+        model = self._fitted_model
+        if model.inputs.categories is not None:
+            x = self._reader().column(rows, FEATURES)
+            y = self._reader().column(rows, TARGETS)
+            model.inputs = model.inputs.with_trained_codes(x, y, is_first=is_first)
 
-    def _check_values(self, X: Data, dataset: AnyDataset, is_new: bool) -> None:
-        """Refuse training values that would reach the built model with their meaning lost."""
-        inputs = self._model_state.inputs
-        if not is_new and inputs.categories is not None and not isinstance(X, dict):
-            tables.check_known(X, inputs.categories)
-        if isinstance(dataset, Rows):
-            rounding.check_ids(inputs, self.module_, dataset.X)
-            if is_new:
-                rounding.check_spread(inputs, dataset.X)
-
-    def _read(
-        self, X: Data, y: Data | None, weight: Data | None, is_new: bool = False, suffix: str = ""
-    ) -> AnyDataset:
+    def _read(self, given: Given, is_new: bool = False, suffix: str = "") -> AnyDataset:
         """Return a dataset of checked data. Errors add `suffix` to the names of arguments."""
-        if (dataset := as_dataset(X)) is not None:
+        X, y, weight = given
+        dataset = as_dataset(X)
+        if dataset is not None:
             if not self._reader().has_own_targets(dataset, y, weight, suffix):
                 self._check_y(None)
             return dataset
-        inputs = self._model_state.inputs
+
+        inputs = self._fitted_model.inputs
         features = inputs.learn(self, X, y) if is_new else self._check_X(X, "X" + suffix)
         inputs.check_frames(y, "y" + suffix)
         targets = self._check_y(y)
@@ -438,7 +523,7 @@ torch_load_kwargs
         return self._dataset(features, targets, weight)
 
     def _check_X(self, X: Data, name: str = "X") -> Any:
-        return self._model_state.inputs.check(self, X, name, running_fit(self) is not None)
+        return self._fitted_model.inputs.check(self, X, name, in_fit=self._running_fit is not None)
 
     def _dataset(self, X: Arrays, y: Arrays | None, weight: np.ndarray | None) -> AnyDataset:
         if self.dataset is Dataset and not self.get_params_for("dataset"):
@@ -462,7 +547,8 @@ torch_load_kwargs
         -------
         torch.utils.data.Dataset
         """
-        if (dataset := as_dataset(X)) is not None:
+        dataset = as_dataset(X)
+        if dataset is not None:
             return dataset
         return self._dataset(self._check_X(X), None if y is None else self._check_y(y), None)
 
@@ -481,11 +567,11 @@ torch_load_kwargs
         dataset_train : torch.utils.data.Dataset
         dataset_valid : torch.utils.data.Dataset or None
         """
-        dataset, targets = self.get_dataset(X, y), self._model_state.targets
-        is_labels = isinstance(targets, Labels) and not (
-            targets.indicator_dtype or targets.positions
-        )
-        strata = functools.partial(self._reader().column, dataset, TARGETS) if is_labels else None
+        dataset = self.get_dataset(X, y)
+        targets = self._fitted_model.targets
+        is_labels = isinstance(targets, Labels)
+        is_stratified = is_labels and not targets.indicator_dtype and not targets.positions
+        strata = partial(self._reader().column, dataset, TARGETS) if is_stratified else None
         is_needed = bool(self._needing_validation())
         return split.split_dataset(dataset, y, self.train_split, is_needed, strata, fit_params)
 
@@ -493,34 +579,32 @@ torch_load_kwargs
         """Return the training and the validation dataset of a fit, which may have `X_val`."""
         split.check_validation_data(valid, self.train_split, groups)
         with seeded(seed, Stream.SPLIT):
-            if valid[0] is None:
-                train, held_out = self.get_split_datasets(data, y, **groups)
-                if held_out is None and (names := self._needing_validation()):
-                    raise ValueError(
-                        f"The callback {names[0]} needs validation scores, but train_split="
-                        f"{self.train_split!r} gives none. Use train_split='auto', or pass X_val."
-                    )
-                as_part = functools.partial(
-                    split.as_part, dataset=data, train_split=self.train_split
+            if valid.X is not None:
+                given = self._read(valid, suffix="_val")
+                fit_checks.check_validation_rows(
+                    given,
+                    self._targets_for_fitting(given),
+                    train=data,
+                    targets=self._fitted_model.targets,
+                    reader=self._reader(),
                 )
-                return as_part(train), as_part(held_out)
-            held_out, targets = self._read(*valid, suffix="_val"), self._model_state.targets
-            reproduces_x = isinstance(targets, Reconstruction)
-            if (y_val := self._targets_for_fitting(held_out)) is not None:
-                targets.check(y_val)
-            elif self._reader().first_block(data)[TARGETS] is not None and not reproduces_x:
-                raise ValueError("X_val needs y_val, since the net trains on y.")
-            if isinstance(data, Rows) and isinstance(held_out, Rows):
-                scales.check_same_scale(data.X, held_out.X, "X")
-                if isinstance(targets, Values) and not reproduces_x:
-                    scales.check_same_scale(data.y, held_out.y, "y")
-        return data, held_out
+                return data, given
+
+            train, held_out = self.get_split_datasets(data, y, **groups)
+            in_need = self._needing_validation() if held_out is None else []
+            if in_need:
+                raise ValueError(
+                    f"The callback {in_need[0]} needs validation scores, but train_split="
+                    f"{self.train_split!r} gives none. Use train_split='auto', or pass X_val."
+                )
+            as_part = partial(split.as_part, dataset=data, train_split=self.train_split)
+            return as_part(train), as_part(held_out)
 
     def _needing_validation(self) -> list[str]:
         """Return the names of the user's callbacks that need validation scores."""
         defaults = dict(self._default_callbacks)
-        callbacks = {name: each for name, each in self.callbacks_ if name not in defaults}
-        return validation.callbacks_needing(self._adapter(), callbacks)
+        callbacks = {name: callback for name, callback in self.callbacks_ if name not in defaults}
+        return validation.callbacks_needing_validation(self._fitted_model, callbacks, self.__dict__)
 
     def get_iterator(self, dataset: AnyDataset, training: bool = False) -> Loader:
         """Return the batches of a dataset, with encoded targets and rescaled weights.
@@ -537,12 +621,50 @@ torch_load_kwargs
         iterable of (x, y)
             x is on the net's device, and y is in the user's own labels.
         """
-        fit = running_fit(self)
-        is_constant = fit is not None and not fit.hooks.may_change_data()
-        loader = self._feeder().loader(dataset, training, is_constant)
-        if skorch_compat.is_loss_scoring():
-            return Loader(lambda: (Batch(each[0], each.target) for each in loader), loader.count)
+        fit = self._running_fit
+        is_constant = fit is not None and not fit.plan.may_change_data()
+        loader = self._feeder().loader(dataset, training=training, is_constant=is_constant)
+        if skorch_compat.is_loss_scoring():  # That function needs y as a tensor.
+            return Loader(lambda: (Batch(batch[0], batch.target) for batch in loader), loader.count)
         return loader
+
+    def _reader(self) -> Reader:
+        return Reader(
+            loader_options=self._loader_options,
+            allow_nan=self.allow_nan,
+            in_group=self._is_in_group(),
+            peers=self._reading_peers,
+        )
+
+    def _loader_options(self, name: str) -> Params:
+        iterator = getattr(self, name)
+        return {"iterator": iterator, "batch_size": self.batch_size, **self.get_params_for(name)}
+
+    def _feeder(self) -> Feeder:
+        model = self._fitted_model
+        return Feeder(
+            reader=self._reader(),
+            module=model.module,
+            criterion=model.criterion,
+            inputs=model.inputs,
+            targets=model.targets,
+            device=model.placed_on or CPU,
+            class_weighting=self._class_weighting(),
+        )
+
+    @contextmanager
+    def _reading_together(self, X: Data) -> Iterator[None]:
+        """Span code that all processes run, so that they can share a pass over a dataset."""
+        if as_dataset(X) is None:
+            yield
+        elif self._running_fit is not None:
+            with replaced(self, _reading_peers=self._running_fit.strategy.group):
+                yield
+        else:
+            group = find_group(self.accelerator, self.num_processes)
+            session = nullcontext() if group is None else group.session()
+            with session, replaced(self, _reading_peers=group):
+                yield
 
     # One batch
 
@@ -561,8 +683,8 @@ torch_load_kwargs
         dict
             The batch's "loss", and the model's output as "y_pred".
         """
-        fit = self._context()
-        with loss.weighing(fit.setup, batch, training=True) as converted:
+        fit = self._any_fit()
+        with self._stepping_on(batch, fit, training=True) as converted:
             return fit.engine.train_step(converted, fit_params)
 
     def validation_step(self, batch: object, **fit_params: Any) -> Step:
@@ -578,9 +700,34 @@ torch_load_kwargs
         dict
             The batch's "loss", and the model's output as "y_pred".
         """
-        fit = self._context()
-        with loss.weighing(fit.setup, batch, training=False) as converted:
+        fit = self._any_fit()
+        with self._stepping_on(batch, fit, training=False) as converted:
             return fit.engine.eval_step(converted, fit_params)
+
+    @contextmanager
+    def _stepping_on(self, given: Any, fit: RunningFit, training: bool) -> Iterator[Batch]:
+        """Yield a batch in the form that an engine takes, and let `get_loss` find its weights."""
+        model = self._fitted_model
+        window = fit.progress.window
+        # An overridden step method may have unpacked the loop's batch, and so dropped its weights.
+        is_unpacked = window is not None and not isinstance(given, Batch) and len(given) == 2
+        batch = self._as_batch(given, training=training and not is_unpacked)
+        if is_unpacked:
+            batch.weight = weight_in_step(model, window)
+
+        outer_batch = model.batch_in_step
+        model.batch_in_step = batch
+        try:
+            yield batch
+        finally:
+            model.batch_in_step = outer_batch
+
+    def _as_batch(self, batch: Any, training: bool) -> Batch:
+        return (
+            batch
+            if isinstance(batch, Batch)
+            else self._feeder().convert_foreign_batch(batch, training=training)
+        )
 
     def infer(self, x: Any, **fit_params: Any) -> Any:
         """Run the model on one batch.
@@ -596,7 +743,7 @@ torch_load_kwargs
         -------
         tensor, or list or dict of tensors
         """
-        return probe.call(self.module_, x, self._model_state.training, **fit_params)
+        return probe.call(self.module_, x, self._fitted_model.training, **fit_params)
 
     def get_loss(self, y_pred: Any, y_true: Any, X: Any = None, training: bool = False) -> Any:
         """Return the loss of one batch, with its sample weights and the model's penalties.
@@ -616,29 +763,33 @@ torch_load_kwargs
         -------
         torch.Tensor
         """
-        if any(isinstance(each, np.ndarray) for each in arrays.leaves(y_true)):
+        if any(isinstance(leaf, np.ndarray) for leaf in arrays.leaves(y_true)):
             y_true = self._feeder().target(X, y_true)
-        fit, state = running_fit(self), self._model_state
-        weight = loss.weight_in_step(state, fit.progress.window if fit else None)
-        batch = Batch(X, None, y_true, weight)
-        return loss.batch_loss(self, state.targets, batch, y_pred, training)
+        model = self._fitted_model
+        fit = self._running_fit
+        weight = weight_in_step(model, None if fit is None else fit.progress.window)
+        batch = Batch(X, None, target=y_true, weight=weight)
+        return batch_loss(
+            model, batch, y_pred, training=training, is_reference=self.engine == "eager"
+        )
 
     def _set_training(self, training: bool = True) -> None:
         # Keras's layers go by an argument; torch's flag is for custom code, as in Keras's `fit`.
-        self._model_state.training = training
+        self._fitted_model.training = training
         if self.module_.training != training:
             self.module_.train(training)
-        for name in (*self._modules[1:], *self._criteria):
-            if isinstance(part := getattr(self, name + "_", None), torch.nn.Module):
-                part.train(training)
+        for module in self._fitted_model.torch_modules():
+            module.train(training)
 
-    def _step_optimizer(self, step_fn: update.Closure | None) -> None:
+    def _step_optimizer(self, step_fn: Closure | None) -> None:
         super()._step_optimizer(step_fn)
-        # A Keras optimizer applies the constraints itself.
-        if not isinstance(self.optimizer_, KerasOptimizer) and self._context().guard.is_constrained:
-            trained = variables.learnable(self.module_).values()
+        if isinstance(self.optimizer_, KerasOptimizer):  # It applies the constraints itself.
+            return
+        if self._any_fit().updater().guard.is_constrained:
+            learnable = variables.learnable(self.module_).values()
+            updated = [variable for variable in learnable if variable.value.grad is not None]
             with torch.no_grad():
-                variables.apply_constraints(v for v in trained if v.value.grad is not None)
+                variables.apply_constraints(updated)
 
     # Predicting
 
@@ -684,19 +835,25 @@ torch_load_kwargs
         dict
             The "loss", and each metric under Keras's name for it.
         """
-        adapter = self._ready_to_predict()
-        if running_fit(self) is None:
+        self._ready_to_predict()
+        if self._running_fit is None:
             self._note_model()
-            self._update_loss()
+            self._rebuilder().update_loss()
+
         with seeded(0):
-            dataset = self._read(X, y, sample_weight)
-            if (targets := self._targets_for_fitting(dataset)) is not None:
+            dataset = self._read(Given(X, y, sample_weight))
+            targets = self._targets_for_fitting(dataset)
+            if targets is not None:
                 self._check_targets(dataset, targets)
             batches = self.get_iterator(dataset, training=False)
+
         with replaced(self, unwrap_after_train=False):  # Validation is in the precision of a fit.
-            context = self._new_context(is_fit=False)
-        engine = CustomStepEngine if adapter.has_own("test_step") else EagerEngine
-        return evaluation.evaluate(context, engine(context.setup), batches)
+            fit = self._new_fit(is_fit=False)
+        model_makes_steps = self._fitted_model.has_own("test_step")
+        if model_makes_steps:
+            fit.engine = self._plain_engine(fit.plan, fit.precision, fit.progress, CustomStepEngine)
+        with self._with_running_fit(fit):
+            return evaluation.evaluate(fit, batches, model_makes_steps=model_makes_steps)
 
     def forward(self, X: Data, training: bool = False, device: Device = "cpu") -> Any:
         """Return the model's raw output for all rows.
@@ -733,23 +890,39 @@ torch_load_kwargs
         tensor, or list or dict of tensors
             The output for one batch.
         """
-        adapter = self._ready_to_predict()
+        self._ready_to_predict()
 
         def step(batch: Batch) -> Any:
             return to_device(self.evaluation_step(batch, training=training), device)
 
-        if predictor.is_one_batch(adapter, X):
+        if self._is_one_batch(X):
             yield step(self._feeder().features(self._check_X(X).copy()))
+            return
+        batches = self._prediction_batches(X)
+        if isinstance(batches, Loader) and not training and self._may_join_batches():
+            yield from predictor.joined_outputs(self.module_, batches, step)
         else:
-            batches = self._prediction_batches(X)
-            if isinstance(batches, Loader):
-                yield from predictor.outputs(adapter, batches, step, may_join=not training)
-            else:
-                yield from map(step, batches)
+            yield from map(step, batches)
+
+    def _is_one_batch(self, X: Any) -> bool:
+        """Tell whether a loader, which costs as much as a small model, would just pass X on."""
+        is_array = type(X) is np.ndarray and X.dtype.kind in "fiu" and X.ndim > 1
+        if not (is_array and type(self.batch_size) is int and len(X) <= self.batch_size):
+            return False
+        names = " ".join(self.__dict__)  # One search of this text is quicker than a loop.
+        has_options = "dataset__" in names or "iterator_valid__" in names
+        is_stock = self.dataset is Dataset and self.iterator_valid is DataLoader
+        return (
+            is_stock and not has_options and not self._overridden(["get_dataset", "get_iterator"])
+        )
+
+    def _may_join_batches(self) -> bool:
+        has_chosen_size = "batch_size" in self.get_params_for("iterator_valid")
+        return not has_chosen_size and not self._overridden(["infer", "evaluation_step"])
 
     def _prediction_batches(self, X: Data) -> Iterable[Any]:
         dataset = self.get_dataset(X)
-        if not self._adapter().overridden(["get_iterator"]):
+        if not self._overridden(["get_iterator"]):
             return self._feeder().prediction_loader(dataset)
         for name in ("shuffle", "drop_last", "sampler"):
             if self.get_params_for("iterator_valid").get(name):
@@ -762,7 +935,7 @@ torch_load_kwargs
     def _truth_and_prediction(self, X: Data, y: Data, weight: Data | None) -> tuple[Any, Any]:
         """Return the checked targets and the predictions that `score` compares."""
         self.check_is_fitted()
-        self._model_state.inputs.check_frames(y, "y")
+        self._fitted_model.inputs.check_frames(y, "y")
         truth = self._check_y(y)
         return truth_and_prediction(self._reader(), self.predict, X, truth, weight is not None)
 
@@ -780,16 +953,39 @@ torch_load_kwargs
         -------
         tensor, or list or dict of tensors
         """
-        adapter, fit = self._adapter(), running_fit(self)
-        x = (batch if isinstance(batch, Batch) else adapter.as_batch(batch[:1]))[0]
-        return predictor.predict(adapter, x, training, fit.precision if fit else None)
+        if not isinstance(batch, Batch):
+            batch = self._as_batch(batch[:1], training=False)
+        x = batch[0]
+        model = self._fitted_model
+        uses_predict_step = not training and model.has_own("predict_step")
 
-    def _ready_to_predict(self) -> KerasAdapter:
+        def forward() -> Any:
+            precision = self._precision()
+            self._set_training(training)
+            with predictor.predicting(
+                model, precision, training=training, is_reference=self.engine == "eager"
+            ):
+                output = model.module.predict_step(x) if uses_predict_step else self.infer(x)
+                return convert_to_fp32(output)
+
+        if training or uses_predict_step or model.placed_on is None or not self._may_replay():
+            return forward()
+        return predictor.predictor_of(model)(forward, x, model.placed_on)
+
+    def _may_replay(self) -> bool:
+        """Tell whether a prediction is a plain call of the model, which may be recorded."""
+        module = self.module_
+        if self._running_fit is not None or not self.unwrap_after_train or module.training:
+            return False
+        if self.engine == "eager" or module.run_eagerly:
+            return False
+        return not overrides(self, "infer", KerasNet)
+
+    def _ready_to_predict(self) -> None:
         self.check_is_fitted()
-        adapter = self._adapter()
-        if running_fit(self) is None:
-            Settings(adapter).place()
-        return adapter
+        if self._running_fit is None:
+            self._share_parts()
+            self._settings_in_force().place()
 
     def _get_predict_nonlinearity(self) -> Callable[[Any], Any]:
         self.check_is_fitted()
@@ -827,17 +1023,19 @@ torch_load_kwargs
         -------
         self
         """
-        state = self._model_state
+        model = self._fitted_model
         with self._rollback():
             if X is not None:
-                self._examine((X, y, None), None, is_new=True)
-            elif state.targets is None:
-                state.targets = self._learn_targets(None, None)
+                self._examine(Given(X, y, weight=None), classes=None, is_new=True)
+            elif model.targets is None:
+                model.targets = self._learn_targets(None, None)
             self._validate_params()
-            state.outdated = state.overruled = frozenset()
+
+            model.outdated = frozenset()
+            model.overruled = frozenset()
             self.initialized_ = False
-            for name in ("engine_", "engine_reason_"):
-                self.__dict__.pop(name, None)
+            self.__dict__.pop("engine_", None)
+            self.__dict__.pop("engine_reason_", None)
             return super().initialize()
 
     @classmethod
@@ -876,16 +1074,19 @@ torch_load_kwargs
         KerasNet
             A fitted net of the class that this is called on.
         """
-        model = components.load_trained(model_or_path, max_memory, offload_folder)
-        net = cls(model, **params)
-        net._model_state.targets = net._trained_targets(classes)
-        like = net.initialize()._model_state.inputs.like
-        net._model_state.is_new = False
+        module = components.load_trained(model_or_path, max_memory, offload_folder)
+        net = cls(module, **params)
+        model = net._fitted_model
+        model.targets = net._trained_targets(classes)
+        net.initialize()
+        model.is_new = False
+
+        like = model.inputs.like
         if isinstance(like, np.ndarray) and like.ndim > 1 and not takes_any_length(net.module_):
             net.n_features_in_ = like.shape[1]
-        trained = getattr(model, "optimizer", None)
-        if net.optimizer is None and trained is not None and trained.built:
-            net.optimizer_.take_over(trained, model)
+        trained_optimizer = getattr(module, "optimizer", None)
+        if net.optimizer is None and trained_optimizer is not None and trained_optimizer.built:
+            net.optimizer_.take_over(trained_optimizer, module)
         return net
 
     def initialize_module(self) -> Self:
@@ -895,16 +1096,24 @@ torch_load_kwargs
         -------
         self
         """
-        self.module_ = components.make_module(self._adapter())
+        self.module_ = components.make_module(
+            self._fitted_model,
+            self.module,
+            self.get_params_for("module"),
+            n_features=getattr(self, "n_features_in_", None),
+            feature_names=getattr(self, "feature_names_in_", None),
+        )
         return self
 
     def _initialize_module(self, reason: str | None = None) -> Self:
-        # Copied so that a rollback can restore the targets of the last fit.
-        self._model_state.targets = copy.copy(self._model_state.targets)
+        model = self._fitted_model
+        model.targets = copy.copy(model.targets)  # A rollback restores those of the last fit.
         with self._current_init_context("module"):
             self.initialize_module()
-        with adapting.provisional(self.module_):
-            self._bind_targets(*components.examine_module(self._adapter()))
+        with adapting.with_placeholder_boundaries(self.module_):
+            components.examine_module(model, list(getattr(self, "feature_names_in_", ())))
+            x, y_pred = components.try_module(model)
+            self._bind_targets(x, y_pred)
         return self
 
     def initialize_criterion(self) -> Self:
@@ -914,7 +1123,12 @@ torch_load_kwargs
         -------
         self
         """
-        self.criterion_ = components.make_criterion(self._adapter())
+        self.criterion_ = components.make_criterion(
+            self._fitted_model,
+            self.criterion,
+            self.get_params_for("criterion"),
+            given_metrics=self.metrics,
+        )
         return self
 
     def initialize_optimizer(self, triggered_directly: object = None) -> Self:
@@ -929,7 +1143,15 @@ torch_load_kwargs
         -------
         self
         """
-        self.optimizer_ = components.make_optimizer(self._adapter())
+        model = self._fitted_model
+        given = components.in_force(model, "optimizer", self.optimizer)
+        if compiling.is_torch_optimizer(given):
+            named_params = self.get_all_learnable_params()
+            args, options = self.get_params_for_optimizer("optimizer", named_params)
+            self.optimizer_ = components.make_torch_optimizer(model, given, args, options, self.lr)
+        else:
+            options = self.get_params_for("optimizer")
+            self.optimizer_ = components.make_keras_optimizer(model, given, options, self.lr)
         return self
 
     def initialize_history(self) -> Self:
@@ -975,7 +1197,7 @@ torch_load_kwargs
         """
         for name, variable in variables.learnable(self.module_).items():
             yield name, variable.value
-        yield from self._adapter().torch_params()
+        yield from self._fitted_model.torch_params()
 
     # Changing parameters
 
@@ -995,72 +1217,87 @@ torch_load_kwargs
         self
         """
         names = self._get_param_names()
-        for name in (name for name in params if name not in names and "__" not in name):
-            raise parameters.invalid_parameter(self, name, names, self._params_to_validate)
+        unknown = [name for name in params if name not in names and "__" not in name]
+        if unknown:
+            raise parameters.invalid_parameter(self, unknown[0], names, self._params_to_validate)
+
+        model = self._fitted_model
         self._note_model()  # An earlier `module_.compile` must not win over these.
-        changes.set_params(self._adapter(), params, running_fit(self) is not None)
+        if self.initialized_ and params.get("device") is not None:
+            model.move_to(resolved(params["device"]))
+            model.move_training_state()
+            model.placed_on = None
+
+        for name in changes.in_order(params):
+            changes.note_parameter(
+                model,
+                name,
+                before=self.__dict__.get(name, changes.UNSET),
+                value=params[name],
+                callbacks=self.callbacks_ if self.initialized_ else None,
+                in_fit=self._running_fit is not None,
+            )
+            self.__dict__[name] = params[name]
         return self
 
     def _note_model(self) -> None:
         """Take note of what the user has done to `module_` itself. This never raises."""
         # A net that is trimmed for prediction has no optimizer.
-        if (
-            self.initialized_
-            and self.optimizer_ is not None
-            and changes.note_model(self._adapter())
-        ):
+        if not self.initialized_ or self.optimizer_ is None:
+            return
+        self._share_parts()
+        model = self._fitted_model
+        model.sources = sources.follow_freezing(model.sources, self.module_)
+        new_parts = changes.note_compile(model, list(self.__dict__))
+        for name, part in new_parts.items():
+            setattr(self, name, part)
+        changes.note_structure(model)
+        if "optimizer_" in new_parts:
             self._forget_schedules()
 
     def _follow_layers(self) -> None:
         """Match the targets to the model's output again, if the user has replaced a layer."""
-        state = self._model_state
-        if not state.structure.has_layers_of(self.module_):
+        model = self._fitted_model
+        if not model.structure.has_layers_of(self.module_):
             self._note_model()
-        if "layers" not in state.outdated:
-            return
-        state.targets = copy.copy(state.targets)  # A rollback restores the former.
-        self._bind_targets(*components.try_module(self._adapter()))
-        has_default_loss = self.criterion is None and state.compiled_with.get("loss") is None
-        follow_up = "criterion" if has_default_loss else "compilation"
-        state.outdated = (state.outdated - {"layers"}) | {follow_up}
+        if model.outdated:
+            self._rebuilder().update_targets()
 
-    def _update_loss(self) -> None:
-        """Catch up with all changes to the model's output, its loss and its metrics."""
-        adapter, state = self._adapter(), self._model_state
-        self._follow_layers()
-        if "criterion" in state.outdated:
-            with self._current_init_context("criterion"):
-                self.initialize_criterion()
-            if adapter.torch_params():
-                state.outdated |= {"optimizer"}
-        elif "metrics" in state.outdated:
-            compiling.recompile(self.module_, **components.make_metrics(adapter))
-        if "compilation" in state.outdated:
-            changes.fit_targets_to_compilation(adapter)
-        state.outdated -= {"criterion", "metrics", "compilation"}
+    def _rebuilder(self) -> Rebuilder:
+        return Rebuilder(
+            model=self._fitted_model,
+            criterion=self.criterion,
+            metrics=self.metrics,
+            bind_targets=self._bind_targets,
+            initialize=self._initialize_part,
+        )
+
+    def _initialize_part(self, name: str) -> None:
+        with self._current_init_context(name):
+            getattr(self, f"initialize_{name}")()
 
     def _update_components(self) -> bool:
         """Catch up with `set_params` and with changes to the model. Tell whether steps change."""
-        adapter, state, in_fit = self._adapter(), self._model_state, running_fit(self) is not None
+        model = self._fitted_model
+        in_fit = self._running_fit is not None
         self._note_model()
-        has_changed = bool(state.outdated - {"callbacks"})
-        if "callbacks" in state.outdated and not in_fit:
+        has_changed = bool(model.outdated - {"callbacks"})
+        if "callbacks" in model.outdated and not in_fit:
             self._initialize_callbacks()
-        self._update_loss()
-
-        if optimizer_changes := state.outdated & changes.OPTIMIZER_CHANGES:
-            old_optimizer = self.optimizer_
-            with self._current_init_context("optimizer"):
-                self.initialize_optimizer()
-            changes.carry_over(old_optimizer, self.optimizer_, optimizer_changes)
-            self._forget_schedules()
+        if has_changed:
+            rebuilder = self._rebuilder()
+            rebuilder.update_loss()
+            if rebuilder.update_optimizer():
+                self._forget_schedules()
         if in_fit:
-            changes.check_schedules(self)
+            changes.check_schedules(self.optimizer_, self.callbacks_)
 
-        if has_changed and self._net_state.placed_on is not None:
-            adapter.move_to(self._net_state.placed_on)
-            adapter.move_training_state()
-        state.outdated &= {"callbacks"} if in_fit else set()
+        if has_changed and model.placed_on is not None:
+            model.move_to(model.placed_on)
+            model.move_training_state()
+        # In a fit, new callbacks stay outdated, since they have missed `on_train_begin`.
+        still_outdated = {"callbacks"} if in_fit else set()
+        model.outdated &= still_outdated
         return has_changed
 
     def _validate_params(self) -> None:
@@ -1076,10 +1313,10 @@ torch_load_kwargs
     def _shared_with_clones(self) -> list[object]:
         return sharing.kept_by_clones(self)
 
-    def _whole_adapter(self) -> Any:
-        if running_fit(self) is None:
+    def _before_storing(self) -> None:
+        if self._running_fit is None:
             self._note_model()
-        return super()._whole_adapter()
+        super()._before_storing()
 
     def state_dict(self) -> Params:
         """Return a copy of all that the next epoch depends on.
@@ -1092,40 +1329,58 @@ torch_load_kwargs
         """
         self.check_is_fitted()
         offload.refuse(self.module, "saved or loaded")
-        if running_fit(self) is None and "module" not in self._model_state.outdated:
+        if self._running_fit is None and "module" not in self._fitted_model.outdated:
             self._update_components()  # The next epoch would begin with that.
         return super().state_dict()
+
+    def _build_for(self, state: Params) -> None:
+        """Build the model for the data that a training state has seen, and compile it alike."""
+        offload.refuse(self.module, "saved or loaded")
+        stored = self._stored_model()
+        stored.check_task(state)
+        if self._running_fit is not None:
+            return
+
+        features = stored.adopt_data(state)
+        forget_features(self)
+        self.__dict__.update(features)
+
+        compiled = state["keras"].get("compiled", {})
+        configured = [name for name in compiled if compiled[name]["config"]]
+        with compilation.without_options(self, configured):
+            self.initialize()
+        arguments = compilation.arguments_from(compiled, self.module_)
+        if arguments:
+            keras.Model.compile(self.module_, **{"optimizer": None, **arguments})
+            self._update_components()
 
     def __getstate__(self) -> Params:
         offload.refuse(self.module, "pickled or copied")
         self._note_model()
-        return keras_state.encode(self._whole_adapter(), running_fit(self) is not None)
+        if self._running_fit is not None:
+            self._running_fit.strategy.check_whole()
+        return keras_pickles.encode(
+            self,
+            self._fitted_model,
+            self._stored_model().training_data(self.history_),
+            accelerator_defaults=self._settings_in_force().defaults(),
+            in_fit=self._running_fit is not None,
+        )
 
     def __setstate__(self, state: Params) -> None:
         with keras_compat.without_distribution():
             super().__setstate__(state)
-            self._model_state, torch_optimizer = keras_state.unpack(self.__dict__)
+            model = self._fitted_model
+            optimizer_state = keras_pickles.decode(self.__dict__, model)
+            self._share_parts()
             if self.initialized_:
-                self.callbacks_ = [(name, bridged(each)) for name, each in self.callbacks_]
-            is_outdated = self._model_state.outdated & changes.OPTIMIZER_CHANGES
-            if torch_optimizer is not None and not is_outdated:
-                with seeded(0), keras.device("cpu"), self._current_init_context("optimizer"):
-                    self.initialize_optimizer()
-                self.optimizer_.load_state_dict(torch_optimizer)
+                self.callbacks_ = [(name, bridged(callback)) for name, callback in self.callbacks_]
 
-    def _build_for(self, state: Params) -> None:
-        keras_state.check_task(state, self._task)
-        if running_fit(self) is None:
-            keras_state.adopt_data(self._adapter(), state)
-            compiled = state["keras"].get("compiled", {})
-            with compilation.without_options(
-                self, [name for name in compiled if compiled[name]["config"]]
-            ):
-                self.initialize()
-            arguments = compilation.arguments_from(compiled, self.module_)
-            if arguments:
-                keras.Model.compile(self.module_, **{"optimizer": None, **arguments})
-                self._update_components()
+            # A torch optimizer is built anew, so that it holds the weights of the new model.
+            if optimizer_state is not None and not model.outdated & changes.OPTIMIZER_CHANGES:
+                with seeded(0), keras.device("cpu"):
+                    self._initialize_part("optimizer")
+                self.optimizer_.load_state_dict(optimizer_state)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -1133,29 +1388,41 @@ torch_load_kwargs
         tags.input_tags.allow_nan = bool(self.allow_nan)
         return tags
 
-    # The collaborators
+    def _html_facts(self) -> Facts:
+        facts = super()._html_facts()
+        if not facts:
+            return facts
+        policy = self.module_.dtype_policy
+        if policy.compute_dtype != policy.variable_dtype:
+            facts["Precision"] += f", {policy.name}"
+        engine = getattr(self, "engine_", "none yet")
+        reason = getattr(self, "engine_reason_", None)
+        facts["Engine"] = engine if reason is None else f"{engine}, because {reason}"
+        return facts
 
-    def _adapter(self) -> KerasAdapter:
-        own = {"model_state": self._model_state, "feeder": self._feeder, "task": self._task}
-        return self._make_adapter(KerasAdapter, stock=(KerasNet,), **own)
+    # The Keras forms of the mixin's collaborators
 
-    def _new_context(self, is_fit: bool) -> FitContext:
-        # Inside `vectorized`, the logs of all fits would be interleaved.
-        return FitContext(self._adapter(), EagerEngine, is_fit, SearchTask.current() is not None)
+    @cached_property
+    def _fitted_model(self) -> FittedKerasModel:
+        return FittedKerasModel()
 
-    def _reader(self) -> Reader:
-        return Reader(self, self._is_in_group(), self._model_state.peers)
+    def _stored_model(self) -> StoredKerasModel:
+        return StoredKerasModel(self._fitted_model, self._task)
+
+    def _model_replica(self) -> KerasReplica:
+        return KerasReplica(self._fitted_model)
+
+    def _search_task(self) -> SearchTask | None:
+        return SearchTask.current()
+
+    def _stock_classes(self) -> tuple[type, ...]:
+        return (KerasNet,)
 
     @contextmanager
-    def _reading_together(self, X: Data) -> Iterator[None]:
-        """Span code that all processes run, so that they can share a pass over a dataset."""
-        scope = nullcontext() if as_dataset(X) is None else shared_reading(self)
-        with scope as peers, replaced(self._model_state, peers=peers):
+    def _rollback(self) -> Iterator[None]:
+        # Keras's global distribution would shard the weights that are created in the block.
+        with super()._rollback(), keras_compat.without_distribution():
             yield
-
-    def _feeder(self) -> Feeder:
-        state, device = self._model_state, self._net_state.placed_on or CPU
-        return Feeder(self._reader(), state.inputs, state.targets, device, self._class_weighting())
 
     # What the classifier, the regressor and the transformer override
 
@@ -1175,7 +1442,7 @@ torch_load_kwargs
 
     def _learn_targets(self, y: Any, classes: Data | None) -> Targets:
         """Return the targets of a new model. `y` is None where there are no data."""
-        return Values(probe.describe(y), columns=self._model_state.inputs.frames.get("y"))
+        return Values(probe.describe(y), columns=self._fitted_model.inputs.frames.get("y"))
 
     def _trained_targets(self, classes: Data | None) -> Targets:
         """Return the targets of a model that `from_keras` is given."""
@@ -1185,23 +1452,15 @@ torch_load_kwargs
 
     def _bind_targets(self, x: Nested[torch.Tensor], y_pred: Any) -> None:
         """Match the targets to a new model, given its output for some made-up rows."""
-        self._model_state.targets.bind(self.module_, x, y_pred)
+        self._fitted_model.targets.bind(self.module_, x, y_pred)
 
     def _check_targets(self, dataset: AnyDataset, y: Arrays) -> None:
         """Refuse a dataset, whose targets are like `y`, if the built net cannot train on it."""
-        targets = self._model_state.targets
+        targets = self._fitted_model.targets
         targets.check(y)
         if self.allow_nan and isinstance(targets, Values):
-            self._check_missing_targets(dataset, targets)
-
-    def _check_missing_targets(self, dataset: AnyDataset, targets: Values) -> None:
-        given = self._adapter().compiled_metrics()
-        if not metrics.described(given):
-            return
-        y = self._reader().column(dataset, TARGETS)
-        if any(np.isnan(array).any() for array in arrays.leaves(y)):
-            n_targets = y[0].size if isinstance(targets, Regression) else None
-            metrics.check_for_missing_targets(given, n_targets)
+            compiled_metrics = self._fitted_model.compiled_metrics()
+            fit_checks.check_missing_targets(dataset, compiled_metrics, targets, self._reader())
 
     def _check_classes(self, classes: Data | None) -> None:
         """Refuse `classes` in a later `partial_fit` if they are not the net's."""
@@ -1213,3 +1472,12 @@ torch_load_kwargs
     def _auto_nonlinearity(self, y_pred: Any) -> Any:
         """Apply what `predict_nonlinearity="auto"` stands for."""
         return y_pred
+
+
+def _users_datasets(train: AnyDataset, X_val: object) -> list[object]:
+    """Return the datasets among the arguments of a fit, as the user has given them."""
+    datasets = []
+    for dataset in (train, as_dataset(X_val)):
+        if dataset is not None and not isinstance(dataset, Rows):
+            datasets.append(dataset.source if isinstance(dataset, Batched) else dataset)
+    return datasets

@@ -11,7 +11,7 @@ from sklearn.metrics import r2_score
 from sklearn.utils.metaestimators import available_if
 
 from ._data import check_targets
-from ._data.feeder import TARGETS
+from ._data.reader import TARGETS
 from ._keras import probe
 from ._targets import Regression, WideRegression, metrics
 from ._targets.values import r2_by_output
@@ -49,7 +49,7 @@ class KerasRegressor(MultiOutputMixin, RegressorMixin, KerasNet):
             Each row has the shape that a row of the fitted y had.
         """
         y_pred = super().predict(X)
-        return self._model_state.targets.decode(y_pred)
+        return self._fitted_model.targets.decode(y_pred)
 
     def score(self, X: Data, y: Data, sample_weight: Data | None = None) -> float:
         """Return R², averaged over all outputs. With `allow_nan`, missing targets are left out.
@@ -64,10 +64,14 @@ class KerasRegressor(MultiOutputMixin, RegressorMixin, KerasNet):
         float
         """
         truth, predicted = self._truth_and_prediction(X, y, sample_weight)
-        if truth.ndim <= 2 and np.ndim(sample_weight) <= 1 and not np.isnan(truth).any():  # type: ignore[arg-type]
+
+        # scikit-learn takes only a table of targets without gaps, and one weight per row.
+        has_row_weights = np.ndim(sample_weight) <= 1  # type: ignore[arg-type]
+        if truth.ndim <= 2 and has_row_weights and not np.isnan(truth).any():
             return r2_score(truth, predicted, sample_weight=sample_weight)
         return r2_by_output(truth, predicted, sample_weight)
 
+    # scikit-learn asks `hasattr` what an estimator can do, so the inherited method is hidden.
     predict_proba = available_if(lambda _: False)(KerasNet.predict_proba)
 
     def _check_y(self, y: Data | None) -> np.ndarray:
@@ -75,21 +79,38 @@ class KerasRegressor(MultiOutputMixin, RegressorMixin, KerasNet):
         return check_targets(y, "y", self.allow_nan)
 
     def _bind_targets(self, x: Nested[torch.Tensor], y_pred: Any) -> None:
-        state, nonlinearity = self._model_state, self.predict_nonlinearity
-        is_given = self.criterion is not None or state.compiled_with.get("loss") is not None
-        has_loss = is_given or self._adapter().has_own("compute_loss")
-        may_be_wide, like = has_loss and callable(nonlinearity), state.targets.like
-        if may_be_wide and WideRegression.applies(like, y_pred, nonlinearity):
-            mapped = probe.describe(nonlinearity(y_pred.detach()))
-            state.targets = WideRegression(mapped if like is None else like)
-        else:
-            state.targets = Regression(like)
+        self._fitted_model.targets = self._targets_for_output(y_pred)
         super()._bind_targets(x, y_pred)
+
+    def _targets_for_output(self, y_pred: Any) -> Regression:
+        """Decide whether the output is the prediction, or `predict_nonlinearity` makes it one."""
+        model = self._fitted_model
+        y_like = model.targets.like
+        nonlinearity = self.predict_nonlinearity
+
+        # The default loss cannot compare y with a wider output, such as a mean and a variance.
+        has_users_loss = (
+            self.criterion is not None
+            or model.compiled_with.get("loss") is not None
+            or model.has_own("compute_loss")
+        )
+        if not has_users_loss or not callable(nonlinearity):
+            return Regression(y_like)
+        if not WideRegression.applies(y_like, y_pred, nonlinearity):
+            return Regression(y_like)
+
+        prediction_like = probe.describe(nonlinearity(y_pred.detach()))
+        return WideRegression(prediction_like if y_like is None else y_like)
 
     def _check_targets(self, dataset: AnyDataset, y: Arrays) -> None:
         super()._check_targets(dataset, y)
-        names = metrics.needing_labels(self._adapter().compiled_metrics())
-        if names and not np.isin(self._reader().column(dataset, TARGETS), (-1, 0, 1)).all():
+        names = metrics.needing_labels(self._fitted_model.compiled_metrics())
+        if not names:
+            return
+
+        all_y = self._reader().column(dataset, TARGETS)
+        could_be_labels = np.isin(all_y, (-1, 0, 1)).all()
+        if not could_be_labels:
             raise ValueError(
                 f"The metric {names[0]} counts right and wrong classes, so it has no meaning for "
                 "a regressor's y. Set metrics to others, such as ['mae'], or use KerasClassifier."

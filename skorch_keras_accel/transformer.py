@@ -17,7 +17,7 @@ from sklearn.utils.multiclass import type_of_target
 from ._compat import keras as keras_compat
 from ._data import Batch, check_targets, from_torch, named_arrays
 from ._data.arrays import from_column, unmasked
-from ._data.feeder import TARGETS
+from ._data.reader import TARGETS
 from ._keras import probe
 from ._keras.building import ModelRecipe
 from ._keras.compiling import flat_losses
@@ -81,9 +81,10 @@ class KerasTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KerasN
             Each sample's output, flattened.
         """
         self._ready_to_predict()
-        batches = self._prediction_batches(X)
-        return torch.cat([self._features(batch).cpu() for batch in batches]).numpy()
+        features = [self._features(batch).cpu() for batch in self._prediction_batches(X)]
+        return torch.cat(features).numpy()
 
+    # scikit-learn asks `hasattr` what an estimator can do, so the inherited methods are hidden.
     predict = available_if(lambda _: False)(KerasNet.predict)
     predict_proba = available_if(lambda _: False)(KerasNet.predict_proba)
 
@@ -93,33 +94,46 @@ class KerasTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KerasN
         return self._count_features()
 
     def _count_features(self) -> int:
-        x = self._model_state.inputs.example(self.module_)
+        """Return the width of what `transform` gives, without changing the model's state."""
+        x = self._fitted_model.inputs.example(self.module_)
         with keras.StatelessScope():
             return self._features(Batch(x, None)).shape[1]
 
     def _features(self, batch: Batch) -> torch.Tensor:
+        """Return the transformed rows of one batch."""
         output = self.evaluation_step(batch) if self.layer is None else self._layer_output(batch)
         if not isinstance(output, torch.Tensor):
             raise ValueError(
                 f"{self.layer or 'The model'} has several outputs. Set `layer` to the name of a "
                 "layer that has one."
             )
-        return output.reshape(output.shape[0], -1)  # `len` would fix an exported batch size.
 
-    def _layer_output(self, batch: Batch) -> Any:
-        model, outputs = self.module_, []
-        layers = keras_compat.all_layers(model)[1:]
+        # With `len(output)`, an exported graph would take only the example's number of rows.
+        return output.reshape(output.shape[0], -1)
+
+    def _named_layer(self) -> keras.Layer:
+        """Return the layer that the parameter `layer` names."""
+        layers = keras_compat.all_layers(self.module_)[1:]  # The first is the model itself.
         matches = [layer for layer in layers if layer.name == self.layer]
         if len(matches) != 1:
             raise ValueError(
                 f"layer={self.layer!r} must name exactly one layer of the model, whose layers are "
                 f"{[layer.name for layer in layers]}."
             )
+        return matches[0]
+
+    def _layer_output(self, batch: Batch) -> Any:
+        """Call the model on a batch, and return what the named layer gave."""
+        layer = self._named_layer()
         # A model without `call`, as VAEs often are, is entered through its first part.
-        entry = model if self._adapter().has_own("call") else model.layers[0]
-        hook = matches[0].register_forward_hook(lambda _, __, output: outputs.append(output))
-        with hook, evaluating(self._adapter(), self._precision(), training=False):
+        entry = self.module_ if self._fitted_model.has_own("call") else self.module_.layers[0]
+
+        outputs = []
+        hook = layer.register_forward_hook(lambda module, args, output: outputs.append(output))
+        self._set_training(False)
+        with hook, evaluating(self._fitted_model, self._precision(), training=False):
             probe.call(entry, batch[0], training=False)
+
         if len(outputs) != 1:
             raise ValueError(
                 f"layer={self.layer!r} is called {len(outputs)} times in one pass, so it has no "
@@ -130,67 +144,97 @@ class KerasTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KerasN
     def _check_y(self, y: Any) -> Any:
         if y is None or named_arrays(y) is not None:
             return super()._check_y(y)
+
         values = np.asarray(unmasked(from_column(from_torch(y))))
-        is_text = values.dtype.kind == "T" or (values.dtype.kind in "OUS" and _are_labels(y))
-        is_integer = values.dtype.kind in "iu" and values.ndim == 1
+        kind = values.dtype.kind
+        # The kinds "T", "U" and "S" are NumPy's strings, and "O" is any Python object.
+        is_text = kind == "T" or (kind in "OUS" and _could_be_labels(y))
         if is_text:
             return check_labels(y)
-        return check_targets(values if is_integer else y, "y", self.allow_nan)
+
+        is_integer_vector = kind in "iu" and values.ndim == 1
+        return check_targets(values if is_integer_vector else y, "y", self.allow_nan)
 
     def _targets_for_fitting(self, dataset: AnyDataset) -> Any:
-        first = super()._targets_for_fitting(dataset)
-        may_be_labels = getattr(first, "ndim", None) == 1
-        return self._reader().column(dataset, TARGETS) if may_be_labels else first
+        first_targets = super()._targets_for_fitting(dataset)
+        # One value per row may be a label, and only all rows show which classes there are.
+        if getattr(first_targets, "ndim", None) == 1:
+            return self._reader().column(dataset, TARGETS)
+        return first_targets
 
     def _learn_targets(self, y: Any, classes: Any) -> Targets:
         if y is None:
-            return Reconstruction(self._model_state.inputs.like)
-        if _are_labels(y) and len(np.unique(y if classes is None else classes)) > 1:
-            return Labels.learn(y, classes)
+            return Reconstruction(self._fitted_model.inputs.like)
+
+        if _could_be_labels(y):
+            n_classes = len(np.unique(y if classes is None else classes))
+            if n_classes > 1:
+                return Labels.learn(y, classes)
         return Values(probe.describe(y))
 
     def _trained_targets(self, classes: Any) -> Targets:
         return Values() if classes is None else Labels.in_order(classes)
 
     def _bind_targets(self, x: Nested[torch.Tensor], y_pred: object) -> None:
-        self._model_state.targets = self._settled_targets(x, y_pred)
+        self._fitted_model.targets = self._targets_for_output(x, y_pred)
         super()._bind_targets(x, y_pred)
         if self.layer is not None or y_pred is not None:
-            self._count_features()  # Refuses a wrong `layer` before training.
+            self._count_features()  # The call refuses a wrong `layer` before training starts.
 
-    def _settled_targets(self, x: Nested[torch.Tensor], y_pred: object) -> Targets:
-        """Decide what to train on, now that the model's output is known."""
-        targets, x_like = self._model_state.targets, self._model_state.inputs.like
-        if isinstance(targets, Reconstruction) or y_pred is None:
-            if isinstance(x_like, dict | list) and y_pred is not None:
+    def _targets_for_output(self, x: Nested[torch.Tensor], y_pred: object) -> Targets:
+        """Decide whether to train on X, on labels or on numbers, now that the output is known.
+
+        `y_pred` is None for a model that has no `call`.
+        """
+        targets = self._fitted_model.targets
+        x_like = self._fitted_model.inputs.like
+        if y_pred is None:
+            return Reconstruction(x_like)
+        if isinstance(targets, Reconstruction):
+            if isinstance(x_like, dict | list):
                 raise ValueError("A model with several inputs cannot reproduce X. Pass y.")
             return Reconstruction(x_like)
         if not isinstance(y_pred, torch.Tensor):
             return targets
-        if isinstance(targets, Values) and targets.like is None:  # A trained model, without data.
-            same = y_pred.shape[1:] == getattr(x_like, "shape", ())[1:]
-            return Reconstruction(x_like) if same else targets
-        shape, like = tuple(y_pred.shape[1:]), getattr(targets, "like", np.zeros(0))
-        fits_y = isinstance(like, np.ndarray) and math.prod(shape) == math.prod(like.shape[1:])
+
+        output_shape = tuple(y_pred.shape[1:])
+        has_shape_of_x = output_shape == getattr(x_like, "shape", ())[1:]
+        # Labels have no `like`, and count as one value per row. It is None for a trained model
+        # that was given no data.
+        y_like = getattr(targets, "like", np.zeros(0))
+        has_size_of_y = isinstance(y_like, np.ndarray) and (
+            math.prod(output_shape) == math.prod(y_like.shape[1:])
+        )
+
         if isinstance(targets, Labels):
             head = heads.detect(self.module_, x, y_pred).head
-            if self._classifies(head, fits_y, shape):
+            if self._is_classifier(targets, head, output_shape, has_one_unit=has_size_of_y):
                 return targets
-        if fits_y:
-            return Regression(like)
-        return Reconstruction(x_like) if shape == getattr(x_like, "shape", ())[1:] else targets
+        if has_size_of_y:
+            return Regression(y_like)
+        if has_shape_of_x:
+            return Reconstruction(x_like)
+        return targets
 
-    def _classifies(self, head: heads.Head, one_unit: bool, shape: tuple[int, ...]) -> bool:
-        """Tell whether a model is meant for a y that could be labels."""
-        state = self._model_state
-        classes = getattr(state.targets, "classes", np.zeros(0))
-        loss = self.criterion if self.criterion is not None else state.compiled_with.get("loss")
-        if "softmax" in head or any(map(heads.is_categorical, flat_losses(loss))):
+    def _is_classifier(
+        self, labels: Labels, head: heads.Head, output_shape: tuple[int, ...], has_one_unit: bool
+    ) -> bool:
+        """Tell whether the model is meant to classify, given a y that could be labels."""
+        model = self._fitted_model
+        loss = self.criterion if self.criterion is not None else model.compiled_with.get("loss")
+        if "softmax" in head or any(heads.is_categorical(part) for part in flat_losses(loss)):
             return True
-        if one_unit:
-            return head != "logits" or classes.dtype.kind not in "fiu"
-        asked = state.recipe[1].keys() & {"n_outputs", "n_classes"} if state.recipe else ()
-        return bool(asked) and shape == classes.shape
+
+        if has_one_unit:
+            # One unit without an activation is taken to regress, unless y is not numeric.
+            return head != "logits" or labels.classes.dtype.kind not in "fiu"
+
+        # Several logits classify if the build function was asked for one per class.
+        if not model.recipe:
+            return False
+        _, build_arguments = model.recipe
+        was_given_size = "n_outputs" in build_arguments or "n_classes" in build_arguments
+        return was_given_size and output_shape == labels.classes.shape
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -198,7 +242,8 @@ class KerasTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KerasN
         return tags
 
 
-def _are_labels(y: object) -> bool:
+def _could_be_labels(y: object) -> bool:
+    """Tell whether y has one discrete value per row, and none missing."""
     y = np.asarray(from_torch(y))
-    has_gaps = y.dtype.kind == "f" and np.isnan(y).any()
-    return y.ndim == 1 and not has_gaps and type_of_target(y) in ("binary", "multiclass")
+    has_missing = y.dtype.kind == "f" and np.isnan(y).any()
+    return y.ndim == 1 and not has_missing and type_of_target(y) in ("binary", "multiclass")

@@ -65,7 +65,7 @@ def recordings(monkeypatch):
     """Count the steps that are recorded, with none left over from other tests."""
     from skorch_keras_accel._tracing import cache, tracer
 
-    cache._programs.cache_clear()
+    cache.clear()
     counted, record = [], tracer.record
     monkeypatch.setattr(tracer, "record", lambda *a, **k: counted.append(1) or record(*a, **k))
     return counted

@@ -13,17 +13,20 @@ from skorch.callbacks import Callback, Checkpoint
 from .._utils.history import history_as_json
 from .._utils.overrides import overrides
 
-#: The callback's attribute for the contents. As it ends in "_", a resumed fit gets it back.
+#: The attribute in which a checkpoint keeps the contents of its files. The name ends in "_", so it
+#: counts as the callback's state, and a resumed fit gets it back.
 CONTENTS = "best_contents_"
 
 
 def loads_best(callback: Callback) -> bool:
+    """Tell whether a callback is a `Checkpoint` that loads the best epoch in skorch's way."""
     if not isinstance(callback, Checkpoint) or overrides(callback, "on_train_end", Checkpoint):
         return False
     return callback.load_best and callback.monitor is not None
 
 
 def forget(callback: Checkpoint) -> None:
+    """Drop the contents that a checkpoint has kept."""
     vars(callback).pop(CONTENTS, None)
 
 
@@ -31,16 +34,8 @@ def keep_if_saved(callback: Checkpoint, net: NeuralNet) -> None:
     """Keep the net's state, if the last epoch in its history has triggered the checkpoint."""
     if not net.history or not _was_triggered(callback, net):
         return
-    contents: dict[str, str | torch.Tensor] = {}
-    for name, file in vars(callback).items():
-        if not name.startswith("f_") or name == "f_pickle" or file is None:
-            continue
-        if name == "f_history":
-            contents[name] = history_as_json(net.history)
-        else:
-            buffer = io.BytesIO()
-            net.save_params(**{name: buffer})
-            contents[name] = _as_tensor(buffer.getvalue())
+
+    contents = {name: _content_of(name, net) for name in _files_to_load(callback)}
     vars(callback)[CONTENTS] = contents
 
 
@@ -48,7 +43,8 @@ def restore(callback: Checkpoint, net: NeuralNet) -> None:
     """Load the best state, in place of the callback's `on_train_end`."""
     contents = vars(callback).pop(CONTENTS, None)
     if contents is not None:
-        net.load_params(**{name: _as_file(content) for name, content in contents.items()})
+        files = {name: _as_file(content) for name, content in contents.items()}
+        net.load_params(**files)
     elif any(epoch.get(callback.event_name) for epoch in net.history):
         callback.on_train_end(net)  # The best epoch is that of an earlier run, and only on disk.
 
@@ -57,15 +53,32 @@ def _was_triggered(callback: Checkpoint, net: NeuralNet) -> bool:
     epoch = net.history[-1]
     if callback.event_name is not None:
         return bool(epoch.get(callback.event_name))
-    return bool(
-        callback.monitor(net) if callable(callback.monitor) else epoch.get(callback.monitor)
-    )
+    if callable(callback.monitor):
+        return bool(callback.monitor(net))
+    return bool(epoch.get(callback.monitor))
 
 
-def _as_tensor(content: bytes) -> torch.Tensor:
-    """A net's state cannot hold bytes."""
-    return torch.frombuffer(bytearray(content), dtype=torch.uint8)
+def _files_to_load(callback: Checkpoint) -> list[str]:
+    """Return the parameters, such as "f_params", that name a file which `load_best` reads."""
+    return [
+        name
+        for name, file in vars(callback).items()
+        if name.startswith("f_") and name != "f_pickle" and file is not None
+    ]
+
+
+def _content_of(file_parameter: str, net: NeuralNet) -> str | torch.Tensor:
+    """Return what a checkpoint writes to one of its files."""
+    if file_parameter == "f_history":
+        return history_as_json(net.history)
+
+    buffer = io.BytesIO()
+    net.save_params(**{file_parameter: buffer})
+    # A net's stored state can hold a tensor, but not bytes.
+    return torch.frombuffer(bytearray(buffer.getvalue()), dtype=torch.uint8)
 
 
 def _as_file(content: str | torch.Tensor) -> io.StringIO | io.BytesIO:
-    return io.StringIO(content) if isinstance(content, str) else io.BytesIO(content.numpy().data)
+    if isinstance(content, str):
+        return io.StringIO(content)
+    return io.BytesIO(content.numpy().data)

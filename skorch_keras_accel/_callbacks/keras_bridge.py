@@ -1,9 +1,8 @@
 """`KerasCallback`: lets a Keras callback run in skorch's loop."""
 
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import replace
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from numbers import Real
 from pathlib import Path
@@ -14,29 +13,40 @@ from skorch import NeuralNet
 from skorch.callbacks import Callback
 
 from .._compat import keras as keras_compat
-from .._fit.context import running_fit
+from .._fit.running import running_fit
 from .._keras.object_graph import is_library
 from .._storage.plain import plain_items
 from .._utils.files import PathLike, replacing
 from .._utils.history import is_bookkeeping, keras_name
+from .._utils.modules import replaced
 from .._utils.types import Params
 from .monitors import monitoring
 from .traits import EPOCH_HOOKS, OwnCallback, Traits, needs_validation
 
-#: These never touch the weights.
+#: Keras's callbacks that never touch the weights.
 WEIGHTLESS = (
-    *(keras.callbacks.CSVLogger, keras.callbacks.LearningRateScheduler),
-    *(keras.callbacks.ReduceLROnPlateau, keras.callbacks.TerminateOnNaN),
+    keras.callbacks.CSVLogger,
+    keras.callbacks.LearningRateScheduler,
+    keras.callbacks.ReduceLROnPlateau,
+    keras.callbacks.TerminateOnNaN,
 )
-BATCH_HOOKS = [
-    f"on_{kind}batch_{edge}" for kind in ("", "train_", "test_") for edge in ("begin", "end")
-]
-#: These need Keras's own loop: to resume it, or to write through TensorFlow.
+BATCH_HOOKS = (
+    "on_batch_begin",
+    "on_batch_end",
+    "on_train_batch_begin",
+    "on_train_batch_end",
+    "on_test_batch_begin",
+    "on_test_batch_end",
+)
+#: The callbacks that need Keras's own loop, to resume it or to write through TensorFlow, and what
+#: to use instead.
 UNSUPPORTED = {
     "BackupAndRestore": "skorch's Checkpoint with LoadInitState",
     "OrbaxCheckpoint": "ModelCheckpoint",
     "TensorBoard": "skorch.callbacks.TensorBoard",
 }
+#: The attributes of a Keras callback that every fit sets up again, and that are not stored.
+SET_UP_BY_FIT = {"params", "_model", "monitor_op", "csv_file", "writer", "append_header"}
 
 
 def bridged(callback: object) -> Callback:
@@ -46,48 +56,63 @@ def bridged(callback: object) -> Callback:
     return KerasCallback(callback) if isinstance(callback, keras.callbacks.Callback) else callback
 
 
-def keras_logs(row: Params) -> Params:
-    """Rename a row of skorch's history: train_loss to loss, valid_loss to val_loss."""
+def keras_logs(epoch: Params) -> Params:
+    """Return an epoch of skorch's history as Keras's logs: train_loss as loss, and so on."""
     return {
         keras_name(key): value
-        for key, value in row.items()
+        for key, value in epoch.items()
         if key not in ("epoch", "dur") and not is_bookkeeping(key)
     }
 
 
 class KerasCallback(OwnCallback):
-    """Gives a Keras callback zero-based epochs, Keras's log keys and the bare model."""
+    """A skorch callback that forwards its hooks to a Keras callback.
+
+    The Keras callback gets what Keras's own `fit` would give it: zero-based epochs, Keras's log
+    keys and the bare model.
+
+    Attributes
+    ----------
+    callback
+        The user's Keras callback.
+    per_batch
+        Whether the Keras callback has a batch hook of its own.
+    epoch, logs
+        The index of the current epoch, and the logs of the last finished epoch.
+    batch_index, loss_sum, n_rows
+        The position in the current training or validation pass, and the totals for its mean loss.
+    """
 
     def __init__(self, callback: keras.callbacks.Callback) -> None:
         self.callback = callback
-        self.per_batch = any(
-            name in vars(callback) or not keras_compat.is_default(getattr(callback, name))
-            for name in BATCH_HOOKS
-        )
+        self.per_batch = any(_has_own_hook(callback, hook) for hook in BATCH_HOOKS)
 
     def _traits(self, assumed: Traits) -> Traits:
-        inner = self.callback
-        needs_weights = not (isinstance(inner, WEIGHTLESS) and is_library(inner))
-        if type(inner) is keras.callbacks.EarlyStopping:
-            needs_weights = inner.restore_best_weights
-        has_file = isinstance(inner, keras.callbacks.ModelCheckpoint | keras.callbacks.CSVLogger)
-        return replace(
-            assumed.harmless(acts_per_batch=self.per_batch, may_change_model=self.per_batch),
-            may_change_data=not is_library(inner) or type(inner) is keras.callbacks.LambdaCallback,
-            needs_validation=needs_validation(inner),
-            needs_weights_in=EPOCH_HOOKS | {"on_test_end"} if needs_weights else frozenset(),
+        callback = self.callback
+        runs_user_code = (
+            not is_library(callback) or type(callback) is keras.callbacks.LambdaCallback
+        )
+        has_file = isinstance(callback, keras.callbacks.ModelCheckpoint | keras.callbacks.CSVLogger)
+        weight_hooks = EPOCH_HOOKS | {"on_test_end"} if _needs_weights(callback) else frozenset()
+        return assumed.harmless(
+            acts_per_batch=self.per_batch,
+            may_change_model=self.per_batch,
+            may_change_data=runs_user_code,
+            needs_validation=needs_validation(callback),
+            needs_weights_in=weight_hooks,
             shares_files=has_file,
             only_writes=has_file,
-            is_muted=is_library(inner),
+            is_muted=is_library(callback),
             has_test_hooks=True,
         )
 
     def get_params(self, deep: bool = True) -> Params:
         attributes = vars(self.callback)
         if is_library(self.callback):
-            names = attributes.keys() & inspect.signature(type(self.callback)).parameters.keys()
-        else:  # A user's class may keep its arguments under any name.
-            names = {name for name in attributes if name[0] != "_"} - {"params"}
+            names = attributes.keys() & _constructor_parameters(self.callback)
+        else:
+            # A user's class may keep its arguments under any name.
+            names = {name for name in attributes if not name.startswith("_") and name != "params"}
         return {name: attributes[name] for name in names}
 
     def set_params(self, **params: object) -> None:
@@ -97,31 +122,40 @@ class KerasCallback(OwnCallback):
             setattr(self.callback, name, value)
 
     def initialize(self) -> "KerasCallback":
+        """Refuse an unsupported callback, and reset what Keras keeps from an earlier fit."""
+        callback = self.callback
         for name, instead in UNSUPPORTED.items():
-            if isinstance(self.callback, getattr(keras.callbacks, name, ())):
+            if isinstance(callback, getattr(keras.callbacks, name, ())):
                 raise ValueError(f"keras.callbacks.{name} is not supported. Use {instead}.")
-        if isinstance(self.callback, keras.callbacks.ModelCheckpoint):
-            # The one callback that keeps the best score of an earlier fit.
-            self.callback.best = vars(self.callback).setdefault("_first_best", self.callback.best)
-        if getattr(self.callback, "monitor_op", None) is not None and is_library(self.callback):
-            # Keras chooses these on first use, by changing the sign of `min_delta` in place.
-            self.callback.monitor_op, self.callback.min_delta = None, abs(self.callback.min_delta)
+
+        # ModelCheckpoint is the one callback that keeps the best score of an earlier fit.
+        if isinstance(callback, keras.callbacks.ModelCheckpoint):
+            callback.best = vars(callback).setdefault("_first_best", callback.best)
+
+        # Keras chooses `monitor_op` on first use, and then flips the sign of `min_delta` in place.
+        if getattr(callback, "monitor_op", None) is not None and is_library(callback):
+            callback.min_delta = abs(callback.min_delta)
+            callback.monitor_op = None
         return self
 
     def state_dict(self) -> Params:
-        """Return the callback's data attributes, less its constructor's parameters."""
-        settings = {"params", "_model", *inspect.signature(type(self.callback)).parameters}
-        settings |= {"monitor_op", "csv_file", "writer", "append_header"}
-        return plain_items({k: v for k, v in vars(self.callback).items() if k not in settings})
+        """Return the callback's data attributes, without its constructor's parameters."""
+        not_state = SET_UP_BY_FIT | _constructor_parameters(self.callback)
+        attributes = vars(self.callback)
+        state = {name: value for name, value in attributes.items() if name not in not_state}
+        return plain_items(state)
 
     def load_state_dict(self, state: Params) -> None:
         vars(self.callback).update(state)
 
     def on_train_begin(self, net: NeuralNet, **kwargs: Any) -> None:
         self.callback.set_model(net.module_)
+
         fit = running_fit(net)
-        epochs = len(net.history) + (net.max_epochs if fit is None else fit.progress.epochs)
-        self.callback.set_params({"epochs": epochs, "steps": None, "verbose": net.verbose})
+        planned_epochs = net.max_epochs if fit is None else fit.progress.epochs
+        last_epoch = len(net.history) + planned_epochs
+        self.callback.set_params({"epochs": last_epoch, "steps": None, "verbose": net.verbose})
+
         self.logs: Params = {}
         self.callback.on_train_begin({})
 
@@ -129,83 +163,125 @@ class KerasCallback(OwnCallback):
         self._log_resumed_epochs(net, finished_epochs=len(net.history))
         self.callback.on_train_end(self.logs)
 
-    def _log_resumed_epochs(self, net: NeuralNet, finished_epochs: int) -> None:
-        """Write the epochs of an earlier run again, since a `CSVLogger` has emptied its file."""
-        logger, fit = self.callback, running_fit(net)
-        if not isinstance(logger, keras.callbacks.CSVLogger) or fit is None:
-            return
-        if logger.append or logger.writer is not None:
-            return
-        for index in range(finished_epochs - fit.progress.resumed_epochs, finished_epochs):
-            logs = keras_logs(net.history[index])
-            columns = logger.keys or logs
-            logger.on_epoch_end(index, {name: logs[name] for name in columns if name in logs})
-
     def _after_fit(self, net: NeuralNet) -> None:
-        """Keep the model and files out of the user's callback, which `clone` would copy."""
+        """Take the model and open files out of the user's callback, as `clone` would copy them."""
         self.callback.set_model(None)
         if isinstance(self.callback, keras.callbacks.CSVLogger):
-            self.callback.on_train_end()  # Closes its file after an error too.
+            self.callback.on_train_end()  # This closes the logger's file after an error too.
             self.callback.csv_file = None
 
     def on_epoch_begin(self, net: NeuralNet, **kwargs: Any) -> None:
-        self._log_resumed_epochs(net, finished_epochs=len(net.history) - 1)
-        self.epoch, self.index = len(net.history) - 1, 0
-        self.total = self.rows = 0.0
+        self.epoch = len(net.history) - 1
+        self._log_resumed_epochs(net, finished_epochs=self.epoch)
+        self._begin_pass()
         self.callback.on_epoch_begin(self.epoch, {})
 
     def on_epoch_end(self, net: NeuralNet, **kwargs: Any) -> None:
         self.logs = keras_logs(net.history[-1])
         with monitoring(self.callback, net, self.logs), self._saving_whole_files():
-            before = set(self.logs)
+            given_keys = set(self.logs)
             self.callback.on_epoch_end(self.epoch, self.logs)
-        for name in self.logs.keys() - before:  # As Keras's History would, such as learning_rate.
-            if isinstance(self.logs[name], Real):
-                net.history.record(name, float(self.logs[name]))
+
+        # Keras's History records what a callback adds to the logs, such as learning_rate.
+        for key, value in self.logs.items():
+            if key not in given_keys and isinstance(value, Real):
+                net.history.record(key, float(value))
 
     def on_test_begin(self) -> None:
-        self.index, self.total, self.rows = 0, 0.0, 0.0
+        self._begin_pass()
         self.callback.on_test_begin({})
 
     def on_test_end(self, logs: Params) -> None:
         self.callback.on_test_end(dict(logs))
 
     def on_batch_begin(self, net: NeuralNet, training: bool = True, **kwargs: Any) -> None:
-        if self.per_batch:
-            hook = "on_train_batch_begin" if training else "on_test_batch_begin"
-            getattr(self.callback, hook)(self.index, {})
+        if not self.per_batch:
+            return
+        if training:
+            self.callback.on_train_batch_begin(self.batch_index, {})
+        else:
+            self.callback.on_test_batch_begin(self.batch_index, {})
 
     def on_batch_end(self, net: NeuralNet, training: bool = True, **kwargs: Any) -> None:
         if not self.per_batch:
             return
-        prefix, row = "train" if training else "valid", net.history[-1]["batches"][-1]
-        self.total += row[prefix + "_loss"] * row[prefix + "_batch_size"]
-        self.rows += row[prefix + "_batch_size"]
-        fit = running_fit(net)
-        logs = kwargs.get("logs") or ({} if fit is None else fit.metrics())
-        hook = "on_train_batch_end" if training else "on_test_batch_end"
-        with self._saving_whole_files():  # Keras reports the mean of the epoch so far.
-            getattr(self.callback, hook)(self.index, {**logs, "loss": self.total / self.rows})
-        self.index += 1
 
-    @contextmanager
-    def _saving_whole_files(self) -> Iterator[None]:
-        """Have a `ModelCheckpoint` replace its file only once the new one is whole."""
-        if not isinstance(self.callback, keras.callbacks.ModelCheckpoint):
-            yield
+        prefix = "train" if training else "valid"
+        batch = net.history[-1]["batches"][-1]
+        batch_size = batch[prefix + "_batch_size"]
+        self.loss_sum += batch[prefix + "_loss"] * batch_size
+        self.n_rows += batch_size
+
+        metrics = kwargs.get("logs")
+        if not metrics:
+            fit = running_fit(net)
+            metrics = {} if fit is None else fit.metrics()
+        # Keras reports the mean loss of the pass so far, not the loss of this batch.
+        logs = {**metrics, "loss": self.loss_sum / self.n_rows}
+
+        with self._saving_whole_files():
+            if training:
+                self.callback.on_train_batch_end(self.batch_index, logs)
+            else:
+                self.callback.on_test_batch_end(self.batch_index, logs)
+        self.batch_index += 1
+
+    def _begin_pass(self) -> None:
+        self.batch_index = 0
+        self.loss_sum = 0.0
+        self.n_rows = 0.0
+
+    def _log_resumed_epochs(self, net: NeuralNet, finished_epochs: int) -> None:
+        """Write the epochs of an earlier run again, since a `CSVLogger` has emptied its file."""
+        logger = self.callback
+        if not isinstance(logger, keras.callbacks.CSVLogger):
             return
-        model, names = self.callback.model, ("save", "save_weights")
-        vars(model).update({name: partial(_save_whole, getattr(model, name)) for name in names})
-        try:
-            yield
-        finally:
-            for name in names:
-                del vars(model)[name]
+        fit = running_fit(net)
+        if fit is None or logger.append or logger.writer is not None:
+            return
+
+        first_resumed = finished_epochs - fit.progress.resumed_epochs
+        for epoch in range(first_resumed, finished_epochs):
+            logs = keras_logs(net.history[epoch])
+            columns = logger.keys or logs
+            logger.on_epoch_end(epoch, {name: logs[name] for name in columns if name in logs})
+
+    def _saving_whole_files(self) -> AbstractContextManager[None]:
+        """Return a block in which a `ModelCheckpoint` replaces its file atomically."""
+        if not isinstance(self.callback, keras.callbacks.ModelCheckpoint):
+            return nullcontext()
+        model = self.callback.model
+        return replaced(
+            model,
+            save=partial(_save_whole, model.save),
+            save_weights=partial(_save_whole, model.save_weights),
+        )
+
+
+def _has_own_hook(callback: keras.callbacks.Callback, hook: str) -> bool:
+    """Tell whether a hook is overridden: on the instance, as by `LambdaCallback`, or its class."""
+    return hook in vars(callback) or not keras_compat.is_default(getattr(callback, hook))
+
+
+def _needs_weights(callback: keras.callbacks.Callback) -> bool:
+    """Tell whether a Keras callback may read, save or replace the weights."""
+    if type(callback) is keras.callbacks.EarlyStopping:
+        return callback.restore_best_weights
+    is_weightless = isinstance(callback, WEIGHTLESS) and is_library(callback)
+    return not is_weightless
+
+
+def _constructor_parameters(callback: keras.callbacks.Callback) -> set[str]:
+    return set(inspect.signature(type(callback)).parameters)
 
 
 def _save_whole(save: Callable[..., None], path: PathLike, *args: object, **kwargs: object) -> None:
-    if "://" in str(path):  # Keras uploads such a file once it is written.
-        return save(path, *args, **kwargs)
-    # Keras chooses the format by the end of the name.
-    with replacing(path, suffix="".join(Path(path).suffixes[-2:])) as draft:
+    """Call a model's `save` or `save_weights` on a draft, which replaces `path` once complete."""
+    if "://" in str(path):  # Keras uploads a remote file only after writing all of it.
+        save(path, *args, **kwargs)
+        return
+
+    # Keras chooses the format by the end of the name, such as ".weights.h5".
+    suffix = "".join(Path(path).suffixes[-2:])
+    with replacing(path, suffix=suffix) as draft:
         save(str(draft), *args, **kwargs)

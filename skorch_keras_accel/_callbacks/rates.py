@@ -2,22 +2,24 @@
 
 from typing import Any
 
-from skorch import NeuralNet
-from skorch.callbacks import Callback, LRScheduler, WarmRestartLR, lr_scheduler
+from skorch.callbacks import LRScheduler, WarmRestartLR, lr_scheduler
+from torch.optim import Optimizer
 from torch.optim.lr_scheduler import CosineAnnealingWarmRestarts, CyclicLR, LambdaLR, OneCycleLR
 
-from .._fit.progress import NetState
+from .._fit.model import FittedModel
+from .traits import NamedCallbacks
 
-Named = list[tuple[str, Callback]]
-#: These have rates of their own, whatever the optimizer's is.
+#: These schedulers have rates of their own, whatever the optimizer's rate is.
 IGNORE_THE_RATE = CyclicLR | OneCycleLR | WarmRestartLR
-#: These compute each rate from a base rate. The others multiply the current one.
+#: These schedulers compute each rate from a base rate. Other schedulers multiply the current rate.
 SCALE_A_BASE_RATE = LambdaLR | CosineAnnealingWarmRestarts
 
 
-def set_rate(rate: float, net: NeuralNet, state: NetState, callbacks: Named) -> None:
+def set_rate(rate: float, model: FittedModel, callbacks: NamedCallbacks) -> None:
     """Set the learning rate, so that a schedule among the callbacks goes on from it."""
-    schedules = {name: each for name, each in callbacks if isinstance(each, LRScheduler)}
+    schedules = {
+        name: callback for name, callback in callbacks if isinstance(callback, LRScheduler)
+    }
     policies = [_policy_of(callback) for callback in schedules.values()]
     for policy in policies:
         if issubclass(policy, IGNORE_THE_RATE):
@@ -27,38 +29,46 @@ def set_rate(rate: float, net: NeuralNet, state: NetState, callbacks: Named) -> 
             )
 
     has_base_rate = any(issubclass(policy, SCALE_A_BASE_RATE) for policy in policies)
-    groups = net.optimizer_.param_groups
-    for group in groups:
-        old_base_rate = group.get("initial_lr")
-        factor = group["lr"] / old_base_rate if has_base_rate and old_base_rate else 1
-        group["lr"] = rate * factor
-        if old_base_rate is not None:
-            group["initial_lr"] = rate
+    _set_optimizer_rate(model.optimizer, rate, has_base_rate=has_base_rate)
 
+    # A scheduler has copies of the rates, and so has the state that waits for the next fit.
+    groups = model.optimizer.param_groups
     rates = {"base_lrs": [rate] * len(groups), "_last_lr": [group["lr"] for group in groups]}
-    states = dict(state.callback_states)
+    states = dict(model.callback_states)
     for name, callback in schedules.items():
         scheduler = callback.lr_scheduler_
         if scheduler is not None:
             scheduler.load_state_dict(_with_rates(scheduler.state_dict(), rates))
         if name in states:
             states[name] = _with_rates(states[name], rates)
-    state.callback_states = states
+    model.callback_states = states
+
+
+def _set_optimizer_rate(optimizer: Optimizer, rate: float, *, has_base_rate: bool) -> None:
+    """Set the rate of every parameter group, or the base rate if the schedule scales one."""
+    for group in optimizer.param_groups:
+        old_base_rate = group.get("initial_lr")
+        schedule_factor = group["lr"] / old_base_rate if has_base_rate and old_base_rate else 1
+        group["lr"] = rate * schedule_factor
+        if old_base_rate is not None:
+            group["initial_lr"] = rate
 
 
 def _policy_of(callback: LRScheduler) -> type:
+    """Return the class of a callback's scheduler, or `object` if the policy names no class."""
     policy = callback.policy
-    found = getattr(lr_scheduler, policy, None) if isinstance(policy, str) else policy
-    return found if isinstance(found, type) else object
+    if isinstance(policy, str):
+        policy = getattr(lr_scheduler, policy, None)
+    return policy if isinstance(policy, type) else object
 
 
-def _with_rates(value: Any, rates: dict[str, list[float]]) -> Any:
+def _with_rates(state: Any, rates: dict[str, list[float]]) -> Any:
     """Return a scheduler's state with other rates, also for the schedulers inside it."""
-    if isinstance(value, list):
-        return [_with_rates(item, rates) for item in value]
-    if type(value) is not dict:
-        return value
+    if isinstance(state, list):
+        return [_with_rates(item, rates) for item in state]
+    if type(state) is not dict:
+        return state
     return {
         key: list(rates[key]) if key in rates else _with_rates(item, rates)
-        for key, item in value.items()
+        for key, item in state.items()
     }

@@ -20,7 +20,7 @@ from skorch.callbacks import Callback
 
 from .._compat import keras as keras_compat
 from .._keras.object_graph import CODE, Contents, Node, contents, is_library, walk
-from .._storage.keras_model.serialization import Distribution
+from .._storage.keras_model.distributions import Distribution
 from .._utils.introspection import is_installed
 from .._utils.types import Params
 

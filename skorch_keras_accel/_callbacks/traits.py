@@ -1,7 +1,8 @@
-"""What each callback does, as far as the loop, the engines and the strategies need to know."""
+"""What each callback does, as far as the plan of a fit needs to know."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from skorch import NeuralNet
@@ -9,14 +10,17 @@ from skorch import callbacks as skorch
 from skorch.callbacks import Callback
 from skorch.callbacks.scoring import ScoringBase
 
-from .._fit.adapter import ModelAdapter
 from .._utils.introspection import package_of
 from .._utils.overrides import overrides
 from .._utils.types import Tensors
+from . import best_checkpoint
 from .monitors import monitor_of
 
 BATCH_HOOKS = ("on_batch_begin", "on_batch_end", "on_grad_computed")
 EPOCH_HOOKS = frozenset({"on_epoch_begin", "on_epoch_end"})
+
+#: Callbacks with their names, as in a net's `callbacks_`.
+NamedCallbacks = list[tuple[str, Callback]]
 
 
 @dataclass(frozen=True)
@@ -29,14 +33,20 @@ class Traits:
         Whether it must be called between two batches, and may change the model there.
     may_change_data
         Whether it may edit the training data in place.
+    uses_gradients
+        Whether it has `on_grad_computed`.
     reads_batches
         Whether it looks at the rows of a batch, other than to keep their targets.
     reads_outputs, collects_outputs
         Whether it looks at the predictions of training batches, and whether it only keeps them.
     collects_valid_outputs
         Whether it keeps the predictions of validation batches.
+    needs_validation
+        Whether it does nothing without validation scores.
     needs_weights_in
         The hooks in which it may read, save or replace the weights, which must then be whole.
+    loads_best
+        Whether it is a skorch `Checkpoint` that restores the best epoch as the fit ends.
     shares_files
         Whether it uses a file all through a fit, which its clones would use too.
     only_logs, only_writes
@@ -47,6 +57,8 @@ class Traits:
         Whether what it prints is dropped in all processes but the first.
     has_test_hooks
         Whether it has Keras's `on_test_begin` and `on_test_end`.
+    affects_result
+        Whether it belongs in the hash that names a checkpoint.
     """
 
     acts_per_batch: bool = False
@@ -59,6 +71,7 @@ class Traits:
     collects_valid_outputs: bool = False
     needs_validation: bool = False
     needs_weights_in: frozenset[str] = frozenset()
+    loads_best: bool = False
     shares_files: bool = False
     only_logs: bool = False
     only_writes: bool = False
@@ -67,10 +80,20 @@ class Traits:
     has_test_hooks: bool = False
     affects_result: bool = True
 
-    def harmless(self, **more: bool) -> "Traits":
+    def collects(self, training: bool) -> bool:
+        """Tell whether the callback keeps the predictions of a training or a validation pass."""
+        return self.collects_outputs if training else self.collects_valid_outputs
+
+    def harmless(self, **further: Any) -> "Traits":
         """Return the traits of a callback that is known to leave model and outputs alone."""
-        known = dict.fromkeys(("may_change_model", "reads_batches", "reads_outputs"), False)
-        return replace(self, needs_weights_in=frozenset(), **{**known, **more})
+        harmless = replace(
+            self,
+            may_change_model=False,
+            reads_batches=False,
+            reads_outputs=False,
+            needs_weights_in=frozenset(),
+        )
+        return replace(harmless, **further) if further else harmless
 
 
 class OwnCallback(Callback):
@@ -82,8 +105,8 @@ class OwnCallback(Callback):
     def _traits(self, assumed: Traits) -> Traits:
         return assumed
 
-    def _after_initialize(self, adapter: ModelAdapter) -> None:
-        """Look at a net whose parts have just been built."""
+    def _after_initialize(self, weight_digests: Callable[[], list[str]]) -> None:
+        """Look at a net whose parts have just been built, through the hashes of its weights."""
 
     def _before_fit(self, net: NeuralNet) -> None:
         """Look at the net as the user has left it. Unlike `on_train_begin`, this precedes all."""
@@ -95,49 +118,72 @@ class OwnCallback(Callback):
         """Take note that the weights have been sharded or gathered, and convert any copies."""
 
 
-def _scoring(callback: ScoringBase, traits: Traits) -> Traits:
-    return replace(traits, needs_weights_in=frozenset() if callback.use_caching else EPOCH_HOOKS)
-
-
-def _epoch_scoring(callback: skorch.EpochScoring, traits: Traits) -> Traits:
-    outputs = dict.fromkeys(("reads_outputs", "collects_outputs"), callback.on_train)
-    outputs["collects_valid_outputs"] = not callback.on_train
-    return _scoring(callback, traits.harmless(acts_per_batch=False, **outputs))
-
-
-HARMLESS: list[type] = [skorch.EpochTimer, skorch.PassthroughScoring, skorch.PrintLog]
-HARMLESS += [skorch.ProgressBar, skorch.GradientNormClipping]
-#: What is known of skorch's callbacks, by their exact class. A subclass may do anything.
-KNOWN: dict[type, Callable[[Callback, Traits], Traits]] = {
-    **dict.fromkeys(HARMLESS, lambda _, traits: traits.harmless()),
-    skorch.LRScheduler: lambda c, traits: traits.harmless(acts_per_batch=c.step_every != "epoch"),
-    skorch.EarlyStopping: lambda c, traits: traits if c.load_best else traits.harmless(),
-    skorch.BatchScoring: _scoring,
-    skorch.EpochScoring: _epoch_scoring,
-}
+def given_object(callback: Callback) -> Any:
+    """Return the Keras callback behind a bridge, and any other callback as it is."""
+    return getattr(callback, "callback", callback)
 
 
 def traits_of(callback: Callback) -> Traits:
+    """Return what a callback does. A subclass of one of skorch's callbacks may do anything."""
+    assumed = _assumed_traits(callback)
+    if isinstance(callback, OwnCallback):
+        return callback._traits(assumed)
+
+    cls = type(callback)
+    if cls in HARMLESS:
+        return assumed.harmless()
+    if cls is skorch.LRScheduler:
+        return assumed.harmless(acts_per_batch=callback.step_every != "epoch")
+    if cls is skorch.EarlyStopping and not callback.load_best:
+        return assumed.harmless()
+    if cls is skorch.BatchScoring:
+        return replace(assumed, needs_weights_in=_hooks_that_predict(callback))
+    if cls is skorch.EpochScoring:
+        return assumed.harmless(
+            acts_per_batch=False,
+            reads_outputs=callback.on_train,
+            collects_outputs=callback.on_train,
+            collects_valid_outputs=not callback.on_train,
+            needs_weights_in=_hooks_that_predict(callback),
+        )
+    return assumed
+
+
+#: These callbacks of skorch's leave the model and its outputs alone.
+HARMLESS = (
+    skorch.EpochTimer,
+    skorch.PassthroughScoring,
+    skorch.PrintLog,
+    skorch.ProgressBar,
+    skorch.GradientNormClipping,
+)
+
+
+def _hooks_that_predict(scorer: ScoringBase) -> frozenset[str]:
+    return frozenset() if scorer.use_caching else EPOCH_HOOKS
+
+
+def _assumed_traits(callback: Callback) -> Traits:
+    """Return all that a callback could do with the hooks that it has."""
     hooks = {name for name in (*BATCH_HOOKS, *EPOCH_HOOKS) if overrides(callback, name, Callback)}
-    logging = skorch.PrintLog.__module__
-    loggers = [cls for cls in type(callback).__mro__ if cls.__module__ == logging]
-    assumed = Traits(
-        acts_per_batch=not hooks.isdisjoint(BATCH_HOOKS),
-        may_change_model=not hooks.isdisjoint(BATCH_HOOKS),
+    has_batch_hook = not hooks.isdisjoint(BATCH_HOOKS)
+    logging_module = skorch.PrintLog.__module__
+    logger_classes = [cls for cls in type(callback).__mro__ if cls.__module__ == logging_module]
+    return Traits(
+        acts_per_batch=has_batch_hook,
+        may_change_model=has_batch_hook,
         may_change_data=package_of(type(callback)) not in ("skorch", package_of(Traits)),
         uses_gradients="on_grad_computed" in hooks,
-        reads_batches=not hooks.isdisjoint(BATCH_HOOKS),
+        reads_batches=has_batch_hook,
         reads_outputs="on_batch_end" in hooks,
         needs_validation=needs_validation(callback),
         needs_weights_in=EPOCH_HOOKS & hooks,
+        loads_best=best_checkpoint.loads_best(callback),
         shares_files=isinstance(callback, skorch.Checkpoint),
-        only_logs=bool(loggers) and not isinstance(callback, skorch.EpochTimer),
+        only_logs=bool(logger_classes) and not isinstance(callback, skorch.EpochTimer),
         only_writes=isinstance(callback, skorch.TrainEndCheckpoint),
-        affects_result=type(callback) not in loggers,
+        affects_result=type(callback) not in logger_classes,
     )
-    if isinstance(callback, OwnCallback):
-        return callback._traits(assumed)
-    return KNOWN[type(callback)](callback, assumed) if type(callback) in KNOWN else assumed
 
 
 def needs_validation(callback: object) -> bool:
@@ -145,4 +191,4 @@ def needs_validation(callback: object) -> bool:
     if isinstance(callback, ScoringBase):
         return not callback.on_train
     monitor = monitor_of(callback)
-    return monitor is not None and monitor[1].startswith(("val_", "valid_"))
+    return monitor is not None and monitor.name.startswith(("val_", "valid_"))

@@ -28,24 +28,32 @@ def with_whole_files(callback: Callback) -> Callback:
 def _atomic_class(cls: Any) -> type:
     """Return a subclass of a checkpoint class that writes its pickle through `replacing`."""
     if issubclass(cls, TrainEndCheckpoint):
-        inner = property(lambda self: with_whole_files(vars(self)["checkpoint_"]))
-        return type(cls.__name__, (cls,), {"checkpoint_": inner})
+        # A TrainEndCheckpoint leaves the writing to the Checkpoint in its `checkpoint_`.
+        return type(cls.__name__, (cls,), {"checkpoint_": property(_atomic_inner_checkpoint)})
 
     class Atomic(cls):
+        # `drafts` exists only during `save_model`. A slot keeps it out of the shared `__dict__`,
+        # and so out of the pickle.
         __slots__ = ("drafts",)
 
         def save_model(self, net: NeuralNet) -> None:
-            with ExitStack() as self.drafts:
+            with ExitStack() as drafts:
+                self.drafts = drafts
                 try:
                     super().save_model(net)
                 finally:
                     del self.drafts
 
         def _format_target(self, net: NeuralNet, f: object, idx: int) -> object:
+            """Give skorch a draft to pickle to, which replaces the file as `save_model` ends."""
             target = super()._format_target(net, f, idx)
-            is_saving = f is self.f_pickle and hasattr(self, "drafts")
-            if is_saving and isinstance(target, str | os.PathLike):
+            is_saving_pickle = f is self.f_pickle and hasattr(self, "drafts")
+            if is_saving_pickle and isinstance(target, str | os.PathLike):
                 return self.drafts.enter_context(replacing(target))
             return target
 
     return Atomic
+
+
+def _atomic_inner_checkpoint(callback: TrainEndCheckpoint) -> Callback:
+    return with_whole_files(vars(callback)["checkpoint_"])

@@ -196,3 +196,8 @@ GPU_RECURRENT_OPERATORS = {
     torch.ops.aten.miopen_rnn.default,
     torch.ops.aten.miopen_rnn_backward.default,
 }
+
+
+def uncompiled(part: object) -> object:
+    """Return the module inside a wrapper from `torch.compile`, and any other object as it is."""
+    return getattr(part, "_orig_mod", part)

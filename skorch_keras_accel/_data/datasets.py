@@ -208,7 +208,7 @@ def _is_batch(item: object) -> bool:
     return isinstance(item[0], dict) or len(set(shapes)) > 1
 
 
-def resolve(dataset: Any) -> tuple[Any, np.ndarray | None]:
+def unwrap_subsets(dataset: Any) -> tuple[Any, np.ndarray | None]:
     """Unwrap nested `Subset`s into the underlying dataset and its chosen rows (None for all)."""
     rows = None
     while type(dataset) in (Subset, SplitPart):
@@ -223,7 +223,7 @@ def unpack(batches: Iterable[Any], dataset: object) -> Iterator[Block]:
 
     The placeholder that a skorch dataset gives for a missing y becomes None again.
     """
-    underlying, _ = resolve(dataset)
+    underlying, _ = unwrap_subsets(dataset)
     has_placeholder = isinstance(underlying, Dataset) and getattr(underlying, "y", 0) is None
 
     for batch in batches:

@@ -105,7 +105,7 @@ def _is_read_as_integer(spec: InputSpec, model: keras.Model, key: Any, column: i
 
     watcher = _MarkerWatcher()
     # The made-up rows may make the model fail, as for an id that it does not know.
-    with watcher, adapting.provisional(model), suppress(Exception):
+    with watcher, adapting.with_placeholder_boundaries(model), suppress(Exception):
         probe.trial(model, x)
     return watcher.has_seen_integer_use
 

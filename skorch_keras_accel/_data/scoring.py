@@ -7,7 +7,7 @@ import numpy as np
 
 from .._utils.types import Data
 from . import Batched, as_dataset
-from .feeder import TARGETS, Reader
+from .reader import TARGETS, Reader
 
 
 def truth_and_prediction(

@@ -1,1 +1,1 @@
-"""Where a fit runs: in one process, or in several that share each batch or the weights too."""
+"""Fits on several processes: the strategies, the group of processes, and starting workers."""

@@ -2,72 +2,73 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+from skorch.history import History
 
-from .._fit.adapter import ModelAdapter
-from .._fit.setup import FitSetup
+from .._fit.model import FittedModel
+from .._fit.plan import FitPlan, StepOwner
 from .._utils.types import Params, Step, StepFunction, T
+from .group import Group
 
 
+@dataclass(eq=False, kw_only=True)
 class Strategy:
     """How one fit is spread over processes. The methods stand in the order that a fit calls them.
 
     In a single process there is nothing to do. A new strategy overrides what it needs, and gets a
-    line in `select.py`.
+    branch in `select.py`.
+
+    Attributes
+    ----------
+    as_batch
+        Takes a batch and `training`, and returns it in the form that the net's step methods take.
+    group
+        The processes of the fit, if there are several.
     """
 
-    #: Whether other processes take part, and whether each holds only a part of the weights.
-    is_distributed = False
-    is_sharded = False
-    #: Whether the model that trains has gone through `accelerator.prepare`.
-    is_prepared = False
-
-    def __init__(self, setup: FitSetup[ModelAdapter]) -> None:
-        self.setup, self.adapter = setup, setup.adapter
+    model: FittedModel
+    as_batch: Callable[..., Any]
+    group: Group | None = None
 
     def move_to(self, device: torch.device) -> None:
         """Put the model where it is to train."""
-        self.adapter.move_to(device)
+        self.model.move_to(device)
 
     def session(self, seed: int) -> AbstractContextManager[object]:
         """Return the scope of the whole fit, given this process's seed."""
         return nullcontext()
 
-    def check_same_fit(self, data: object) -> None:
-        """Refuse a fit for which the processes were given different data or parameters."""
+    def synchronize(self, n_past_epochs: int) -> None:
+        """Give all processes the first one's weights: at the start, and after `on_train_begin`."""
 
-    def begin_training(self) -> None:
-        """Called after `on_train_begin`, in which a callback may have loaded other weights."""
+    def check_same_fit(self, params: Params, data: object, hashable: Callable[..., object]) -> None:
+        """Refuse a fit for which the processes were given different parameters or data."""
 
     def epochs(self) -> AbstractContextManager[object]:
         """Return the scope of all epochs. After it, each process must have the whole model."""
         return nullcontext()
 
-    def before_hook(self, hook: str) -> None:
-        """Called before the callbacks of an event, other than those of a batch."""
+    def before_hook(self, hook: str, plan: FitPlan) -> None:
+        """Get ready for the callbacks of a hook, other than those of a batch."""
 
     def seed_epoch(self, seed: int, epoch: int) -> None:
         """Seed whatever must differ between the processes."""
 
-    def why_not_traced(self) -> str | None:
-        """Return what this strategy needs an eager step for, if anything."""
-        return None
-
-    def begin_pass(self, training: bool, is_stock: bool, is_recorded: bool) -> None:
-        """Called before the training batches of an epoch, and before its validation batches.
-
-        `is_stock` tells that no code of the user's gets a batch before `compute` does.
-        """
+    def begin_pass(
+        self, plan: FitPlan, owner: StepOwner, *, training: bool, is_replayed: bool
+    ) -> None:
+        """Get ready for the training or the validation batches of an epoch."""
 
     def batches(self, source: Iterable[Any], training: bool) -> Iterator[Any]:
         """Yield what the loop takes for each batch."""
-        return (self.adapter.as_batch(batch, training) for batch in source)
+        return (self.as_batch(batch, training=training) for batch in source)
 
     def loss_divisor(self, batch: Any) -> float | None:
-        """Return what the loss of one of those is divided by, or None if it is a sum."""
-        return self.adapter.loss_divisor(batch)
+        """Return what the loss of an item of `batches` is divided by, or None if it is a sum."""
+        return self.model.loss_divisor(batch)
 
     def compute(self, step_fn: StepFunction, batch: Any, ends_window: bool = False) -> Step:
         """Return a step's result for a whole batch. At a window's end, so are the gradients."""
@@ -78,7 +79,7 @@ class Strategy:
         return step_fn(batch)
 
     def end_pass(self) -> None:
-        """Called after the last batch of a pass."""
+        """Finish whatever the batches of a pass have left open."""
 
     def any_shard(self, found: bool) -> bool:
         """Tell whether something was found in this process's weights, or in any other's shards."""
@@ -88,7 +89,7 @@ class Strategy:
         """Return the metrics over the rows of all processes, given a function that reads them."""
         return read()
 
-    def end_epoch(self, stops: bool) -> bool:
+    def end_epoch(self, history: History, stops: bool) -> bool:
         """Tell whether any process stops after this epoch, given whether this one does."""
         return stops
 

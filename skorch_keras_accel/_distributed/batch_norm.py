@@ -73,7 +73,7 @@ class _SumOverProcesses(torch.autograd.Function):
     def forward(ctx: Any, values: Tensor, group: Group, factor: float) -> Tensor:
         ctx.group = group
         ctx.factor = factor
-        return group.summed("a batch norm", values)
+        return group.all_sum("a batch norm", values)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:

@@ -113,10 +113,10 @@ def sum_in_one_bucket(
     """
     if not params:
         return gradients
-    kinds = group.greatest("the used weights", [gradient_kind(grad) for grad in gradients])
+    kinds = group.all_max("the used weights", [gradient_kind(grad) for grad in gradients])
 
     dense = [_as_dense(grad, param) for grad, param in zip(gradients, params, strict=True)]
-    flat = group.summed("the gradient", _flatten(dense) * factor)
+    flat = group.all_sum("the gradient", _flatten(dense) * factor)
 
     sums: list[torch.Tensor | None] = []
     for total, local, kind in zip(_unflatten(flat, dense), dense, kinds, strict=True):

@@ -31,7 +31,7 @@ class Buffers:
         flags = [(buffer != before).any() for buffer, before in pairs]
         return [int(flag) for flag in download(flags)]
 
-    def settle(self, changed: Sequence[int], weight: float) -> None:
+    def average_changed(self, changed: Sequence[int], weight: float) -> None:
         """Set each buffer that any process has changed to the weighted mean over the processes.
 
         Integer buffers, such as counters, take the first process's value. Large buffers that no
@@ -57,7 +57,7 @@ class Buffers:
         flat = torch.cat([buffer.flatten().double() for buffer in download(buffers)])
         # A process of no weight must add zeros, even if its values are not finite.
         weighted = flat * weight if weight else flat.zero_()
-        flat_mean = self.group.summed("the buffers", weighted)
+        flat_mean = self.group.all_sum("the buffers", weighted)
 
         means = flat_mean.split([buffer.numel() for buffer in buffers])
         for buffer, mean in zip(buffers, means, strict=True):

@@ -2,324 +2,335 @@
 
 import math
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from accelerate.utils import DistributedDataParallelKwargs
+from skorch.history import History
 
-from .._callbacks.traits import BATCH_HOOKS
 from .._fit.accumulation import GradientSync, Window, n_rows
-from .._fit.adapter import ModelAdapter
-from .._fit.setup import FitSetup
+from .._fit.model import FittedModel
+from .._fit.plan import FitPlan, PassNeeds, StepOwner
+from .._fit.progress import Progress
 from .._storage.fingerprint import fingerprint
 from .._utils.seeding import OwnStream, Stream
 from .._utils.types import Params, Step, StepFunction, T, Tensors
-from . import batch_norm, local_batches, own_step
+from . import agreement, batch_norm, local_batches, own_step
 from .base import Strategy
 from .batch_sharder import BatchSharder
 from .buffers import Buffers
 from .gradients import GradientSum
 from .group import Group
 from .local_batches import LocalBatch
-from .same_data import sampled_fingerprint
-
-#: Parameters that may differ between processes.
-PER_PROCESS = {"verbose", "device", "callbacks__print_log__sink"}
+from .replica import Replica
 
 
-class Needs(NamedTuple):
-    """What any process needs in a pass, beyond the loss of each batch."""
-
-    batches: bool = True
-    outputs: bool = True
-    running_metrics: bool = True
-    eager_steps: bool = True
-
-
+@dataclass(eq=False, kw_only=True)
 class DataParallel(Strategy):
-    """Callbacks see the loss of the whole batch, so all processes decide alike."""
+    """Splits each batch among the processes, and sums their gradients.
 
-    is_distributed = True
+    Several processes are one more kind of accumulation: each weights its loss by its share of the
+    batch. Callbacks see the loss of the whole batch, so that all processes decide alike.
+    """
 
-    def __init__(self, setup: FitSetup[ModelAdapter], group: Group) -> None:
-        super().__init__(setup)
-        self.group, self._sharder = group, BatchSharder(group)
-        self._gradients = GradientSum(group, _ddp_settings(setup))
+    group: Group
+    replica: Replica
+    plan: FitPlan
+    progress: Progress
+    has_own_step_single: Callable[[], bool]
+    ddp_settings: DistributedDataParallelKwargs
+
+    def __post_init__(self) -> None:
+        self._sharder = BatchSharder(self.group)
+        self._gradients = GradientSum(self.group, self.ddp_settings)
+        #: The random stream of this process's own rows in the current epoch.
         self._stream: OwnStream | None = None
-        self._needs = Needs()
+        #: What any process needs in the current pass.
+        self._needs = PassNeeds()
         #: The sums of all processes' metrics, when they were last asked for.
         self._totals: Tensors | None = None
 
+    # The fit and its epochs
+
     @contextmanager
     def session(self, seed: int) -> Iterator[None]:
-        with self.group.session(), self.setup.hooks.muted(), closing(self._gradients):
-            self.adapter.check_shareable()
-            self.adapter.state.seed = self.group.first("the seed", seed)
-            self.begin_training()
+        with self.group.session(), closing(self._gradients):
+            self.replica.check_shareable()
+            self.model.seed = self.group.from_first("the seed", seed)
             yield
 
-    def check_same_fit(self, data: object) -> None:
-        params = self.setup.net.get_params(deep=False).items()
-        plain = {name: value for name, value in params if isinstance(value, int | float | str)}
-        shared = {name: plain[name] for name in sorted(plain.keys() - PER_PROCESS)}
-        self._agree("parameters", shared)
-        exact = fingerprint(data, self.adapter.hashable, follow_hidden=False)
-        if len(set(self.group.exchange("the hashes of the data", exact))) > 1:
-            self._agree("data", sampled_fingerprint(data, self.adapter.hashable))
-
-    def begin_training(self) -> None:
-        tensors = [*self.adapter.learnable(), *self.adapter.buffers()]
-        shapes = [(each.shape, each.dtype) for each in tensors]
-        self._agree("models or histories", (len(self.setup.net.history), shapes))
+    def synchronize(self, n_past_epochs: int) -> None:
+        tensors = [*self.model.learnable(), *self.model.buffers()]
+        shapes = [(tensor.shape, tensor.dtype) for tensor in tensors]
+        agreement.check_same(self.group, "models or histories", (n_past_epochs, shapes))
         self.group.broadcast(tensors)
-        self.adapter.after_broadcast()
+        self.replica.after_broadcast()
+
+    def check_same_fit(self, params: Params, data: object, hashable: Callable[..., object]) -> None:
+        agreement.check_same_parameters(self.group, params)
+        agreement.check_same_data(self.group, data, hashable)
 
     def seed_epoch(self, seed: int, epoch: int) -> None:
-        key = seed, Stream.RANK, epoch, self.group.data_parallel_rank
-        self._stream = OwnStream(*key, device=self.setup.device)
+        rank = self.group.data_parallel_rank
+        self._stream = OwnStream(seed, Stream.RANK, epoch, rank, device=self.plan.step.device)
         self._sharder.own_stream = self._stream.active
 
-    def why_not_traced(self) -> str | None:
-        if self.setup.net.sync_batchnorm:
-            return "it has sync_batchnorm=True"
-        has_hook = self._gradients.settings.comm_hook.value != "no"
-        return "DistributedDataParallel has a comm_hook" if has_hook else None
+    def end_epoch(self, history: History, stops: bool) -> bool:
+        own_report = (stops, history[-1].get("dur"))
+        reports = self.group.all_gather_object("the end of an epoch", own_report)
+        _, first_duration = reports[0]
+        if first_duration is not None:  # All histories get the first process's timing.
+            history.record("dur", first_duration)
+        return any(rank_stops for rank_stops, _ in reports)
 
-    def begin_pass(self, training: bool, is_stock: bool, is_recorded: bool) -> None:
-        having = self.setup.hooks.having
-        is_seen = not is_stock or bool(self.adapter.overridden([*BATCH_HOOKS, "notify"]))
-        keepers = having("collects_outputs" if training else "collects_valid_outputs")
-        readers = keepers if not having("acts_per_batch") else keepers | having("reads_outputs")
-        own = having("reads_batches"), readers, having("acts_per_batch")
-        own_needs = [*(is_seen or bool(each) for each in own), not is_recorded]
-        found = self.group.exchange(f"the {'train' if training else 'valid'} batches", own_needs)
-        self._needs, self._totals = Needs(*map(any, zip(*found, strict=True))), None
-        self._has_computed = self._has_own_updates = False
+    def from_first(self, topic: str, value: T) -> T:
+        return self.group.from_first(topic, value)
+
+    # A pass
+
+    def begin_pass(
+        self, plan: FitPlan, owner: StepOwner, *, training: bool, is_replayed: bool
+    ) -> None:
+        self.plan = plan
+
+        # Ranks may have different callbacks, but must make the same collective calls.
+        topic = f"the {'train' if training else 'valid'} batches"
+        reports = self.group.all_gather_object(
+            topic, (plan.pass_needs(training, owner), is_replayed)
+        )
+        self._needs = PassNeeds.union([needs for needs, _ in reports])
+        self._all_replay = all(rank_replays for _, rank_replays in reports)
+
+        self._totals = None
+        self._has_computed = False
+        self._has_own_updates = False
         self._survey()
 
+    def _survey(self) -> None:
+        """Look up the model's tensors, which takes too long to do for each batch."""
+        self._learnable = list({id(param): param for param in self.model.learnable()}.values())
+        self._buffers = Buffers(self.model.buffers(), self.group)
+        self._counts_rows = self.model.counts_rows()
+        self._synced_norms = None
+        if self.plan.step.sync_batchnorm:
+            self._synced_norms = batch_norm.torch_norms(self.replica.all_modules())
+
     def batches(self, source: Iterable[Any], training: bool) -> Iterator[Any]:
-        sharder, group = self._sharder, self.group
-        if 1 < group.size == group.data_parallel_size:
+        """Yield a `LocalBatch` for each batch, or the whole batch if any code needs that."""
+        group = self.group
+        sharder = self._sharder
+        if group.size > 1 and group.size == group.data_parallel_size:
             source = source.sharded(sharder) if hasattr(source, "sharded") else sharder.read(source)
+
         for batch in super().batches(source, training):
-            counts, sharder.counts = sharder.counts, None
-            if counts is None:
+            counts = sharder.counts
+            sharder.counts = None
+            if counts is None:  # This process has loaded the whole batch.
                 yield batch
-            elif self._needs.batches:
-                parts = group.gather("a whole batch", local_batches.contents(batch))
-                yield local_batches.rebuilt(parts[: len(list(filter(None, counts)))], batch)
+            elif self._needs.whole_batches:
+                parts = group.all_gather("a whole batch", local_batches.contents(batch))
+                n_ranks_with_rows = sum(1 for count in counts if count)
+                yield local_batches.rebuilt(parts[:n_ranks_with_rows], batch)
             else:
-                yield LocalBatch(
-                    batch, counts, self._divisors(batch, counts), f"{sum(counts)} rows"
-                )
+                divisors = self._divisors(batch, counts)
+                yield LocalBatch(batch, counts, divisors, f"{sum(counts)} rows")
+
+    def _divisors(self, own_rows: Any, counts: list[int]) -> tuple[float, float] | None:
+        """Return the divisors of this process's rows and of the whole batch; None for a sum."""
+        n_own_rows = counts[self.group.data_parallel_rank]
+        if self._counts_rows:
+            return n_own_rows, sum(counts)
+
+        own_divisor = self.model.loss_divisor(own_rows)
+        if own_divisor is None:
+            return None
+        if not n_own_rows:
+            own_divisor = 0
+        signals = self.group.signal("a divisor", own_divisor)
+        return own_divisor, sum(divisor for (divisor,) in signals)
 
     def loss_divisor(self, batch: Any) -> float | None:
         if not isinstance(batch, LocalBatch):
             return super().loss_divisor(batch)
         return None if batch.divisors is None else batch.divisors[1]
 
-    def compute(self, step_fn: StepFunction, batch: Any, ends_window: bool = False) -> Step:
-        local_batch = (
-            batch if isinstance(batch, LocalBatch) else self._cut(self.adapter.as_batch(batch))
-        )
-        if self._needs.batches:  # A callback may have changed the model.
-            self._survey()
-        self._buffers.remember()
-        step, loss = self._own_part(step_fn, local_batch, sync := self._sync(ends_window))
-        loss = self._settle(local_batch, loss, sync is self._gradients)
-        self._has_computed = True
-        if self._needs.running_metrics:
-            self._add_up_metrics()
-        step = {key: value for key, value in step.items() if key != "loss"}
-        step = self._joined(step, local_batch) if self._needs.outputs else step
-        if (window := self.setup.progress.window) is not None:  # Each has measured its own rows.
-            _mark_measured(window.batches[window.position])
-        return {"y_pred": None, **step, "loss": torch.full((), loss, device=self.setup.device)}
-
-    def whole_step(self, step_fn: StepFunction, batch: Any) -> Step:
-        self._has_own_updates = True
-        return self.compute(partial(own_step.run, self.setup, self.group, step_fn), batch)
-
     def end_pass(self) -> None:
         if self._has_computed and not self._needs.running_metrics:
             self._add_up_metrics()
         if self._has_own_updates:
-            own_step.check_same_weights(self.adapter, self.group)
+            own_step.check_same_weights(self.model, self.group)
 
     def metrics(self, read: Callable[[], Params]) -> Params:
-        totals = self._totals
-        return read() if totals is None else self.adapter.read_metrics_from(totals, read)
+        if self._totals is None:
+            return read()
+        return self.replica.read_metrics_from(self._totals, read)
 
-    def end_epoch(self, stops: bool) -> bool:
-        history = self.setup.net.history
-        found = self.group.exchange("the end of an epoch", (stops, history[-1].get("dur")))
-        if (duration := found[0][1]) is not None:  # All histories get the first process's timing.
-            history.record("dur", duration)
-        return any(each for each, _ in found)
-
-    def from_first(self, topic: str, value: T) -> T:
-        return self.group.first(topic, value)
+    def _add_up_metrics(self) -> None:
+        own_totals = [] if self.group.repeats_rows else self.model.metric_totals()
+        sums, *totals_of_others = self.group.all_gather("the metrics", own_totals)
+        for totals in totals_of_others:
+            if len(totals) == len(sums):  # A process that has never had rows has no metrics yet.
+                sums = [so_far + total for so_far, total in zip(sums, totals, strict=True)]
+        self._totals = list(sums)
 
     # One batch
 
-    def _survey(self) -> None:
-        """Look up the model's tensors, which takes too long to do for each batch."""
-        self._learnable = list({id(each): each for each in self.adapter.learnable()}.values())
-        self._buffers = Buffers(self.adapter.buffers(), self.group)
-        self._counts_rows = self.adapter.counts_rows()
-        is_synced = self.setup.net.sync_batchnorm
-        self._norms = batch_norm.torch_norms(self.adapter.all_modules()) if is_synced else None
+    def compute(self, step_fn: StepFunction, batch: Any, ends_window: bool = False) -> Step:
+        if isinstance(batch, LocalBatch):
+            local = batch
+        else:
+            local = self._cut(self.as_batch(batch, training=False))
+        if self._needs.whole_batches:  # A callback may have changed the model.
+            self._survey()
 
-    def _divisors(self, own: Any, counts: list[int]) -> tuple[float, float] | None:
-        """Return the divisors of a batch, of which each process knows only its own rows."""
-        count = counts[self.group.data_parallel_rank]
-        if self._counts_rows:
-            return count, sum(counts)
-        if (divisor := self.adapter.loss_divisor(own)) is None:
-            return None
-        divisor = divisor if count else 0
-        return divisor, sum(each for (each,) in self.group.signal("a divisor", divisor))
+        self._buffers.remember()
+        sync = self._sync(ends_window)
+        step, own_loss = self._step_on_own_rows(step_fn, local, sync)
+        loss = self._combine(local, own_loss, sums_gradients=sync is self._gradients)
+
+        self._has_computed = True
+        if self._needs.running_metrics:
+            self._add_up_metrics()
+        step = {key: value for key, value in step.items() if key != "loss"}
+        if self._needs.outputs:
+            step = self._with_all_outputs(step, local)
+
+        window = self.progress.window
+        if window is not None:  # Each process has updated the metrics with its own rows.
+            _mark_measured(window.batches[window.position])
+        return {"y_pred": None, **step, "loss": torch.full((), loss, device=self.plan.step.device)}
+
+    def whole_step(self, step_fn: StepFunction, batch: Any) -> Step:
+        self._has_own_updates = True
+        combined_step = partial(own_step.run, self.replica, self.progress, self.group, step_fn)
+        return self.compute(combined_step, batch)
 
     def _cut(self, batch: Any) -> LocalBatch:
-        """Return this process's portion of a whole batch."""
-        counts, divisor = (
-            local_batches.counts_of(n_rows(batch), self.group.data_parallel_size),
-            self.loss_divisor,
-        )
-        own = local_batches.rows_of(
-            batch, local_batches.span(counts, self.group.data_parallel_rank)
-        )
-        whole = divisor(batch)
-        divisors = None if whole is None else (divisor(own) or 0, whole)
-        return LocalBatch(own, counts, divisors, _topic(batch))
+        """Return this process's part of a whole batch."""
+        counts = local_batches.counts_of(n_rows(batch), self.group.data_parallel_size)
+        span = local_batches.span(counts, self.group.data_parallel_rank)
+        own_rows = local_batches.rows_of(batch, span)
+
+        whole_divisor = self.loss_divisor(batch)
+        divisors = None
+        if whole_divisor is not None:
+            divisors = (self.loss_divisor(own_rows) or 0, whole_divisor)
+        return LocalBatch(own_rows, counts, divisors, _topic(batch))
 
     def _sync(self, ends_window: bool) -> GradientSync | None:
         """Return what is to happen around the next backward pass."""
         if not ends_window:
             return None
-        trained = [each for each in self._learnable if each.requires_grad]
-        self._gradients.begin(trained, is_recorded=not self._needs.eager_steps)
+        trained = [param for param in self._learnable if param.requires_grad]
+        self._gradients.begin(trained, is_recorded=self._all_replay)
         return self._gradients
 
-    def _own_part(
-        self, step_fn: StepFunction, local_batch: LocalBatch, sync: GradientSync | None
+    def _row_share(self, local: LocalBatch) -> float:
+        return local.counts[self.group.data_parallel_rank] / local.n_rows
+
+    def _step_on_own_rows(
+        self, step_fn: StepFunction, local: LocalBatch, sync: GradientSync | None
     ) -> tuple[Step, float]:
         """Run a step on this process's rows. Return its result and its term of the batch's loss."""
-        progress, own, divisors = self.setup.progress, local_batch.own, local_batch.divisors
-        outer, row_share = (
-            progress.window,
-            local_batch.counts[self.group.data_parallel_rank] / local_batch.n_rows,
-        )
-        share = 1.0 if divisors is None else divisors[0] / (divisors[1] or 1)
-        if not row_share:  # The others need it in their sums, so it makes a step that counts as 0.
+        row_share = self._row_share(local)
+        is_summed = local.divisors is None
+        own_divisor, whole_divisor = local.divisors or (1, 1)
+        share = own_divisor / (whole_divisor or 1)
+        if not row_share:
+            # This rank has no rows. It runs a zero-weight step, or the all-reduce would hang.
             share = 0.0
-            _mark_measured(own)
-        window = outer or Window([local_batch])
-        row_shares = [window.row_shares[window.position] * row_share]
-        progress.window = Window([own], [window.share * share], row_shares, sync)
+            _mark_measured(local.own)
+
+        outer_window = self.progress.window
+        window = outer_window or Window([local])
+        self.progress.window = Window(
+            [local.own],
+            shares=[window.share * share],
+            row_shares=[window.row_share * row_share],
+            sync=sync,
+        )
         try:
-            step = self._on_own_rows(step_fn, own, bool(row_share))
+            step = self._on_own_rows(step_fn, local.own, has_rows=bool(row_share))
         finally:
-            progress.window = outer
-        # Rows with nothing to count, such as only ignored labels, have a mean of 0 / 0.
-        is_all_empty = divisors is not None and not divisors[1]
-        factor = row_share if is_all_empty else share
+            self.progress.window = outer_window
+
+        # Rows with nothing to count, such as only ignored labels, have a mean of 0 / 0. If that
+        # holds for the whole batch, its loss is what a single process would report.
+        factor = share if whole_divisor else row_share
         loss = step["loss"].item() * factor if factor else 0.0
-        if divisors is None:  # All processes ask, since that may gather sharded weights.
-            loss += self.adapter.penalty() * (row_share - 1 if row_share else 0)
+        if is_summed:
+            # Each process's loss has the whole penalty, of which it must keep its share only. All
+            # processes ask for the penalty, since that may gather sharded weights.
+            penalty = self.replica.penalty()
+            if row_share:
+                loss += penalty * (row_share - 1)
         return step, 0.0 if self.group.repeats_rows else loss
 
-    def _on_own_rows(self, step_fn: StepFunction, rows: Any, counts: bool) -> Step:
+    def _on_own_rows(self, step_fn: StepFunction, rows: Any, has_rows: bool) -> Step:
+        """Run a step with this process's own random numbers, and with synchronized batch norms."""
         assert self._stream is not None
-        with ExitStack() as stack:
-            stack.enter_context(self._stream.active())
-            stack.enter_context(self.adapter.own_randomness(self.group.data_parallel_rank))
-            if not counts:  # The rows are another process's, which measures them.
-                stack.enter_context(_metrics_unchanged(self.adapter))
-            if self._norms is not None:
-                window = self.setup.progress.window
+        with ExitStack() as scopes:
+            scopes.enter_context(self._stream.active())
+            scopes.enter_context(self.replica.own_randomness(self.group.data_parallel_rank))
+            if not has_rows:  # The rows are another process's, which measures them.
+                scopes.enter_context(_metrics_unchanged(self.model))
+            if self._synced_norms is not None:
+                window = self.progress.window
                 factor = window.share if window and self._has_own_updates else 1.0
-                moments = batch_norm.Moments(self.group, counts, factor)
-                stack.enter_context(batch_norm.synchronized(self._norms, moments))
-                stack.enter_context(self.adapter.using_moments(moments))
+                moments = batch_norm.Moments(self.group, has_rows, factor)
+                scopes.enter_context(batch_norm.synchronized(self._synced_norms, moments))
+                scopes.enter_context(self.replica.using_moments(moments))
             return step_fn(rows)
 
-    def _settle(self, local_batch: LocalBatch, loss: float, sums_gradients: bool) -> float:
+    def _combine(self, local: LocalBatch, own_loss: float, sums_gradients: bool) -> float:
         """Make buffers and gradients those of the whole batch, and return its loss."""
-        group, changes = self.group, self._buffers.changes()
-        flags = changes + (self._gradients.end_step() if sums_gradients else [])
-        may_differ = sums_gradients and self.adapter.overridden(["train_step_single"])
-        checksum = self._gradients.checksum() if may_differ else 0.0
-        found = group.signal(
-            f"a batch of {local_batch.topic}", loss, zlib.crc32(bytes(flags)), checksum
-        )
-        losses, hashes, checksums = zip(*found, strict=True)
-        if len(set(hashes)) > 1:
-            flags = group.greatest("what has changed", flags)
+        # The flags say which buffers have changed, and what kind of gradient each weight has.
+        flags = self._buffers.changes()
+        n_buffers = len(flags)
+        own_checksum = 0.0
         if sums_gradients:
+            flags = flags + self._gradients.end_step()
+            if self.has_own_step_single():  # That method may have edited the gradients.
+                own_checksum = self._gradients.checksum()
+
+        # One small message is enough, unless it shows that the flags differ between processes.
+        own_hash = zlib.crc32(bytes(flags))
+        signals = self.group.signal(f"a batch of {local.topic}", own_loss, own_hash, own_checksum)
+        if len({flags_hash for _, flags_hash, _ in signals}) > 1:
+            flags = self.group.all_max("what has changed", flags)
+
+        if sums_gradients:
+            checksums = [checksum for _, _, checksum in signals]
             are_apart = len(set(checksums)) > 1 and all(map(math.isfinite, checksums))
-            self._gradients.finish(flags[len(changes) :], are_apart)
-        weight = (
-            0
-            if group.repeats_rows
-            else local_batch.counts[group.data_parallel_rank] / local_batch.n_rows
-        )
-        self._buffers.settle(flags[: len(changes)], weight)
-        return sum(losses)
+            self._gradients.finish(flags[n_buffers:], are_apart)
+        weight = 0 if self.group.repeats_rows else self._row_share(local)
+        self._buffers.average_changed(flags[:n_buffers], weight)
+        return sum(loss for loss, _, _ in signals)
 
-    def _joined(self, step: Step, local_batch: LocalBatch) -> Step:
-        """Return a step with the outputs for all rows, and give the portion all targets."""
-        count = 0 if self.group.repeats_rows else local_batch.counts[self.group.data_parallel_rank]
-        y = None if self._needs.batches else local_batch.own[1]
-        sent = [count, local_batches.tensors_in(step), y] if count else None
-        found = filter(None, self.group.gather("the outputs", sent))
-        counts, outputs, targets = zip(*found, strict=True)
-        local_batch[1] = local_batches.concatenated(targets, y)
+    def _with_all_outputs(self, step: Step, local: LocalBatch) -> Step:
+        """Return a step with the outputs for all rows, and give the local batch all targets."""
+        group = self.group
+        n_own_rows = 0 if group.repeats_rows else local.counts[group.data_parallel_rank]
+        own_y = None if self._needs.whole_batches else local.own[1]
+        own_message = [n_own_rows, local_batches.tensors_in(step), own_y] if n_own_rows else None
+        messages = [message for message in group.all_gather("the outputs", own_message) if message]
+
+        counts = [count for count, _, _ in messages]
+        outputs = [tensors for _, tensors, _ in messages]
+        local[1] = local_batches.concatenated([y for _, _, y in messages], own_y)
         return local_batches.joined(step, outputs, counts)
-
-    def _add_up_metrics(self) -> None:
-        found = self.group.gather(
-            "the metrics", [] if self.group.repeats_rows else self.adapter.metric_totals()
-        )
-        # A process that has never had rows has not built its metrics.
-        built: list[Sequence[torch.Tensor]] = [each for each in found if len(each) == len(found[0])]
-        self._totals = [sum(each[1:], each[0]) for each in zip(*built, strict=True)]
-
-    def _agree(self, what: str, value: object) -> None:
-        first, *others = self.group.exchange(f"the {what}", value)
-        if (other := next((each for each in others if repr(each) != repr(first)), None)) is None:
-            return
-        if isinstance(value, dict):
-            names = [k for k in {**other, **first} if repr(other.get(k)) != repr(first.get(k))]
-            what += f" ({', '.join(names)})"
-        raise ValueError(
-            f"The processes of this fit have different {what}. Each must get the same, and takes "
-            "its own rows of every batch. Seed whatever shuffles or samples, such as a search or "
-            "its cv."
-        )
-
-
-def _ddp_settings(setup: FitSetup[ModelAdapter]) -> DistributedDataParallelKwargs:
-    settings = (
-        getattr(setup.net.accelerator, "ddp_handler", None) or DistributedDataParallelKwargs()
-    )
-    if settings.dim or not settings.broadcast_buffers:
-        raise ValueError(
-            "DistributedDataParallelKwargs with dim or broadcast_buffers=False is not supported: "
-            "rows are the first axis, and all processes keep the same buffers. Remove that option."
-        )
-    return settings
 
 
 @contextmanager
-def _metrics_unchanged(adapter: ModelAdapter) -> Iterator[None]:
+def _metrics_unchanged(model: FittedModel) -> Iterator[None]:
     """Undo what a step adds to the model's metrics, such as the loss of each of its outputs."""
-    before = {id(total): total.clone() for total in adapter.metric_totals()}
+    before = {id(total): total.clone() for total in model.metric_totals()}
     yield
-    for total in adapter.metric_totals():
+    for total in model.metric_totals():
         total.detach().copy_(before.get(id(total), torch.zeros_like(total)))
 
 
@@ -334,5 +345,5 @@ def _topic(batch: object) -> str:
     y = batch[1] if isinstance(batch, tuple | list) and len(batch) > 1 else None
     # Larger targets, such as masks, may be augmented by a generator of the dataset's own.
     is_small = getattr(y, "ndim", 0) in (1, 2)
-    labels = fingerprint(y, lambda each: each)[:8] if is_small else "unknown"
+    labels = fingerprint(y, lambda value: value)[:8] if is_small else "unknown"
     return f"{n_rows(batch)} rows with the targets {labels}"

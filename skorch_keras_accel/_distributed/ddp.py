@@ -13,7 +13,7 @@ from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
 from .._compat.torch import remove_reducer_hooks
-from .._utils.modules import Owner
+from .._utils.modules import ParameterHolder
 from .._utils.types import Tensors
 from .buckets import NO_GRADIENT, gradient_kind
 from .group import Group
@@ -46,7 +46,7 @@ class DDPSum:
 
         given = settings.to_kwargs()
         options = {name: given[name] for name in FORWARDED_OPTIONS if name in given}
-        self._ddp = DistributedDataParallel(Owner(params), init_sync=False, **options)
+        self._ddp = DistributedDataParallel(ParameterHolder(params), init_sync=False, **options)
         self._ddp.register_comm_hook(None, self._sum_bucket)
         self._users_hook = _comm_hook_of(settings)
 

@@ -6,7 +6,7 @@ import torch
 from accelerate.utils import DistributedDataParallelKwargs
 
 from .._fit.accumulation import GradientSync
-from .._fit.finite import local_part, total_norm
+from .._fit.savepoint import local_part, total_norm
 from .._utils.types import Tensors
 from .buckets import NO_GRADIENT, SPARSE, BucketedSum, assign_buckets
 from .ddp import DDPSum
@@ -57,7 +57,7 @@ class GradientSum(GradientSync):
     def backward(self, loss: torch.Tensor, run: Callable[[torch.Tensor], None]) -> None:
         """Run a backward pass, and leave the sums in `.grad`, where the step may read them."""
         if self._is_summed:  # A step may have several backward passes.
-            kinds = self.group.greatest("the kinds", self._local_kinds_in_order())
+            kinds = self.group.all_max("the kinds", self._local_kinds_in_order())
             self._restore_kinds(kinds)
             self._undo_sum()
 

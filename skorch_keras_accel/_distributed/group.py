@@ -143,17 +143,17 @@ class Group:
         self._started_sums = []
         return [signal[1 : 1 + len(numbers)] for signal in signals]
 
-    def exchange(self, topic: str, value: object = None) -> list[Any]:
+    def all_gather_object(self, topic: str, value: object = None) -> list[Any]:
         """Send any value and return those of all processes. Pickling is too slow for each batch."""
         reports = self._report(topic, value)
         if any(report.topic != topic for report in reports):
             self._raise_disagreement(reports)
         return [report.value for report in reports]
 
-    def first(self, topic: str, value: Any) -> Any:
+    def from_first(self, topic: str, value: Any) -> Any:
         """Return the value of the first process."""
         sent = value if self.rank == 0 else None
-        return self.exchange(topic, sent)[0]
+        return self.all_gather_object(topic, sent)[0]
 
     def all_to_all(self, topic: str, messages: Sequence[bytes]) -> list[Any]:
         """Send each process its message from `pack`, and return the value from each process."""
@@ -178,13 +178,13 @@ class Group:
             )
         return [_unpack(message.numpy().tobytes()) for message in received.split(received_sizes)]
 
-    def gather(self, topic: str, value: object) -> list[Any]:
-        """Like `exchange`, for tensors, arrays and text in lists and dicts, without pickling."""
+    def all_gather(self, topic: str, value: object) -> list[Any]:
+        """Like `all_gather_object`, without pickling: for tensors, arrays and text, also nested."""
         return self.all_to_all(topic, [pack(value)] * self.size)
 
-    def greatest(self, topic: str, numbers: list[int]) -> list[int]:
+    def all_max(self, topic: str, numbers: list[int]) -> list[int]:
         """Return the greatest number that any process has in each position of a list."""
-        numbers_by_rank = self.gather(topic, numbers)
+        numbers_by_rank = self.all_gather(topic, numbers)
         return np.max(numbers_by_rank, axis=0).tolist()
 
     # Tensors
@@ -210,7 +210,7 @@ class Group:
         needs_gloo = tensor.is_cpu and "gloo" not in dist.get_backend()
         return dist.all_reduce(tensor, group=self.channel if needs_gloo else None, async_op=True)
 
-    def summed(self, topic: str, tensor: torch.Tensor) -> torch.Tensor:
+    def all_sum(self, topic: str, tensor: torch.Tensor) -> torch.Tensor:
         """Return the sum of a tensor over all processes, as a new tensor."""
         self.signal(f"{tensor.numel()} values of {topic}")
         total = tensor.clone(memory_format=torch.contiguous_format)
@@ -223,7 +223,7 @@ class Group:
     # Meshes
 
     def mesh(self, sizes: dict[str, int], device_type: str) -> DeviceMesh:
-        """Arrange the processes along named axes, in process groups that `exchange` never uses."""
+        """Arrange the processes along named axes, in process groups that our messages never use."""
         meshes = _meshes.setdefault(dist.group.WORLD, {})
         key = (tuple(sizes.items()), device_type)
         if key not in meshes:
@@ -261,7 +261,7 @@ class Group:
         message is sent from a thread, and the group is lost if no answer comes within `PATIENCE`.
         """
         if error is None:
-            self.exchange("the end of the epochs")
+            self.all_gather_object("the end of the epochs")
             return
         if self.is_over:
             return
@@ -269,7 +269,7 @@ class Group:
         def report_error() -> None:
             topic = DONE if isinstance(error, KeyboardInterrupt) else FAILED
             with suppress(RuntimeError, KeyboardInterrupt):
-                self.exchange(topic, _describe(error))
+                self.all_gather_object(topic, _describe(error))
 
         thread = threading.Thread(target=report_error, daemon=True)
         thread.start()

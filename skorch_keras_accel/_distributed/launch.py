@@ -8,6 +8,7 @@ import os
 import pickle
 import sys
 import tempfile
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -23,14 +24,23 @@ from .supervision import Sink, WorkerHandle, supervise
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
-def launch(job: list[Any], count: int, device: torch.device, timeout: float, sink: Sink) -> Any:
-    """Run a job in `count` new processes, and return the result of the first.
+def launch(
+    train: Callable[..., object],
+    settings: list[Callable[[], object]],
+    *,
+    count: int,
+    device: torch.device,
+    timeout: float,
+    sink: Sink,
+) -> Any:
+    """Call `train` in `count` new processes, and return the result of the first.
 
     Parameters
     ----------
-    job
-        Two items: a list of functions that apply this process's global settings in a worker, and
-        the function that trains. The latter is called with a function that sends to `sink`.
+    train
+        It is called with a function that sends to `sink`.
+    settings
+        Functions that apply this process's global settings in a worker, before `train` is loaded.
     count
         The number of workers.
     device
@@ -45,7 +55,7 @@ def launch(job: list[Any], count: int, device: torch.device, timeout: float, sin
 
     with ExitStack() as cleanup:
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="skorch-workers-")))
-        _write_job(job, folder, count)
+        _write_job(train, settings, folder, count)
 
         server = server_for(worker_environment(count, device))
         workers = []
@@ -85,8 +95,7 @@ def worker_environment(n_workers: int, device: torch.device) -> dict[str, str]:
     return environment
 
 
-def _write_job(job: list[Any], folder: Path, n_workers: int) -> None:
-    settings, train = job
+def _write_job(train: object, settings: object, folder: Path, n_workers: int) -> None:
     try:
         job_files.dump(settings, folder / job_files.SETTINGS)
         job_files.dump(train, folder / job_files.TRAINING)

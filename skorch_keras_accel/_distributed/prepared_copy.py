@@ -13,7 +13,7 @@ from .._compat import deepspeed
 from .._compat.accelerate import forgetting_prepared
 from .._fit.accelerator_settings import accelerator_defaults
 from .._fit.accumulation import GradientSync
-from .._utils.modules import Owner
+from .._utils.modules import ParameterHolder
 from .._utils.types import Params
 from .group import Group
 from .zero_state import ZeroState
@@ -87,7 +87,7 @@ class PreparedCopy(GradientSync):
 
     def backward(self, loss: torch.Tensor, run: Callable[[torch.Tensor], None]) -> None:
         self.group.signal("a backward pass")
-        if isinstance(self.original_module, Owner):
+        if isinstance(self.original_module, ParameterHolder):
             # The model has computed outside the prepared module, which must see a forward pass.
             loss = self.module(loss)
         with torch.autocast(loss.device.type, enabled=False):

@@ -1,1 +1,1 @@
-"""How a step is computed: eagerly, by the model's own method, from a recording, or in a stack."""
+"""Engines: the ways to compute a step. `base.py` has the interface."""

@@ -1,31 +1,38 @@
-"""`Engine`: the interface, and the engine of a torch module."""
+"""`Engine`: how the steps of one fit are computed."""
 
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
-import torch
-from skorch.dataset import unpack_data
-
-from .._fit.adapter import ModelAdapter
-from .._fit.setup import FitSetup
 from .._utils.types import Params, Step
-from . import cudnn_rnn
 
 #: Takes the losses of some batches, and the number of rows that each has.
 RecordLosses = Callable[[list[float], int], None]
 
 
-class Engine:
-    """How the steps of one fit are computed. A new engine gets a line in `select.py`."""
+class EngineOutcome(NamedTuple):
+    """What a net reports as `engine_` and `engine_reason_`."""
 
-    #: Whether the loop calls `whole_step` instead of the net's step methods.
-    makes_whole_steps = False
+    name: str
+    reason: str | None = None
+
+
+class Engine:
+    """Computes the loss and the gradient of a batch. The loop and `Updater` do all around that.
+
+    `TorchEngine` is for a torch module. For a Keras model, `select.py` makes the engines that the
+    plan names.
+    """
 
     @property
-    def outcome(self) -> tuple[str, str | None]:
-        """What the net reports as `engine_` and `engine_reason_`."""
-        return "eager", None
+    def outcome(self) -> EngineOutcome:
+        return EngineOutcome("eager")
+
+    def begin_pass(self) -> None:
+        """Get ready for the training or the validation batches of an epoch."""
+
+    def before_batch(self) -> None:
+        """Catch up with `on_batch_begin`, in which a callback may have changed the model."""
 
     def train_step(self, batch: Any, options: Params) -> Step:
         """Compute the loss of one batch, and add its gradient to the parameters' `.grad`."""
@@ -36,27 +43,25 @@ class Engine:
         raise NotImplementedError
 
     def whole_step(self, batch: Any, training: bool) -> Step:
-        """Make a whole step, which in training includes the update."""
+        """Make a step through the model's own method, which in training includes the update."""
         raise NotImplementedError
+
+    def around_user_step(self) -> AbstractContextManager[None]:
+        """Return the scope of a step method that the user has written, with its backward pass."""
+        return nullcontext()
+
+    def after_step(self, batch: Any, step: Step) -> None:
+        """Take a step's result, whoever has computed it. This may happen twice for a batch."""
+
+    def runs_chunks(self, batches: Iterable[Any], training: bool) -> bool:
+        """Tell whether the loop should hand these batches to `run_chunks`."""
+        return False
 
     def run_chunks(
         self, batches: Iterable[Any], training: bool, record: RecordLosses
     ) -> Iterable[Any]:
         """Make many steps at once where that is possible, and yield the other batches in turn."""
-        return batches
-
-    def around_own_step(self) -> AbstractContextManager[None]:
-        """Return the scope of a step method that the user has written, with its backward pass."""
-        return nullcontext()
-
-    def begin_pass(self) -> None:
-        """Called before the training batches of an epoch, and before its validation batches."""
-
-    def before_batch(self) -> None:
-        """Called after `on_batch_begin`, in which a callback may have changed the model."""
-
-    def after_step(self, batch: Any, step: Step) -> None:
-        """Called with each step's result, whoever has computed it. This may happen twice."""
+        raise NotImplementedError
 
     def metrics(self) -> Params:
         """Return the metrics of the current pass so far."""
@@ -71,28 +76,3 @@ class Engines(NamedTuple):
 
     train: Engine
     valid: Engine
-
-
-class TorchEngine(Engine):
-    """skorch's training step, under autocast and with the batch's share of the window."""
-
-    def __init__(self, setup: FitSetup[ModelAdapter]) -> None:
-        self.setup = setup
-
-    def train_step(self, batch: Any, options: Params) -> Step:
-        net, precision, window = self.setup.net, self.setup.precision, self.setup.progress.window
-        self.setup.adapter.set_training(True)
-        Xi, yi = unpack_data(batch)
-        with cudnn_rnn.called_safely(self._computing_in_fp16_unasked()):
-            with precision.autocast():
-                y_pred = net.infer(Xi, **options)
-                with precision.safe_losses():
-                    loss = net.get_loss(y_pred, yi, X=Xi, training=True)
-            self.setup.backward(loss if window is None else loss * window.share)
-        return {"loss": loss, "y_pred": y_pred}
-
-    def _computing_in_fp16_unasked(self) -> list[torch.nn.Module]:
-        """Return the modules that autocast would run in fp16, although there is no loss scale."""
-        if self.setup.device.type == "cpu" or self.setup.precision.name in ("no", "fp16"):
-            return []
-        return cudnn_rnn.recurrent_modules(self.setup.adapter.torch_modules())

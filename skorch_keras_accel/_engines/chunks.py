@@ -1,136 +1,152 @@
-"""When no callback acts between batches, many steps run in one tight loop, or in a stack."""
+"""When nothing acts between batches, many replays run in one tight loop, or in a stack."""
 
-import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from functools import cached_property
 
 import keras
 import torch
-from skorch.history import History
 
-from .._callbacks import sharing
-from .._callbacks.traits import BATCH_HOOKS
 from .._data import Batch, Loader
-from .._fit.adapter import needs_closure
-from .._fit.finite import MOST_BYTES, Savepoint
-from .._fit.setup import FitSetup
-from .._keras.adapter import KerasAdapter
-from .._keras.object_graph import is_library
+from .._fit.finite import MOST_BYTES
+from .._fit.methods import LoopMethods
+from .._fit.plan import FitPlan
+from .._fit.progress import Progress
+from .._fit.savepoint import Savepoint
+from .._fit.unchecked import run_unchecked
+from .._keras.fused import FusedUpdate
+from .._keras.model import FittedKerasModel
 from .._keras.optimizer import KerasOptimizer
 from .._tracing.chunk import Chunk
 from .._tracing.graph import Replay
 from .._tracing.stacking.schedule import SearchTask
 from .._tracing.stacking.stack import Member
 from .._utils.devices import download
-from .._utils.seeding import CPU, set_torch_state, torch_state
+from .._utils.seeding import set_torch_state
 from .._utils.types import Tensors
-from .base import RecordLosses
+from .base import EngineOutcome, RecordLosses
 
-#: The net's methods that a chunk does not call.
-LOOP_METHODS = (*BATCH_HOOKS, "notify", "get_train_step_accumulator", "_step_optimizer")
 #: Copying and checking this much state takes about as long as a chunk saves on each step.
 BYTES_PER_STEP = 2**19
 
 
+@dataclass(eq=False)
 class ChunkRunner:
-    """Runs the chunks of one fit: with those of other nets inside `vectorized`, else alone."""
+    """Runs the chunks of one fit: with those of other nets inside `vectorized`, else alone.
 
-    def __init__(self, setup: FitSetup[KerasAdapter], is_distributed: bool) -> None:
-        self.setup, self.adapter, self.is_distributed = setup, setup.adapter, is_distributed
+    Attributes
+    ----------
+    why_not_interleaved
+        Says how the net's callbacks could change the other fits of a search, if they can. That
+        takes long to find out, so it is asked only when a stack is in sight.
+    """
+
+    plan: FitPlan
+    model: FittedKerasModel
+    progress: Progress
+    methods: LoopMethods
+    why_not_interleaved: Callable[[], str | None]
+
+    def __post_init__(self) -> None:
         self._was_stacked = False
-        self._unstacked_because = "it had too few steps"
+        self._unstacked_reason = "it had too few steps"
 
-    def outcome(self) -> tuple[str, str | None]:
+    def outcome(self) -> EngineOutcome:
         if self._was_stacked:
-            return "stacked", None
-        return "traced", None if SearchTask.current() is None else self._unstacked_because
+            return EngineOutcome("stacked")
+        in_search = SearchTask.current() is not None
+        return EngineOutcome("traced", self._unstacked_reason if in_search else None)
 
     def can_take(self, batches: Iterable[Batch], training: bool) -> bool:
         """Tell whether nothing has to happen between two of these batches."""
-        if (reason := self._between_batches(batches)) and training:
-            self._unstacked_because = reason
-        return not reason and not self.adapter.wants_stop(training)
+        reason = self.plan.engine.single_steps_reason
+        if reason is None and (type(batches) is not Loader or batches.batch_size is None):
+            reason = "its batches come from a dataset or a custom iterator"
+        if reason is None and self.progress.stopping:
+            reason = "a callback has stopped it"
 
-    def _between_batches(self, batches: Iterable[Batch]) -> str | None:
-        setup, net, (optimizer, *others) = self.setup, self.setup.net, self.adapter.optimizers()
-        for name in setup.hooks.having("acts_per_batch"):
-            return f"the callback {name} acts on every batch"
-        for name in self.adapter.overridden(LOOP_METHODS):
-            return f"{type(net).__name__} overrides {name}"
-        if type(batches) is not Loader or batches.batch_size is None:
-            return "its batches come from a dataset or a custom iterator"
-        if setup.accumulation > 1 or setup.precision.scaler is not None:
-            return "it uses gradient accumulation or a GradScaler"
-        if self.is_distributed:
-            return "it trains on several processes"
-        if others or not is_library(optimizer) or needs_closure(optimizer):
-            return "its optimizer may need a closure"
-        if type(net.history) is not History:
-            return f"its history is a {type(net.history).__name__}"
-        return "a callback has stopped it" if setup.progress.stopping else None
+        if reason is not None and training:
+            self._unstacked_reason = reason
+        return reason is None and not self.model.wants_stop(training)
+
+    # Making chunks
 
     def for_training(
         self, replay: Replay, data: Tensors, params: Tensors, has_user_code: bool
     ) -> Chunk:
         """Return a chunk that replays a step on `data`, and applies its gradients to `params`."""
-        optimizer = self.setup.net.optimizer_
+        optimizer = self.model.optimizer
         fused = optimizer.fused(params) if isinstance(optimizer, KerasOptimizer) else None
 
         def update(gradients: Tensors) -> None:
-            with keras.device(str(self.setup.device)):  # A stack calls from outside the fit.
+            # A stack calls this from outside the fit, and so from outside its device's scope.
+            with keras.device(str(self.plan.step.device)):
                 if fused is not None:
                     with torch.no_grad():
-                        return fused(gradients)
+                        fused(gradients)
+                    return
                 for param, gradient in zip(params, gradients, strict=True):
                     param.grad = gradient
-                self.adapter.step_optimizers(None)
-            self.adapter.zero_grad()
+                self.methods.step_optimizers(None)
+            self.methods.zero_grad()
 
-        bare = fused if fused is not None and fused.is_bare() else None
+        return Chunk(
+            replay=replay,
+            data=data,
+            params=params,
+            update=update,
+            fused=self._bare_update(fused, replay, has_user_code),
+            outputs=[] if self.plan.collects_outputs(training=True) else None,
+            settings=self.plan.step,
+        )
+
+    def _bare_update(
+        self, fused: FusedUpdate | None, replay: Replay, has_user_code: bool
+    ) -> FusedUpdate | None:
+        """Return a fused update if a chunk or a stack may apply its kernel directly."""
+        if fused is None or not fused.is_kernels_only():
+            return None
         # A bare update counts its steps afterwards, and in a stack it works on copies of its state.
         # So it will not do for a step that reads the optimizer's variables.
-        if bare is not None and has_user_code:
-            state = {each.value.data_ptr() for each in optimizer.optimizer.variables}
-            bare = bare if state.isdisjoint(each.data_ptr() for each in replay.variables) else None
-        wants_outputs = bool(self.setup.hooks.having("collects_outputs"))
-        return Chunk(replay, data, params, update, bare, [] if wants_outputs else None)
+        if has_user_code:
+            slots = self.model.optimizer.optimizer.variables
+            addresses = {slot.value.data_ptr() for slot in slots}
+            if any(tensor.data_ptr() in addresses for tensor in replay.variables):
+                return None
+        return fused
 
     def for_validation(self, replay: Replay, data: Tensors) -> Chunk:
-        wants_outputs = bool(self.setup.hooks.having("collects_valid_outputs"))
-        return Chunk(replay, data, [], None, None, [] if wants_outputs else None)
+        return Chunk(
+            replay=replay,
+            data=data,
+            params=[],
+            update=None,
+            fused=None,
+            outputs=[] if self.plan.collects_outputs(training=False) else None,
+            settings=self.plan.step,
+        )
+
+    # Running chunks
 
     def train(
         self, chunks: list[Chunk], block: Batch, epoch_length: int, record: RecordLosses
     ) -> bool:
-        """Train without checking each step. Return False, with nothing changed, if that fails.
-
-        The batches then go through the ordinary steps, which stop at the very one that is to blame.
-        """
-        member, device = self._member(chunks), self.setup.device
-        tensors = self.adapter.trained_tensors()
-        tensors.update((id(each), each) for chunk in chunks for each in chunk.written())
-        budget = min(MOST_BYTES, BYTES_PER_STEP * sum(chunk.left for chunk in chunks))
-        budget = budget if device == CPU else MOST_BYTES  # A GPU copies faster than it is read.
-        if member is None and sum(each.nbytes for each in tensors.values()) > budget:
+        """Train without checking each step. Return False, with nothing changed, if that fails."""
+        member = self._stack_member(chunks)
+        changing = self.model.trained_tensors()
+        for chunk in chunks:
+            changing.update({id(tensor): tensor for tensor in chunk.written()})
+        if member is None and not self._is_worth_saving(changing.values(), chunks):
             return False
-        saved = Savepoint(lambda: tensors, self.adapter.optimizers())
-        random_state = torch_state(device)
-        error: BaseException | None = None
-        try:
-            self._finish(chunks, member, epoch_length)
-        except BaseException as caught:
-            error = caught
-        is_finite = math.isfinite(sum(sum(c.losses) for c in chunks)) and not saved.is_spoiled()
-        if is_finite:
-            for chunk in chunks:
-                record(chunk.losses, chunk.data[0].shape[1])
-        else:
-            saved.restore()
-            set_torch_state(random_state, device)
-            self.adapter.zero_grad()
-        # An error that follows from values which are not finite would only hide its cause.
-        if error is not None and (is_finite or not isinstance(error, Exception)):
-            raise error
+
+        is_finite = run_unchecked(
+            lambda: self._make_steps(chunks, member, epoch_length),
+            read_losses=lambda: [sum(chunk.losses) for chunk in chunks],
+            keep=lambda: _record_losses(chunks, record),
+            undo=self.methods.zero_grad,
+            savepoint=Savepoint(lambda: changing, self.model.optimizers()),
+            device=self.plan.step.device,
+        )
         if is_finite:
             self._show_outputs(chunks, block, training=True)
         return is_finite
@@ -139,50 +155,73 @@ class ChunkRunner:
         self, chunks: list[Chunk], block: Batch, epoch_length: int, record: RecordLosses
     ) -> bool:
         """Like `train`, but there is nothing to undo, so the result is always True."""
-        self._finish(chunks, self._member(chunks), epoch_length)
-        for chunk in chunks:
-            record(chunk.losses, chunk.data[0].shape[1])
+        member = self._stack_member(chunks) if self._was_stacked else None
+        self._make_steps(chunks, member, epoch_length)
+        _record_losses(chunks, record)
         self._show_outputs(chunks, block, training=False)
         return True
 
-    def _member(self, chunks: list[Chunk]) -> Member | None:
+    def _is_worth_saving(self, tensors: Iterable[torch.Tensor], chunks: list[Chunk]) -> bool:
+        """Tell whether the chunks save more time than a savepoint of some tensors takes."""
+        budget = MOST_BYTES
+        if self.plan.step.device.type == "cpu":  # A GPU copies faster than it is read.
+            budget = min(budget, BYTES_PER_STEP * sum(chunk.n_steps_left for chunk in chunks))
+        return sum(tensor.nbytes for tensor in tensors) <= budget
+
+    def _stack_member(self, chunks: list[Chunk]) -> Member | None:
         """Return the chunks as a candidate for a stack, or None if they are better off alone."""
-        is_validation = chunks[0].update is None
-        if SearchTask.current() is None or (is_validation and not self._was_stacked):
+        if SearchTask.current() is None:
             return None
-        member, writers = Member(chunks, self.setup.device), self.setup.hooks.having("shares_files")
-        clashes = (f"the callback {name} would share its files with other fits" for name in writers)
-        if reason := next(clashes, None) or self._why_not_interleaved or member.fallback_reason():
-            self._unstacked_because = reason
+        member = Member(chunks, self.plan.step.device)
+        reason = self._callbacks_reason or member.fallback_reason()
+        if reason:
+            self._unstacked_reason = reason
             return None
         return member
 
     @cached_property
-    def _why_not_interleaved(self) -> str | None:
-        return sharing.why_not_interleaved(vars(self.setup.net))
+    def _callbacks_reason(self) -> str | None:
+        """Why the net's callbacks rule out taking turns with other fits, if they do."""
+        for name, traits in self.plan.callbacks.items():
+            if traits.shares_files:
+                return f"the callback {name} would share its files with other fits"
+        return self.why_not_interleaved()
 
-    def _finish(self, chunks: list[Chunk], member: Member | None, epoch_length: int) -> None:
-        """Make the steps: as many as possible with like fits of a search, and the rest alone."""
-        if member is not None and (fit := SearchTask.current()) is not None:
-            data_bytes = epoch_length * sum(each[0].nbytes for each in chunks[0].data)
-            fit.offer(member, data_bytes + sum(each.nbytes for each in chunks[0].replay.variables))
+    def _make_steps(self, chunks: list[Chunk], member: Member | None, epoch_length: int) -> None:
+        """Make as many steps as possible with like fits of a search, and the rest alone."""
+        task = SearchTask.current()
+        if member is not None and task is not None:
+            batch_bytes = sum(tensor[0].nbytes for tensor in chunks[0].data)
+            model_bytes = sum(tensor.nbytes for tensor in chunks[0].replay.variables)
+            task.offer(member, epoch_length * batch_bytes + model_bytes)
+
             set_torch_state(member.random_state, member.device)
             self._was_stacked |= member.stacked
-            self._unstacked_because = member.reason
+            self._unstacked_reason = member.reason
             if member.error is not None:
                 raise member.error
-        bar = self.setup.progress.bar
+
+        bar = self.progress.bar
         for chunk in chunks:
             chunk.finish(None if bar is None else bar.tick)
 
     def _show_outputs(self, chunks: list[Chunk], block: Batch, training: bool) -> None:
+        """Give each batch's output to the callbacks that collect outputs."""
         if chunks[0].outputs is None:
             return
-        net, trait = self.setup.net, "collects_outputs" if training else "collects_valid_outputs"
-        collectors = self.setup.hooks.having(trait).values()
-        steps = [(c.replay.program.output_spec, each) for c in chunks for each in c.outputs or ()]
-        on_host = iter(download([tensor for _, each in steps for tensor in each]))
-        outputs = [output_spec.pack([next(on_host) for _ in each]) for output_spec, each in steps]
-        for y_pred, batch in zip(outputs, block.split(chunks[0].data[0].shape[1]), strict=False):
-            for callback in collectors:
-                callback.on_batch_end(net, batch=batch, training=training, y_pred=y_pred)
+        steps = [(chunk, tensors) for chunk in chunks for tensors in chunk.outputs or ()]
+        on_host = iter(download([tensor for _, tensors in steps for tensor in tensors]))
+        batches = block.split(_batch_size(chunks[0]))
+
+        for (chunk, tensors), batch in zip(steps, batches, strict=False):
+            y_pred = chunk.replay.program.output_spec.pack([next(on_host) for _ in tensors])
+            self.methods.show_outputs(batch, y_pred, training=training)
+
+
+def _batch_size(chunk: Chunk) -> int:
+    return chunk.data[0].shape[1]
+
+
+def _record_losses(chunks: list[Chunk], record: RecordLosses) -> None:
+    for chunk in chunks:
+        record(chunk.losses, _batch_size(chunk))

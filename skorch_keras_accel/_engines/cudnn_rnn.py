@@ -41,7 +41,7 @@ def recurrent_modules(modules: Iterable[torch.nn.Module]) -> list[torch.nn.Modul
 
 
 @contextmanager
-def called_safely(modules: Iterable[torch.nn.Module]) -> Iterator[None]:
+def safe_forwards(modules: Iterable[torch.nn.Module]) -> Iterator[None]:
     """In a block, run the `forward` of some modules through `call_safely`.
 
     The block must include the backward pass, in which a checkpointed module is called again.

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -11,51 +12,56 @@ from accelerate.utils import convert_to_fp32
 
 from .._compat import keras as keras_compat
 from .._data import Batch
-from .._fit.setup import FitSetup
+from .._fit.methods import ForwardMethods
+from .._fit.plan import FitPlan
+from .._fit.precision import Precision
+from .._fit.progress import Progress
 from .._keras import losses, variables
-from .._keras.adapter import KerasAdapter
 from .._keras.kernels import using_kernels
+from .._keras.model import FittedKerasModel
 from .._keras.remat import ExactRemat
 from .._keras.substitutes import Substitute, substituted
 from .._utils.devices import download
 from .._utils.types import Nested, Params, Step, Tensors
 from . import cudnn_rnn
-from .base import Engine
+from .base import Engine, EngineOutcome
 
 
+@dataclass(eq=False)
 class EagerEngine(Engine):
-    """The forward pass, loss, metrics and backward pass of a Keras net.
+    """The forward pass, loss, metrics and backward pass of a Keras model.
+
+    A traced fit records this engine's `forward` and `objective`, so a change to those reaches
+    every engine.
 
     Attributes
     ----------
-    reason : str or None
-        Why the fit is not traced.
-    recheck_each_batch : bool
-        Whether any code may change the model between two batches.
-    has_kernels : bool
-        Whether Keras's layers use our kernels.
+    nonlinearity
+        The net's `predict_nonlinearity`, through which the metrics of some regressors see outputs.
     """
 
-    def __init__(
-        self,
-        setup: FitSetup[KerasAdapter],
-        recheck_each_batch: bool = False,
-        has_kernels: bool = False,
-    ) -> None:
-        self.setup, self.net, self.model = setup, setup.net, setup.adapter.model
-        self.reason: str | None = None
-        self.recheck_each_batch, self.has_kernels = recheck_each_batch, has_kernels
+    plan: FitPlan
+    model: FittedKerasModel
+    precision: Precision
+    progress: Progress
+    methods: ForwardMethods
+    nonlinearity: object
+
+    def __post_init__(self) -> None:
+        self.module = self.model.module
         self.survey()
 
     @property
-    def outcome(self) -> tuple[str, str | None]:
-        return "eager", self.reason
+    def outcome(self) -> EngineOutcome:
+        return EngineOutcome("eager", self.plan.engine.eager_reason)
+
+    # What there is to train and to measure
 
     def survey(self) -> None:
-        """Find out what there is to train and to measure."""
-        self.variables = list(variables.learnable(self.model).values())
-        self.has_metrics = keras_compat.has_metrics(self.model)
-        self.remat = ExactRemat(self.model)
+        """Look at the model again, which a callback may have changed."""
+        self.variables = list(variables.learnable(self.module).values())
+        self.has_metrics = keras_compat.has_metrics(self.module)
+        self.remat = ExactRemat(self.module)
         self.forget_weights()
         self.follow_freezing()
 
@@ -68,89 +74,87 @@ class EagerEngine(Engine):
 
     @cached_property
     def learnable(self) -> Tensors:
-        return self.setup.adapter.learnable()
+        return self.model.learnable()
 
     @cached_property
     def params(self) -> Tensors:
         """The weights that are not frozen."""
-        return [each for each in self.learnable if each.requires_grad and self.model.trainable]
+        if not self.module.trainable:
+            return []
+        return [param for param in self.learnable if param.requires_grad]
 
     def forget_weights(self) -> None:
-        for name in ("learnable", "params"):
-            vars(self).pop(name, None)
+        vars(self).pop("learnable", None)
+        vars(self).pop("params", None)
 
     def begin_pass(self) -> None:
         self.survey()
         self.reset_metrics()
 
-    def around_own_step(self) -> AbstractContextManager[None]:
-        return self.remat.step()
-
     def before_batch(self) -> None:
-        if self.recheck_each_batch:
+        if self.plan.engine.recheck_each_batch:
             self.follow_freezing()
+
+    # Steps
 
     def train_step(self, batch: Batch, options: Params) -> Step:
         with self.stepping():
-            loss, y_pred = self.forward(batch, True, options)
+            loss, y_pred = self.forward(batch, options, training=True)
             if self.is_trainable(loss):
-                self.setup.backward(self.objective(loss, *self.factors()))
+                objective = self.objective(loss, self.loss_factors())
+                self.precision.backward(objective, self.progress.window)
         return {"loss": loss.detach(), "y_pred": for_callbacks(y_pred)}
 
     def eval_step(self, batch: Batch, options: Params) -> Step:
         with torch.no_grad(), self.stepping():
-            loss, y_pred = self.forward(batch, False, options)
+            loss, y_pred = self.forward(batch, options, training=False)
         return {"loss": loss, "y_pred": for_callbacks(y_pred)}
 
-    def after_step(self, batch: Batch, step: Step) -> None:
-        if self.has_metrics and not batch.measured:  # The user has written the step.
-            with self.stepping():
-                self._measure(batch, step.get("y_pred"))
-
-    def reset_metrics(self) -> None:
-        if self.has_metrics:
-            self.model.reset_metrics()
-
-    def metrics(self) -> Params:
-        results = scalars(self.model.get_metrics_result()) if self.has_metrics else {}
-        return {name: value for name, value in results.items() if name != "loss"}
+    def around_user_step(self) -> AbstractContextManager[None]:
+        return self.remat.step()
 
     @contextmanager
     def stepping(self) -> Iterator[None]:
         """Span a step, with its backward pass."""
         with ExitStack() as scopes:
-            if self.has_kernels:
-                scopes.enter_context(using_kernels(self.model))
-            if self.setup.device.type != "cpu":
-                scopes.enter_context(_with_safe_recurrence(self.model))
+            if self.plan.engine.has_kernels:
+                scopes.enter_context(using_kernels(self.module))
+            if self.plan.step.device.type != "cpu":
+                scopes.enter_context(_with_safe_recurrence(self.module))
             scopes.enter_context(self.remat.step())
-            scopes.enter_context(self.setup.adapter.fetching())
-            scopes.enter_context(self.setup.precision.safe_losses())
+            scopes.enter_context(self.model.fetching())
+            scopes.enter_context(self.precision.safe_losses())
             yield
 
-    def forward(self, batch: Batch, training: bool, options: Params) -> tuple[torch.Tensor, Any]:
+    def forward(self, batch: Batch, options: Params, training: bool) -> tuple[torch.Tensor, Any]:
         """Return the loss and the model's output, and update the metrics."""
-        self.setup.adapter.set_training(training)
-        with self.setup.precision.autocast():
-            y_pred = self.net.infer(batch[0], **options)
-            loss = self.net.get_loss(y_pred, batch.target, X=batch[0], training=training)
-        self._measure(batch, y_pred)
+        x = batch[0]
+        self.methods.set_training(training)
+        with self.precision.autocast():
+            y_pred = self.methods.infer(x, **options)
+            loss = self.methods.get_loss(y_pred, batch.target, X=x, training=training)
+        self._update_metrics(batch, y_pred)
         return loss, y_pred
 
-    def factors(self) -> tuple[float, ...]:
-        """Return the batch's share of its window and, if its penalties' differs, by how much.
+    def loss_factors(self) -> list[float]:
+        """Return the batch's share of its window and, if its penalties' share differs, the gap.
 
         Penalties are means over rows, even where the loss proper is a mean over unmasked positions.
         """
-        if (window := self.setup.progress.window) is None:
-            return (1.0,)
-        extra = window.row_shares[window.position] - window.share
-        return (window.share, extra) if extra else (window.share,)
+        window = self.progress.window
+        if window is None:
+            return [1.0]
+        penalty_correction = window.row_share - window.share
+        return [window.share, penalty_correction] if penalty_correction else [window.share]
 
-    def objective(self, loss: torch.Tensor, *factors: float | torch.Tensor) -> torch.Tensor:
-        """Return what to differentiate, given none, one or both of the `factors`."""
-        objective = loss * factors[0] if factors else loss
-        return objective + losses.penalty(self.model) * factors[1] if factors[1:] else objective
+    def objective(self, loss: torch.Tensor, factors: list[float] | Tensors) -> torch.Tensor:
+        """Return what to differentiate, given none, the first or both of the `loss_factors`."""
+        if not factors:
+            return loss
+        objective = loss * factors[0]
+        if len(factors) > 1:
+            objective = objective + losses.penalty(self.module) * factors[1]
+        return objective
 
     def is_trainable(self, loss: torch.Tensor) -> bool:
         if self.params and not loss.requires_grad:
@@ -160,23 +164,40 @@ class EagerEngine(Engine):
             )
         return bool(self.params)
 
-    def _measure(self, batch: Batch, y_pred: Any) -> None:
-        """Update the model's metrics, once per batch."""
-        if self.has_metrics and not batch.measured:
-            targets = self.setup.adapter.model_state.targets
-            with (
-                torch.no_grad(),
-                targets.serving_metrics(
-                    self.model,
-                    converted=True,
-                    allow_nan=self.net.allow_nan,
-                    nonlinearity=self.net.predict_nonlinearity,
-                ),
-            ):
-                target, y_pred, weight = targets.for_metrics(batch.target, y_pred, batch.weight)
-                weight = keras_compat.maskable(weight, y_pred)
-                self.model.compute_metrics(batch[0], target, y_pred, weight)
-            batch.measured = True
+    # Metrics
+
+    def reset_metrics(self) -> None:
+        if self.has_metrics:
+            self.module.reset_metrics()
+
+    def after_step(self, batch: Batch, step: Step) -> None:
+        if self.has_metrics and not batch.measured:  # The user has written the step.
+            with self.stepping():
+                self._update_metrics(batch, step.get("y_pred"))
+
+    def metrics(self) -> Params:
+        results = scalars(self.module.get_metrics_result()) if self.has_metrics else {}
+        return {name: value for name, value in results.items() if name != "loss"}
+
+    def serving_metrics(self, converted: bool) -> AbstractContextManager[None]:
+        """Return a scope in which each compiled metric gets the arguments that it is defined on."""
+        return self.model.targets.serving_metrics(
+            self.module,
+            converted=converted,
+            allow_nan=self.plan.step.allow_nan,
+            nonlinearity=self.nonlinearity,
+        )
+
+    def _update_metrics(self, batch: Batch, y_pred: Any) -> None:
+        """Update the metrics, unless an optimizer's closure has run this batch before."""
+        if not self.has_metrics or batch.measured:
+            return
+        targets = self.model.targets
+        with torch.no_grad(), self.serving_metrics(converted=True):
+            target, y_pred, weight = targets.for_metrics(batch.target, y_pred, batch.weight)
+            weight = keras_compat.maskable(weight, y_pred)
+            self.module.compute_metrics(batch[0], target, y_pred, weight)
+        batch.measured = True
 
 
 def _with_safe_recurrence(model: keras.Model) -> AbstractContextManager[None]:
@@ -203,12 +224,15 @@ def for_callbacks(y_pred: Nested[torch.Tensor]) -> Nested[torch.Tensor]:
 def scalars(logs: Params | None) -> Params:
     """Return Keras logs as Python numbers, or lists of them for a per-class metric."""
     flat = _flattened(logs or {})
-    return dict(zip(flat, (each.tolist() for each in download(list(flat.values()))), strict=True))
+    on_host = download(list(flat.values()))
+    return {name: tensor.tolist() for name, tensor in zip(flat, on_host, strict=True)}
 
 
 def _flattened(logs: Params) -> dict[str, torch.Tensor]:
     flat: dict[str, torch.Tensor] = {}
     for name, value in logs.items():
-        is_nested = isinstance(value, dict)
-        flat.update(_flattened(value) if is_nested else {name: keras.ops.convert_to_tensor(value)})
+        if isinstance(value, dict):
+            flat.update(_flattened(value))
+        else:
+            flat[name] = keras.ops.convert_to_tensor(value)
     return flat

@@ -1,1 +1,1 @@
-"""One fit: its context, its loop and its updates. Nothing here imports Keras."""
+"""One fit: the fitted model, the plan, the loop over batches and the update."""

@@ -1,109 +1,169 @@
-"""What an accelerator, or the launcher in its absence, asks of a net, and what a net refuses."""
+"""Reads the settings of an `Accelerator`, and refuses those that a net cannot honour.
+
+For a net without an accelerator, the settings come from the environment variables that
+`accelerate launch` sets.
+"""
 
 import os
-from collections.abc import Iterator
 
 import torch
 from accelerate import Accelerator, ParallelismConfig
-from accelerate.utils import FullyShardedDataParallelPlugin, TorchDynamoPlugin, parse_flag_from_env
+from accelerate.utils import (
+    DistributedDataParallelKwargs,
+    FullyShardedDataParallelPlugin,
+    TorchDynamoPlugin,
+    parse_flag_from_env,
+)
 from torch.amp import GradScaler
 
 from .._utils.types import Params
 
-MODES_OF_LAUNCHER = ("DEEPSPEED", "MEGATRON_LM", "FSDP")
+#: The launcher turns each of these modes on with a variable named ACCELERATE_USE_<mode>.
+LAUNCHER_MODES = ("DEEPSPEED", "MEGATRON_LM", "FSDP")
+#: An option of accelerate's dynamo plugin with one of these values leaves torch's default alone.
+COMPILE_DEFAULTS = (None, "default", "inductor")
 
 
 def launcher_defaults() -> Params:
     """Return what `accelerate launch` asks for, in the form of `accelerator_defaults`."""
-    found: Params = {}
-    if (precision := os.getenv("ACCELERATE_MIXED_PRECISION", "no").lower()) != "no":
-        found["mixed_precision"] = precision
-    if (steps := int(os.getenv("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", "1"))) != 1:
-        found["gradient_accumulation_steps"] = steps
+    defaults: Params = {}
+
+    precision = os.getenv("ACCELERATE_MIXED_PRECISION", "no").lower()
+    if precision != "no":
+        defaults["mixed_precision"] = precision
+
+    steps = int(os.getenv("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", "1"))
+    if steps != 1:
+        defaults["gradient_accumulation_steps"] = steps
+
     if "ACCELERATE_DYNAMO_BACKEND" in os.environ:
-        found |= _compiling(TorchDynamoPlugin())
-    return found
+        dynamo = TorchDynamoPlugin()
+        if _compiles(dynamo):
+            defaults["compile"] = _compile_arguments(dynamo)
+    return defaults
 
 
 def accelerator_defaults(accelerator: Accelerator) -> Params:
     """Return, as plain data, what a net takes from its accelerator."""
-    precision = str(accelerator.mixed_precision)
-    scalers = {}
-    if accelerator.scaler_handler is not None:
-        scalers["fp16"] = GradScaler("cpu", **accelerator.scaler_handler.to_kwargs()).state_dict()
-    if accelerator.scaler is not None:
-        scalers[precision] = accelerator.scaler.state_dict()
-    handler, steps = accelerator.autocast_handler, accelerator.gradient_accumulation_steps
-    if accelerator.distributed_type == "DEEPSPEED":  # Its configuration wins, as in `prepare`.
-        configured = accelerator.deepspeed_plugin.get_value("gradient_accumulation_steps", "auto")
-        steps = steps if configured == "auto" else configured
-    return {
-        "mixed_precision": precision,
-        "gradient_accumulation_steps": steps,
-        "scalers": scalers,
-        "autocast": {} if handler is None else handler.to_kwargs(),
+    autocast = accelerator.autocast_handler
+    defaults = {
+        "mixed_precision": str(accelerator.mixed_precision),
+        "gradient_accumulation_steps": _accumulation_steps(accelerator),
+        "scalers": _scaler_states(accelerator),
+        "autocast": {} if autocast is None else autocast.to_kwargs(),
         "force_cpu": accelerator.device.type == "cpu" and torch.accelerator.is_available(),
         "schedules_each_batch": not accelerator.step_scheduler_with_optimizer,
-        **_compiling(accelerator.state.dynamo_plugin),
     }
 
+    dynamo = accelerator.state.dynamo_plugin
+    if _compiles(dynamo):
+        defaults["compile"] = _compile_arguments(dynamo)
+    return defaults
 
-def _compiling(plugin: TorchDynamoPlugin) -> Params:
-    """Return the arguments for `torch.compile` under "compile", or nothing if it is not wanted."""
-    if (backend := plugin.backend.value.lower()) == "no" or plugin.disable:
-        return {}
-    options = {"backend": backend, "mode": plugin.mode, "fullgraph": plugin.fullgraph or None}
-    options |= {"dynamic": plugin.dynamic, "options": plugin.options}
-    chosen = {k: v for k, v in options.items() if v not in (None, "default", "inductor")}
-    return {"compile": chosen}
+
+def _accumulation_steps(accelerator: Accelerator) -> int:
+    # DeepSpeed's configuration wins over the accelerator's, as it does in `Accelerator.prepare`.
+    if accelerator.distributed_type == "DEEPSPEED":
+        configured = accelerator.deepspeed_plugin.get_value("gradient_accumulation_steps", "auto")
+        if configured != "auto":
+            return configured
+    return accelerator.gradient_accumulation_steps
+
+
+def _scaler_states(accelerator: Accelerator) -> dict[str, Params]:
+    """Return the state of the `GradScaler` that an accelerator asks for, by precision."""
+    states = {}
+    if accelerator.scaler_handler is not None:
+        scaler = GradScaler("cpu", **accelerator.scaler_handler.to_kwargs())
+        states["fp16"] = scaler.state_dict()
+    if accelerator.scaler is not None:
+        states[str(accelerator.mixed_precision)] = accelerator.scaler.state_dict()
+    return states
+
+
+def _compiles(dynamo: TorchDynamoPlugin) -> bool:
+    return dynamo.backend.value.lower() != "no" and not dynamo.disable
+
+
+def _compile_arguments(dynamo: TorchDynamoPlugin) -> Params:
+    """Return the arguments for `torch.compile` that differ from its defaults."""
+    arguments = {
+        "backend": dynamo.backend.value.lower(),
+        "mode": dynamo.mode,
+        "fullgraph": dynamo.fullgraph or None,
+        "dynamic": dynamo.dynamic,
+        "options": dynamo.options,
+    }
+    return {name: value for name, value in arguments.items() if value not in COMPILE_DEFAULTS}
 
 
 def prepared_mode(
     accelerator: Accelerator | None, device: torch.device, precision: str
 ) -> str | None:
-    """Name the mode that accelerate is set to, unless that is plain training."""
+    """Return the special mode that accelerate is set to, such as "DEEPSPEED" or "FP8".
+
+    Plain training gives None, whether it runs in one process or is data-parallel.
+    """
     # The launcher's variables count too, since accelerate drops a mode that it cannot enter.
-    modes = [m for m in MODES_OF_LAUNCHER if parse_flag_from_env(f"ACCELERATE_USE_{m}")]
-    modes += [] if accelerator is None else [accelerator.distributed_type.value]
-    modes += ["XLA"] * (device.type == "xla") + ["FP8"] * (precision == "fp8")
-    return next((each for each in modes if each != "NO" and not each.startswith("MULTI_")), None)
+    launched = [mode for mode in LAUNCHER_MODES if parse_flag_from_env(f"ACCELERATE_USE_{mode}")]
+    if launched:
+        return launched[0]
+
+    if accelerator is not None:
+        mode = accelerator.distributed_type.value
+        if mode != "NO" and not mode.startswith("MULTI_"):
+            return mode
+    if device.type == "xla":
+        return "XLA"
+    if precision == "fp8":
+        return "FP8"
+    return None
 
 
 def check_accelerator(accelerator: Accelerator | None) -> None:
     """Refuse the accelerator settings that a net cannot honour."""
-    config = _parallelism(accelerator)
+    config = _parallelism_config(accelerator)
     if config and config.total_size > max(config.dp_replicate_size, config.dp_shard_size):
         raise NotImplementedError(
             "The accelerator's parallelism_config is not supported beyond one data-parallel axis. "
             "Give a Keras net a keras.distribution.ModelParallel as its distribution."
         )
+
     dynamo = TorchDynamoPlugin() if accelerator is None else accelerator.state.dynamo_plugin
-    if _compiling(dynamo) and dynamo.use_regional_compilation:
+    if _compiles(dynamo) and dynamo.use_regional_compilation:
         raise ValueError(
             "use_regional_compilation is not supported: a net compiles its model as a whole. "
             "Remove it from accelerate's settings."
         )
-    for setting, why in _refused_loading(accelerator) if accelerator is not None else ():
-        raise ValueError(f"{setting} is not supported: {why}. Remove it from the accelerator.")
+
+    if accelerator is not None:
+        _check_data_loading(accelerator)
 
 
-def _parallelism(accelerator: Accelerator | None) -> ParallelismConfig | None:
+def _parallelism_config(accelerator: Accelerator | None) -> ParallelismConfig | None:
     if accelerator is not None:
         return accelerator.parallelism_config
     return ParallelismConfig() if parse_flag_from_env("ACCELERATE_USE_PARALLELISM_CONFIG") else None
 
 
-def _refused_loading(accelerator: Accelerator) -> Iterator[tuple[str, str]]:
-    """Yield each setting about batches that a net cannot honour, with the reason."""
+def _check_data_loading(accelerator: Accelerator) -> None:
     config = accelerator.dataloader_config
     if not accelerator.gradient_state.sync_with_dataloader:
-        yield "sync_with_dataloader=False", "an accumulation window always ends with its epoch"
+        raise _unsupported(
+            "sync_with_dataloader=False", reason="an accumulation window always ends with its epoch"
+        )
     if config.dispatch_batches:
-        yield "dispatch_batches=True", "each process reads the data itself"
+        raise _unsupported("dispatch_batches=True", reason="each process reads the data itself")
     if config.data_seed is not None:
-        yield "data_seed", "the net's random_state seeds the order of the rows"
+        raise _unsupported("data_seed", reason="the net's random_state seeds the order of the rows")
     if config.use_stateful_dataloader:
-        yield "use_stateful_dataloader=True", "a fit resumes at the start of an epoch"
+        raise _unsupported(
+            "use_stateful_dataloader=True", reason="a fit resumes at the start of an epoch"
+        )
+
+
+def _unsupported(setting: str, *, reason: str) -> ValueError:
+    return ValueError(f"{setting} is not supported: {reason}. Remove it from the accelerator.")
 
 
 def fsdp_plugin(accelerator: Accelerator | None) -> FullyShardedDataParallelPlugin | None:
@@ -111,17 +171,32 @@ def fsdp_plugin(accelerator: Accelerator | None) -> FullyShardedDataParallelPlug
     if accelerator is not None and accelerator.distributed_type.value == "FSDP":
         plugin = accelerator.state.fsdp_plugin
     elif parse_flag_from_env("ACCELERATE_USE_FSDP"):  # On a CPU, accelerate keeps only this flag.
-        plugin = FullyShardedDataParallelPlugin(int(os.environ.get("FSDP_VERSION", 2)))
+        version = int(os.environ.get("FSDP_VERSION", 2))
+        plugin = FullyShardedDataParallelPlugin(fsdp_version=version)
     else:
         return None
+
     unsupported = {
         "fsdp_version=1": plugin.fsdp_version != 2,
+        # Of torch's offload policies, only the one that offloads has `pin_memory`.
         "cpu_offload": hasattr(plugin.cpu_offload, "pin_memory"),
         "activation_checkpointing": plugin.activation_checkpointing,
         "ignored_modules": plugin.ignored_modules,
     }
-    for name in (name for name, applies in unsupported.items() if applies):
+    in_use = [setting for setting, is_set in unsupported.items() if is_set]
+    if in_use:
         raise NotImplementedError(
-            f"An FSDP plugin with {name} is not supported. Use fsdp_version=2, without that."
+            f"An FSDP plugin with {in_use[0]} is not supported. Use fsdp_version=2, without that."
         )
     return plugin
+
+
+def ddp_settings(accelerator: Accelerator | None) -> DistributedDataParallelKwargs:
+    """Return an accelerator's options for `DistributedDataParallel`, or the default ones."""
+    settings = getattr(accelerator, "ddp_handler", None) or DistributedDataParallelKwargs()
+    if settings.dim or not settings.broadcast_buffers:
+        raise ValueError(
+            "DistributedDataParallelKwargs with dim or broadcast_buffers=False is not supported: "
+            "rows are the first axis, and all processes keep the same buffers. Remove that option."
+        )
+    return settings

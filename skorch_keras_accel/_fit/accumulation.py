@@ -37,8 +37,12 @@ class Window:
         The factor for each batch's loss.
     row_shares
         Each batch's share of the rows, which is the factor for terms that are means over rows.
+    sync
+        What a strategy does around the backward pass.
     position
         The index of the batch in progress.
+    losses
+        The loss of each batch that has had its step.
     """
 
     batches: Sequence[Any]
@@ -56,18 +60,28 @@ class Window:
     def share(self) -> float:
         return self.shares[self.position]
 
+    @property
+    def row_share(self) -> float:
+        return self.row_shares[self.position]
+
     def loss(self) -> torch.Tensor:
         """Return the loss that one big batch would have had."""
         if len(self.losses) == 1:
             return self.losses[0]
-        pairs = zip(self.losses, self.shares, strict=True)
-        return sum((loss.detach() * share for loss, share in pairs if share), torch.zeros(()))
+        total = torch.zeros(())
+        for loss, share in zip(self.losses, self.shares, strict=True):
+            if share:  # A batch with nothing to count has a loss of NaN.
+                total = total + loss.detach() * share
+        return total
 
 
 def n_rows(batch: object) -> int:
     """Return the number of rows in a batch."""
-    if type(batch) not in (tuple, list) and type(known := getattr(batch, "n_rows", None)) is int:
-        return known  # A process holds only a part of this batch.
+    if type(batch) not in (tuple, list):
+        # A process's part of a batch knows the size of the whole.
+        known = getattr(batch, "n_rows", None)
+        if type(known) is int:
+            return known
     x = batch[0] if isinstance(batch, tuple | list) else batch
     return x.shape[0] if isinstance(x, torch.Tensor) else get_len(x)
 
@@ -79,12 +93,13 @@ def windows(batches: Iterable[Any], size: int, divisor: Divisor) -> Iterator[Win
         if len(group) == 1:
             yield Window(group)
         else:
-            yield Window(group, _shares(map(divisor, group)), _shares(map(n_rows, group)))
+            shares = _shares([divisor(batch) for batch in group])
+            row_shares = _shares([n_rows(batch) for batch in group])
+            yield Window(group, shares=shares, row_shares=row_shares)
 
 
-def _shares(divisors: Iterable[Any]) -> list[float]:
+def _shares(divisors: list[Any]) -> list[float]:
     """Return each divisor's share of their total, or all ones if the loss is a sum."""
-    divisors = list(divisors)
     if None in divisors:
         return [1.0] * len(divisors)
     total = sum(divisors) or 1

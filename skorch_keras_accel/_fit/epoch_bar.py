@@ -3,57 +3,78 @@
 import sys
 import time
 from collections import deque
-from contextlib import suppress
 from statistics import fmean
 from typing import Any
 
 import torch
 from tqdm import tqdm
 
-#: The seconds before the bar appears, and between two drawings.
-DELAY, INTERVAL = 2.0, 0.2
+#: The seconds before the bar appears.
+DELAY = 2.0
+#: The seconds between two drawings.
+INTERVAL = 0.2
 #: The loss that is shown is the mean over this many batches.
-RECENT = 50
+RECENT_BATCHES = 50
 
 
 class _Bar(tqdm):
-    monitor_interval = 0  # Else tqdm starts a thread that it never ends.
+    monitor_interval = 0  # Otherwise tqdm starts a thread that it never ends.
 
 
 class EpochBar:
-    """Counts the batches of one epoch. It only reads their losses when it draws."""
+    """A progress bar over the training and validation batches of one epoch.
+
+    A loss may be a tensor on a GPU, so the bar reads the losses only when it is drawn.
+    """
 
     def __init__(self, epoch: int) -> None:
-        self._epoch, self._done, self._name = epoch, 0, "loss"
-        self._total: int | None = None
-        self._start = time.monotonic()
-        self._due = self._start + DELAY
-        self._losses: deque[float | torch.Tensor] = deque(maxlen=RECENT)
+        self._epoch = epoch
+        self._batches_done = 0
+        self._total_batches: int | None = None
+        self._loss_name = "loss"
+        self._losses: deque[float | torch.Tensor] = deque(maxlen=RECENT_BATCHES)
+        self._start_time = time.monotonic()
+        self._next_draw_time = self._start_time + DELAY
         self._bar: _Bar | None = None
 
     def begin_pass(self, prefix: str, batches: Any) -> None:
-        self._name, self._total = f"{prefix}_loss", None
+        """Add the batches of the "train" or "valid" pass to the total, and show their loss."""
+        self._loss_name = f"{prefix}_loss"
         self._losses.clear()
-        with suppress(TypeError):  # A stream has no length.
-            self._total = self._done + len(batches)
+        try:
+            self._total_batches = self._batches_done + len(batches)
+        except TypeError:  # A stream has no length.
+            self._total_batches = None
 
     def tick(self, loss: float | torch.Tensor) -> None:
-        """Count one batch."""
-        self._done += 1
+        """Count one batch, and draw the bar if that is due."""
+        self._batches_done += 1
         self._losses.append(loss)
-        if (now := time.monotonic()) >= self._due:
-            self._due = now + INTERVAL
-            self._draw(now - self._start)
+
+        now = time.monotonic()
+        if now >= self._next_draw_time:
+            self._next_draw_time = now + INTERVAL
+            self._draw(elapsed=now - self._start_time)
 
     def _draw(self, elapsed: float) -> None:
         if self._bar is None:
-            # The line is made below, since its clock has to start with the epoch.
+            # tqdm's clock would start now and not with the epoch, so the whole line is made below.
             self._bar = _Bar(file=sys.stdout, leave=False, bar_format="{desc}")
-        done = min(self._done, self._total or self._done)  # Undone steps are made twice.
-        loss = f"{self._name}={fmean(map(float, self._losses)):.4f}"
-        width, label = self._bar.ncols or 80, f"Epoch {self._epoch}"
+
+        batches_done = self._batches_done
+        if self._total_batches:
+            # A step that is undone and made again is counted twice.
+            batches_done = min(batches_done, self._total_batches)
+
+        mean_loss = fmean(float(loss) for loss in self._losses)
         line = _Bar.format_meter(
-            done, self._total, elapsed, width, label, unit="batch", postfix=loss
+            n=batches_done,
+            total=self._total_batches,
+            elapsed=elapsed,
+            ncols=self._bar.ncols or 80,
+            prefix=f"Epoch {self._epoch}",
+            unit="batch",
+            postfix=f"{self._loss_name}={mean_loss:.4f}",
         )
         self._bar.set_description_str(line)
 

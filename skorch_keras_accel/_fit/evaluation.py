@@ -4,31 +4,39 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from .._engines.base import Engine
 from .._utils.seeding import seeded
 from .._utils.types import Params
 from .accumulation import n_rows
-from .context import FitContext
-from .finite import Savepoint
+from .running import RunningFit
+from .savepoint import Savepoint
 
 
-def evaluate(context: FitContext, engine: Engine, batches: Iterable[object]) -> Params:
-    """Return the mean loss and the metrics of some batches."""
-    adapter, losses, sizes = context.adapter, [], []
-    changing = {id(each): each for each in (*adapter.buffers(), *adapter.metric_totals())}
-    saved, context.engine = Savepoint(lambda: changing), engine  # type: ignore[arg-type,return-value]
-    with context.in_charge(), seeded(0, device=context.device), adapter.evaluating(context.device):
+def evaluate(fit: RunningFit, batches: Iterable[object], model_makes_steps: bool) -> Params:
+    """Return the mean loss and the metrics of some batches.
+
+    `model_makes_steps` tells that a Keras model's own `test_step` replaces `validation_step`.
+    """
+    model = fit.model
+    engine = fit.engine
+    device = fit.plan.step.device
+    changing = [*model.buffers(), *model.metric_totals()]
+    savepoint = Savepoint(lambda: {id(tensor): tensor for tensor in changing})
+
+    losses = []
+    sizes = []
+    with seeded(0, device=device), model.computing(device, is_fit=False):
         try:
             engine.begin_pass()
-            for batch in map(adapter.as_batch, batches):
-                with context.lone_step(batch), context.precision.autocast():
-                    if engine.makes_whole_steps:
-                        step = engine.whole_step(batch, False)
+            for given in batches:
+                batch = fit.methods.as_batch(given, training=False)
+                with fit.own_window(batch), fit.precision.autocast():
+                    if model_makes_steps:
+                        step = engine.whole_step(batch, training=False)
                     else:
-                        step = context.net.validation_step(batch)
+                        step = fit.methods.validation_step(batch)
                 engine.after_step(batch, step)
                 losses.append(step["loss"].item())
                 sizes.append(n_rows(batch))
             return {"loss": float(np.average(losses, weights=sizes)), **engine.metrics()}
         finally:
-            saved.restore()
+            savepoint.restore()

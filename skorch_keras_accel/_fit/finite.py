@@ -5,8 +5,7 @@ gradient and a well-known optimizer goes ahead without a copy, because its resul
 finite. Before any other update, a `Savepoint` is made, and restored if the update goes wrong.
 """
 
-import math
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,9 +13,9 @@ import torch
 from torch import optim
 from torch.optim import Optimizer
 
-from .._compat.torch import foreach_norm, tree_leaves, tree_map_only
-from .._utils.seeding import CPU
+from .._utils.devices import CPU
 from .._utils.types import Params
+from .savepoint import Finder, Savepoint, local_part, state_tensors, total_norm
 
 #: Up to this norm, neither a gradient's square nor its product with a moderate rate overflows.
 LARGEST_GRADIENT = 1e12
@@ -26,104 +25,55 @@ MOST_BYTES = 2**28
 SMALL_BUFFER = 2**16
 #: Optimizers that move each weight by a bounded multiple of its gradient or of the learning rate.
 BOUNDED_OPTIMIZERS = {
-    *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
-    *(optim.RMSprop, optim.Adagrad),
+    optim.SGD,
+    optim.Adam,
+    optim.AdamW,
+    optim.Adamax,
+    optim.NAdam,
+    optim.RAdam,
+    optim.RMSprop,
+    optim.Adagrad,
 }
 
 BAD_UPDATE = "The optimizer's state or the weights stopped being finite"
 BAD_BUFFER = "A running statistic, such as a batch norm's, stopped being finite"
-
-#: Returns tensors by name. It is called again after a step, which may have replaced or added some.
-Finder = Callable[[], Mapping[Hashable, torch.Tensor]]
-
-
-class Savepoint:
-    """The values of some tensors, and the state of some torch optimizers, at one moment."""
-
-    def __init__(
-        self, find: Finder, optimizers: Sequence[Optimizer] = (), device: torch.device | None = None
-    ) -> None:
-        self._find = find
-        parts = ((name, local_part(each).detach()) for name, each in find().items())
-        self.values = {name: part.to(device=device, copy=True) for name, part in parts}
-        self._states = [
-            (each, tree_map_only(torch.Tensor, torch.clone, dict(each.state)))
-            for each in optimizers
-            if type(each.state) is not dict  # A Keras optimizer keeps none here.
-        ]
-
-    def is_spoiled(self, counts_new: bool = True) -> bool:
-        """Tell whether a value that was finite is no longer. `counts_new` includes new tensors."""
-        now = {name: local_part(each) for name, each in self._find().items()}
-        slots = [each for optimizer, _ in self._states for each in state_tensors(optimizer)]
-        if math.isfinite(total_norm([*now.values(), *slots])):
-            return False
-        for name, tensor in now.items():  # A mask, for example, may always have been infinite.
-            before = self.values.get(name)
-            if before is None or before.shape != tensor.shape:
-                if counts_new and not tensor.isfinite().all():
-                    return True
-            elif (before.isfinite().to(tensor.device) & ~tensor.isfinite()).any():
-                return True
-        return not all(each.isfinite().all() for each in slots)
-
-    def restore(self) -> None:
-        """Put the values back. A tensor that is new gets zeros where it is not finite."""
-        for name, tensor in self._find().items():
-            target, before = local_part(tensor).detach(), self.values.get(name)
-            if before is not None and before.shape == target.shape:
-                target.copy_(before)
-            elif target.is_floating_point():
-                target.nan_to_num_(0.0, 0.0, 0.0)
-        for optimizer, state in self._states:
-            optimizer.state.clear()
-            optimizer.state.update(state)
-
-
-def local_part(tensor: Any) -> torch.Tensor:
-    """Return the dense values that this process has of a tensor, which may be sharded or sparse."""
-    if hasattr(tensor, "to_local"):
-        return tensor.detach().to_local()
-    return tensor.coalesce().values() if tensor.is_sparse else tensor
-
-
-def state_tensors(optimizer: Optimizer) -> list[torch.Tensor]:
-    """Return the tensors in a torch optimizer's state, without scalars such as step counters."""
-    found = tree_leaves(list(optimizer.state.values()))
-    return [local_part(each) for each in found if isinstance(each, torch.Tensor) and each.ndim]
-
-
-def total_norm(tensors: Iterable[torch.Tensor]) -> float:
-    """Return the sum of the tensors' norms, reading back one number from each device."""
-    by_device: dict[torch.device, list[torch.Tensor]] = {}
-    for tensor in tensors:
-        if tensor.is_floating_point() or tensor.is_complex():
-            by_device.setdefault(tensor.device, []).append(tensor)
-    with torch.no_grad():
-        return sum(torch.stack(foreach_norm(each)).sum().item() for each in by_device.values())
 
 
 def are_moderate(
     rate: float, decay: float, epsilon: float, momenta: Sequence[float], dtype: torch.dtype
 ) -> bool:
     """Tell whether an optimizer's settings turn a moderate gradient into a finite update."""
-    is_slow = 0 <= rate <= 1e3 and 0 <= decay * max(rate, 1e-3) <= 1
-    is_stable = epsilon >= 1e-20 and all(0 <= each < 1 for each in momenta)
-    return is_slow and is_stable and dtype != torch.float16
+    has_small_steps = 0 <= rate <= 1e3 and 0 <= decay * max(rate, 1e-3) <= 1
+    is_stable = epsilon >= 1e-20 and all(0 <= momentum < 1 for momentum in momenta)
+    return has_small_steps and is_stable and dtype != torch.float16
 
 
 def is_bounded(optimizer: Any) -> bool:
     """Tell whether an optimizer is sure to turn a moderate gradient into a finite update."""
     if hasattr(optimizer, "is_bounded"):
         return optimizer.is_bounded()
-    return type(optimizer) in BOUNDED_OPTIMIZERS and all(map(_is_moderate, optimizer.param_groups))
+    if type(optimizer) not in BOUNDED_OPTIMIZERS:
+        return False
+    return all(_has_moderate_settings(group) for group in optimizer.param_groups)
 
 
-def _is_moderate(group: Params) -> bool:
+def _has_moderate_settings(group: Params) -> bool:
+    # Centered RMSprop takes the root of a difference, which rounding can make negative.
+    if group.get("centered"):
+        return False
+
     momenta = [*group.get("betas", ()), group.get("momentum", 0), group.get("alpha", 0)]
-    settings = group["lr"], group["weight_decay"], group.get("eps", 1.0), momenta
     dtypes = {param.dtype for param in group["params"]}
-    return not group.get("centered") and all(are_moderate(*settings, each) for each in dtypes)
+    return all(
+        are_moderate(
+            rate=group["lr"],
+            decay=group["weight_decay"],
+            epsilon=group.get("eps", 1.0),
+            momenta=momenta,
+            dtype=dtype,
+        )
+        for dtype in dtypes
+    )
 
 
 @dataclass(eq=False)
@@ -154,72 +104,110 @@ class StepGuard:
     in_any_process: Callable[[bool], bool]
 
     def __post_init__(self) -> None:
-        self._constant = {key for key, each in self.buffers().items() if each.nbytes > MOST_BYTES}
-        self._before_step: Savepoint | None = None
-        self._before_update: Savepoint | None = None
-        self._has_checked_buffers = self._has_been_asked = False
         self.symptom: str | None = None
+        # The names of the buffers that are too large to copy, or are large and found constant.
+        self._uncopied = {
+            name for name, buffer in self.buffers().items() if buffer.nbytes > MOST_BYTES
+        }
+        # The buffers before the current step, and the weights and optimizer state if need be.
+        self._saved_buffers: Savepoint | None = None
+        self._saved_weights: Savepoint | None = None
+        # Whether the current step has checked the buffers.
+        self._has_checked_buffers = False
+        # Whether any step of the epoch has called `allows_update`.
+        self._has_been_asked = False
 
     def begin_step(self, will_ask: bool) -> None:
-        """Call this before the forward pass. `will_ask` promises a call to `allows_update`."""
-        self.symptom, self._has_checked_buffers = None, False
-        self._before_step, self._before_update = Savepoint(self._changing), None
-        if not (will_ask or self._has_been_asked) and self.is_small():
-            self._before_update = self._save_trained()
+        """Save what a step may spoil. Call this before the forward pass.
+
+        `will_ask` promises a call to `allows_update`, which then decides whether to copy the
+        weights. Without that call, this is the last chance to copy them.
+        """
+        self.symptom = None
+        self._has_checked_buffers = False
+        self._saved_buffers = Savepoint(self._buffers_to_copy)
+        self._saved_weights = None
+
+        expects_to_be_asked = will_ask or self._has_been_asked
+        if not expects_to_be_asked and self.is_small():
+            self._saved_weights = self._save_weights()
 
     def allows_update(self, gradients: Sequence[torch.Tensor]) -> bool:
-        """Call this between the backward pass and the update. If it is False, skip the update."""
+        """Tell whether to make the update, and copy the weights first if it could spoil them.
+
+        Call this between the backward pass and the update.
+        """
         self._has_been_asked = True
-        if self._has_spoiled_buffers():
+        if self._check_buffers_spoiled():
             self.symptom = BAD_BUFFER
             return False
-        is_moderate = total_norm(map(local_part, gradients)) <= LARGEST_GRADIENT
-        is_sure = not self.is_constrained and all(map(is_bounded, self.optimizers))
-        needs_copy = self.in_any_process(not is_moderate or (not is_sure and self.is_small()))
-        if needs_copy and self._before_update is None:
-            self._before_update = self._save_trained()
+
+        is_gradient_moderate = total_norm(map(local_part, gradients)) <= LARGEST_GRADIENT
+        is_update_bounded = not self.is_constrained and all(map(is_bounded, self.optimizers))
+        wants_copy = not is_gradient_moderate or (not is_update_bounded and self.is_small())
+        if self.in_any_process(wants_copy) and self._saved_weights is None:
+            self._saved_weights = self._save_weights()
         return True
 
     def end_step(self, loss_has_diverged: bool, was_skipped: bool) -> None:
         """Undo the step if it has gone wrong. `was_skipped` means that a GradScaler refused it."""
-        saved = self._before_update
-        if saved is not None and self.in_any_process(saved.is_spoiled()):
+        saved_weights = self._saved_weights
+        must_check_buffers = saved_weights is not None or not self._has_checked_buffers
+        if saved_weights is not None and self.in_any_process(saved_weights.is_spoiled()):
             self.symptom = self.symptom or BAD_UPDATE
-        elif (saved is not None or not self._has_checked_buffers) and self._has_spoiled_buffers():
+        elif must_check_buffers and self._check_buffers_spoiled():
             if was_skipped:  # An overflow in fp16 is no error, but must not stay in the statistics.
-                return self.undo_step()
+                self.undo_step()
+                return
             self.symptom = BAD_BUFFER
+
         if self.symptom is not None or loss_has_diverged:
-            return self.undo_step()
-        self._note_constant_buffers()
-        self._before_step = self._before_update = None
+            self.undo_step()
+        else:
+            self._note_constant_buffers()
+            self._drop_savepoints()
 
     def undo_step(self) -> None:
-        for saved in (self._before_step, self._before_update):
-            if saved is not None:
-                saved.restore()
-        self._before_step = self._before_update = None
-
-    def _changing(self) -> Mapping[Hashable, torch.Tensor]:
-        return {k: v for k, v in self.buffers().items() if k not in self._constant}
-
-    def _has_spoiled_buffers(self) -> bool:
-        self._has_checked_buffers, saved = True, self._before_step
-        return saved is not None and bool(saved.values) and saved.is_spoiled(counts_new=False)
-
-    def _note_constant_buffers(self) -> None:
-        """Stop copying the large buffers that this step has left unchanged."""
-        assert self._before_step is not None
-        for name, before in self._before_step.values.items():
-            if before.numel() > SMALL_BUFFER:
-                now = self.buffers().get(name)
-                if now is not None and torch.equal(before, local_part(now)):
-                    self._constant.add(name)
+        """Restore all that has been saved since `begin_step`."""
+        for savepoint in (self._saved_buffers, self._saved_weights):
+            if savepoint is not None:
+                savepoint.restore()
+        self._drop_savepoints()
 
     def is_small(self) -> bool:
         """Tell whether the weights and optimizer state are cheap enough to copy on each step."""
-        slots = [each for optimizer in self.optimizers for each in state_tensors(optimizer)]
-        return sum(each.nbytes for each in (*self.trained().values(), *slots)) <= MOST_BYTES
+        tensors = list(self.trained().values())
+        for optimizer in self.optimizers:
+            tensors += state_tensors(optimizer)
+        return sum(tensor.nbytes for tensor in tensors) <= MOST_BYTES
 
-    def _save_trained(self) -> Savepoint:
-        return Savepoint(self.trained, self.optimizers, None if self.is_small() else CPU)
+    def _save_weights(self) -> Savepoint:
+        # A second copy of a large model may not fit on its device.
+        device = None if self.is_small() else CPU
+        return Savepoint(self.trained, self.optimizers, device)
+
+    def _drop_savepoints(self) -> None:
+        self._saved_buffers = None
+        self._saved_weights = None
+
+    def _buffers_to_copy(self) -> Mapping[Hashable, torch.Tensor]:
+        buffers = self.buffers()
+        return {name: buffer for name, buffer in buffers.items() if name not in self._uncopied}
+
+    def _check_buffers_spoiled(self) -> bool:
+        """Tell whether this step has spoiled a buffer, and note that the step has checked."""
+        self._has_checked_buffers = True
+        saved = self._saved_buffers
+        if saved is None or not saved.values:
+            return False
+        return saved.is_spoiled(counts_new=False)
+
+    def _note_constant_buffers(self) -> None:
+        """Stop copying the large buffers that this step has left unchanged."""
+        assert self._saved_buffers is not None
+        for name, saved in self._saved_buffers.values.items():
+            if saved.numel() <= SMALL_BUFFER:
+                continue
+            buffer = self.buffers().get(name)
+            if buffer is not None and torch.equal(saved, local_part(buffer)):
+                self._uncopied.add(name)

@@ -1,183 +1,270 @@
-"""One pass over the training or the validation batches of an epoch."""
+"""`Pass`: the loop over the training or the validation batches of an epoch, for any net."""
 
 import math
-import operator
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
+import torch
 from skorch.history import History
 
+from .._distributed.base import Strategy
+from .._engines.base import Engine
 from .._utils.history import batch_rows
-from .._utils.types import Params, Step, StepFunction
-from . import accelerator, unchecked
+from .._utils.types import Params, Step
+from . import accelerator_hooks
 from .accumulation import Window, n_rows, windows
-from .context import FitContext
-from .update import Outcome, guarded_step
+from .deferred import DeferredSteps
+from .methods import LoopMethods
+from .model import FittedModel
+from .optimizers import needs_closure
+from .plan import FitPlan, StepOwner
+from .precision import Precision
+from .progress import Progress
+from .savepoint import Savepoint
+from .update import Outcome, Updater
 
 
+@dataclass(eq=False)
 class Pass:
-    """skorch's loop over batches, with accumulation windows and a watch for divergence."""
+    """skorch's loop over batches, with accumulation windows and a watch for divergence.
 
-    def __init__(
-        self, fit: FitContext, training: bool, prefix: str, step_fn: StepFunction, options: Params
-    ) -> None:
-        self.fit, self.net, self.training, self.prefix = fit, fit.net, training, prefix
-        if fit.engines is not None:
-            fit.engine = fit.engines.train if training else fit.engines.valid
-        self.step_fn = partial(step_fn, **options)
-        self.is_nets_step = step_fn == (fit.net.train_step if training else fit.net.validation_step)
-        self.is_models_step = False
-        if self.is_nets_step and fit.engine.makes_whole_steps:
-            self.step_fn = partial(fit.engine.whole_step, training=training)
-            if training:
-                self.step_fn = partial(fit.strategy.whole_step, self.step_fn)
-            self.is_nets_step, self.is_models_step = False, training
-        #: Whether each step goes through our `train_step`, which takes care of autocast and guard.
-        self.is_ours = training and self.is_nets_step and not fit.adapter.overridden(["train_step"])
-        methods = ["train_step"] if training else ["validation_step", "get_loss"]
-        #: Whether the user's code may compute a loss outside the engine.
-        self.is_users = not self.is_nets_step or bool(fit.adapter.overridden(methods))
-        own_steps = fit.adapter.overridden(["train_step", "train_step_single"])
-        self.has_own_backward = training and bool(own_steps)
+    Attributes
+    ----------
+    updater
+        Returns the `Updater` of the pass, which validation and chunks do without.
+    prefix
+        What the names of the recorded values begin with: "train" or "valid".
+    step_fn, owner
+        The function that makes the step for a batch, and whose code that is.
+    """
+
+    plan: FitPlan
+    model: FittedModel
+    precision: Precision
+    progress: Progress
+    strategy: Strategy
+    engine: Engine
+    methods: LoopMethods
+    updater: Callable[[], Updater]
+    training: bool
+    prefix: str
+    step_fn: Callable[[Any], Step]
+    owner: StepOwner
+
+    def __post_init__(self) -> None:
         self.losses: list[float] = []
         self.sizes: list[int] = []
+        self.uses_net_method = self.owner in (StepOwner.PACKAGE, StepOwner.SUBCLASS)
+        self.is_own_training_step = self.training and self.owner is StepOwner.PACKAGE
+        if self.owner is StepOwner.MODEL:
+            self.step_fn = partial(self.engine.whole_step, training=self.training)
+            if self.training:
+                self.step_fn = partial(self.strategy.whole_step, self.step_fn)
 
     def run(self, batches: Iterable[object]) -> None:
-        fit, training = self.fit, self.training
-        is_stock = self.is_ours or self.is_models_step if training else self.is_nets_step
-        fit.strategy.begin_pass(training, is_stock, fit.engine.outcome[0] != "eager")
-        fit.adapter.begin_pass(training)
-        if not training:
-            fit.hooks.notify_test("on_test_begin")
-        fit.engine.begin_pass()
-        if fit.progress.bar is not None:
-            fit.progress.bar.begin_pass(self.prefix, batches)
-        fit.forget("guard")  # Callbacks may have changed the modules since the last pass.
-        left = batches
-        if self.is_nets_step:
-            left = fit.engine.run_chunks(batches, training, self._record_chunk)
-        size = fit.setup.accumulation if training else 1
-        groups = windows(fit.strategy.batches(left, training), size, fit.strategy.loss_divisor)
-        if self.is_nets_step and left is batches and unchecked.is_possible(fit, training):
-            groups = unchecked.UncheckedRuns(fit, training, self._unchecked, self._finish)(groups)
-        self._run_steps(groups)
-        fit.strategy.end_pass()
-        self.net.history.record(self.prefix + "_batch_count", len(self.losses))
-        if training and not fit.progress.stopping:
-            self._check_losses()
-        metrics = fit.strategy.from_first("the metrics", fit.metrics())
-        for name, value in metrics.items():
-            self.net.history.record(f"{self.prefix}_{name}", value)
-        if fit.strategy.is_sharded:
-            fit.engine.forget_weights()
-        if not training:
-            fit.strategy.before_hook("on_test_end")
-            fit.hooks.notify_test("on_test_end", metrics | self._mean_loss())
+        """Make a step for each batch, and record the losses in the history."""
+        self.engine.begin_pass()
+        if self.progress.bar is not None:
+            self.progress.bar.begin_pass(self.prefix, batches)
 
-    def _run_steps(self, groups: Iterable[Window]) -> None:
-        fit, training = self.fit, self.training
-        for window in groups:
+        self._run_single_steps(self._run_many_steps(batches))
+
+        self.strategy.end_pass()
+        self.methods.history().record(self.prefix + "_batch_count", len(self.losses))
+        if self.training and not self.progress.stopping:
+            self._check_losses()
+
+    def _run_many_steps(self, batches: Iterable[object]) -> Iterable[Window]:
+        """Run steps many at once where the plan allows that, and yield the remaining windows.
+
+        This is lazy, so that all batches have their steps in the order of the epoch.
+        """
+        in_chunks = self.uses_net_method and self.engine.runs_chunks(batches, self.training)
+        if in_chunks:
+            batches = self.engine.run_chunks(batches, self.training, self._record_chunk)
+
+        size = self.plan.accumulation if self.training else 1
+        own_batches = self.strategy.batches(batches, self.training)
+        grouped = windows(own_batches, size, self.strategy.loss_divisor)
+        if not in_chunks and self._may_defer_checks():
+            return self._defer_checks(grouped)
+        return grouped
+
+    # Single steps
+
+    def _run_single_steps(self, grouped: Iterable[Window]) -> None:
+        for window in grouped:
             for position, batch in enumerate(window.batches):
                 window.position = position
-                self.net.notify("on_batch_begin", batch=batch, training=training)
-                fit.engine.before_batch()
-                step, loss, symptom = self._step(window, batch)
-                fit.engine.after_step(batch, step)
-                fit.progress.n_updates += training and fit.progress.updated
-                with (
-                    accelerator.after_step(fit.setup, window.at_end) if training else nullcontext()
-                ):
-                    self._finish(-1, batch, step, loss)
-                if fit.adapter.wants_stop(training):
+                self._begin_batch(batch)
+                outcome = self._step(window, batch)
+                self.engine.after_step(batch, outcome.step)
+                self._end_batch(window, batch, outcome)
+
+                # A callback such as TerminateOnNaN may end the fit before a divergence does.
+                if self.model.wants_stop(self.training):
                     return
-                if training:
-                    self._check_step(window, symptom)
+                if outcome.symptom is not None:
+                    raise self.updater().divergence(outcome.symptom)
+
+    def _begin_batch(self, batch: object) -> None:
+        self.methods.notify("on_batch_begin", batch=batch, training=self.training)
+        self.engine.before_batch()
 
     def _step(self, window: Window, batch: object) -> Outcome:
-        fit = self.fit
         with self._stepping(window):
             if self.training:
-                return guarded_step(fit, partial(self.step_fn, batch), self.is_ours)
-            compute = partial(fit.strategy.compute, self._measured)
-            is_distributed = self.is_nets_step and fit.strategy.is_distributed
-            step = compute(batch) if is_distributed else self.step_fn(batch)
-            return step, step["loss"].item(), None
+                step_fn = partial(self._training_step, window)
+                return self.updater().guarded(step_fn, batch, is_own_step=self.is_own_training_step)
+            if self.uses_net_method and self.plan.is_distributed:
+                step = self.strategy.compute(self._measured_step, batch)
+            else:
+                step = self.step_fn(batch)
+            return Outcome(step, step["loss"].item())
 
-    def _unchecked(self, window: Window, batch: object) -> Step:
-        self.net.notify("on_batch_begin", batch=batch, training=self.training)
-        self.fit.engine.before_batch()
-        with self._stepping(window):
-            return self._measured(batch)
+    def _measured_step(self, batch: object) -> Step:
+        """Make a step, and update the model's metrics with the same rows."""
+        step = self.step_fn(batch)
+        self.engine.after_step(batch, step)
+        return step
 
     @contextmanager
     def _stepping(self, window: Window) -> Iterator[None]:
-        precision, progress = self.fit.precision, self.fit.progress
-        # Another step method may update weights between two forward passes.
-        autocast = nullcontext() if self.is_ours else precision.autocast(cache_enabled=False)
-        progress.window = window
+        """Span a step, with the scopes that our own step method would otherwise enter."""
+        self.progress.window = window
         try:
-            with autocast, ExitStack() as scopes:
-                if self.is_users:
-                    scopes.enter_context(precision.safe_losses())
-                if self.has_own_backward:
-                    scopes.enter_context(self.fit.engine.around_own_step())
+            with ExitStack() as scopes:
+                if not self.is_own_training_step:
+                    # Another step method may update weights between two forward passes.
+                    scopes.enter_context(self.precision.autocast(cache_enabled=False))
+                if self.owner is not StepOwner.PACKAGE:
+                    scopes.enter_context(self.precision.safe_losses())
+                if self.training and self.plan.overridden("train_step", "train_step_single"):
+                    scopes.enter_context(self.engine.around_user_step())
                 yield
         finally:
-            progress.window = None
+            self.progress.window = None
 
-    def _measured(self, rows: object) -> Step:
-        self.fit.engine.after_step(rows, step := self.step_fn(rows))
-        return step
+    def _end_batch(self, window: Window, batch: object, outcome: Outcome) -> None:
+        if not self.training:
+            self._record_batch(-1, batch, outcome.step, outcome.loss)
+            return
 
-    def _finish(self, row: int, batch: object, step: Step, loss: float) -> None:
+        updated = self.progress.updated
+        if updated:
+            self.progress.n_updates += 1
+        with accelerator_hooks.after_step(
+            self.precision.accelerator, window.at_end, updated=updated
+        ):
+            self._record_batch(-1, batch, outcome.step, outcome.loss)
+
+    # Steps on a GPU whose results nobody waits for
+
+    def _may_defer_checks(self) -> bool:
+        if not (self.uses_net_method and self.plan.may_defer_checks) or self.progress.stopping:
+            return False
+        if not self.training:
+            return True
+        # A scaler and an optimizer with a closure read values in each step.
+        if self.plan.has_scaler or any(map(needs_closure, self.model.optimizers())):
+            return False
+        return self.updater().guard.is_small()
+
+    def _defer_checks(self, grouped: Iterable[Window]) -> Iterable[Window]:
+        deferred = DeferredSteps(
+            compute=self._unchecked_step,
+            record=self._record_batch,
+            history_rows=lambda: batch_rows(self.methods.history()),
+            progress=self.progress,
+            keeps_outputs=self.plan.collects_outputs(self.training),
+        )
+        if not self.training:
+            deferred.validate(grouped)
+            return []
+        return deferred.train(
+            grouped,
+            save=self._savepoint,
+            zero_grad=self.methods.zero_grad,
+            device=self.plan.step.device,
+        )
+
+    def _unchecked_step(self, window: Window, batch: object) -> Step:
+        self._begin_batch(batch)
+        with self._stepping(window):
+            return self._measured_step(batch)
+
+    def _savepoint(self) -> Savepoint:
+        guard = self.updater().guard
+        totals: dict[Hashable, torch.Tensor] = {
+            id(total): total for total in self.model.metric_totals()
+        }
+        return Savepoint(lambda: {**guard.buffers(), **guard.trained(), **totals}, guard.optimizers)
+
+    # The history
+
+    def _record_batch(self, row: int, batch: object, step: Step, loss: float) -> None:
         """Record a batch in its row of the history, and show it to the callbacks."""
         size = n_rows(batch)
         self.losses.append(loss)
         self.sizes.append(size)
-        if self.fit.progress.bar is not None:
-            self.fit.progress.bar.tick(loss)
-        history, figures = self.net.history, self._figures(loss, size)
+        if self.progress.bar is not None:
+            self.progress.bar.tick(loss)
+
+        history = self.methods.history()
+        figures = self._figures(loss, size)
         if type(history) is History:
             batch_rows(history)[row].update(figures)
         else:
             for name, value in figures.items():
                 history.record_batch(name, value)
-        self.net.notify("on_batch_end", batch=batch, training=self.training, **step)
+        self.methods.notify("on_batch_end", batch=batch, training=self.training, **step)
 
     def _record_chunk(self, losses: list[float], size: int) -> None:
         self.losses += losses
         self.sizes += [size] * len(losses)
-        batch_rows(self.net.history).extend(self._figures(loss, size) for loss in losses)
-        self.fit.progress.n_updates += self.training * len(losses)
-
-    def _mean_loss(self) -> Params:
-        total = sum(map(operator.mul, self.losses, self.sizes))
-        return {"loss": total / sum(self.sizes)} if any(self.sizes) else {}
+        batch_rows(self.methods.history()).extend(self._figures(loss, size) for loss in losses)
+        if self.training:
+            self.progress.n_updates += len(losses)
 
     def _figures(self, loss: float, size: int) -> Params:
         return {self.prefix + "_loss": loss, self.prefix + "_batch_size": size}
 
-    def _check_step(self, window: Window, symptom: str | None) -> None:
-        fit = self.fit
-        needs_ours = (
-            fit.precision.scaler or fit.setup.accumulation > 1 or fit.strategy.is_distributed
-        )
-        if needs_ours and not window.losses and not self.is_models_step:
+    def mean_loss(self) -> Params:
+        """Return the mean over the rows so far under "loss", or nothing if there were none."""
+        if not any(self.sizes):
+            return {}
+        total = sum(loss * size for loss, size in zip(self.losses, self.sizes, strict=True))
+        return {"loss": total / sum(self.sizes)}
+
+    # Checks of a training pass
+
+    def _training_step(self, window: Window, batch: object) -> Step:
+        """Make a step. If it is refused, that happens here, so that the guard undoes it."""
+        step = self.step_fn(batch)
+        has_bypassed_updater = not window.losses and self.owner is not StepOwner.MODEL
+        if has_bypassed_updater:
+            self._check_own_update()
+        return step
+
+    def _check_own_update(self) -> None:
+        refused = list(self.plan.update_settings)
+        if self.plan.is_distributed:
+            refused.append("several processes")
+        if refused:
             raise ValueError(
-                f"{type(self.net).__name__}.train_step steps the optimizers itself, so it cannot "
-                "be combined with gradient_accumulation_steps, a GradScaler "
-                "(mixed_precision='fp16') or several processes. Override train_step_single "
-                "instead, or call super().train_step."
+                f"{self.plan.net_name}.train_step steps the optimizers itself, so it cannot be "
+                f"combined with {' or with '.join(refused)}. Override train_step_single instead, "
+                "or call super().train_step."
             )
-        if symptom is not None:
-            raise fit.divergence(symptom)
 
     def _check_losses(self) -> None:
         if not self.losses:
             raise ValueError(
-                f"The training data gave no batches in epoch {len(self.net.history)}. Check that "
-                "the dataset can be iterated again, and that drop_last leaves a full batch."
+                f"The training data gave no batches in epoch {len(self.methods.history())}. Check "
+                "that the dataset can be iterated again, and that drop_last leaves a full batch."
             )
         if not any(map(math.isfinite, self.losses)):
-            raise self.fit.divergence("No batch had a finite training loss")
+            raise self.updater().divergence("No batch had a finite training loss")

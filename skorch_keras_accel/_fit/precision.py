@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,6 +11,7 @@ from accelerate import Accelerator
 from torch.amp import GradScaler
 
 from .._utils.types import Params, Tensors
+from .accumulation import Window
 from .binary_loss import SafeBinaryLoss
 
 Action = Callable[[], None]
@@ -27,17 +28,23 @@ class Precision:
     autocast_options: Params = field(default_factory=dict)
     scaler: GradScaler | None = None
 
+    def with_scaler(self, state: Params) -> "Precision":
+        return replace(self, scaler=make_scaler(self.device, state))
+
     def autocast(self, **options: bool) -> AbstractContextManager[object]:
         if self.name == "no":
             return nullcontext()
-        accelerator = self.accelerator
-        # accelerate leaves native_amp off for fp16 on the CPU, where it would do nothing.
-        is_same = accelerator and accelerator.mixed_precision == self.name and not options
-        is_same = is_same and accelerator and accelerator.device.type == self.device.type
-        if accelerator and is_same and accelerator.native_amp:
-            return accelerator.autocast()
+        if self.accelerator is not None and not options and self._is_that_of(self.accelerator):
+            return self.accelerator.autocast()
         dtype = HALF_DTYPES[self.name]
-        return torch.autocast(self.device.type, dtype, **{**self.autocast_options, **options})
+        return torch.autocast(self.device.type, dtype, **(self.autocast_options | options))
+
+    def _is_that_of(self, accelerator: Accelerator) -> bool:
+        """Tell whether an accelerator's own `autocast` gives this precision."""
+        has_same_name = accelerator.mixed_precision == self.name
+        has_same_device = accelerator.device.type == self.device.type
+        # accelerate leaves native_amp off for fp16 on the CPU, where it would do nothing.
+        return has_same_name and has_same_device and accelerator.native_amp
 
     def no_autocast(self) -> AbstractContextManager[object]:
         if torch.is_autocast_enabled(self.device.type):
@@ -52,8 +59,14 @@ class Precision:
     def scale(self, loss: torch.Tensor) -> torch.Tensor:
         return loss if self.scaler is None else self.scaler.scale(loss)
 
-    def backward(self, loss: torch.Tensor) -> None:
-        """Add the gradient of `loss`, times the loss scale, to the parameters."""
+    def backward(self, loss: torch.Tensor, window: Window | None) -> None:
+        """Add the gradient of a loss, which is already weighted by its share of the window."""
+        if window is None or window.sync is None:
+            self._scaled_backward(loss)
+        else:
+            window.sync.backward(loss, self._scaled_backward)
+
+    def _scaled_backward(self, loss: torch.Tensor) -> None:
         accelerator = self.accelerator
         with self.no_autocast():
             if accelerator is None or accelerator.scaler is not None:

@@ -3,32 +3,37 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from .._utils.seeding import own_turn
-from .adapter import ModelAdapter
-from .context import DivergenceError
+from skorch import NeuralNet
+
+from .._utils.seeding import rng_lock_for_fit
+from .divergence import DivergenceError
+from .model import FittedModel
 
 
 @contextmanager
-def rollback(adapter: ModelAdapter) -> Iterator[None]:
-    """Put a net, its callbacks and its records back if the block fails before the first update.
+def rollback(net: NeuralNet, model: FittedModel) -> Iterator[None]:
+    """Put a net, its model and its callbacks back if the block fails before the first update.
 
     Later failures keep what was trained, unless a diverged model would replace a fitted one. The
     copies are shallow, so the block must replace attributes rather than change them in place.
     """
-    net, state = adapter.net, adapter.state
     callbacks = [callback for _, callback in getattr(net, "callbacks_", ())]
-    saved = [(each, dict(vars(each))) for each in (net, *adapter.records(), *callbacks)]
-    earlier_module, epochs = vars(net).get("module_"), list(net.history_ or ())
-    state.has_trained = False
+    saved = [(owner, dict(vars(owner))) for owner in (net, model, *callbacks)]
+    earlier_epochs = list(net.history_ or ())
+    earlier_module = model.module
+    earlier_updates = model.n_updates
+
     try:
-        with own_turn(), adapter.ignoring_distribution():
+        with rng_lock_for_fit():
             yield
     except BaseException as error:
-        is_replaced = earlier_module is not None and earlier_module is not vars(net).get("module_")
-        if not state.has_trained or (isinstance(error, DivergenceError) and is_replaced):
+        has_trained = model.n_updates > earlier_updates
+        has_replaced_module = earlier_module is not None and earlier_module is not model.module
+        would_lose_model = isinstance(error, DivergenceError) and has_replaced_module
+        if would_lose_model or not has_trained:
             vars(net).clear()
-            for each, attributes in saved:
-                vars(each).update(attributes)
+            for owner, attributes in saved:
+                vars(owner).update(attributes)
             if isinstance(net.history_, list):
-                net.history_[:] = epochs
+                net.history_[:] = earlier_epochs
         raise

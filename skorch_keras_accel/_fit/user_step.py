@@ -1,64 +1,72 @@
 """Lets a user's `train_step_single` be written as if there were no accumulation and no scaler."""
 
 import math
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from accelerate import Accelerator
 
+from .._compat.accelerate_calls import accelerator_in_backward
 from .._compat.torch import foreach_mul_
 from .accumulation import GradientSync, Window
-from .adapter import ModelAdapter
-from .finite import local_part
-from .setup import FitSetup
+from .model import FittedModel
+from .precision import Precision
+from .savepoint import local_part
 
 
 @contextmanager
-def user_step(setup: FitSetup[ModelAdapter], window: Window) -> Iterator[None]:
+def user_step(window: Window, precision: Precision, model: FittedModel) -> Iterator[None]:
     """Span the user's method. It sees true gradients after a backward pass, and may clip them."""
-    precision, outer = setup.precision, window.sync
-    window.sync = backward = _WeightedBackward(setup, window.share, outer or GradientSync())
+    strategy_sync = window.sync
+    backward = _WeightedBackward(model, precision, window.share, strategy_sync or GradientSync())
+    window.sync = backward
     try:
         with precision.autocast(), precision.safe_losses(), backward:
             backward.unscale()
             yield
         backward.rescale()
     finally:
-        window.sync = outer
+        window.sync = strategy_sync
 
 
 class _WeightedBackward(torch.overrides.TorchFunctionMode, GradientSync):
-    """Gives each backward pass its share and loss scale, and the strategy its say.
+    """Gives each backward pass its share and its loss scale, and lets the strategy take part.
 
-    A method calls ours through `super()`, or `loss.backward()`, or `accelerator.backward(loss)`.
-    The last divides the loss, and only the call stack tells it from the second.
+    The user's method may call ours through `super()`, which reaches `backward` with a weighted
+    loss. Or it calls `loss.backward()` or `accelerator.backward(loss)`, which this mode intercepts.
     """
 
-    def __init__(self, setup: FitSetup[ModelAdapter], share: float, sync: GradientSync) -> None:
+    def __init__(
+        self, model: FittedModel, precision: Precision, share: float, sync: GradientSync
+    ) -> None:
         super().__init__()
-        self.adapter, self.precision, self.share = setup.adapter, setup.precision, share
-        self.sync, self.is_weighted = sync, False
+        self.model = model
+        self.precision = precision
+        self.share = share
+        self.sync = sync
+        #: Whether the backward pass that is running has got its share already.
+        self.is_weighted = False
         #: What `rescale` multiplies by. It is NaN after an overflow, which clipping would hide.
         self.factor: torch.Tensor | None = None
 
     def __torch_function__(self, func: Any, _: object, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
         if func is not torch.Tensor.backward or self.is_weighted:
-            return func(*args, **kwargs or {})
+            return func(*args, **kwargs)
 
         def run(loss: torch.Tensor) -> None:
             with self.precision.no_autocast():
-                func(self.precision.scale(loss), *args[1:], **kwargs or {})
+                func(self.precision.scale(loss), *args[1:], **kwargs)
 
-        callers = {frame.f_code: frame for frame, _ in traceback.walk_stack(None)}
-        if (frame := callers.get(Accelerator.backward.__code__)) is None:
-            return self.backward(args[0] * self.share, run)
-        if self.sync.accelerates_by is not None:  # The call is already where it must be.
-            return run(args[0] * self.share * self.sync.accelerates_by)
-        steps = frame.f_locals["self"].gradient_accumulation_steps
-        return self.backward(args[0] * self.share * steps, run)
+        weighted_loss = args[0] * self.share
+        accelerator = accelerator_in_backward()
+        if accelerator is None:
+            return self.backward(weighted_loss, run)
+        # `accelerator.backward` has divided the loss, which the share must replace.
+        if self.sync.accelerates_by is not None:  # The strategy would only call it again.
+            return run(weighted_loss * self.sync.accelerates_by)
+        return self.backward(weighted_loss * accelerator.gradient_accumulation_steps, run)
 
     def backward(self, loss: torch.Tensor, run: Callable[[torch.Tensor], None]) -> None:
         self.rescale()
@@ -70,20 +78,29 @@ class _WeightedBackward(torch.overrides.TorchFunctionMode, GradientSync):
         self.unscale()
 
     def unscale(self) -> None:
-        if self.precision.scaler is not None:
-            scale = self.precision.scale(torch.ones((), device=self.precision.device))
-            self.factor = scale
-            for gradient in self._gradients():
-                self.factor = torch.where(gradient.isfinite().all(), self.factor, math.nan)
-                gradient.div_(scale)
+        """Divide the gradients by the loss scale, for the user's code to see."""
+        if self.precision.scaler is None:
+            return
+        scale = self.precision.scale(torch.ones((), device=self.precision.device))
+        self.factor = scale
+        for gradient in self._gradients():
+            self.factor = torch.where(gradient.isfinite().all(), self.factor, math.nan)
+            gradient.div_(scale)
 
     def rescale(self) -> None:
-        if self.factor is not None and (gradients := self._gradients()):
+        """Undo `unscale`, since the scaler expects scaled gradients."""
+        if self.factor is None:
+            return
+        gradients = self._gradients()
+        if gradients:
             foreach_mul_(gradients, self.factor)
 
     def _gradients(self) -> list[torch.Tensor]:
-        params = [each for each in self.adapter.optimized() if each.grad is not None]
-        for param in params:
-            if param.grad is not None and param.grad.is_sparse:
+        gradients = []
+        for param in self.model.optimized():
+            if param.grad is None:
+                continue
+            if param.grad.is_sparse:
                 param.grad = param.grad.coalesce()  # So that its values can be changed in place.
-        return [local_part(each.grad) for each in params]
+            gradients.append(local_part(param.grad))
+        return gradients

@@ -47,7 +47,7 @@ def _needs_adapting(layer: keras.Layer) -> bool:
 
 
 @contextmanager
-def provisional(model: keras.Model) -> Iterator[None]:
+def with_placeholder_boundaries(model: keras.Model) -> Iterator[None]:
     """Let a model be called in a block, although a `Discretization` has no boundaries yet."""
     with ExitStack() as undo:
         for layer in _discretizations(model):
@@ -118,7 +118,12 @@ def _capture_inputs(
 ) -> LayerInputs:
     """Run the model on a batch without changing it, and return what reaches some of its layers."""
     inputs: LayerInputs = {id(layer): [] for layer in layers}
-    with ExitStack() as hooks, provisional(model), torch.no_grad(), keras.StatelessScope():
+    with (
+        ExitStack() as hooks,
+        with_placeholder_boundaries(model),
+        torch.no_grad(),
+        keras.StatelessScope(),
+    ):
         for layer in layers:
             hook = partial(_append_input, inputs[id(layer)])
             hooks.enter_context(layer.register_forward_pre_hook(hook, with_kwargs=True))

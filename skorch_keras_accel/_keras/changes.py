@@ -1,7 +1,8 @@
 """Changes to a fitted Keras net, which come by `set_params` or through the model itself.
 
 The latest instruction wins, for what it names and nothing else. The functions here only take note,
-in `ModelState.outdated`. The net rebuilds what is outdated when it next needs it. The entries:
+in `FittedKerasModel.outdated`. The net rebuilds what is outdated when it next needs it. Its
+entries are:
 
 "module", "criterion", "metrics", "optimizer", "callbacks"
     That parameter, or an option of it, was set. The part is built again.
@@ -14,22 +15,24 @@ in `ModelState.outdated`. The net rebuilds what is outdated when it next needs i
 """
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import keras
 import numpy as np
-from skorch import NeuralNet
 from skorch.callbacks import LRScheduler
 
 from .._callbacks.rates import set_rate
+from .._callbacks.traits import NamedCallbacks
 from .._compat import keras as keras_compat
-from .._utils.devices import resolved
 from .._utils.types import Params
-from . import compiling, sources
-from .adapter import KerasAdapter, Structure
+from . import compiling
+from .model import FittedKerasModel, Structure
 from .optimizer import KerasOptimizer
 from .parameters import RATES
 
+#: Stands for the former value of a parameter that the net did not have.
+UNSET = object()
 #: Parameters that a Keras optimizer takes up in mid-training, as its attributes of that name.
 LIVE_OPTIONS = {"beta_1", "beta_2", "epsilon", "rho", "weight_decay"}
 #: The entries of `outdated` for which the optimizer is built again.
@@ -41,28 +44,36 @@ OVERRULES = {"loss": {"criterion"}, "metrics": {"metrics"}, "optimizer": {"optim
 # Instructions by `set_params`
 
 
-def set_params(adapter: KerasAdapter, params: Params, in_fit: bool) -> None:
-    """Store parameters, and note which built components they outdate."""
-    net, state = adapter.net, adapter.model_state
-    if net.initialized_ and params.get("device") is not None:
-        adapter.move_to(resolved(params["device"]))
-        adapter.move_training_state()
-        adapter.state.placed_on = None
+def in_order(params: Params) -> list[str]:
+    """Return the names of parameters. A rate comes last, as its effect depends on the callbacks."""
+    return sorted(params, key=lambda name: name in RATES)
 
-    # A new rate comes last, since what it does depends on the callbacks.
-    for name, value in sorted(params.items(), key=lambda item: item[0] in RATES):
-        component = _component_of(name)
-        is_overruled = name in state.overruled and value is not None
-        is_new = is_overruled or not _is_same(vars(net).get(name, net), value)
-        if component == "module" and in_fit and is_new:
-            raise ValueError(f"{name} cannot be changed in the middle of a fit.")
-        if net.initialized_ and component is not None:
-            is_applied = _set_live(adapter, name, value)
-            if is_new and not is_applied:
-                state.outdated |= {component}
-        if is_new:
-            state.overruled -= _restated_by(name, state.overruled)
-        vars(net)[name] = value
+
+def note_parameter(
+    model: FittedKerasModel,
+    name: str,
+    *,
+    before: object,
+    value: object,
+    callbacks: NamedCallbacks | None,
+    in_fit: bool,
+) -> None:
+    """Apply a new value to the built component that it is for, or note that this is outdated.
+
+    `callbacks` is None for a net that has not been built.
+    """
+    component = _component_of(name)
+    is_restated = name in model.overruled and value is not None
+    is_new = is_restated or not _is_same(before, value)
+    if component == "module" and in_fit and is_new:
+        raise ValueError(f"{name} cannot be changed in the middle of a fit.")
+
+    if callbacks is not None and component is not None:
+        is_applied = _set_live(model, callbacks, name, value)
+        if is_new and not is_applied:
+            model.outdated |= {component}
+    if is_new:
+        model.overruled -= _restated_by(name, model.overruled)
 
 
 def _component_of(name: str) -> str | None:
@@ -84,33 +95,44 @@ def _is_same(before: object, value: object) -> bool:
 def _restated_by(name: str, overruled: frozenset[str]) -> set[str]:
     """Return the parameters that count again. A new loss or optimizer gets the net's options."""
     prefixes = {"criterion": OVERRULES["loss"], "optimizer": OVERRULES["optimizer"]}.get(name, ())
-    return {name} | {other for other in overruled if other.partition("__")[0] in prefixes}
+    return {name} | _with_prefix(overruled, prefixes)
 
 
-def _set_live(adapter: KerasAdapter, name: str, value: Any) -> bool:
+def _with_prefix(names: Iterable[str], prefixes: Iterable[str]) -> set[str]:
+    return {name for name in names if name.partition("__")[0] in prefixes}
+
+
+def _set_live(model: FittedKerasModel, callbacks: NamedCallbacks, name: str, value: Any) -> bool:
     """Apply a parameter to the built component as it stands, and tell whether that was possible."""
     prefix, _, option = name.partition("__")
     if prefix == "callbacks" and "__" in option:
-        callback_name, _, key = option.partition("__")
-        callback = dict(adapter.net.callbacks_).get(callback_name)
-        if callback is None or isinstance(callback, LRScheduler) or isinstance(value, str):
-            return False
-        callback.set_params(**{key: value})
-        return True
+        return _set_callback_option(callbacks, option, value)
 
     is_numeric = isinstance(value, float | int | np.floating | tuple)
     if prefix not in ("lr", "optimizer") or not is_numeric:
         return False
     if name in RATES:
-        return _set_rate(adapter, value)
+        return _set_rate(model, callbacks, value)
+    return _set_optimizer_option(model.optimizer, option, value)
 
-    optimizer = adapter.net.optimizer_
+
+def _set_callback_option(callbacks: NamedCallbacks, path: str, value: object) -> bool:
+    callback_name, _, key = path.partition("__")
+    callback = dict(callbacks).get(callback_name)
+    if callback is None or isinstance(callback, LRScheduler) or isinstance(value, str):
+        return False
+    callback.set_params(**{key: value})
+    return True
+
+
+def _set_optimizer_option(optimizer: Any, option: str, value: object) -> bool:
     if not isinstance(optimizer, KerasOptimizer):
         if option not in optimizer.defaults:
             return False
         for group in optimizer.param_groups:
             group[option] = value
         return True
+
     is_live = option in LIVE_OPTIONS and hasattr(optimizer.inner, option)
     if not is_live or keras_compat.is_multi(optimizer.inner):
         return False
@@ -118,16 +140,18 @@ def _set_live(adapter: KerasAdapter, name: str, value: Any) -> bool:
     return True
 
 
-def _set_rate(adapter: KerasAdapter, rate: float) -> bool:
-    optimizer = adapter.net.optimizer_
+def _set_rate(model: FittedKerasModel, callbacks: NamedCallbacks, rate: float) -> bool:
+    optimizer = model.optimizer
     if isinstance(optimizer, KerasOptimizer):
         if not (_has_plain_rate(optimizer) and 0 <= rate < math.inf):
             return False
     elif "lr" not in optimizer.defaults:
         return False
+
     # The schedule among callbacks that have been replaced will not run again.
-    callbacks = [] if "callbacks" in adapter.model_state.outdated else adapter.net.callbacks_
-    set_rate(rate, adapter.net, adapter.state, callbacks)
+    if "callbacks" in model.outdated:
+        callbacks = []
+    set_rate(rate, model, callbacks)
     return True
 
 
@@ -150,77 +174,77 @@ def carry_over(old: object, new: object, changes: frozenset[str]) -> None:
         new.param_groups[0]["lr"] = group.get("initial_lr", group["lr"])
 
 
-def check_schedules(net: NeuralNet) -> None:
-    schedulers = (getattr(callback, "lr_scheduler_", None) for _, callback in net.callbacks_)
-    if any(scheduler and scheduler.optimizer is not net.optimizer_ for scheduler in schedulers):
-        raise ValueError(
-            "The optimizer was replaced in the middle of a fit, but LRScheduler drives the old "
-            "one. Replace it between calls to partial_fit."
-        )
+def check_schedules(optimizer: object, callbacks: NamedCallbacks) -> None:
+    """Refuse to go on with a fit whose schedule would no longer change the rate."""
+    for _, callback in callbacks:
+        scheduler = getattr(callback, "lr_scheduler_", None)
+        if scheduler and scheduler.optimizer is not optimizer:
+            raise ValueError(
+                "The optimizer was replaced in the middle of a fit, but LRScheduler drives the old "
+                "one. Replace it between calls to partial_fit."
+            )
 
 
 # Instructions through the model
 
 
-def note_model(adapter: KerasAdapter) -> bool:
-    """Take note of what the user has done to the model. Tell whether it has a new optimizer."""
-    state = adapter.model_state
-    state.sources = sources.follow_freezing(state.sources, adapter.model)
-    has_new_optimizer = _note_compile(adapter)
-    _note_structure(adapter)
-    return has_new_optimizer
+def note_compile(model: FittedKerasModel, parameter_names: list[str]) -> Params:
+    """Take note of a call of `module_.compile`, and return the parts that it gives the net.
 
-
-def _note_compile(adapter: KerasAdapter) -> bool:
-    net, model, state = adapter.net, adapter.model, adapter.model_state
-    known_optimizer = getattr(net.optimizer_, "optimizer", None)
+    The result has "optimizer_" and "criterion_" as far as the call has named them.
+    """
+    module = model.module
+    new_parts: Params = {}
     named = set()
-    if keras_compat.has_new_compilation(model):
-        named = keras_compat.named_in_compile(model) - {"optimizer"}
-        state.outdated |= {"compilation"}
-    has_new_optimizer = model.optimizer not in (None, known_optimizer)
-    if has_new_optimizer:
+    if keras_compat.has_new_compilation(module):
+        named = keras_compat.named_in_compile(module) - {"optimizer"}
+        model.outdated |= {"compilation"}
+
+    known_optimizer = getattr(model.optimizer, "optimizer", None)
+    if module.optimizer not in (None, known_optimizer):
         named.add("optimizer")
-        net.optimizer_ = KerasOptimizer(model)
-        state.outdated = (state.outdated - OPTIMIZER_CHANGES) | {"compilation"}
-    elif isinstance(net.optimizer_, KerasOptimizer):
-        model.optimizer = known_optimizer
-    keras_compat.mark_compilation(model)
+        new_parts["optimizer_"] = KerasOptimizer(module)
+        model.outdated = (model.outdated - OPTIMIZER_CHANGES) | {"compilation"}
+    elif isinstance(model.optimizer, KerasOptimizer):
+        module.optimizer = known_optimizer  # A call that names no optimizer leaves it as it was.
+    keras_compat.mark_compilation(module)
     if not named:
-        return False
+        return new_parts
 
     if "loss" in named:
-        net.criterion_ = model.loss
-        state.outdated -= {"criterion"}
+        new_parts["criterion_"] = module.loss
+        model.outdated -= {"criterion"}
     if "metrics" in named:
-        state.outdated -= {"metrics"}
-    prefixes = set().union(*(OVERRULES[argument] for argument in named))
-    state.overruled |= {name for name in vars(net) if name.partition("__")[0] in prefixes}
-    arguments = keras_compat.compile_arguments(model)
-    kept = named | ({"weighted_metrics"} if "metrics" in named else set())
-    state.compiled_with = state.compiled_with | {name: arguments[name] for name in kept}
-    return has_new_optimizer
+        model.outdated -= {"metrics"}
+    for argument in named:
+        model.overruled |= _with_prefix(parameter_names, OVERRULES[argument])
+
+    if "metrics" in named:
+        named.add("weighted_metrics")
+    arguments = keras_compat.compile_arguments(module)
+    model.compiled_with = model.compiled_with | {name: arguments[name] for name in named}
+    return new_parts
 
 
-def _note_structure(adapter: KerasAdapter) -> None:
+def note_structure(model: FittedKerasModel) -> None:
     """Notice a replaced layer, or weights such as those that `enable_lora` adds."""
-    net, state = adapter.net, adapter.model_state
-    before, state.structure = state.structure, Structure.of(adapter.model)
-    if not before.has_layers_of(adapter.model):
-        state.outdated |= {"layers"}
-    if list(map(id, before.learnable)) == list(map(id, state.structure.learnable)):
+    before = model.structure
+    model.structure = Structure.of(model.module)
+    if not before.has_layers_of(model.module):
+        model.outdated |= {"layers"}
+    if list(map(id, before.learnable)) == list(map(id, model.structure.learnable)):
         return
-    state.outdated |= {"layers"}
-    if isinstance(net.optimizer_, KerasOptimizer):
-        net.optimizer_.track(state.structure.learnable)
+
+    model.outdated |= {"layers"}
+    if isinstance(model.optimizer, KerasOptimizer):
+        model.optimizer.track(model.structure.learnable)
     else:
-        state.outdated |= {"optimizer"}
+        model.outdated |= {"optimizer"}
 
 
-def fit_targets_to_compilation(adapter: KerasAdapter) -> None:
+def fit_targets_to_compilation(model: FittedKerasModel) -> None:
     """Give the targets the form that the loss and the metrics take, or raise if there is none."""
-    targets, criterion = adapter.model_state.targets, adapter.net.criterion_
-    if criterion is not None:
-        targets.adapt(criterion)
-    targets.adapt_to_metrics(adapter.compiled_metrics())
-    compiling.recompile(adapter.model)  # Keras has fitted both to the output that it first saw.
+    if model.criterion is not None:
+        model.targets.adapt(model.criterion)
+    model.targets.adapt_to_metrics(model.compiled_metrics())
+    compiling.recompile(model.module)  # Keras has fitted both to the output that it first saw.

@@ -35,7 +35,7 @@ IN_PLACE_OPERATORS = {
 _owned_by_nets: Any = WeakIdKeyDictionary()
 
 
-class Fetching(torch.overrides.TorchFunctionMode):
+class CopyAcrossDevices(torch.overrides.TorchFunctionMode):
     """A scope in which an operator that fails on tensors of two devices is repeated on one."""
 
     def __torch_function__(self, func: Any, _: object, args: Any = (), kwargs: Any = None) -> Any:
@@ -58,8 +58,8 @@ def _is_in_place(name: str) -> bool:
     return name in IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
 
 
-class _Adopting(Fetching):
-    """A `Fetching` scope that also marks each new tensor as belonging to a net."""
+class _Adopting(CopyAcrossDevices):
+    """A `CopyAcrossDevices` scope that also marks each new tensor as belonging to a net."""
 
     def __torch_function__(self, func: Any, _: object, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

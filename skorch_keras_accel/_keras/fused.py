@@ -11,7 +11,7 @@ import torch
 from .._compat import keras as keras_compat
 from .._compat import torch as torch_compat
 from .._fit.finite import are_moderate
-from .._utils.seeding import CPU
+from .._utils.devices import CPU
 from .._utils.types import Tensors
 from .object_graph import is_library
 from .stock import is_stock
@@ -76,7 +76,7 @@ class FusedUpdate:
             return False
         return all(param.is_contiguous() for param in self.params)
 
-    def is_bare(self) -> bool:
+    def is_kernels_only(self) -> bool:
         """Tell whether the update has no clipping, no constraints and no rate schedule."""
         optimizer = self.optimizer
         clips = optimizer.clipnorm or optimizer.clipvalue or optimizer.global_clipnorm
@@ -107,7 +107,7 @@ class FusedUpdate:
 
     @contextmanager
     def series(self) -> Iterator[Callable[[Tensors], None]]:
-        """Yield a faster form of the update, for many steps in a row. It needs `is_bare()`.
+        """Yield a faster form of the update, for many steps in a row. It needs `is_kernels_only()`.
 
         The learning rate is read once and Keras's step counter is written at the end, so nothing
         else may use the optimizer inside the block.

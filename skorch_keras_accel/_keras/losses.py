@@ -95,7 +95,7 @@ def _is_default_crossentropy(compiled_loss: keras.Loss) -> bool:
     )
 
 
-def with_classes_apart(criterion: object, y_pred: Any) -> Any:
+def with_classes_first_in_memory(criterion: object, y_pred: Any) -> Any:
     """Lay image outputs out class by class, without which the sparse cross-entropy has no gradient.
 
     Keras moves the axis of classes forward, and torch's kernel wants the result to be contiguous.
@@ -103,7 +103,7 @@ def with_classes_apart(criterion: object, y_pred: Any) -> Any:
     """
     has_images = any(getattr(output, "ndim", 0) > 3 for output in leaves(y_pred))
     if has_images and any(_may_be_sparse(loss) for loss in flat_losses(criterion)):
-        return keras.tree.map_structure(_with_classes_first_in_memory, y_pred)
+        return keras.tree.map_structure(_permuted_in_memory, y_pred)
     return y_pred
 
 
@@ -112,7 +112,7 @@ def _may_be_sparse(loss: object) -> bool:
     return is_any_crossentropy(name) or "sparse" in name.lower()
 
 
-def _with_classes_first_in_memory(output: Tensor) -> Tensor:
+def _permuted_in_memory(output: Tensor) -> Tensor:
     if output.ndim <= 3:
         return output
     copied = output.movedim(-1, 1).contiguous().movedim(1, -1)

@@ -3,7 +3,7 @@
 import difflib
 import inspect
 from collections.abc import Callable, Collection
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import keras
 import numpy as np
@@ -12,7 +12,6 @@ from skorch import NeuralNet
 from .._data import as_dataset, check_train_split, leaves
 from .._utils.checks import check_count
 from .._utils.types import Data, Params
-from .adapter import KerasAdapter
 from .building import named_parameters
 
 ENGINES = ("auto", "eager", "traced")
@@ -28,6 +27,7 @@ SYNONYMS = {
 }
 #: The parameters that set the learning rate.
 RATES = ("lr", "optimizer__lr", "optimizer__learning_rate")
+
 Names = Collection[str]
 F = TypeVar("F", bound=Callable[..., None])
 
@@ -36,78 +36,142 @@ def extends(parent: type[NeuralNet]) -> Callable[[F], F]:
     """Show the parent's parameters in place of a constructor's `**kwargs`, for help and repr."""
 
     def decorate(init: F) -> F:
-        *inherited, rest = inspect.signature(parent.__init__).parameters.values()
-        own = [p for p in inspect.signature(init).parameters.values() if p.kind is p.KEYWORD_ONLY]
-        init.__signature__ = inspect.Signature([*inherited, *own, rest])  # type: ignore[attr-defined]
+        *inherited, var_keyword = inspect.signature(parent.__init__).parameters.values()
+        own = inspect.signature(init).parameters.values()
+        added = [parameter for parameter in own if parameter.kind is parameter.KEYWORD_ONLY]
+        init.__signature__ = inspect.Signature([*inherited, *added, var_keyword])  # type: ignore[attr-defined]
         return init
 
     return decorate
 
 
 def check_parameters(net: NeuralNet, names: Names, extra: Names) -> None:
-    """Check the parameters of a net, of which the `extra` ones are not in its signature."""
-    builder = named_parameters(net.module)
-    is_builder = callable(net.module) and not isinstance(net.module, keras.Layer)
-    takes_any = not is_builder or any(p.kind is p.VAR_KEYWORD for p in builder.values())
-    for name in names:
-        prefix, _, rest = name.partition("__")
-        is_routed = prefix in net.prefixes_ and (prefix != "module" or takes_any or rest in builder)
-        if not (is_routed if rest else name not in extra):
-            raise invalid_parameter(net, name, names, extra)
+    """Raise if a net has a parameter that would have no effect, or that has a wrong value.
+
+    `names` are all of the net's parameters, and `extra` those that are not in its signature.
+    """
+    _check_names(net, names=names, extra=extra)
+
     check_count("max_epochs", net.max_epochs, 0)
     if net.batch_size != -1:
         check_count("batch_size", net.batch_size, 1)
     check_train_split(net.train_split)
-    rates = [(name, rate) for name in RATES if (rate := vars(net).get(name)) is not None]
-    for name, rate in (each for each in rates[1:] if each[1] != rates[0][1]):
-        raise ValueError(
-            f"{rates[0][0]}={rates[0][1]!r} and {name}={rate!r} both set the learning rate. "
-            "Set one of them to None."
-        )
+    _check_rates_agree(net)
     _check_callbacks(net.callbacks)
     if not isinstance(net.engine, str) or net.engine not in ENGINES:
         raise ValueError(f"engine must be one of {ENGINES}, got {net.engine!r}.")
 
 
+def _check_names(net: NeuralNet, names: Names, extra: Names) -> None:
+    module_parameters = named_parameters(net.module)
+    is_builder = callable(net.module) and not isinstance(net.module, keras.Layer)
+    has_kwargs = any(
+        parameter.kind is parameter.VAR_KEYWORD for parameter in module_parameters.values()
+    )
+    # Only the signature of a build function or class can show that an argument is misspelled.
+    module_takes_any = not is_builder or has_kwargs
+
+    for name in names:
+        prefix, _, argument = name.partition("__")
+        if not argument:
+            is_valid = name not in extra
+        elif prefix == "module":
+            is_valid = module_takes_any or argument in module_parameters
+        else:
+            is_valid = prefix in net.prefixes_
+
+        if not is_valid:
+            raise invalid_parameter(net, name, names=names, extra=extra)
+
+
+def _check_rates_agree(net: NeuralNet) -> None:
+    values = vars(net)
+    given = [name for name in RATES if values.get(name) is not None]
+    for name in given[1:]:
+        first = given[0]
+        if values[name] != values[first]:
+            raise ValueError(
+                f"{first}={values[first]!r} and {name}={values[name]!r} both set the learning "
+                "rate. Set one of them to None."
+            )
+
+
 def invalid_parameter(net: NeuralNet, name: str, names: Names, extra: Names) -> ValueError:
     """Return the error for a parameter that would have no effect, with its likely spelling."""
-    routed = [f"module__{each}" for each in named_parameters(net.module)]
-    prefix, _, rest = name.partition("__")
-    if rest and prefix not in net.prefixes_:
-        prefixes = [SYNONYMS.get(prefix), *difflib.get_close_matches(prefix, net.prefixes_)]
-        guesses = [f"{each}__{rest}" for each in prefixes if each]
-    elif name in SYNONYMS:
-        guesses = [SYNONYMS[name]]
-    elif f"module__{name}" in routed:
-        guesses = [f"module__{name}"]
-    else:
-        split = [name.replace(f"{p}_", f"{p}__", 1) for p in net.prefixes_ if not rest]
-        guesses = [each for each in split if each != name]
-        guesses += difflib.get_close_matches(name, (set(names) - set(extra) | set(routed)) - {name})
-    hint = f" Did you mean {guesses[0]!r}?" if guesses else ""
+    guess = _likely_spelling(net, name, own_names=set(names) - set(extra))
+    hint = "" if guess is None else f" Did you mean {guess!r}?"
     return ValueError(f"Invalid parameter {name!r} for {type(net).__name__}.{hint}")
 
 
-def check_fit_params(adapter: KerasAdapter, fit_params: Params, X: Data) -> None:
-    """Refuse an argument of `fit` that would not reach the model's `call` as the user means it."""
-    net, accepted = adapter.net, inspect.signature(adapter.model.call).parameters
-    takes_any = adapter.overridden(["infer", "train_step", "train_step_single"])
+def _likely_spelling(net: NeuralNet, name: str, own_names: set[str]) -> str | None:
+    """Return the valid parameter that the user probably meant by an invalid one, if any."""
+    prefix, _, argument = name.partition("__")
+    if argument and prefix not in net.prefixes_:
+        meant_prefix = SYNONYMS.get(prefix) or _closest(prefix, net.prefixes_)
+        return None if meant_prefix is None else f"{meant_prefix}__{argument}"
+
+    if name in SYNONYMS:
+        return SYNONYMS[name]
+
+    module_names = {f"module__{parameter}" for parameter in named_parameters(net.module)}
+    if f"module__{name}" in module_names:
+        return f"module__{name}"
+
+    if not argument:
+        # The name may have one underscore in place of two, as "optimizer_momentum" has.
+        for known_prefix in net.prefixes_:
+            if f"{known_prefix}_" in name:
+                return name.replace(f"{known_prefix}_", f"{known_prefix}__", 1)
+
+    valid_names = own_names | module_names
+    return _closest(name, valid_names - {name})
+
+
+def _closest(word: str, candidates: Names) -> str | None:
+    matches = difflib.get_close_matches(word, candidates)
+    return matches[0] if matches else None
+
+
+def check_fit_params(
+    fit_params: Params, X: Data, *, module: keras.Model, net_params: Names, takes_any: bool
+) -> None:
+    """Refuse an argument of `fit` that would not reach the model's `call` as the user means it.
+
+    `takes_any` tells that an overridden method of the net gets the arguments before the model.
+    """
+    accepted = inspect.signature(module.call).parameters
     for name, value in fit_params.items():
         if name == "epochs":
-            check_count(name, 0 if value is None else value, 0)
-        elif name in ("training", "mask") or not (name in accepted or takes_any):
-            ours = name if name in net.get_params(deep=False) else SYNONYMS.get(name)
-            instead = ours and f"the parameter {ours}"
-            instead = "X_val and y_val" if name == "validation_data" else instead
+            if value is not None:
+                check_count(name, value, 0)
+            continue
+
+        is_reserved = name in ("training", "mask")
+        is_accepted = name in accepted or takes_any
+        if is_reserved or not is_accepted:
             raise TypeError(
                 f"fit got the argument {name!r}, which the model's call does not take."
-                + (f" Use {instead}." if instead else "")
+                + _advice_for_argument(name, net_params)
             )
-        elif np.ndim(value) and as_dataset(X) is None and len(value) == leaves(X)[0].shape[0]:
+        if _has_value_per_row(value, X):
             raise ValueError(
                 f"The fit argument {name!r} has a value per row, but would reach every batch "
                 "whole. Put it in a dict with the features, as a further input."
             )
+
+
+def _has_value_per_row(value: Any, X: Data) -> bool:
+    if np.ndim(value) == 0 or as_dataset(X) is not None:
+        return False
+    n_rows = leaves(X)[0].shape[0]
+    return len(value) == n_rows
+
+
+def _advice_for_argument(name: str, net_params: Names) -> str:
+    if name == "validation_data":
+        return " Use X_val and y_val."
+    parameter = name if name in net_params else SYNONYMS.get(name)
+    return f" Use the parameter {parameter}." if parameter else ""
 
 
 def _check_callbacks(callbacks: object) -> None:
@@ -115,7 +179,9 @@ def _check_callbacks(callbacks: object) -> None:
         return
     if not isinstance(callbacks, list):
         raise TypeError(f"callbacks must be a list, got {callbacks!r}.")
+
     for item in callbacks:
+        # An item is a callback, or a pair of a name and a callback.
         callback = item[-1] if isinstance(item, tuple | list) else item
         if callback is not None and not hasattr(callback, "on_epoch_end"):
             raise TypeError(f"callbacks must be skorch or Keras callbacks, got {callback!r}.")

@@ -14,8 +14,8 @@ from .._data import from_torch, map_arrays
 from .._utils.devices import accelerator_type
 from .._utils.overrides import overrides
 from .._utils.types import Arrays, NestedTensors, Tensors
-from .adapting import provisional
-from .constants import Fetching
+from .adapting import with_placeholder_boundaries
+from .constants import CopyAcrossDevices
 
 # What a model takes
 
@@ -120,7 +120,7 @@ def call_anywhere(model: keras.Model, x: NestedTensors, **kwargs: object) -> Any
     if accelerator is None:
         return call(model, x, training=False, **kwargs)
 
-    with Fetching():
+    with CopyAcrossDevices():
         try:
             return call(model, x, training=False, **kwargs)
         except (RuntimeError, ValueError):
@@ -136,7 +136,7 @@ def create_variables(model: keras.Model, described: Arrays) -> None:
     """Call a model that has not yet seen data, and so may lack variables."""
     is_built = all(layer.built for layer in keras_compat.all_layers(model))
     if not is_built and overrides(model, "call", keras.Model):
-        with torch.no_grad(), provisional(model):
+        with torch.no_grad(), with_placeholder_boundaries(model):
             call_anywhere(model, example(described, n_rows(model)))
 
 

@@ -6,6 +6,7 @@ import keras
 from keras import layers
 
 from .._compat import keras as keras_compat
+from .._data import Loader
 from .stock import has_hooks, has_replaced_methods, is_stock
 
 #: The number of activation values that one call may hold in memory.
@@ -32,7 +33,7 @@ LAYERS = {
 }
 
 
-def most_rows(model: keras.Model) -> int:
+def max_rows_per_call(model: keras.Model) -> int:
     """Return how many rows fit into one call, or 0 if one row might affect another's output."""
     if has_hooks(model) or has_replaced_methods(model):
         return 0
@@ -67,3 +68,11 @@ def _keeps_rows_apart(layer: keras.Layer) -> bool:
     if isinstance(activation, keras.Layer):
         return _keeps_rows_apart(activation)
     return any(activation is built_in for built_in in vars(keras.activations).values())
+
+
+def in_larger_batches(model: keras.Model, batches: Loader) -> Loader:
+    """Join batches, as far as the model's rows cannot affect each other."""
+    size = batches.batch_size
+    if size is not None and len(batches) > 1:
+        batches.batch_size = size * max(1, max_rows_per_call(model) // size)
+    return batches

@@ -78,7 +78,7 @@ class Contents:
         own_starts = starts[group.rank :: group.size]
         own_blocks = [(start, self._hash_block(start)) for start in own_starts]
         blocks = []
-        for blocks_of_rank in group.exchange("a dataset's hash", own_blocks):
+        for blocks_of_rank in group.all_gather_object("a dataset's hash", own_blocks):
             blocks.extend(blocks_of_rank)
         return dict(sorted(blocks))
 
@@ -119,7 +119,7 @@ def _parts_of(item: object) -> list[object]:
 
 
 @contextmanager
-def generators_unmoved(datasets: list[object]) -> Iterator[None]:
+def restoring_generators(datasets: list[object]) -> Iterator[None]:
     """Restore the datasets' own random generators after a block.
 
     Otherwise reading a dataset for its hash would change what training draws from it.

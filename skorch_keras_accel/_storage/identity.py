@@ -1,42 +1,51 @@
 """The state in which a net starts a fit. A checkpoint's name does not say it, so the file does."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
-from .._fit.adapter import ModelAdapter
 from .._utils.types import Params
-from .fingerprint import fingerprint, plain_fingerprint
+from .fingerprint import fingerprint
+from .stored_model import StoredModel
 
 
-def weight_digests(adapter: ModelAdapter) -> list[str]:
-    """Hash each tensor of a net's modules and criteria."""
-    parts = map(adapter.part, adapter.module_names + adapter.criterion_names)
-    return [plain_fingerprint(tensor) for part in parts for tensor in part.state_dict().values()]
+@dataclass(frozen=True)
+class FitIdentity:
+    """Describes and compares the starts of fits.
 
-
-def describe_start(adapter: ModelAdapter, initial_digests: list[str]) -> Params:
-    """Describe the state in which a net starts a fit, given its weights as they were built."""
-    digests = weight_digests(adapter)
-    initial = set(initial_digests)
-    is_initial = [digest in initial for digest in digests]
-    optimizers = [adapter.part(name).state_dict() for name in adapter.optimizer_names]
-    settings = [adapter.settings_of_parts(), optimizers]
-    digest = fingerprint(settings, adapter.hashable, follow_mutable=False)
-    return {"weights": digests, "is_initial": is_initial, "settings": digest}
-
-
-def is_same_start(ours: Params, theirs: Params, rebuilt_digests: Callable[[], list[str]]) -> bool:
-    """Compare two descriptions. Weights may differ only where both are fresh random draws.
-
-    `rebuilt_digests` hashes the weights of a module that is built with another seed. A weight that
-    the build function loads from a file is the same there, and a random one is not.
+    Attributes
+    ----------
+    rebuilt_digests
+        Hashes the weights of the net's modules as they come out when built with another seed. A
+        weight that the build function loads from a file is the same there, and a random one is not.
     """
-    if ours["settings"] != theirs["settings"] or len(ours["weights"]) != len(theirs["weights"]):
-        return False
-    for position, digest in enumerate(ours["weights"]):
-        if digest == theirs["weights"][position]:
-            continue
-        are_fresh = ours["is_initial"][position] and theirs["is_initial"][position]
-        is_random = are_fresh and digest not in rebuilt_digests()
-        if not is_random:
+
+    stored: StoredModel
+    rebuilt_digests: Callable[[], list[str]]
+
+    def describe_start(self, initial_digests: list[str]) -> Params:
+        """Describe the state that the model is in, given its weights as they were built."""
+        stored = self.stored
+        digests = stored.weight_digests()
+        initial = set(initial_digests)
+        optimizer_states = [
+            stored.part(name).state_dict() for name in stored.model.parts.optimizers
+        ]
+        settings = [stored.settings_of_parts(), optimizer_states]
+        return {
+            "weights": digests,
+            "is_initial": [digest in initial for digest in digests],
+            "settings": fingerprint(settings, stored.hashable, follow_mutable=False),
+        }
+
+    def is_same_start(self, ours: Params, theirs: Params) -> bool:
+        """Compare two descriptions. Weights may differ only where both are fresh random draws."""
+        if ours["settings"] != theirs["settings"] or len(ours["weights"]) != len(theirs["weights"]):
             return False
-    return True
+        for position, digest in enumerate(ours["weights"]):
+            if digest == theirs["weights"][position]:
+                continue
+            are_fresh = ours["is_initial"][position] and theirs["is_initial"][position]
+            is_random = are_fresh and digest not in self.rebuilt_digests()
+            if not is_random:
+                return False
+        return True

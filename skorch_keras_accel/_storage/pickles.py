@@ -4,64 +4,84 @@ The net's own attributes keep their names, so a subclass can still add or drop i
 package's private records go under "_training" and "_keras", with names that never change.
 """
 
-import inspect
 import warnings
 from collections.abc import Iterable, Iterator
 from types import FunctionType
 
 import torch
+from skorch import NeuralNet
 from skorch.callbacks import EpochScoring
 from skorch.exceptions import DeviceWarning
 
 from .._callbacks.best_checkpoint import CONTENTS
+from .._callbacks.states import schedules
 from .._compat import optuna
-from .._fit.adapter import ModelAdapter
+from .._fit.model import FittedModel
 from .._fit.precision import make_scaler
-from .._fit.progress import NetState
-from .._fit.settings import Settings
-from .._utils.devices import is_present
-from .._utils.introspection import package_of
-from .._utils.seeding import CPU
+from .._utils.devices import CPU, is_present
 from .._utils.types import Params
-from . import callbacks, main_module
+from . import main_module
 from .objects import ROOT, Decoder, Encoder
+from .parameters import added_parameters
 from .versions import PICKLE_VERSION, check_version
 
-#: The parameters that an earlier release did not store, with their defaults.
-ADDED_PARAMETERS: Params = {"sync_batchnorm": False, "allow_nan": False, "ignore_label": None}
+#: Attributes that a net has only while one of its calls is running, or only in a worker. A scoring
+#: callback caches predictions in `forward_iter`.
+TRANSIENT = ("_running_fit", "_worker_link", "_reading_peers", "_undo_loading", "forward_iter")
 
 Substitutes = Iterable[tuple[object, object]]
 
 
-def attributes_of(adapter: ModelAdapter) -> Params:
+def attributes_of(net: NeuralNet) -> Params:
     """Return the attributes of a net that are stored under their own names."""
-    left_out = (*adapter.RECORDS, "forward_iter")  # A scoring callback caches predictions there.
-    return {k: v for k, v in vars(adapter.net).items() if k not in left_out} | {"accelerator": None}
+    left_out = ("_fitted_model", *TRANSIENT)
+    attributes = {name: value for name, value in vars(net).items() if name not in left_out}
+    return attributes | {"accelerator": None}
 
 
 def encode(
-    adapter: ModelAdapter, in_fit: bool, stored: Params | None = None, substitutes: Substitutes = ()
+    net: NeuralNet,
+    attributes: Params,
+    model: FittedModel,
+    *,
+    accelerator_defaults: Params,
+    in_fit: bool,
+    substitutes: Substitutes = (),
 ) -> Params:
-    """Return a net's state as plain data: on the CPU, without accelerator and training data."""
-    net, state, stored = adapter.net, adapter.state, stored or attributes_of(adapter)
+    """Return a net's attributes as plain data: on the CPU, without accelerator and training data.
+
+    `substitutes` are further objects that must not be stored, each with what to store instead.
+    """
+    stored = dict(attributes)
     scaler = stored.pop("scaler_", None)
     if isinstance(net.device, torch.device) and net.device.type != "cpu":
         stored["device"] = str(net.device)  # Another machine may not even know this type.
-    carried = state.callback_states
+
+    callback_states = model.callback_states
+    if in_fit:
+        callback_states = schedules(net.callbacks_, callback_states)
     stored["_training"] = {
-        "seed": state.seed,
-        "accelerator": Settings(adapter).defaults(),
-        "callbacks": callbacks.schedules(net.callbacks_, carried) if in_fit else carried,
+        "seed": model.seed,
+        "accelerator": accelerator_defaults,
+        "callbacks": callback_states,
         "scaler": None if scaler is None else scaler.state_dict(),
-        # A torch optimizer pickles three attributes and forgets the rest, which LBFGS needs.
         "optimizers": {
-            name: {k: v for k, v in vars(each).items() if k != "step" and not k.endswith("_hooks")}
-            for name, each in stored.items()
-            if isinstance(each, torch.optim.Optimizer)
+            name: _optimizer_attributes(value)
+            for name, value in stored.items()
+            if isinstance(value, torch.optim.Optimizer)
         },
     }
-    encoder = Encoder([(net, ROOT), *_substitutes(adapter), *substitutes])
+    encoder = Encoder([(net, ROOT), *_substitutes(net), *substitutes])
     return {**encoder(stored), "_format_version": PICKLE_VERSION}
+
+
+def _optimizer_attributes(optimizer: torch.optim.Optimizer) -> Params:
+    """Return all of an optimizer's data. torch pickles three attributes, too few for LBFGS."""
+    return {
+        name: value
+        for name, value in vars(optimizer).items()
+        if name != "step" and not name.endswith("_hooks")
+    }
 
 
 def model_part(stored: Params) -> list[object]:
@@ -70,8 +90,11 @@ def model_part(stored: Params) -> list[object]:
     return [built.get("module"), built.get("criterion"), stored.get("predict_nonlinearity")]
 
 
-def decode(stored: Params, net: object) -> tuple[Params, NetState]:
-    """Return the attributes of a stored net, and its state. A Keras net has "_keras" among them."""
+def decode(stored: Params, net: NeuralNet, model: FittedModel) -> Params:
+    """Return the attributes of a stored net, and fill in the fields of its new `model`.
+
+    A Keras net has "_keras" among the attributes.
+    """
     check_version(stored["_format_version"], PICKLE_VERSION)
     if stored["_format_version"] == 1:
         attributes = _from_format_1(stored)
@@ -79,46 +102,49 @@ def decode(stored: Params, net: object) -> tuple[Params, NetState]:
         attributes = Decoder(net, vars(net).pop(main_module.REPLACEMENTS, {}))(stored)
         if isinstance(stored.get("module"), FunctionType):
             attributes["module"] = stored["module"]  # The next fit uses an edited build function.
-    taken = {name for cls in type(net).__mro__ for name in _parameters_of(cls)}
-    attributes = {k: v for k, v in ADDED_PARAMETERS.items() if k in taken} | attributes
     del attributes["_format_version"]
-    for name in (name for name in attributes if name.startswith("callbacks")):
-        optuna.mark_copies(attributes[name])
+    attributes = added_parameters(type(net)) | attributes
+
+    for name, value in attributes.items():
+        if name.startswith("callbacks"):
+            optuna.mark_copies(value)
+
     training = attributes.pop("_training")
-    for name, own in training["optimizers"].items():
-        attributes[name].__dict__.update(own)
+    model.seed = training["seed"]
+    model.accelerator_defaults = training["accelerator"]
+    model.callback_states = training["callbacks"]
+    for name, optimizer_attributes in training["optimizers"].items():
+        attributes[name].__dict__.update(optimizer_attributes)
     if training["scaler"] is not None:
         attributes["scaler_"] = make_scaler(CPU, training["scaler"])
-    if (device := attributes["device"]) is not None and not is_present(device):
+
+    device = attributes["device"]
+    if device is not None and not is_present(device):
         message = f"The net was stored with device={device!r}, which is absent. It uses the CPU."
         warnings.warn(message, DeviceWarning, stacklevel=2)
         attributes["device"] = "cpu"
-    state = NetState(training["seed"], None, training["accelerator"], training["callbacks"])
-    return attributes, state
+    return attributes
 
 
-def _parameters_of(cls: type) -> Iterable[str]:
-    is_ours = package_of(cls) == __name__.partition(".")[0] and "__init__" in vars(cls)
-    return inspect.signature(vars(cls)["__init__"]).parameters if is_ours else ()
-
-
-def _substitutes(adapter: ModelAdapter) -> Iterator[tuple[object, object]]:
+def _substitutes(net: NeuralNet) -> Iterator[tuple[object, object]]:
     """Yield objects that must not be stored, each with what to store instead."""
-    if (accelerator := adapter.net.accelerator) is not None:
+    accelerator = net.accelerator
+    if accelerator is not None:
         yield accelerator, None
-    for _, callback in getattr(adapter.net, "callbacks_", ()):
+    for _, callback in getattr(net, "callbacks_", ()):
         sink = getattr(callback, "sink", None)
         if accelerator is not None and getattr(sink, "__self__", None) is accelerator:
             yield sink, print
         if CONTENTS in vars(callback):
             yield vars(callback)[CONTENTS], None
         if isinstance(callback, EpochScoring):
-            yield from ((callback.y_trues_, []), (callback.y_preds_, []))
+            yield callback.y_trues_, []
+            yield callback.y_preds_, []
 
 
 def _from_format_1(stored: Params) -> Params:
     """Format 1 was the net's `__dict__`, with real objects and the private names of that time."""
-    old: Params = {"num_processes": None, **stored}
+    old = dict(stored)
     old["_training"] = {
         "seed": old.pop("_drawn_seed", None),
         "accelerator": old.pop("_inherited", {}),
@@ -126,15 +152,24 @@ def _from_format_1(stored: Params) -> Params:
         "scaler": old.pop("scaler_", None),
         "optimizers": old.pop("_optimizer_attributes"),
     }
-    for name in ("_has_trained", "_training_mode"):
+    for name in ("_has_trained", "_training_mode", "_n_learnable"):
         old.pop(name, None)
-    if (built := old.pop("_built", None)) is None:
+
+    old_built = old.pop("_built", None)
+    if old_built is None:  # The net trains a torch module.
         return old
-    inputs = {key: old.pop("_" + key, None) for key in ("like", "column_labels", "input_columns")}
-    inputs["float_dtype"] = old.pop("_float_dtype", "float32")
-    model = {name.strip("_"): value for name, value in built.items()}
-    old.pop("_n_learnable", None)
-    defaults = {"initial_numbers": [], "masks_output": False}
-    model |= {name: old.pop("_" + name, default) for name, default in defaults.items()}
-    keras = {"inputs": inputs, "outdated": list(old.pop("_outdated", ())), "built": built and model}
-    return {"distribution": None, **old, "_keras": keras}
+
+    built = {name.strip("_"): value for name, value in old_built.items()}
+    built["initial_numbers"] = old.pop("_initial_numbers", [])
+    built["masks_output"] = old.pop("_masks_output", False)
+    old["_keras"] = {
+        "inputs": {
+            "like": old.pop("_like", None),
+            "column_labels": old.pop("_column_labels", None),
+            "input_columns": old.pop("_input_columns", None),
+            "float_dtype": old.pop("_float_dtype", "float32"),
+        },
+        "outdated": list(old.pop("_outdated", ())),
+        "built": built if old_built else {},
+    }
+    return old

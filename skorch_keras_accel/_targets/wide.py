@@ -50,7 +50,7 @@ class WideRegression(Regression):
         return None
 
     def adapt(self, criterion: object) -> None:
-        """Give a single target the form that the loss does not broadcast against all other rows."""
+        """Make a single target a vector or a column, whichever the loss pairs row by row."""
         if not has_one_value_per_row(self.like):
             return
         loss = flat_losses(criterion)[0]

@@ -77,6 +77,11 @@ class ProgramCache:
             self._entries[key] = _Entry(replay.program, positions, signature)
 
 
+def clear() -> None:
+    """Forget all programs, so that the next net records its step itself."""
+    _programs.cache_clear()
+
+
 @functools.lru_cache(MOST_ARCHITECTURES)
 def _programs(architecture: Hashable) -> dict[Hashable, _Entry]:
     """Return the shared table of programs for one architecture, which starts empty."""

@@ -49,7 +49,7 @@ class Chunk:
     losses: list[float] = field(default_factory=list)
 
     @property
-    def left(self) -> int:
+    def n_steps_left(self) -> int:
         """The number of batches that have not had their step yet."""
         return len(self.data[0]) - len(self.losses)
 
@@ -62,7 +62,7 @@ class Chunk:
 
         The losses are read only at the end, so that no step waits for the device.
         """
-        if not self.left:
+        if not self.n_steps_left:
             return
 
         n_done = len(self.losses)

@@ -14,7 +14,8 @@ from .._keras.fused import FusedUpdate
 from .._keras.update_rules import Formula, decay_formula
 from .._utils.devices import upload
 from .._utils.types import Tensors
-from .graph import NEEDS_GRAD_MODE, Function, Program, Replay, as_function, new_argument
+from .codegen import NEEDS_GRAD_MODE, Function, as_function
+from .graph import Program, Replay, new_argument
 
 #: In a graph of up to this many nodes, most of the time goes into calls, which are cheaper from
 #: C++. For a larger graph, that C++ takes too long to compile.

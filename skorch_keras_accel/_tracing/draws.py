@@ -11,7 +11,8 @@ import torch
 from torch import fx
 
 from .._compat.torch import tree_leaves, without_modes
-from .._utils.seeding import CPU, torch_state
+from .._utils.devices import CPU
+from .._utils.seeding import torch_state
 
 
 class Draw(NamedTuple):

@@ -14,23 +14,10 @@ import torch
 from torch import fx
 
 from .._compat.torch import below_autograd
-from .codegen import NEEDS_GRAD_MODE, Function, as_function
+from .codegen import Function, as_function
 from .in_place import with_in_place_operators
 from .recording import Recording
-from .simplify import RESHAPES, prune, simplify
-
-__all__ = [
-    "NEEDS_GRAD_MODE",
-    "RESHAPES",
-    "Function",
-    "Program",
-    "Replay",
-    "as_function",
-    "assemble",
-    "new_argument",
-    "prune",
-    "signature_of",
-]
+from .simplify import simplify
 
 #: A function that is called with the index and the value of each output of a step.
 Report = Callable[[int, torch.Tensor], None]

@@ -173,7 +173,7 @@ class Tracer:
                 self.give_up(f"{change} changes too often for a recording to pay")
         self._needs_check = False
 
-    def settled(self, kind: Hashable, inputs: Sequence[torch.Tensor]) -> Replay | None:
+    def ready_replay(self, kind: Hashable, inputs: Sequence[torch.Tensor]) -> Replay | None:
         """Return the replay for a step that has been called `RECORDINGS` times, or else None."""
         if self._needs_check:
             self.check()
@@ -193,7 +193,7 @@ class Tracer:
         None means that the step has not run, and that the caller must run it eagerly.
         """
         inputs = leaves(data)
-        replay = self.settled(kind, inputs)
+        replay = self.ready_replay(kind, inputs)
         if replay is not None:
             return replay(*inputs), replay.program.output_spec
 

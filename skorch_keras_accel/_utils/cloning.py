@@ -44,7 +44,10 @@ def clone_together(params: Params, shared: Iterable[object]) -> Params:
 
 
 def _can_be_constructed(value: Any) -> bool:
-    """Tell whether `get_params` gives a constructor's arguments. Optuna's callbacks rename them."""
+    """Tell whether an object has `get_params`, and that gives no private names.
+
+    Optuna's callbacks store their arguments under such names, which their constructors do not take.
+    """
     if not hasattr(value, "get_params"):
         return False
     return not any(name.startswith("_") for name in value.get_params(deep=False))

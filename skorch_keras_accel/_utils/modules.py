@@ -45,7 +45,7 @@ def scratch_buffers(modules: Iterable[torch.nn.Module]) -> Iterator[None]:
             setattr(holder, name, buffer)
 
 
-class Owner(torch.nn.Module):
+class ParameterHolder(torch.nn.Module):
     """A module that only holds parameters, for a wrapper that wants them in one module."""
 
     def __init__(self, params: Iterable[torch.Tensor]) -> None:

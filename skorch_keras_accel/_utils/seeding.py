@@ -58,22 +58,22 @@ def seed_all(*key: int, device: torch.device = CPU) -> None:
         set_torch_state(generator.get_state(), device)
 
 
-def own_turn() -> AbstractContextManager[None]:
+def rng_lock_for_fit() -> AbstractContextManager[None]:
     """Keep nets in other threads from using the global generators, for the length of a fit."""
     return _turn.held(is_fit=True)
 
 
-def brief_turn() -> AbstractContextManager[None]:
-    """Like `own_turn`, for a short job that need not wait for another thread's fit to end."""
+def rng_lock() -> AbstractContextManager[None]:
+    """Like `rng_lock_for_fit`, for a short job that need not wait for the end of another fit."""
     return _turn.held(is_fit=False)
 
 
-def share_turn() -> None:
+def share_rng_lock() -> None:
     """Let other threads have a turn. Call this often in a fit, and after any code of the user's."""
     _turn.share()
 
 
-def without_draw(loader: Any, in_group: bool) -> Any:
+def with_own_generator(loader: Any, in_group: bool) -> Any:
     """Give a prediction loader its own generator, if other threads or processes may be fitting.
 
     A `DataLoader` draws a seed for its workers even if it has none. Drawn from the global
@@ -140,7 +140,7 @@ def _set_scopes(scopes: list[GeneratorStates]) -> None:
 @contextmanager
 def seeded(*key: int, device: torch.device = CPU) -> Iterator[None]:
     """Run a block on seeded generators, then restore the state that they had before."""
-    with brief_turn():
+    with rng_lock():
         saved = GeneratorStates([device])
         try:
             _set_scopes([*_scopes, saved])

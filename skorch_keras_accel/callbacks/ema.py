@@ -7,7 +7,7 @@ import torch
 from skorch import NeuralNet
 
 from .._callbacks.traits import OwnCallback, Traits
-from .._fit.context import running_fit
+from .._fit.running import running_fit
 from .._utils.types import Params, Tensors
 
 
@@ -35,7 +35,7 @@ class EMA(OwnCallback):
     raw_: Tensors | None
     #: The positions of the weights that got their raw values back as this epoch began.
     _restored_: Sequence[int] = ()
-    # It goes first, so that other callbacks see the averaged weights.
+    # EMA is called first, so that other callbacks see the averaged weights.
     _order = -1
 
     def __init__(self, decay: float = 0.999) -> None:
@@ -51,7 +51,8 @@ class EMA(OwnCallback):
         """
         if not isinstance(self.decay, float | int) or not 0 <= self.decay < 1:
             raise ValueError(f"EMA's decay must be at least 0 and below 1, got {self.decay!r}.")
-        self.average_ = self.raw_ = None
+        self.average_ = None
+        self.raw_ = None
         return self
 
     def state_dict(self) -> Params:
@@ -72,7 +73,8 @@ class EMA(OwnCallback):
         state : dict
             What `state_dict` returned.
         """
-        self.average_, self.raw_ = state.get("average"), state.get("raw")
+        self.average_ = state.get("average")
+        self.raw_ = state.get("raw")
 
     def __getstate__(self) -> Params:
         state = {name: value for name, value in vars(self).items() if name != "_params_"}
@@ -85,7 +87,7 @@ class EMA(OwnCallback):
     def on_epoch_begin(self, net: NeuralNet, **kwargs: object) -> None:
         """Put the raw weights back into the module, so that training goes on from them.
 
-        The average of a weight that has been given another value starts again from that.
+        If a weight has been given another value meanwhile, its average restarts from that value.
 
         Parameters
         ----------
@@ -94,23 +96,22 @@ class EMA(OwnCallback):
         **kwargs : dict
             The hook's other arguments, which are ignored.
         """
-        params = self._params_ = [param for _, param in net.get_all_learnable_params()]
-        self._restored_ = restored = list[int]()
+        params = _learnable_params(net)
+        self._params_ = params
+        self._restored_ = []
         if self.average_ is None:
             return
-        if [each.shape for each in self.average_] != [each.shape for each in params]:
+
+        if [average.shape for average in self.average_] != [param.shape for param in params]:
             self.initialize()  # The module has been built anew.
             return
-        self.average_ = [a.to(p.device) for a, p in zip(self.average_, params, strict=True)]
-        if self.raw_ is None:
-            return
-        for position, (param, average) in enumerate(zip(params, self.average_, strict=True)):
-            if not torch.equal(param, average):  # The user means training to go on from this value.
-                average.copy_(param)
-            elif param.requires_grad:  # A weight that has been frozen stays as the user saw it.
-                param.copy_(self.raw_[position])
-                restored.append(position)
-        self.raw_ = None
+
+        self.average_ = [
+            average.to(param.device) for average, param in zip(self.average_, params, strict=True)
+        ]
+        if self.raw_ is not None:
+            self._restored_ = _restore_raw(params, averages=self.average_, raw=self.raw_)
+            self.raw_ = None
 
     def on_batch_begin(self, net: NeuralNet, training: bool = True, **kwargs: object) -> None:
         """Put the average into the module before a validation batch.
@@ -127,10 +128,13 @@ class EMA(OwnCallback):
         if not training:
             self._use_average(net)
             return
-        # A callback such as `Freezer` may have frozen a weight since the epoch began.
+
+        # A callback such as `Freezer` may have frozen a weight since the epoch began. That weight
+        # gets its average back, which is the value that the user last saw.
         for position in self._restored_:
-            if self.average_ is not None and not self._params_[position].requires_grad:
-                self._params_[position].detach().copy_(self.average_[position])
+            param = self._params_[position]
+            if self.average_ is not None and not param.requires_grad:
+                param.detach().copy_(self.average_[position])
         self._restored_ = ()
 
     @torch.no_grad()
@@ -146,8 +150,12 @@ class EMA(OwnCallback):
         **kwargs : dict
             The hook's other arguments, which are ignored.
         """
-        if not training or ((fit := running_fit(net)) and not fit.progress.updated):
+        if not training:
             return
+        fit = running_fit(net)
+        if fit is not None and not fit.progress.updated:
+            return
+
         if self.average_ is None:
             self.average_ = [param.detach().clone() for param in self._params_]
         for average, param in zip(self.average_, self._params_, strict=True):
@@ -187,17 +195,35 @@ class EMA(OwnCallback):
         """Keep the copies in the form of the weights, when those are sharded or gathered."""
         self._params_ = params
         for copies in (self.average_, self.raw_):
-            for index, convert in enumerate(converters if copies else ()):
-                copies[index] = convert(copies[index])  # type: ignore[index]
+            if not copies:
+                continue
+            for position, convert in enumerate(converters):
+                copies[position] = convert(copies[position])
 
     @torch.no_grad()
     def _use_average(self, net: NeuralNet) -> None:
-        if self.average_ is not None and self.raw_ is None:
-            params = [param for _, param in net.get_all_learnable_params()]
-            self.raw_ = [param.detach().clone() for param in params]
-            _assign(params, self.average_)
+        """Put the average into the module and set the raw weights aside, unless that is done."""
+        if self.average_ is None or self.raw_ is not None:
+            return
+
+        params = _learnable_params(net)
+        self.raw_ = [param.detach().clone() for param in params]
+        for param, average in zip(params, self.average_, strict=True):
+            param.copy_(average)
 
 
-def _assign(params: Tensors, values: Tensors) -> None:
-    for param, value in zip(params, values, strict=True):
-        param.copy_(value)
+def _learnable_params(net: NeuralNet) -> Tensors:
+    return [param for _, param in net.get_all_learnable_params()]
+
+
+def _restore_raw(params: Tensors, *, averages: Tensors, raw: Tensors) -> list[int]:
+    """Give the weights their raw values back, and return the positions of those that got them."""
+    restored = []
+    for position, param in enumerate(params):
+        if not torch.equal(param, averages[position]):
+            # The user has set this weight, and means training to go on from its new value.
+            averages[position].copy_(param)
+        elif param.requires_grad:  # A weight that has been frozen stays as the user saw it.
+            param.copy_(raw[position])
+            restored.append(position)
+    return restored

@@ -85,7 +85,7 @@ def test_accelerates_state_is_not_created_without_an_accelerator(make):
 def test_a_device_with_and_without_its_index_is_the_same(make):
     net = make(device=DEVICE).fit(X, y)
     net.device = f"{DEVICE}:0"
-    with mock.patch.object(type(net._adapter()), "move_to", side_effect=AssertionError):
+    with mock.patch.object(type(net._fitted_model), "move_to", side_effect=AssertionError):
         assert net.predict(X).shape == y.shape
 
 

@@ -2,7 +2,6 @@
 
 from unittest import mock
 
-from skorch_keras_accel._engines import select
 from skorch_keras_accel._keras.kernels import dense
 
 import keras
@@ -118,7 +117,7 @@ def test_a_long_step_is_recorded_only_for_a_long_fit(recordings, monkeypatch):
     net = classifier(long_loop, max_epochs=4).fit(X[:32], y[:32])
     assert (net.engine_, len(recordings)) == ("eager", 1)
     assert "too few steps are left to pay" in net.engine_reason_
-    monkeypatch.setattr(select, "MANY_STEPS", 16)
+    monkeypatch.setattr("skorch_keras_accel._keras.plan.MANY_STEPS", 16)
     longer = clone(net).fit(X[:32], y[:32])
     assert longer.engine_ == "traced"
     assert_same_weights(longer, net)

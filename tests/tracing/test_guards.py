@@ -94,7 +94,7 @@ def in_descriptor(value):
 
     field = Field()
     field.value = value
-    owner = type("Owner", (), {"field": field})()
+    owner = type("ParameterHolder", (), {"field": field})()
     return owner, lambda h: h.field, lambda _, new: setattr(field, "value", new)
 
 

@@ -1,7 +1,8 @@
 """`Sharded`: data parallelism in which each process also holds only a part of the weights."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -9,90 +10,51 @@ import keras
 import torch
 
 from ..._compat import keras as keras_compat
-from ..._fit.accelerator_settings import fsdp_plugin
-from ..._fit.adapter import needs_closure
-from ..._fit.setup import FitSetup
+from ..._fit.plan import FitPlan, StepOwner
 from ..._keras import variables
-from ..._keras.adapter import KerasAdapter
+from ..._keras.model import FittedKerasModel
 from ..._keras.optimizer import KerasOptimizer, ensure_built
-from ..._utils.seeding import CPU
-from ..._utils.types import Step, StepFunction
+from ..._utils.devices import CPU
+from ..._utils.types import Step, StepFunction, Tensors
 from ..data_parallel import DataParallel
-from ..group import Group
 from . import units
-from .plan import ShardingPlan, make_plan
 from .weights import Convert, Shards, rebind
 
 
-def choose_plan(adapter: KerasAdapter, n_processes: int) -> ShardingPlan | None:
-    """Return how a fit is to be sharded, if it is, or refuse what cannot be."""
-    net = adapter.net
-    given = net.distribution
-    if given is None and net.num_processes != 1:
-        given = keras_compat.distribution()
-    plugin = fsdp_plugin(net.accelerator) if n_processes > 1 else None
-    if plugin is None:
-        plan = make_plan(given, n_processes)
-    else:
-        plan = make_plan(given or "fsdp", n_processes, plugin.reshard_after_forward)
-        if plan is None or plan.reshards is None:
-            raise ValueError(
-                f"accelerate is set to its FSDP mode, but the distribution is {given!r}. "
-                "Remove one of the two."
-            )
-    if plan is not None:
-        plan.layouts(adapter.model)  # Refuses a key that matches nothing.
-        _check_shardable(adapter)
-    return plan
-
-
-def _check_shardable(adapter: KerasAdapter) -> None:
-    layers = keras_compat.all_layers(adapter.model)
-    savers = (getattr(each, "callback", None) for _, each in adapter.net.callbacks_)
-    conflicts = {
-        "a TorchModuleWrapper": any(isinstance(x, keras.layers.TorchModuleWrapper) for x in layers),
-        "a model that has its own train_step": adapter.has_own("train_step"),
-        "a torch criterion that has parameters": adapter.torch_params(),
-        "an optimizer that needs a closure": needs_closure(adapter.net.optimizer_),
-        "a second optimizer": len(adapter.optimizer_names) > 1,
-        "a ModelCheckpoint that saves between batches": any(
-            isinstance(each, keras.callbacks.ModelCheckpoint) and each.save_freq != "epoch"
-            for each in savers
-        ),
-    }
-    for name in (name for name, applies in conflicts.items() if applies):
-        raise ValueError(
-            f"A sharded fit cannot be combined with {name}. Remove that, or train without a "
-            "distribution."
-        )
-
-
+@dataclass(eq=False, kw_only=True)
 class Sharded(DataParallel):
-    """Shards the weights for the batches. Any other code that touches them finds them whole."""
+    """Shards the weights for the batches. Any other code that touches them finds them whole.
 
-    is_sharded = True
-    adapter: KerasAdapter
+    Attributes
+    ----------
+    on_weights_replaced
+        Is given the new weights, and for each a function that converts a copy of the old one.
+    """
 
-    def __init__(self, setup: FitSetup[KerasAdapter], group: Group, plan: ShardingPlan) -> None:
-        super().__init__(setup, group)
-        self.plan = plan
+    model: FittedKerasModel
+    zero_grad: Callable[[], None]
+    on_weights_replaced: Callable[[Tensors, list[Convert]], None]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.sharding = self.plan.sharding
         #: The shards, while the weights are apart.
         self._shards: Shards | None = None
-        self.adapter.state.placed_on = None
+        self.model.placed_on = None
 
     def move_to(self, device: torch.device) -> None:
-        self.adapter.move_to(CPU)  # The whole weights may not fit on the device.
-        variables.move([*self.adapter.buffers(), *self.adapter.metric_totals()], device)
+        self.model.move_to(CPU)  # The whole weights may not fit on the device.
+        variables.move([*self.model.buffers(), *self.model.metric_totals()], device)
 
     @contextmanager
     def session(self, seed: int) -> Iterator[None]:
         try:
             with super().session(seed):
-                mesh = self.group.mesh(self.plan.mesh, self.setup.device.type)
-                self.group.share_rows_along(mesh, self.plan.batch_axis)
+                mesh = self.group.mesh(self.sharding.mesh, self.plan.step.device.type)
+                self.group.share_rows_along(mesh, self.sharding.batch_axis)
                 yield
         finally:
-            self.adapter.state.placed_on = None
+            self.model.placed_on = None
 
     @contextmanager
     def epochs(self) -> Iterator[None]:
@@ -103,31 +65,31 @@ class Sharded(DataParallel):
             raise
         self._gather()
 
-    def before_hook(self, hook: str) -> None:
-        if self._shards is not None:
-            needs = self.setup.hooks.need_weights(hook) or bool(self.adapter.model_state.outdated)
-            if any(self.group.exchange(f"the hook {hook}", needs)):
-                self._gather()
-
-    def why_not_traced(self) -> str:
-        return "its weights are sharded"
-
-    def begin_pass(self, training: bool, is_stock: bool, is_recorded: bool) -> None:
+    def before_hook(self, hook: str, plan: FitPlan) -> None:
         if self._shards is None:
-            self._spread()
-        super().begin_pass(training, is_stock, is_recorded)
+            return
+        needs_weights = plan.needs_weights_in(hook) or bool(self.model.outdated)
+        if any(self.group.all_gather_object(f"the hook {hook}", needs_weights)):
+            self._gather()
+
+    def begin_pass(
+        self, plan: FitPlan, owner: StepOwner, *, training: bool, is_replayed: bool
+    ) -> None:
+        if self._shards is None:
+            self._shard()
+        super().begin_pass(plan, owner, training=training, is_replayed=is_replayed)
 
     def _sync(self, ends_window: bool) -> None:
         """Shards get the sums of their gradients in the backward pass."""
 
-    def _on_own_rows(self, step_fn: StepFunction, rows: Any, counts: bool) -> Step:
-        on_rows = partial(super()._on_own_rows, counts=counts)
+    def _on_own_rows(self, step_fn: StepFunction, rows: Any, has_rows: bool) -> Step:
+        on_rows = partial(super()._on_own_rows, has_rows=has_rows)
         if self._shards is None:
             return on_rows(step_fn, rows)
         return self._shards.compute(on_rows, step_fn, rows)
 
     def any_shard(self, found: bool) -> bool:
-        return any(self.group.exchange("an update", found))
+        return any(self.group.all_gather_object("an update", found))
 
     def check_whole(self) -> None:
         if self._shards is not None:
@@ -136,46 +98,70 @@ class Sharded(DataParallel):
                 "on_epoch_begin or on_epoch_end, where the weights are whole."
             )
 
-    def _spread(self) -> None:
-        model, optimizer, slots = self.adapter.model, self.setup.net.optimizer_, []
-        shards = Shards(model, self.plan, self.group, self.setup.device)
-        shards.tidy()
+    def _shard(self) -> None:
+        """Cut up the weights and the optimizer's state, and leave this process its part."""
+        module = self.model.module
+        optimizer = self.model.optimizer
+        device = self.plan.step.device
+        shards = Shards(module, self.sharding, self.group, device)
+        shards.trim_memory()
+
+        slots = []
         if isinstance(optimizer, KerasOptimizer):
             with keras.device("cpu"):
-                ensure_built(optimizer.optimizer, model, model.trainable_weights)
+                ensure_built(optimizer.optimizer, module, module.trainable_weights)
             slots = keras_compat.slot_owners(optimizer.inner)
-        self.group.exchange(f"sharding as {[each.placements for each in shards.weights]}")
+        # The topic makes all processes raise unless they shard alike.
+        self.group.all_gather_object(
+            f"sharding as {[weight.placements for weight in shards.weights]}"
+        )
         shards.spread_slots(slots)
-        for unit in (units.products if self.plan.reshards is None else units.fully_sharded)(shards):
+
+        is_fsdp = self.sharding.reshards is not None
+        for unit in units.fsdp_units(shards) if is_fsdp else units.tensor_parallel_units(shards):
             unit.install()
         shards.spread_weights()
+
         if isinstance(optimizer, KerasOptimizer):
-            rest = (v for v in optimizer.optimizer.variables if not keras_compat.source_of(v))
-            variables.move([each.value for each in rest], self.setup.device)
+            all_slots = optimizer.optimizer.variables
+            unsharded = [slot.value for slot in all_slots if not keras_compat.source_of(slot)]
+            variables.move(unsharded, device)
         self._shards = shards
-        self._follow({each.home: (each.shard, each.cut) for each in shards.weights})
+        self._replace_weights(
+            {weight.home: (weight.shard, weight.cut) for weight in shards.weights}
+        )
 
     def _gather(self, error: BaseException | None = None) -> None:
-        shards, self._shards, optimizer = self._shards, None, self.setup.net.optimizer_
+        """Make the weights whole again, also after an error in this process or another."""
+        shards = self._shards
         if shards is None:
             return
+        self._shards = None
+        optimizer = self.model.optimizer
+
         try:
             self.group.regroup(error)
         finally:
             if self.group.is_lost:
-                self.setup.progress.n_updates = 0  # So that an earlier fit's model comes back.
+                self.progress.n_updates = 0  # So that a rollback brings an earlier model back.
             else:
-                self.adapter.zero_grad()
-                self._follow({each.shard: (each.home, variables.whole) for each in shards.weights})
+                self.zero_grad()
+                self._replace_weights(
+                    {weight.shard: (weight.home, variables.whole) for weight in shards.weights}
+                )
             shards.gather()
             if not shards.is_lost and isinstance(optimizer, KerasOptimizer):
                 optimizer.track(optimizer.variables)
 
-    def _follow(self, new: dict[torch.Tensor, tuple[torch.Tensor, Convert]]) -> None:
+    def _replace_weights(
+        self, replacements: dict[torch.Tensor, tuple[torch.Tensor, Convert]]
+    ) -> None:
         """Tell whoever holds the weights what replaces each, and how to convert its state."""
-        if isinstance(optimizer := self.setup.net.optimizer_, KerasOptimizer):
+        optimizer = self.model.optimizer
+        if isinstance(optimizer, KerasOptimizer):
             optimizer.track(optimizer.variables)
         else:
-            rebind(optimizer, new)
-        for callback in self.setup.hooks.own():
-            callback._follow([each for each, _ in new.values()], [each for _, each in new.values()])
+            rebind(optimizer, replacements)
+        new_weights = [weight for weight, _ in replacements.values()]
+        converters = [convert for _, convert in replacements.values()]
+        self.on_weights_replaced(new_weights, converters)

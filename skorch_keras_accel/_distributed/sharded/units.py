@@ -123,9 +123,9 @@ class FSDPUnit(Unit):
         output, _ = self.holder(while_gathered, inputs)
 
         # FSDP frees gathered weights in the forward pass, and again in the backward pass.
-        self.shards.tidy()
+        self.shards.trim_memory()
         if isinstance(output, torch.Tensor) and output.requires_grad:
-            output.register_hook(lambda _: self.shards.tidy())
+            output.register_hook(lambda _: self.shards.trim_memory())
         return output
 
     def penalty(self, regularize: Callable[[], Any]) -> Any:
@@ -145,7 +145,7 @@ class _WeightHolder(torch.nn.Module):
         return function(*args)
 
 
-def products(shards: Shards) -> list[Unit]:
+def tensor_parallel_units(shards: Shards) -> list[Unit]:
     """Return a tensor-parallel unit for each layer that can compute on its shards."""
     layers = keras_compat.all_layers(shards.model)
     units: list[Unit] = []
@@ -156,7 +156,7 @@ def products(shards: Shards) -> list[Unit]:
     return units
 
 
-def fully_sharded(shards: Shards) -> list[Unit]:
+def fsdp_units(shards: Shards) -> list[Unit]:
     """Shard each layer's weights with FSDP. A built-in layer, such as an LSTM, is one unit."""
     layers = list(layer_state.visible_layers(shards.model))
     root = _WeightHolder()

@@ -58,7 +58,7 @@ class ShardedWeight:
         self.shard = shard
         self.home.data = self.home.new_empty(0)
         keras_compat.redirect(self.variable, self)
-        self.shards.tidy()
+        self.shards.trim_memory()
 
     def move_back(self) -> None:
         """Gather the weight into the variable's own tensor, and end the redirection."""
@@ -66,7 +66,7 @@ class ShardedWeight:
         self.home.requires_grad = self.shard.requires_grad
         self.shard = None
         keras_compat.redirect(self.variable, None)
-        self.shards.tidy()
+        self.shards.trim_memory()
 
     def cut(self, tensor: torch.Tensor) -> torch.Tensor:
         """Return this process's part of a tensor that is the same in all processes.
@@ -197,7 +197,7 @@ class Shards:
         for slot in self.slots:
             slot.move_back()
 
-    def tidy(self) -> None:
+    def trim_memory(self) -> None:
         """Return a large model's freed CPU memory to the system."""
         if self.is_large and self.mesh.device_type == "cpu":
             trim_heap()
@@ -218,7 +218,7 @@ class Shards:
 
     def announce(self, name: str) -> None:
         """Check that all processes are about to gather the same weights, which torch does not."""
-        self.group.exchange(f"the weights of {name}")
+        self.group.all_gather_object(f"the weights of {name}")
 
     def fetch_once(self, name: str, key: object, fetch: Callable[[], Any]) -> Any:
         """Return `fetch()`, which is computed once for each step, key and grad mode."""

@@ -10,8 +10,10 @@ import torch
 from torch import fx
 
 from ..._compat.keras import seeded_generator
-from ..graph import Function, Program, as_function, assemble, prune
+from ..codegen import Function, as_function
+from ..graph import Program, assemble
 from ..recorder import record
+from ..simplify import prune
 from . import cost, rewrites
 
 #: By this many calls, the overhead of `vmap` has cost about as much as recording it will.

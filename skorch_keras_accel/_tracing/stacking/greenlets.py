@@ -16,7 +16,7 @@ from greenlet import getcurrent, greenlet
 from joblib import parallel_config
 
 from ..._compat import keras as keras_compat
-from ..._utils.seeding import scope_depth, share_turn, suspended
+from ..._utils.seeding import scope_depth, share_rng_lock, suspended
 
 Call = Callable[[], Any]
 
@@ -56,14 +56,14 @@ class Task(greenlet):
 
     def wait(self) -> None:
         """From inside the task, switch to the parent greenlet until the next `resume`."""
-        share_turn()
+        share_rng_lock()
         with suspended(self.n_outer_scopes), _preserving_settings():
             self.parent.switch()
 
     def cancel(self) -> None:
         """Unwind a waiting task. Errors from its clean-up are dropped, as they hide the cause."""
         self.is_cancelled = True
-        share_turn()
+        share_rng_lock()
         with _preserving_settings(), suppress(Exception):
             self.throw()
 

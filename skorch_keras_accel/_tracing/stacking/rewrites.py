@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from ..graph import RESHAPES, new_argument
-from ..recorder import aten
+from ..graph import new_argument
+from ..recording import aten
+from ..simplify import RESHAPES
 
 #: Draws one random tensor from torch's global generator.
 Draw = Callable[[], torch.Tensor]

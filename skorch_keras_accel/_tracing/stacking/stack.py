@@ -56,7 +56,7 @@ class Member:
     def select_unfinished_chunk(self) -> bool:
         """Make the first unfinished chunk the one in progress. Return False if there is none."""
         for chunk in self.chunks:
-            if chunk.left:
+            if chunk.n_steps_left:
                 if chunk is not self.chunk:
                     self._select(chunk)
                 return True
@@ -159,7 +159,7 @@ class Stack:
     def _stacked_data(self) -> Tensors:
         """Return the step's inputs, each with an axis of batches and then one of nets."""
         # If the nets make their own updates, the copies are out of date after one step.
-        n_steps = min(chunk.left for chunk in self.chunks) if self.shares_update else 1
+        n_steps = min(chunk.n_steps_left for chunk in self.chunks) if self.shares_update else 1
 
         data_of_nets = []
         for chunk in self.chunks:

@@ -89,5 +89,5 @@ def _is_worth_stacking(members: list[Member]) -> bool:
     n_nets = len(members)
     if not members[0].shares_update:
         return n_nets >= MIN_NETS_WITH_OWN_UPDATES
-    n_steps = min(member.chunk.left for member in members)
+    n_steps = min(member.chunk.n_steps_left for member in members)
     return n_nets >= 2 and n_nets * n_steps >= MIN_TOTAL_STEPS

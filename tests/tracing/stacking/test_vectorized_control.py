@@ -9,7 +9,7 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 from skorch_keras_accel import vectorized
-from skorch_keras_accel._fit.context import running_fit
+from skorch_keras_accel._fit.running import running_fit
 from skorch_keras_accel._tracing.stacking import schedule
 from skorch_keras_accel._tracing.stacking.stack import Stack
 

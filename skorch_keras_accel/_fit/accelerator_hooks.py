@@ -15,29 +15,30 @@ from skorch import NeuralNet
 from torch.amp import GradScaler
 
 from .._compat.accelerate import is_registered, reporting_skipped_step
-from .adapter import ModelAdapter
-from .setup import FitSetup
 
 #: The net's file in the folder of `accelerator.save_state`.
 STATE_FILE = "net.safetensors"
 
-#: Fits that share an accelerator may be nested, or take turns. This is the one that is running.
-_net_in_charge: ContextVar[NeuralNet] = ContextVar("net")
+#: Fits that share an accelerator may be nested, or take turns, and it calls the hooks of them all.
+#: Each thread and each greenlet has its own value: the token of the fit that it is running.
+_innermost_fit: ContextVar[object] = ContextVar("innermost_fit")
 _NO_SCALER = GradScaler("cpu", enabled=False)
 
 
 @contextmanager
 def in_checkpoints(net: NeuralNet, writes: bool) -> Iterator[None]:
     """In a block, make `accelerator.save_state` and `load_state` include the net."""
+    token = object()
 
     def save(_models: object, _weights: object, folder: str) -> None:
-        if _net_in_charge.get(None) is net and writes:
+        if _innermost_fit.get(None) is token and writes:
             net.save_state(Path(folder, STATE_FILE))
 
     def load(_models: object, folder: str) -> None:
-        if _net_in_charge.get(None) is not net:
+        if _innermost_fit.get(None) is not token:
             return
-        if (path := Path(folder, STATE_FILE)).exists():
+        path = Path(folder, STATE_FILE)
+        if path.exists():
             net.load_state(path)
         elif not is_registered(net.accelerator, net):
             message = f"{folder} was saved outside a fit, so it does not restore the net."
@@ -45,7 +46,7 @@ def in_checkpoints(net: NeuralNet, writes: bool) -> Iterator[None]:
 
     with ExitStack() as undo:
         if net.accelerator is not None:
-            undo.callback(_net_in_charge.reset, _net_in_charge.set(net))
+            undo.callback(_innermost_fit.reset, _innermost_fit.set(token))
             undo.enter_context(net.accelerator.register_save_state_pre_hook(save))
             undo.enter_context(net.accelerator.register_load_state_pre_hook(load))
         yield
@@ -53,7 +54,7 @@ def in_checkpoints(net: NeuralNet, writes: bool) -> Iterator[None]:
 
 @contextmanager
 def in_step(
-    accelerator: Accelerator | None, ends_window: bool, is_prepared: bool
+    accelerator: Accelerator | None, ends_window: bool, *, is_prepared: bool
 ) -> Iterator[None]:
     """Span a training step, in which the user's code only ever sees unscaled gradients.
 
@@ -69,12 +70,14 @@ def in_step(
 
 
 @contextmanager
-def after_step(setup: FitSetup[ModelAdapter], ends_window: bool) -> Iterator[None]:
+def after_step(
+    accelerator: Accelerator | None, ends_window: bool, *, updated: bool
+) -> Iterator[None]:
     """Span the callbacks at the end of a training batch."""
     with ExitStack() as undo:
-        if (accelerator := setup.net.accelerator) is not None:
+        if accelerator is not None:
             undo.enter_context(_setting(accelerator, "sync_gradients", ends_window))
-            if ends_window and not setup.progress.updated:
+            if ends_window and not updated:
                 undo.enter_context(reporting_skipped_step(accelerator))
         yield
 

@@ -1,0 +1,52 @@
+"""Checks of a fit's data that need more than one array: the built model, or the other rows."""
+
+import keras
+import numpy as np
+
+from .._targets import Reconstruction, Regression, Targets, Values, metrics
+from .._utils.types import AnyDataset, Arrays, Data
+from . import rounding, scales, tables
+from .arrays import leaves
+from .datasets import Rows
+from .inputs import InputSpec
+from .reader import TARGETS, Reader
+
+
+def check_values(
+    X: Data, dataset: AnyDataset, inputs: InputSpec, module: keras.Model, is_new: bool
+) -> None:
+    """Refuse training values that would reach the built model with their meaning lost."""
+    if not is_new and inputs.categories is not None and not isinstance(X, dict):
+        tables.check_known(X, inputs.categories)
+    if isinstance(dataset, Rows):
+        rounding.check_ids(inputs, module, dataset.X)
+        if is_new:
+            rounding.check_spread(inputs, dataset.X)
+
+
+def check_validation_rows(
+    valid: AnyDataset, y_val: Arrays | None, *, train: AnyDataset, targets: Targets, reader: Reader
+) -> None:
+    """Refuse the rows of `X_val` unless they are of the same kind as the training rows."""
+    reproduces_x = isinstance(targets, Reconstruction)
+    if y_val is not None:
+        targets.check(y_val)  # type: ignore[arg-type]
+    elif reader.first_block(train)[TARGETS] is not None and not reproduces_x:
+        raise ValueError("X_val needs y_val, since the net trains on y.")
+
+    if isinstance(train, Rows) and isinstance(valid, Rows):
+        scales.check_same_scale(train.X, valid.X, "X")
+        if isinstance(targets, Values) and not reproduces_x:
+            scales.check_same_scale(train.y, valid.y, "y")
+
+
+def check_missing_targets(
+    dataset: AnyDataset, compiled_metrics: list[object], targets: Values, reader: Reader
+) -> None:
+    """If y has NaN, refuse a metric that cannot leave it out."""
+    if not metrics.described(compiled_metrics):
+        return
+    y = reader.column(dataset, TARGETS)
+    if any(np.isnan(array).any() for array in leaves(y)):
+        n_targets = y[0].size if isinstance(targets, Regression) else None
+        metrics.check_for_missing_targets(compiled_metrics, n_targets)

@@ -25,6 +25,7 @@ from skorch.callbacks import LRScheduler
 from .._callbacks.rates import set_rate
 from .._callbacks.traits import NamedCallbacks
 from .._compat import keras as keras_compat
+from .._compat import keras_optimizers
 from .._utils.types import Params
 from . import compiling
 from .model import FittedKerasModel, Structure
@@ -134,7 +135,7 @@ def _set_optimizer_option(optimizer: Any, option: str, value: object) -> bool:
         return True
 
     is_live = option in LIVE_OPTIONS and hasattr(optimizer.inner, option)
-    if not is_live or keras_compat.is_multi(optimizer.inner):
+    if not is_live or keras_optimizers.is_multi(optimizer.inner):
         return False
     setattr(optimizer.inner, option, value)
     return True
@@ -157,9 +158,9 @@ def _set_rate(model: FittedKerasModel, callbacks: NamedCallbacks, rate: float) -
 
 def _has_plain_rate(optimizer: KerasOptimizer) -> bool:
     """Tell whether a Keras optimizer has one rate, which is a number and no schedule."""
-    if keras_compat.is_multi(optimizer.inner):
+    if keras_optimizers.is_multi(optimizer.inner):
         return False
-    return isinstance(keras_compat.learning_rate_source(optimizer.inner), keras.Variable)
+    return isinstance(keras_optimizers.learning_rate_source(optimizer.inner), keras.Variable)
 
 
 def carry_over(old: object, new: object, changes: frozenset[str]) -> None:

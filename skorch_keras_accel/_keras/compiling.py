@@ -9,6 +9,7 @@ import keras
 import torch
 
 from .._compat import keras as keras_compat
+from .._compat import keras_optimizers
 from .._storage.keras_model.serialization import deserialize, duplicate, serialize
 from .._utils.types import Params
 from .optimizer import unwrapped
@@ -138,7 +139,7 @@ def make_optimizer(optimizer: object, params: Params, model: keras.Model) -> ker
             "optimizer must be a Keras optimizer's name, class or instance, or a torch optimizer "
             f"class, got {optimizer!r}."
         )
-    if keras_compat.is_multi(made):  # The optimizers inside it may be the user's own objects.
+    if keras_optimizers.is_multi(made):  # The optimizers inside it may be the user's own objects.
         return duplicate(made, model)
     return made
 
@@ -155,7 +156,7 @@ def _checked_learning_rate(rate: object) -> object:
 def _copy_optimizer(
     optimizer: keras.Optimizer, params: Params, model: keras.Model
 ) -> keras.Optimizer:
-    if params and keras_compat.is_multi(unwrapped(optimizer)):
+    if params and keras_optimizers.is_multi(unwrapped(optimizer)):
         name = next(iter(params))
         net_parameter = "lr" if name == "learning_rate" else f"optimizer__{name}"
         raise ValueError(

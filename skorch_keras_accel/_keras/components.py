@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from .._compat import keras as keras_compat
+from .._compat import keras_optimizers
 from .._data import Batch, Loader
 from .._storage.keras_model import layer_state
 from .._utils.files import PathLike
@@ -212,7 +213,7 @@ def finish_training(module: keras.Model) -> None:
     optimizer = unwrapped(module.optimizer)
     if optimizer is None or not optimizer.built:
         return
-    built_on = keras_compat.built_on(optimizer)
+    built_on = keras_optimizers.built_on(optimizer)
 
     # Keras would also overwrite a frozen weight, with its average from when it last trained.
     frozen = [variable for variable in built_on if optimizer.use_ema and not variable.trainable]

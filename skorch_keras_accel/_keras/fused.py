@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import keras
 import torch
 
-from .._compat import keras as keras_compat
+from .._compat import keras_optimizers
 from .._compat import torch as torch_compat
 from .._fit.finite import are_moderate
 from .._utils.devices import CPU
@@ -46,7 +46,7 @@ class FusedUpdate:
         self.optimizer = optimizer
         self.variables = variables
         self.params = [variable.value for variable in variables]
-        self.decays = [keras_compat.decays(optimizer, variable) for variable in variables]
+        self.decays = [keras_optimizers.decays(optimizer, variable) for variable in variables]
         self.device = self.params[0].device
 
         self.rule: UpdateRule | None = None
@@ -80,7 +80,7 @@ class FusedUpdate:
         """Tell whether the update has no clipping, no constraints and no rate schedule."""
         optimizer = self.optimizer
         clips = optimizer.clipnorm or optimizer.clipvalue or optimizer.global_clipnorm
-        has_schedule = callable(keras_compat.learning_rate_source(optimizer))
+        has_schedule = callable(keras_optimizers.learning_rate_source(optimizer))
         return not (clips or has_schedule or self._has_constraints())
 
     def is_bounded(self) -> bool:
@@ -99,7 +99,7 @@ class FusedUpdate:
 
     def __call__(self, gradients: Tensors) -> None:
         """Make one whole update, with its clipping, its schedule and its constraints."""
-        clipped = keras_compat.clip_gradients(self.optimizer, gradients)
+        clipped = keras_optimizers.clip_gradients(self.optimizer, gradients)
         rate = self.rate()  # A schedule goes by the number of steps before this one.
         self.advance(1)
         self.apply(clipped, rate=rate, count=self.count())
@@ -141,13 +141,15 @@ class FusedUpdate:
             self._operands_by_slot_names[names] = Operands(
                 weights=self.params,
                 decaying=list(compress(self.params, self.decays)),
-                state=[keras_compat.slots(self.optimizer, name, self.variables) for name in names],
+                state=[
+                    keras_optimizers.slots(self.optimizer, name, self.variables) for name in names
+                ],
             )
         return self._operands_by_slot_names[names]
 
     def rate(self) -> float:
         """Return the learning rate of the next step."""
-        source = keras_compat.learning_rate_source(self.optimizer)
+        source = keras_optimizers.learning_rate_source(self.optimizer)
         if isinstance(source, keras.Variable):
             return self._read(source.value)
         if self.device == CPU or not is_library(source):

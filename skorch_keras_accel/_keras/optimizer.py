@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import torch
 
-from .._compat import keras as keras_compat
+from .._compat import keras_optimizers
 from .._compat.keras import Variables
 from .._utils.types import Params, Tensors
 from . import variables as variables_
@@ -30,7 +30,7 @@ def ensure_built(optimizer: keras.Optimizer, model: keras.Model, needed: Variabl
     That happens when a layer is made trainable after the first step.
     """
     inner = unwrapped(optimizer)
-    built_ids = {id(variable) for variable in keras_compat.built_on(inner)}
+    built_ids = {id(variable) for variable in keras_optimizers.built_on(inner)}
     wanted_ids = built_ids | {id(variable) for variable in needed}
     if wanted_ids == built_ids:
         return
@@ -39,7 +39,7 @@ def ensure_built(optimizer: keras.Optimizer, model: keras.Model, needed: Variabl
     variables_by_id = {id(variable): variable for variable in model.variables}
     wanted = [variable for variable in variables_by_id.values() if id(variable) in wanted_ids]
     if inner.built:
-        keras_compat.extend_optimizer(inner, wanted)
+        keras_optimizers.extend_optimizer(inner, wanted)
     else:
         optimizer.build(wanted)
 
@@ -47,7 +47,9 @@ def ensure_built(optimizer: keras.Optimizer, model: keras.Model, needed: Variabl
 def optimizer_state(optimizer: keras.Optimizer, model: keras.Model) -> dict[str, Any]:
     """Return an optimizer's values, and the positions of the variables that it was built on."""
     positions = {id(variable): position for position, variable in enumerate(model.variables)}
-    built_on = [positions[id(variable)] for variable in keras_compat.built_on(unwrapped(optimizer))]
+    built_on = [
+        positions[id(variable)] for variable in keras_optimizers.built_on(unwrapped(optimizer))
+    ]
     values = [variables_.whole(variable.value.detach()).cpu() for variable in optimizer.variables]
     return {"built_on": built_on, "values": values}
 
@@ -60,8 +62,8 @@ def load_optimizer_state(optimizer: keras.Optimizer, model: keras.Model, state: 
 
     built_on = [variables[position] for position in state["built_on"]]
     inner = unwrapped(optimizer)
-    if keras_compat.built_on(inner):
-        keras_compat.extend_optimizer(inner, built_on)
+    if keras_optimizers.built_on(inner):
+        keras_optimizers.extend_optimizer(inner, built_on)
     else:
         ensure_built(optimizer, model, built_on)
 
@@ -107,13 +109,13 @@ class KerasOptimizer(torch.optim.Optimizer):
 
     def _drop_removed_variables(self) -> None:
         """Forget the state of weights that the model no longer has."""
-        built_on = keras_compat.built_on(self.inner)
+        built_on = keras_optimizers.built_on(self.inner)
         if not built_on:
             return
         present_ids = {id(variable) for variable in self.model.variables}
         kept = [variable for variable in built_on if id(variable) in present_ids]
         if len(kept) < len(built_on):
-            keras_compat.extend_optimizer(self.inner, kept)
+            keras_optimizers.extend_optimizer(self.inner, kept)
 
     def _regroup_params(self) -> None:
         """Fill `param_groups`. Existing groups are reused, since schedulers add entries to them."""
@@ -132,7 +134,7 @@ class KerasOptimizer(torch.optim.Optimizer):
 
     def _params_by_optimizer(self) -> dict[keras.Optimizer, Tensors]:
         """Return the parameters of each group. Each optimizer in a `MultiOptimizer` is a group."""
-        if not keras_compat.is_multi(self.inner):
+        if not keras_optimizers.is_multi(self.inner):
             return {self.inner: self.params}
 
         trainable = [variable for variable in self.variables if variable.trainable]
@@ -141,7 +143,7 @@ class KerasOptimizer(torch.optim.Optimizer):
         for part in self.inner.optimizers:
             params_by_part[part] = []
         for variable in self.variables:
-            part = keras_compat.part_for(self.inner, variable)
+            part = keras_optimizers.part_for(self.inner, variable)
             if part in params_by_part:
                 params_by_part[part].append(variable.value)
         return params_by_part
@@ -241,7 +243,7 @@ class KerasOptimizer(torch.optim.Optimizer):
             group.update(entries, params=group["params"])
 
     def _to_stored(self, by_group: list[dict[str, Any]]) -> StoredByGroup:
-        return by_group if keras_compat.is_multi(self.inner) else by_group[0]
+        return by_group if keras_optimizers.is_multi(self.inner) else by_group[0]
 
     def _with_groups(
         self, stored: StoredByGroup
@@ -261,8 +263,8 @@ def _apply_in_keras(optimizer: keras.Optimizer, gradients: list[Any], variables:
     The optimizers in a `MultiOptimizer` are called one by one, because its own `apply` needs a
     gradient for every variable.
     """
-    if keras_compat.is_multi(optimizer):
-        owners = [keras_compat.part_for(optimizer, variable) for variable in variables]
+    if keras_optimizers.is_multi(optimizer):
+        owners = [keras_optimizers.part_for(optimizer, variable) for variable in variables]
         for part in dict.fromkeys(owners):
             is_owned = [owner is part for owner in owners]
             part_gradients = list(compress(gradients, is_owned))
@@ -288,5 +290,5 @@ def _float_settings(optimizer: keras.Optimizer) -> dict[str, float]:
 
 
 def _tensors_except_learning_rate(optimizer: keras.Optimizer) -> Tensors:
-    learning_rate = keras_compat.learning_rate_source(optimizer)
+    learning_rate = keras_optimizers.learning_rate_source(optimizer)
     return [variable.value for variable in optimizer.variables if variable is not learning_rate]

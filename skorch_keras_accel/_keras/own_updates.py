@@ -11,6 +11,7 @@ import keras
 import torch
 
 from .._compat import keras as keras_compat
+from .._compat import keras_optimizers
 from .._utils.modules import replaced
 
 Gradients = Sequence[torch.Tensor | None]
@@ -55,7 +56,7 @@ def _combining_in_keras(
 
     def apply(grads: Gradients, trainable_variables: Any = None) -> None:
         variables = None if trainable_variables is None else list(trainable_variables)
-        weights = [variable.value for variable in variables or keras_compat.built_on(optimizer)]
+        weights = [variable.value for variable in variables or keras_optimizers.built_on(optimizer)]
         original_apply(combine(weights, list(grads)), variables)
 
     return replaced(optimizer, apply=apply)

@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import torch
 
-from .._compat import keras as keras_compat
+from .._compat import keras_optimizers
 
 
 class KerasParamGroup(dict[str, Any]):
@@ -58,7 +58,7 @@ class KerasParamGroup(dict[str, Any]):
     def _set_in_optimizer(self, key: str, value: Any) -> None:
         optimizer = self.optimizer
         if key == "lr":
-            if not isinstance(keras_compat.learning_rate_source(optimizer), keras.Variable):
+            if not isinstance(keras_optimizers.learning_rate_source(optimizer), keras.Variable):
                 raise ValueError(
                     "The optimizer's learning rate follows a Keras schedule, so it cannot also be "
                     "set. Remove the schedule or the callback that sets it."

@@ -3,6 +3,7 @@
 from types import SimpleNamespace
 
 from skorch_keras_accel._compat import keras as keras_compat
+from skorch_keras_accel._compat import keras_optimizers
 from skorch_keras_accel._compat import torch as torch_compat
 from skorch_keras_accel._compat.accelerate import default_device
 
@@ -113,9 +114,9 @@ def test_an_extended_optimizer_equals_one_built_on_all_variables(name):
         optimizer.build([late, early] if built_on_all else [early])
         optimizer.apply([keras.ops.ones((2, 2))], [early])
         if not built_on_all:
-            keras_compat.extend_optimizer(optimizer, [late, early])
+            keras_optimizers.extend_optimizer(optimizer, [late, early])
         optimizer.apply([keras.ops.ones(3), -keras.ops.ones((2, 2))], [late, early])
-        assert list(map(id, keras_compat.built_on(optimizer))) == [id(late), id(early)]
+        assert list(map(id, keras_optimizers.built_on(optimizer))) == [id(late), id(early)]
         results.append([v.numpy().tolist() for v in (early, late, *optimizer.variables)])
     assert results[0] == results[1]
 
@@ -126,12 +127,14 @@ def test_optimizer_settings():
     optimizer = keras.optimizers.AdamW(schedule, clipvalue=0.5)
     optimizer.exclude_from_weight_decay([bias], ["gamma"])
     optimizer.build([kernel, bias])
-    assert keras_compat.optimizer_config(optimizer)["learning_rate"] is schedule
-    assert keras_compat.learning_rate_source(optimizer) is schedule
-    assert keras_compat.decay_exclusions(optimizer) == ({id(bias)}, "gamma")
-    assert [keras_compat.decays(optimizer, v) for v in (kernel, bias)] == [True, False]
-    assert keras_compat.clip_gradients(optimizer, [torch.ones(1)])[0] == 0.5
-    assert keras_compat.slots(optimizer, "_velocities", [bias])[0] is optimizer.variables[-1].value
+    assert keras_optimizers.optimizer_config(optimizer)["learning_rate"] is schedule
+    assert keras_optimizers.learning_rate_source(optimizer) is schedule
+    assert keras_optimizers.decay_exclusions(optimizer) == ({id(bias)}, "gamma")
+    assert [keras_optimizers.decays(optimizer, v) for v in (kernel, bias)] == [True, False]
+    assert keras_optimizers.clip_gradients(optimizer, [torch.ones(1)])[0] == 0.5
+    assert (
+        keras_optimizers.slots(optimizer, "_velocities", [bias])[0] is optimizer.variables[-1].value
+    )
 
 
 def test_keras_thread_state_is_put_back():
@@ -182,7 +185,7 @@ def test_a_redirected_variable_reads_and_writes_elsewhere():
 def test_every_slot_of_an_optimizer_has_an_owner(name):
     model, optimizer = mlp((6,), 3), keras.optimizers.get(name)
     optimizer.build(model.trainable_weights)
-    owners = {id(slot): weight for slot, weight in keras_compat.slot_owners(optimizer)}
+    owners = {id(slot): weight for slot, weight in keras_optimizers.slot_owners(optimizer)}
     slots = [variable for variable in optimizer.variables if variable.ndim]
     for slot in slots:
         assert owners[id(slot)].name in slot.name

@@ -10,6 +10,7 @@ import keras
 import torch
 
 from ..._compat import keras as keras_compat
+from ..._compat import keras_optimizers
 from ..._fit.plan import FitPlan, StepOwner
 from ..._keras import variables
 from ..._keras.model import FittedKerasModel
@@ -110,7 +111,7 @@ class Sharded(DataParallel):
         if isinstance(optimizer, KerasOptimizer):
             with keras.device("cpu"):
                 ensure_built(optimizer.optimizer, module, module.trainable_weights)
-            slots = keras_compat.slot_owners(optimizer.inner)
+            slots = keras_optimizers.slot_owners(optimizer.inner)
         # The topic makes all processes raise unless they shard alike.
         self.group.all_gather_object(
             f"sharding as {[weight.placements for weight in shards.weights]}"

@@ -12,6 +12,7 @@ from typing import Any
 import keras
 
 from ..._compat import keras as keras_compat
+from ..._compat import keras_optimizers
 from ..._keras.optimizer import unwrapped
 from ..._utils.types import Params
 from . import safe_configs
@@ -83,7 +84,7 @@ def _as_json(arguments: Params) -> str | None:
     """Return Keras's JSON of some arguments, or None if that cannot rebuild them safely."""
     optimizer = arguments.get("optimizer")
     if optimizer is not None:
-        excluded_ids, pattern = keras_compat.decay_exclusions(unwrapped(optimizer))
+        excluded_ids, pattern = keras_optimizers.decay_exclusions(unwrapped(optimizer))
         if excluded_ids or pattern:  # An optimizer's config omits `exclude_from_weight_decay`.
             return None
 

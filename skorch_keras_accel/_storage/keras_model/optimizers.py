@@ -5,7 +5,7 @@ from typing import Any
 import keras
 from keras.optimizers import OptimizerMap
 
-from ..._compat import keras as keras_compat
+from ..._compat import keras_optimizers
 from ..._keras import variables
 from ..._utils.types import Params
 from .references import ByValue
@@ -27,14 +27,14 @@ def constructor_arguments(optimizer: keras.Optimizer, model: keras.Model | None)
             "dynamic_growth_steps": optimizer.dynamic_growth_steps,
             "name": optimizer.name,
         }
-    if keras_compat.is_multi(optimizer):
+    if keras_optimizers.is_multi(optimizer):
         return {
             "loss_scale_factor": optimizer.loss_scale_factor,
             "name": optimizer.name,
             "optimizer_map": _explicit_map(optimizer, model),
         }
 
-    arguments = keras_compat.optimizer_config(optimizer)
+    arguments = keras_optimizers.optimizer_config(optimizer)
     if callable(arguments.get("learning_rate")):  # A schedule, whose class may be a local one.
         arguments["learning_rate"] = ByValue.if_needed(arguments["learning_rate"])
     return arguments
@@ -46,13 +46,13 @@ def _explicit_map(multi: keras.optimizers.MultiOptimizer, model: keras.Model | N
     The optimizers that a function returns could not be copied, so the function's choice for each
     weight is written out.
     """
-    given_map = keras_compat.optimizer_map(multi)
+    given_map = keras_optimizers.optimizer_map(multi)
     if model is None or type(given_map) is OptimizerMap:
         return given_map
 
     optimizer_by_path: dict[str, Any] = {}
     for variable in variables.learnable(model).values():
-        optimizer = keras_compat.part_for(multi, variable)
+        optimizer = keras_optimizers.part_for(multi, variable)
         if optimizer_by_path.get(variable.path, optimizer) is not optimizer:
             raise ValueError(
                 f"The MultiOptimizer has different optimizers for two weights with the path "
@@ -69,7 +69,7 @@ def decay_exclusions(optimizer: keras.Optimizer, model: keras.Model | None) -> P
 
     Variables are named by their positions in `model`.
     """
-    excluded_ids, pattern = keras_compat.decay_exclusions(optimizer)
+    excluded_ids, pattern = keras_optimizers.decay_exclusions(optimizer)
     model_variables = getattr(model, "variables", ())
     positions = [i for i, variable in enumerate(model_variables) if id(variable) in excluded_ids]
     if len(positions) < len(excluded_ids):

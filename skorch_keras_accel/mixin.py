@@ -287,9 +287,11 @@ class AccelerateMixin(NetBase):
             schedules_each_batch=settings.defaults().get("schedules_each_batch", False),
         )
 
+        precision = settings.precision(training=is_fit)
         plan = plan_fit(
             self.__dict__,
             settings,
+            precision,
             net_name=type(self).__name__,
             overrides=self._overridden(WATCHED_METHODS),
             callbacks=callbacks.traits_by_name(),
@@ -300,7 +302,6 @@ class AccelerateMixin(NetBase):
         if is_fit:
             plan = self._with_sharding(plan)
 
-        precision = settings.precision(training=is_fit)
         if plan.has_scaler:
             # A further fit goes on with the loss scale that the last one has reached.
             state = plan.initial_scaler if self.scaler_ is None else self.scaler_.state_dict()

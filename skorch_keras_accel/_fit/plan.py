@@ -295,6 +295,7 @@ class FitPlan:
 def plan_fit(
     params: Params,
     settings: Settings,
+    precision: Precision,
     *,
     net_name: str,
     overrides: frozenset[str],
@@ -307,11 +308,11 @@ def plan_fit(
 
     `settings` has settled those parameters for which the accelerator has a say. With `is_fit`
     False, the plan is for a step or a hook that the user calls outside any fit. That runs in this
-    process alone, in the precision of a prediction.
+    process alone, without a loss scaler.
     """
     plan = FitPlan(
         net_name=net_name,
-        step=step_settings(params, settings.precision(training=is_fit)),
+        step=step_settings(params, precision),
         accumulation=settings.accumulation(),
         initial_scaler=settings.initial_scaler() if is_fit else {},
         compile_options=settings.compile_options(params),

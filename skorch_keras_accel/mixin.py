@@ -844,7 +844,7 @@ class AccelerateMixin(NetBase):
         ValueError
             If the file is damaged or does not fit the net, which then stays as it was.
         """
-        return self.load_state_dict(read_state(path))
+        return self.load_state_dict(read_state(path, to_disk=self._keeps_weights_on_disk()))
 
     def save_params(
         self,
@@ -1108,6 +1108,10 @@ class AccelerateMixin(NetBase):
     def _search_task(self) -> Search | None:
         """Return the task of `vectorized` that the calling code runs in, if it matters."""
         return None
+
+    def _keeps_weights_on_disk(self) -> bool:
+        """Tell whether the weights are to be mapped from files, if they are large."""
+        return False
 
     def _with_sharding(self, plan: FitPlan) -> FitPlan:
         return plan

@@ -1,6 +1,7 @@
-"""Access to the C library's memory allocator."""
+"""Access to the C library's handling of memory."""
 
 import ctypes
+import mmap
 import sys
 
 _libc = ctypes.CDLL(None) if sys.platform == "linux" else None
@@ -14,3 +15,9 @@ def trim_heap() -> None:
     """
     if hasattr(_libc, "malloc_trim"):
         _libc.malloc_trim(0)  # type: ignore[union-attr]
+
+
+def drop_pages(address: int, n_bytes: int) -> None:
+    """Take the pages of a mapped file out of this process. The next use reads the file again."""
+    if _libc is not None:
+        _libc.madvise(ctypes.c_void_p(address), ctypes.c_size_t(n_bytes), mmap.MADV_DONTNEED)

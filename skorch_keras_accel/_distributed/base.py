@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from skorch.history import History
 
 from .._fit.model import FittedModel
 from .._fit.plan import FitPlan, StepOwner
+from .._storage.files import read_state
 from .._utils.types import Params, Step, StepFunction, T
 from .group import Group
 
@@ -96,6 +98,11 @@ class Strategy:
     def from_first(self, topic: str, value: T) -> T:
         """Return the value that the first process has."""
         return value
+
+    def read_checkpoint(self, path: Path | None) -> Params | None:
+        """Return the state in the file that the first process names, if it names one."""
+        state = None if path is None else read_state(path)
+        return self.from_first("a checkpoint", state)
 
     def check_whole(self) -> None:
         """Raise if the weights cannot be saved or loaded at this moment."""

@@ -10,6 +10,7 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from .._compat.torch import tree_leaves, uncompiled
+from .._utils import disk
 from .._utils.modules import buffer_holders, buffers_by_place
 from .._utils.types import Device, Params, Tensors
 from .accumulation import is_summed, n_rows, torch_divisor
@@ -91,6 +92,10 @@ class FittedModel:
     def weights(self) -> Tensors:
         """Return the tensors that count for the size of the model."""
         return [param for param in self.learnable() if not is_lazy(param)]
+
+    def is_on_disk(self) -> bool:
+        """Tell whether weights are mapped from files, as those of a large sharded model are."""
+        return any(map(disk.is_on_disk, self.weights()))
 
     def learnable(self) -> Tensors:
         """Return the parameters that train unless they are frozen, each once."""

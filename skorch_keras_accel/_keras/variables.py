@@ -12,6 +12,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from .._compat import keras as keras_compat
+from .._utils import disk
 
 
 def tensors(model: keras.Model) -> list[torch.Tensor]:
@@ -74,7 +75,7 @@ def assign(targets: Sequence[torch.Tensor], values: Sequence[torch.Tensor], what
 
     with torch.no_grad():
         for target, value in zip(targets, values, strict=True):
-            target.copy_(value)
+            disk.assign(target, value)
 
 
 def _describe_mismatch(

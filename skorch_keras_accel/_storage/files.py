@@ -7,6 +7,7 @@ which each tensor is replaced by its name. docs/formats.md has the details.
 import json
 import os
 import zlib
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -14,13 +15,14 @@ import safetensors.torch
 import torch
 from safetensors import SafetensorError, safe_open
 
+from .._utils import disk
 from .._utils.files import PathLike, replacing
 from .versions import check_version
 
 FORMAT_NAME = "skorch_keras_accel"
 #: Longer strings, such as the history, are stored as tensors: the metadata has a size limit.
 MAX_TEXT_LENGTH = 1_000
-#: The result of `to_bytes` starts with the length of its JSON, in this many bytes.
+#: A file, and the result of `to_bytes`, starts with the length of its JSON, in this many bytes.
 HEADER_BYTES = 8
 
 Tensors = dict[str, torch.Tensor]
@@ -42,19 +44,63 @@ def write_state(state: dict[str, Any], path: PathLike) -> None:
         "state": structure,
         "checksum": _checksum(structure, tensors),
     }
-    # safetensors's `save_file` makes its own temporary file, which a killed process would leave.
-    with replacing(path) as draft:
-        draft.write_bytes(safetensors.torch.save(tensors, metadata))
+    with replacing(path) as draft, draft.open("wb") as file:
+        file.write(_header(tensors, metadata))
+        for name in _in_file_order(tensors):
+            file.write(disk.as_bytes(tensors[name]).numpy().data)
 
 
-def read_state(path: PathLike) -> dict[str, Any]:
-    """Read a file from `write_state`. Raise a `ValueError` if it is damaged or of another kind."""
+def _header(tensors: Tensors, metadata: dict[str, str]) -> bytes:
+    """Return what precedes the values in a safetensors file.
+
+    That library's `save` would copy all tensors into memory, and its `save_file` makes a temporary
+    file of its own, which a killed process would leave.
+    """
+    entries: dict[str, object] = {"__metadata__": metadata}
+    offset = 0
+    for name in _in_file_order(tensors):
+        tensor = tensors[name]
+        entries[name] = {
+            "dtype": _name_of(tensor.dtype),
+            "shape": list(tensor.shape),
+            "data_offsets": [offset, offset + tensor.nbytes],
+        }
+        offset += tensor.nbytes
+
+    text = json.dumps(entries).encode()
+    text += b" " * (-len(text) % HEADER_BYTES)  # The values that follow must be aligned.
+    return len(text).to_bytes(HEADER_BYTES, "little") + text
+
+
+def _in_file_order(tensors: Tensors) -> list[str]:
+    """Return the names of tensors, the widest type first, so that each tensor is aligned."""
+    return sorted(tensors, key=lambda name: -tensors[name].itemsize)
+
+
+@cache
+def _name_of(dtype: torch.dtype) -> str:
+    """Return what safetensors calls a type, such as "F32"."""
+    example = safetensors.torch.save({"example": torch.zeros(1, dtype=dtype, device="cpu")})
+    ((_, entry),) = safetensors.deserialize(example)
+    return entry["dtype"]
+
+
+def read_state(path: PathLike, *, to_disk: bool = False) -> dict[str, Any]:
+    """Read a file from `write_state`. Raise a `ValueError` if it is damaged or of another kind.
+
+    With `to_disk`, the large tensors of a large file go to files of their own, not into memory.
+    """
     try:
         with safe_open(os.fspath(path), "pt") as file:
             metadata = file.metadata() or {}
             _check_format(metadata, path)
-            # The tensors are copied, because Windows cannot replace a file while a tensor maps it.
-            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+            to_disk = to_disk and os.path.getsize(path) > disk.LARGE_MODEL_BYTES
+            # The tensors are copied, because the file may be replaced while they are in use.
+            tensors = {}
+            for name in file.keys():  # noqa: SIM118
+                tensor = file.get_tensor(name)
+                goes_to_disk = to_disk and disk.is_large(tensor)
+                tensors[name] = disk.store(tensor) if goes_to_disk else tensor.clone()
 
         structure = metadata["state"]
         if "checksum" in metadata and metadata["checksum"] != _checksum(structure, tensors):
@@ -100,7 +146,7 @@ def _checksum(structure: str, tensors: Tensors) -> str:
     for name in sorted(tensors):
         tensor = tensors[name]
         header = f"{name} {tensor.dtype} {list(tensor.shape)}"
-        raw_bytes = tensor.reshape(-1).view(torch.uint8).numpy().data
+        raw_bytes = disk.as_bytes(tensor).numpy().data
         checksum = zlib.crc32(header.encode(), checksum)
         checksum = zlib.crc32(raw_bytes, checksum)
     return f"{checksum:08x}"

@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch.nn.utils.parametrize import is_parametrized
 
+from .._utils import disk
 from .._utils.types import Params
 
 #: An encoded object is a dict whose entry under this key names its kind.
@@ -98,8 +99,11 @@ class Encoder:
         key = (storage.device, storage.data_ptr())
         if key not in self._encoded_storages:
             as_bytes = tensor.new_empty(0, dtype=torch.uint8).set_(storage)
-            array = as_bytes.to("cpu", copy=True).numpy()
-            self._encoded_storages[key] = {TAG: "storage", "bytes": array}
+            if disk.is_on_disk(as_bytes):
+                copied = disk.store(as_bytes)
+            else:
+                copied = as_bytes.to("cpu", copy=True)
+            self._encoded_storages[key] = {TAG: "storage", "bytes": copied.numpy()}
             self._kept_alive.append(storage)
         return self._encoded_storages[key]
 
@@ -210,7 +214,11 @@ class Decoder:
         return items
 
     def _decode_storage(self, encoded: Params) -> torch.UntypedStorage:
-        storage = torch.tensor(encoded["bytes"], device="cpu").untyped_storage()
+        on_disk = disk.tensor_behind(encoded["bytes"])
+        if on_disk is None:
+            storage = torch.tensor(encoded["bytes"], device="cpu").untyped_storage()
+        else:
+            storage = disk.store(on_disk).untyped_storage()
         self._decoded[id(encoded)] = storage
         return storage
 

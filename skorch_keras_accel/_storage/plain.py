@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from .._utils import disk
+
 #: A NumPy array, a counter, a set or a deque becomes a dict that names its kind under this key.
 TAG = "__plain__"
 
@@ -15,6 +17,8 @@ TAG = "__plain__"
 def to_plain(value: object) -> Any:
     """Copy a value into numbers, strings, lists, tuples, dicts and CPU tensors."""
     if isinstance(value, torch.Tensor):
+        if disk.is_on_disk(value):
+            return disk.store(value)
         return value.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
     if isinstance(value, np.ndarray | np.generic):
         return _numpy_to_plain(value)
@@ -38,7 +42,7 @@ def to_plain(value: object) -> Any:
 def from_plain(value: object) -> Any:
     """Undo `to_plain`, with a copy that shares nothing."""
     if isinstance(value, torch.Tensor):
-        return value.clone()
+        return disk.copy(value)
     if isinstance(value, list | tuple):
         return type(value)(map(from_plain, value))
     if not isinstance(value, dict):

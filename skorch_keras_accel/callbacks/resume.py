@@ -81,8 +81,7 @@ class ResumeCheckpoint(OwnCallback):
         if role.writes:
             self._remove_half_written_files()
 
-        state = None if choice.resume_from is None else read_state(choice.resume_from)
-        state = fit.strategy.from_first("a checkpoint", state)
+        state = fit.strategy.read_checkpoint(choice.resume_from)
         if state is not None:
             _resume(net, fit, state, datasets)
 
@@ -168,8 +167,8 @@ class ResumeCheckpoint(OwnCallback):
             return
 
         if fit.callbacks.role.writes and self.path_.exists():
-            state = read_state(self.path_) | {"is_finished": True}
-            write_state(state, self.path_)
+            state = read_state(self.path_, to_disk=fit.model.is_on_disk())
+            write_state(state | {"is_finished": True}, self.path_)
 
 
 def _fit_of(net: NeuralNet) -> RunningFit:

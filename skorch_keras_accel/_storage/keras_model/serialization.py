@@ -27,10 +27,12 @@ from keras.optimizers import OptimizerMap
 
 from ..._compat import keras as keras_compat
 from ..._keras import constants, variables
+from ..._keras.disk_weights import VariablesToDisk
 from ..._keras.object_graph import map_container
 from ..._keras.optimizer import load_optimizer_state, optimizer_state
+from ..._utils import disk
 from ..._utils.seeding import seeded
-from ..._utils.types import Arrays
+from ..._utils.types import Arrays, Tensors
 from . import assets, distributions, layer_values, optimizers, safe_configs
 from .blueprint import Blueprint, Recipe, blueprint_makers, build_model
 from .distributions import Distribution
@@ -144,7 +146,7 @@ def _find_blueprint(
                 blueprint = make_blueprint()
                 if asset_files:
                     blueprint["assets"] = asset_files
-                twin = build_model(blueprint, deserialize)
+                twin = _build_for_values(blueprint, values=variables.tensors(model))
             patches = find_model_patches(original=model, twin=twin)
             return blueprint, twin, serialize(patches, model)
         except Exception as error:  # The user's code may raise anything.
@@ -159,9 +161,25 @@ def _find_blueprint(
 
 def _deserialize_model(stored: Stored) -> keras.Layer:
     with _isolated_build():
-        model = build_model(stored["blueprint"], deserialize)
+        model = _build_for_values(stored["blueprint"], values=stored["values"])
         _restore_model(model, stored)
     return model
+
+
+def _build_for_values(blueprint: Blueprint, values: Tensors) -> keras.Model:
+    """Build a model that is to get some values: on disk, if those are."""
+    if not any(map(disk.is_on_disk, values)):
+        return build_model(blueprint, deserialize)
+
+    with VariablesToDisk(is_blank=True) as scope:
+        model = build_model(blueprint, deserialize)
+    restored = [*variables.tensors(model), *layer_values.loose_tensors(model)]
+    if {id(tensor) for tensor in scope.created()} <= {id(tensor) for tensor in restored}:
+        return model
+
+    # A variable that is not stored, such as one in a closure, needs its initial value.
+    with VariablesToDisk():
+        return build_model(blueprint, deserialize)
 
 
 def _restore_model(model: keras.Layer, stored: Stored) -> None:

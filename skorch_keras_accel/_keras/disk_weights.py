@@ -1,0 +1,94 @@
+"""Builds a Keras model or optimizer that no process could hold, with its variables on disk.
+
+Keras creates one variable at a time, and `load_weights` and `from_preset` assign one at a time.
+Each is written to a file at once. The build function thus runs as it always does, with real values
+and the same random numbers, but only the variable that it is working on is in memory.
+"""
+
+import weakref
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+
+from .._compat.libc import trim_heap
+from .._utils import disk
+from .._utils.types import Tensors
+
+
+class VariablesToDisk(torch.overrides.TorchFunctionMode):
+    """A scope in which large variables go to disk as they are created, and as they are assigned.
+
+    Parameters
+    ----------
+    after_bytes
+        Nothing goes to disk unless the new variables have more bytes than this in all.
+    is_blank
+        Whether the initial values are replaced by zeros, which saves writing them. That is for a
+        model which is about to get stored values.
+    """
+
+    def __init__(self, *, after_bytes: int = 0, is_blank: bool = False) -> None:
+        super().__init__()
+        self._bytes_left = after_bytes
+        self._is_blank = is_blank
+        self._created: list[weakref.ref[torch.Tensor]] = []
+        self._n_moved = 0
+        #: The storage of the last plain tensor that torch has returned.
+        self._last_storage: weakref.ref[torch.UntypedStorage] | None = None
+
+    def created(self) -> Tensors:
+        """Return the tensors of the large variables that were created in the scope."""
+        tensors = [reference() for reference in self._created]
+        return [tensor for tensor in tensors if tensor is not None]
+
+    def __torch_function__(self, func: Any, _: object, args: Any = (), kwargs: Any = None) -> Any:
+        first = args[0] if args else None
+        if type(first) is torch.nn.Parameter:
+            if func is torch.Tensor.to and self._is_new(first):
+                self._add(first)
+            elif func is torch.Tensor.copy_ and _replaces_all(first, args[1:]):
+                disk.assign(first, args[1])
+                trim_heap()
+                return first
+
+        result = func(*args, **kwargs or {})
+        if type(result) is torch.Tensor and result.is_cpu and disk.is_large(result):
+            self._last_storage = weakref.ref(result.untyped_storage())
+        return result
+
+    def _is_new(self, parameter: torch.Tensor) -> bool:
+        """Tell a variable that Keras is creating from one that exists, such as the user's own.
+
+        Keras converts the initial value to a tensor, wraps that in a parameter, and calls `to`.
+        """
+        if self._last_storage is None or not disk.is_large(parameter):
+            return False
+        return parameter.untyped_storage() is self._last_storage()
+
+    def _add(self, parameter: torch.Tensor) -> None:
+        self._last_storage = None
+        self._created.append(weakref.ref(parameter))
+        self._bytes_left -= parameter.nbytes
+        if self._bytes_left >= 0:
+            return
+
+        for reference in self._created[self._n_moved :]:
+            tensor = reference()
+            if tensor is not None:
+                tensor.data = disk.zeros_like(tensor) if self._is_blank else disk.store(tensor)
+        self._n_moved = len(self._created)
+        trim_heap()
+
+
+def _replaces_all(target: torch.Tensor, arguments: tuple[Any, ...]) -> bool:
+    """Tell whether `target.copy_(*arguments)` gives a tensor on disk a value of its own shape."""
+    if not arguments or not isinstance(arguments[0], torch.Tensor):
+        return False
+    return disk.is_on_disk(target) and arguments[0].shape == target.shape
+
+
+def like(tensors: Iterable[object]) -> AbstractContextManager[object]:
+    """Return a scope in which new variables go to disk if any of some tensors is there."""
+    return VariablesToDisk() if any(map(disk.is_on_disk, tensors)) else nullcontext()

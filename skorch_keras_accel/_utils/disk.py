@@ -1,0 +1,160 @@
+"""Tensors that are mapped from temporary files, so that a model need not fit into memory.
+
+Such a tensor is an ordinary CPU tensor. The system reads its pages when they are used, and may drop
+them again. A file never changes: it is mapped copy-on-write, so a write to the tensor goes to the
+memory of the process. Any number of tensors and processes can therefore share one file.
+
+Each tensor has a hard link of its own to its file, which goes when the tensor does.
+"""
+
+import os
+import uuid
+import weakref
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from .._compat.libc import drop_pages
+from .disk_folder import own_folder
+
+#: The weights of a sharded model go to disk if they have more bytes than this in all.
+LARGE_MODEL_BYTES = 2**26
+#: A smaller tensor always stays in memory.
+LARGE_TENSOR_BYTES = 2**20
+
+#: The attribute of a mapped storage that has the path of its link.
+LINK = "link_to_file"
+
+
+def is_large(tensor: torch.Tensor) -> bool:
+    """Tell whether a tensor is dense, and large enough to be worth a file."""
+    return tensor.layout is torch.strided and tensor.nbytes >= LARGE_TENSOR_BYTES
+
+
+def is_on_disk(value: object) -> bool:
+    """Tell whether a value is a tensor from this module, or a view of one."""
+    if type(value) not in (torch.Tensor, torch.nn.Parameter):
+        return False
+    assert isinstance(value, torch.Tensor)
+    return is_large(value) and hasattr(value.untyped_storage(), LINK)
+
+
+def tensor_behind(array: object) -> torch.Tensor | None:
+    """Return the tensor on disk of which an array or a buffer is a view of all bytes, if any."""
+    owner = array
+    while isinstance(owner, np.ndarray | memoryview):
+        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+    if isinstance(owner, torch.Tensor) and is_on_disk(owner):
+        return owner if owner.nbytes == getattr(array, "nbytes", None) else None
+    return None
+
+
+# Copying
+
+
+def store(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a copy on disk. It shares the file of a tensor that still equals its file."""
+    if is_on_disk(tensor):
+        with suppress(OSError):  # The file system may have no links, or the link may be gone.
+            twin = mapped(path_of(tensor), tensor.dtype, tensor.shape)
+            if _are_identical(tensor, twin):
+                _release_pages(tensor)
+                _release_pages(twin)
+                return twin
+
+    raw = as_bytes(tensor.cpu())
+    path = _new_path()
+    try:
+        if raw.any():
+            path.write_bytes(raw.numpy().data)
+        else:
+            _write_zeros(path, raw.nbytes)
+    except OSError as error:
+        path.unlink(missing_ok=True)
+        raise OSError(
+            error.errno,
+            f"The weights of a large model cannot be written to {path.parent}: {error.strerror}. "
+            "Make room there, or set TMPDIR to a folder on another disk.",
+        ) from error
+    return _map_own(path, tensor.dtype, tensor.shape)
+
+
+def zeros_like(tensor: torch.Tensor) -> torch.Tensor:
+    """Return zeros in a sparse file, which takes neither memory nor room on disk."""
+    path = _new_path()
+    _write_zeros(path, tensor.nbytes)
+    return _map_own(path, tensor.dtype, tensor.shape)
+
+
+def copy(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a detached copy: on disk if the tensor is there, and else on the tensor's device."""
+    return store(tensor) if is_on_disk(tensor) else tensor.detach().clone()
+
+
+def assign(target: torch.Tensor, value: torch.Tensor) -> None:
+    """Give a tensor other values. One on disk gets another file, where `copy_` would fill RAM."""
+    if is_on_disk(target):
+        target.data = store(value.detach().to(target.dtype))
+    else:
+        target.detach().copy_(value)
+
+
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a tensor's values as a flat tensor of bytes. It is a view if that is possible."""
+    return tensor.detach().contiguous().reshape(-1).view(torch.uint8)
+
+
+def _are_identical(tensor: torch.Tensor, other: torch.Tensor) -> bool:
+    """Compare bit by bit, so that NaN equals NaN. Wide integers are the quickest to compare."""
+    if not tensor.is_contiguous() or tensor.nbytes != tensor.untyped_storage().nbytes():
+        return False
+    dtype = torch.int64 if tensor.nbytes % 8 == 0 else torch.uint8
+    return torch.equal(as_bytes(tensor).view(dtype), as_bytes(other).view(dtype))
+
+
+def _release_pages(tensor: torch.Tensor) -> None:
+    """Let go of the pages of a tensor that equals its file. Any other would lose its changes."""
+    drop_pages(tensor.data_ptr(), tensor.nbytes)
+
+
+# Files
+
+
+def path_of(tensor: torch.Tensor) -> Path:
+    """Return the file of a tensor on disk. It has the values that the tensor was created with."""
+    return getattr(tensor.untyped_storage(), LINK)
+
+
+def mapped(path: Path, dtype: torch.dtype, shape: Sequence[int]) -> torch.Tensor:
+    """Map a file that never changes. The tensor outlives `path`, which may be another process's."""
+    link = _new_path()
+    os.link(path, link)
+    return _map_own(link, dtype, shape)
+
+
+def _map_own(path: Path, dtype: torch.dtype, shape: Sequence[int]) -> torch.Tensor:
+    """Map a file, and delete it when the last view of the tensor has gone."""
+    n_bytes = path.stat().st_size
+    storage: Any = torch.UntypedStorage.from_file(str(path), shared=False, nbytes=n_bytes)
+    setattr(storage, LINK, path)
+    weakref.finalize(storage, _remove, path, owner=os.getpid())
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage).view(tuple(shape))
+
+
+def _remove(path: Path, *, owner: int) -> None:
+    if os.getpid() == owner:  # A forked child, such as a data loader's, has only inherited it.
+        with suppress(OSError):
+            path.unlink()
+
+
+def _write_zeros(path: Path, n_bytes: int) -> None:
+    with path.open("wb") as file:
+        file.truncate(n_bytes)
+
+
+def _new_path() -> Path:
+    return own_folder() / uuid.uuid4().hex

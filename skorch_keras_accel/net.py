@@ -49,6 +49,7 @@ from ._data.scoring import truth_and_prediction
 from ._distributed.group import Group, find_group
 from ._distributed.keras_replica import KerasReplica
 from ._distributed.sharded.plan import check_distribution
+from ._distributed.sharded.request import may_shard
 from ._engines.base import Engines
 from ._engines.custom_step import CustomStepEngine
 from ._engines.eager import EagerEngine
@@ -66,6 +67,7 @@ from ._keras import (
     changes,
     compiling,
     components,
+    disk_weights,
     offload,
     parameters,
     probe,
@@ -84,6 +86,7 @@ from ._storage.stored_keras_model import StoredKerasModel
 from ._targets import Labels, Targets, Values
 from ._tracing import predictor
 from ._tracing.stacking.schedule import SearchTask
+from ._utils import disk
 from ._utils.devices import CPU, resolved
 from ._utils.files import PathLike
 from ._utils.modules import replaced
@@ -386,17 +389,24 @@ torch_load_kwargs
         if not callable(self.distribution):  # A function needs the workers' process group.
             # What cannot be sharded is refused before any worker has started.
             plan_sharding(self.__dict__, model, self.callbacks_, self.num_processes or 1)
+        if self._keeps_weights_on_disk() and disk.are_large(model.weights()):
+            # The model is in memory if it was fitted without sharding, or has been unpickled.
+            disk_weights.move_to_disk(disk_weights.all_tensors(self.module_))
         own_sources = model.sources  # The workers have only copies of the user's layers.
         super()._train_in_workers(call)
         model.sources = own_sources
 
     def _with_sharding(self, plan: FitPlan) -> FitPlan:
-        if plan.prepared_mode is not None:
-            return plan
-        sharding = plan_sharding(
-            self.__dict__, self._fitted_model, self.callbacks_, plan.n_processes
-        )
-        return replace(plan, sharding=sharding) if plan.is_distributed else plan
+        model = self._fitted_model
+        if plan.prepared_mode is None:
+            sharding = plan_sharding(self.__dict__, model, self.callbacks_, plan.n_processes)
+            plan = replace(plan, sharding=sharding) if plan.is_distributed else plan
+        if plan.sharding is None and model.is_on_disk():  # An earlier fit was sharded.
+            disk_weights.move_to_memory(disk_weights.all_tensors(self.module_))
+        return plan
+
+    def _keeps_weights_on_disk(self) -> bool:
+        return may_shard(self.__dict__)
 
     def _before_training(self, fit: RunningFit) -> None:
         """Let a new model learn its vocabulary and its statistics from the training rows alone."""
@@ -1064,8 +1074,8 @@ torch_load_kwargs
             How much RAM the weights of a file may take, as bytes or as in "2GB"; or how much of
             each device, as in `{0: "10GB", "cpu": "30GB"}`. The rest stay on disk.
         offload_folder : str, path-like or None, default=None
-            Where on disk. None takes the system's temporary directory. With this or `max_memory`
-            the net can only predict.
+            Where on disk. None takes a temporary directory that is not in RAM. With this or
+            `max_memory` the net can only predict.
         **params
             Parameters of the net.
 
@@ -1108,12 +1118,13 @@ torch_load_kwargs
     def _initialize_module(self, reason: str | None = None) -> Self:
         model = self._fitted_model
         model.targets = copy.copy(model.targets)  # A rollback restores those of the last fit.
-        with self._current_init_context("module"):
-            self.initialize_module()
-        with adapting.with_placeholder_boundaries(self.module_):
-            components.examine_module(model, list(getattr(self, "feature_names_in_", ())))
-            x, y_pred = components.try_module(model)
-            self._bind_targets(x, y_pred)
+        with disk_weights.building(to_disk=self._keeps_weights_on_disk()):
+            with self._current_init_context("module"):
+                self.initialize_module()
+            with adapting.with_placeholder_boundaries(self.module_):
+                components.examine_module(model, list(getattr(self, "feature_names_in_", ())))
+                x, y_pred = components.try_module(model)
+                self._bind_targets(x, y_pred)
         return self
 
     def initialize_criterion(self) -> Self:

@@ -67,8 +67,11 @@ class DataParallel(Strategy):
         tensors = [*self.model.learnable(), *self.model.buffers()]
         shapes = [(tensor.shape, tensor.dtype) for tensor in tensors]
         agreement.check_same(self.group, "models or histories", (n_past_epochs, shapes))
-        self.group.broadcast(tensors)
+        self._broadcast(tensors)
         self.replica.after_broadcast()
+
+    def _broadcast(self, tensors: Tensors) -> None:
+        self.group.broadcast(tensors)
 
     def check_same_fit(self, params: Params, data: object, hashable: Callable[..., object]) -> None:
         agreement.check_same_parameters(self.group, params)

@@ -11,14 +11,14 @@ from typing import Any
 
 import cloudpickle
 import numpy as np
+import torch
+
+from .._utils import disk
 
 #: The names of the files. The settings have their own, to be applied before the net is unpickled.
 SETTINGS = "settings"
 TRAINING = "training"
 RESULT = "result"
-
-#: An array of at least this many bytes gets a file of its own.
-LARGE_ARRAY_BYTES = 2**20
 
 
 def dump(value: object, path: Path) -> None:
@@ -27,21 +27,31 @@ def dump(value: object, path: Path) -> None:
 
     def store_if_large(buffer: pickle.PickleBuffer) -> bool:
         """Write a large buffer to a file. Return True to keep a small one in the pickle."""
-        if buffer.raw().nbytes < LARGE_ARRAY_BYTES:
+        if buffer.raw().nbytes < disk.LARGE_TENSOR_BYTES:
             return True
-        next(array_paths).write_bytes(buffer.raw())
+        weights = disk.tensor_behind(memoryview(buffer))
+        if weights is None:
+            next(array_paths).write_bytes(buffer.raw())
+        else:
+            disk.save(weights, next(array_paths))
         return False
 
     with path.open("wb") as file, _script_pickled_by_value():
         _Pickler(file, protocol=5, buffer_callback=store_if_large).dump(value)
 
 
-def load(path: Path) -> Any:
-    """Undo `dump`. The large arrays are mapped copy-on-write, so processes share their memory."""
-    buffers = []
+def load(path: Path, *, weights_on_disk: bool = False) -> Any:
+    """Undo `dump`. The large arrays are mapped copy-on-write, so processes share their memory.
+
+    A net copies its weights out of those arrays, unless they are to stay on disk.
+    """
+    buffers: list[Any] = []
     for array_path in _array_paths(path):
         if not array_path.exists():
             break
+        if weights_on_disk:
+            buffers.append(disk.mapped(array_path, torch.uint8, shape=[-1]).numpy())
+            continue
         with array_path.open("rb") as file:
             buffers.append(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
 

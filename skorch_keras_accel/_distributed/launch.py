@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from accelerate.utils import check_cuda_p2p_ib_support
 
+from .._utils import disk_folder
 from . import job_files
 from .forking import server_for
 from .messages import WorkerSpec
@@ -32,6 +33,7 @@ def launch(
     device: torch.device,
     timeout: float,
     sink: Sink,
+    weights_on_disk: bool = False,
 ) -> Any:
     """Call `train` in `count` new processes, and return the result of the first.
 
@@ -49,26 +51,38 @@ def launch(
         Seconds that a worker may keep the other workers waiting.
     sink
         Called in this process with each message that the training function sends.
+    weights_on_disk
+        Whether the weights in `train` and in its result are to stay mapped from files.
     """
     if os.name != "posix":
         raise NotImplementedError("num_processes needs Linux or macOS. Use accelerate launch.")
 
     with ExitStack() as cleanup:
-        folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="skorch-workers-")))
+        parent = None
+        if weights_on_disk:
+            parent = disk_folder.own_folder()
+            cleanup.callback(disk_folder.remove_abandoned)  # The workers end by being killed.
+        directory = tempfile.TemporaryDirectory(prefix="skorch-workers-", dir=parent)
+        folder = Path(cleanup.enter_context(directory))
         _write_job(train, settings, folder, count)
 
         server = server_for(worker_environment(count, device))
         workers = []
         for rank in range(count):
             spec = WorkerSpec(
-                rank, world_size=count, folder=folder, timeout=timeout, cwd=Path.cwd()
+                rank,
+                world_size=count,
+                folder=folder,
+                timeout=timeout,
+                cwd=Path.cwd(),
+                weights_on_disk=weights_on_disk,
             )
             worker = WorkerHandle(server, spec)
             cleanup.callback(worker.end)
             workers.append(worker)
 
         supervise(workers, timeout, sink)
-        return job_files.load(folder / job_files.RESULT)
+        return job_files.load(folder / job_files.RESULT, weights_on_disk=weights_on_disk)
 
 
 def worker_environment(n_workers: int, device: torch.device) -> dict[str, str]:

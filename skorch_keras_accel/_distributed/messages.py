@@ -21,6 +21,8 @@ class WorkerSpec(NamedTuple):
     timeout: float
     #: The caller's working directory, which may have changed since the server was started.
     cwd: Path
+    #: Whether the weights in the job stay mapped from its files.
+    weights_on_disk: bool
 
 
 class Message(NamedTuple):

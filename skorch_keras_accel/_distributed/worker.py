@@ -19,6 +19,7 @@ from typing import Literal, NoReturn
 import torch.distributed as dist
 
 from .._compat.accelerate import process_state
+from .._utils import disk_folder
 from . import job_files
 from .messages import Message, MessageKind, PackedError, WorkerSpec
 
@@ -72,6 +73,7 @@ class Caller:
         with suppress(EOFError, OSError):
             self._connection.recv()  # The caller never sends, so this returns only when it exits.
         shutil.rmtree(folder, ignore_errors=True)
+        disk_folder.remove_own()
         os.killpg(0, signal.SIGKILL)
 
 
@@ -115,7 +117,7 @@ def _run_job(spec: WorkerSpec, caller: Caller) -> None:
 
     for apply_setting in job_files.load(spec.folder / job_files.SETTINGS):
         apply_setting()
-    train = job_files.load(spec.folder / job_files.TRAINING)
+    train = job_files.load(spec.folder / job_files.TRAINING, weights_on_disk=spec.weights_on_disk)
 
     _join_process_group(spec)
     result = train(_RelayedSink(caller))

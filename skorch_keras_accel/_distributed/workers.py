@@ -82,6 +82,7 @@ def fit_in_workers(
         device=device,
         timeout=_timeout(accelerator),
         sink=relay,
+        weights_on_disk=replica.model.is_on_disk(),
     )
 
     _take_over_attributes(net, trained)

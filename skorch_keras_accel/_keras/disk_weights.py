@@ -6,15 +6,16 @@ and the same random numbers, but only the variable that it is working on is in m
 """
 
 import weakref
-from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import keras
 import torch
 
 from .._compat.libc import trim_heap
 from .._utils import disk
 from .._utils.types import Tensors
+from . import variables
 
 
 class VariablesToDisk(torch.overrides.TorchFunctionMode):
@@ -89,6 +90,33 @@ def _replaces_all(target: torch.Tensor, arguments: tuple[Any, ...]) -> bool:
     return disk.is_on_disk(target) and arguments[0].shape == target.shape
 
 
-def like(tensors: Iterable[object]) -> AbstractContextManager[object]:
-    """Return a scope in which new variables go to disk if any of some tensors is there."""
-    return VariablesToDisk() if any(map(disk.is_on_disk, tensors)) else nullcontext()
+def building(*, to_disk: bool) -> AbstractContextManager[object]:
+    """Return the scope in which a net builds its model. Only a large model goes to disk."""
+    return VariablesToDisk(after_bytes=disk.LARGE_MODEL_BYTES) if to_disk else nullcontext()
+
+
+def writing_like(model: keras.Model) -> AbstractContextManager[object]:
+    """Return a scope in which new values go to disk, if a model's weights are there."""
+    is_on_disk = any(disk.is_on_disk(variable.value) for variable in model.weights)
+    return VariablesToDisk() if is_on_disk else nullcontext()
+
+
+def move_to_disk(tensors: Tensors) -> None:
+    """Move the large ones among some tensors to disk, in place."""
+    for tensor in tensors:
+        if disk.is_large(tensor) and not disk.is_on_disk(tensor):
+            tensor.data = disk.store(tensor)
+            trim_heap()
+
+
+def move_to_memory(tensors: Tensors) -> None:
+    """Read those of some tensors that are on disk into memory, in place."""
+    for tensor in tensors:
+        if disk.is_on_disk(tensor):
+            tensor.data = tensor.data.clone()
+
+
+def all_tensors(model: keras.Model) -> Tensors:
+    """Return the tensors of a model and of its Keras optimizer."""
+    slots = [] if model.optimizer is None else model.optimizer.variables
+    return [*variables.tensors(model), *(slot.value for slot in slots)]

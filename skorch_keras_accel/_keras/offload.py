@@ -24,6 +24,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from .._compat.libc import trim_heap
 from .._storage.keras_model import layer_state
+from .._utils.disk_folder import own_folder
 from .._utils.files import PathLike
 from . import compiling, variables
 
@@ -65,8 +66,9 @@ def load(path: PathLike, max_memory: object, folder: PathLike | None) -> keras.M
             "max_memory and offload_folder need the path of a .keras file, since a model is "
             "already in memory. Save it first."
         )
-    if folder is not None:
-        Path(folder).mkdir(parents=True, exist_ok=True)
+    if folder is None:
+        folder = own_folder()
+    Path(folder).mkdir(parents=True, exist_ok=True)
 
     disk = _DiskStore(folder)
     with _unpacked(path, folder=folder) as directory:

@@ -11,6 +11,7 @@ from .._compat import keras_optimizers
 from .._compat.keras import Variables
 from .._utils.types import Params, Tensors
 from . import variables as variables_
+from .disk_weights import writing_like
 from .fused import FusedUpdate
 from .param_group import KerasParamGroup
 
@@ -38,10 +39,11 @@ def ensure_built(optimizer: keras.Optimizer, model: keras.Model, needed: Variabl
     # The variables are taken in the model's order, and a shared one only once.
     variables_by_id = {id(variable): variable for variable in model.variables}
     wanted = [variable for variable in variables_by_id.values() if id(variable) in wanted_ids]
-    if inner.built:
-        keras_optimizers.extend_optimizer(inner, wanted)
-    else:
-        optimizer.build(wanted)
+    with writing_like(model):
+        if inner.built:
+            keras_optimizers.extend_optimizer(inner, wanted)
+        else:
+            optimizer.build(wanted)
 
 
 def optimizer_state(optimizer: keras.Optimizer, model: keras.Model) -> dict[str, Any]:
@@ -63,7 +65,8 @@ def load_optimizer_state(optimizer: keras.Optimizer, model: keras.Model, state: 
     built_on = [variables[position] for position in state["built_on"]]
     inner = unwrapped(optimizer)
     if keras_optimizers.built_on(inner):
-        keras_optimizers.extend_optimizer(inner, built_on)
+        with writing_like(model):
+            keras_optimizers.extend_optimizer(inner, built_on)
     else:
         ensure_built(optimizer, model, built_on)
 

@@ -91,16 +91,15 @@ def read_state(path: PathLike, *, to_disk: bool = False) -> dict[str, Any]:
     With `to_disk`, the large tensors of a large file go to files of their own, not into memory.
     """
     try:
-        with safe_open(os.fspath(path), "pt") as file:
+        with safe_open(os.fspath(path), "pt", backend="pread") as file:
             metadata = file.metadata() or {}
             _check_format(metadata, path)
             to_disk = to_disk and os.path.getsize(path) > disk.LARGE_MODEL_BYTES
-            # The tensors are copied, because the file may be replaced while they are in use.
             tensors = {}
             for name in file.keys():  # noqa: SIM118
                 tensor = file.get_tensor(name)
                 goes_to_disk = to_disk and disk.is_large(tensor)
-                tensors[name] = disk.store(tensor) if goes_to_disk else tensor.clone()
+                tensors[name] = disk.store(tensor) if goes_to_disk else tensor
 
         structure = metadata["state"]
         if "checksum" in metadata and metadata["checksum"] != _checksum(structure, tensors):
@@ -122,7 +121,7 @@ def read_state(path: PathLike, *, to_disk: bool = False) -> dict[str, Any]:
 def read_entries(path: PathLike, *names: str) -> dict[str, Any]:
     """Read some entries of a state file without reading its tensors. They must hold none."""
     try:
-        with safe_open(os.fspath(path), "pt") as file:
+        with safe_open(os.fspath(path), "pt", backend="pread") as file:
             entries = json.loads(file.metadata()["state"])["dict"]
     except (SafetensorError, json.JSONDecodeError, TypeError, KeyError):
         read_state(path)  # This raises the error that says what is wrong with the file.

@@ -8,9 +8,10 @@ Each tensor has a hard link of its own to its file, which goes when the tensor d
 """
 
 import os
+import shutil
 import uuid
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -33,6 +34,11 @@ LINK = "link_to_file"
 def is_large(tensor: torch.Tensor) -> bool:
     """Tell whether a tensor is dense, and large enough to be worth a file."""
     return tensor.layout is torch.strided and tensor.nbytes >= LARGE_TENSOR_BYTES
+
+
+def are_large(tensors: Iterable[torch.Tensor]) -> bool:
+    """Tell whether some weights are so large in all that they belong on disk."""
+    return sum(tensor.nbytes for tensor in tensors if is_large(tensor)) > LARGE_MODEL_BYTES
 
 
 def is_on_disk(value: object) -> bool:
@@ -59,7 +65,7 @@ def tensor_behind(array: object) -> torch.Tensor | None:
 def store(tensor: torch.Tensor) -> torch.Tensor:
     """Return a copy on disk. It shares the file of a tensor that still equals its file."""
     if is_on_disk(tensor):
-        with suppress(OSError):  # The file system may have no links, or the link may be gone.
+        with suppress(OSError):  # The system may have cleaned up its temporary files.
             twin = mapped(path_of(tensor), tensor.dtype, tensor.shape)
             if _are_identical(tensor, twin):
                 _release_pages(tensor)
@@ -132,8 +138,21 @@ def path_of(tensor: torch.Tensor) -> Path:
 def mapped(path: Path, dtype: torch.dtype, shape: Sequence[int]) -> torch.Tensor:
     """Map a file that never changes. The tensor outlives `path`, which may be another process's."""
     link = _new_path()
-    os.link(path, link)
+    _link(path, link)
     return _map_own(link, dtype, shape)
+
+
+def save(tensor: torch.Tensor, path: Path) -> None:
+    """Make `path` a file with a tensor's bytes, for `mapped`. Nothing may write to that file."""
+    stored = store(tensor)
+    _link(path_of(stored), path)
+
+
+def _link(existing: Path, new: Path) -> None:
+    try:
+        os.link(existing, new)
+    except OSError:  # The paths are on two file systems, or on one without hard links.
+        shutil.copyfile(existing, new)
 
 
 def _map_own(path: Path, dtype: torch.dtype, shape: Sequence[int]) -> torch.Tensor:

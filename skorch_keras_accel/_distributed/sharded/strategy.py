@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import keras
@@ -15,16 +16,21 @@ from ..._fit.plan import FitPlan, StepOwner
 from ..._keras import variables
 from ..._keras.model import FittedKerasModel
 from ..._keras.optimizer import KerasOptimizer, ensure_built
+from ..._storage.files import read_state
+from ..._utils import disk
 from ..._utils.devices import CPU
-from ..._utils.types import Step, StepFunction, Tensors
+from ..._utils.types import Params, Step, StepFunction, Tensors
 from ..data_parallel import DataParallel
 from . import units
+from .files import SharedFiles
 from .weights import Convert, Shards, rebind
 
 
 @dataclass(eq=False, kw_only=True)
 class Sharded(DataParallel):
     """Shards the weights for the batches. Any other code that touches them finds them whole.
+
+    The whole weights of a large model are mapped from files, so that no process has to hold them.
 
     Attributes
     ----------
@@ -41,6 +47,8 @@ class Sharded(DataParallel):
         self.sharding = self.plan.sharding
         #: The shards, while the weights are apart.
         self._shards: Shards | None = None
+        #: Where the whole weights go, if the model is large.
+        self._files: SharedFiles | None = None
         self.model.placed_on = None
 
     def move_to(self, device: torch.device) -> None:
@@ -53,9 +61,27 @@ class Sharded(DataParallel):
             with super().session(seed):
                 mesh = self.group.mesh(self.sharding.mesh, self.plan.step.device.type)
                 self.group.share_rows_along(mesh, self.sharding.batch_axis)
+                is_large = disk.are_large(self.model.weights())
+                if any(self.group.all_gather_object("the size of the model", is_large)):
+                    self._files = SharedFiles(self.group)
                 yield
         finally:
             self.model.placed_on = None
+
+    def _broadcast(self, tensors: Tensors) -> None:
+        in_memory = []
+        for tensor in tensors:
+            if self._files is not None and tensor.is_cpu and disk.is_large(tensor):
+                tensor.data = self._files.from_first(tensor)
+            else:
+                in_memory.append(tensor)
+        super()._broadcast(in_memory)
+
+    def read_checkpoint(self, path: Path | None) -> Params | None:
+        if self._files is None:
+            return super().read_checkpoint(path)
+        state = None if path is None else read_state(path, to_disk=True)
+        return self._files.state_from_first(state)
 
     @contextmanager
     def epochs(self) -> Iterator[None]:
@@ -104,7 +130,7 @@ class Sharded(DataParallel):
         module = self.model.module
         optimizer = self.model.optimizer
         device = self.plan.step.device
-        shards = Shards(module, self.sharding, self.group, device)
+        shards = Shards(module, self.sharding, self.group, device, self._files)
         shards.trim_memory()
 
         slots = []
@@ -148,7 +174,7 @@ class Sharded(DataParallel):
             else:
                 self.zero_grad()
                 self._replace_weights(
-                    {weight.shard: (weight.home, variables.whole) for weight in shards.weights}
+                    {weight.shard: (weight.home, shards.whole) for weight in shards.weights}
                 )
             shards.gather()
             if not shards.is_lost and isinstance(optimizer, KerasOptimizer):

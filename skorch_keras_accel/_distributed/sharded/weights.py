@@ -13,13 +13,13 @@ from torch.distributed.tensor.experimental import implicit_replication
 
 from ..._compat import keras as keras_compat
 from ..._compat.libc import trim_heap
+from ..._fit.savepoint import local_part
 from ..._keras.variables import whole
+from ..._utils import disk
 from ..._utils.modules import replaced
 from ..group import Group
+from .files import SharedFiles
 from .plan import ShardingPlan, SplitDims
-
-#: For models larger than this, returning freed memory to the system is worth its time.
-LARGE_MODEL_BYTES = 2**25
 
 #: Turns a whole tensor into a shard, or a shard into a whole tensor.
 Convert = Callable[[torch.Tensor], torch.Tensor]
@@ -41,6 +41,8 @@ class ShardedWeight:
         The `DTensor` that holds this process's part, or None if the weight is not sharded.
     lent
         The tensor that the variable reads as during its layer's call, or else None.
+    frozen_on_disk
+        The value that a frozen weight had on disk, whose file need not be written again.
     """
 
     def __init__(self, variable: keras.Variable, shards: "Shards", placements: list[Any]) -> None:
@@ -50,6 +52,8 @@ class ShardedWeight:
         self.home = variable.value
         self.shard: Any = None
         self.lent: torch.Tensor | None = None
+        is_frozen_on_disk = disk.is_on_disk(self.home) and not self.home.requires_grad
+        self.frozen_on_disk = self.home.data if is_frozen_on_disk else None
 
     def move_out(self, shard: torch.Tensor | None = None) -> None:
         """Empty the variable and redirect it to a shard, which is cut here if none is given."""
@@ -62,11 +66,23 @@ class ShardedWeight:
 
     def move_back(self) -> None:
         """Gather the weight into the variable's own tensor, and end the redirection."""
-        self.home.data = whole(self.shard)
+        if self.shards.files is not None and self._is_unchanged_everywhere():
+            self.home.data = self.frozen_on_disk
+        else:
+            self.home.data = self.shards.whole(self.shard)
+        self.frozen_on_disk = None
         self.home.requires_grad = self.shard.requires_grad
         self.shard = None
         keras_compat.redirect(self.variable, None)
         self.shards.trim_memory()
+
+    def _is_unchanged_everywhere(self) -> bool:
+        """Tell whether the shards of all processes still equal the weight's file."""
+        is_unchanged = False
+        if self.frozen_on_disk is not None:
+            before = local_part(self.cut(self.frozen_on_disk))
+            is_unchanged = torch.equal(before, local_part(self.shard))
+        return all(self.shards.group.all_gather_object("a frozen weight", is_unchanged))
 
     def cut(self, tensor: torch.Tensor) -> torch.Tensor:
         """Return this process's part of a tensor that is the same in all processes.
@@ -125,6 +141,8 @@ class Shards:
         The model's variables that may train.
     slots
         The variables of a Keras optimizer that belong to single weights, such as momenta.
+    files
+        Where the weights of a large model go when they are whole. None for a small model.
     is_in_step
         Whether a call of `compute` is in progress.
     is_lost
@@ -132,8 +150,14 @@ class Shards:
     """
 
     def __init__(
-        self, model: keras.Model, plan: ShardingPlan, group: Group, device: torch.device
+        self,
+        model: keras.Model,
+        plan: ShardingPlan,
+        group: Group,
+        device: torch.device,
+        files: SharedFiles | None,
     ) -> None:
+        self.files = files
         self.model = model
         self.plan = plan
         self.group = group
@@ -145,7 +169,6 @@ class Shards:
             for variable, split_dims in plan.layouts(model)
         ]
         self.slots: list[ShardedWeight] = []
-        self.is_large = sum(weight.home.nbytes for weight in self.weights) > LARGE_MODEL_BYTES
 
         self.is_in_step = False
         self.is_lost = False
@@ -184,7 +207,7 @@ class Shards:
         self._undo.enter_context(implicit_replication())
 
     def gather(self) -> None:
-        """Give every process the whole model, on the CPU. All processes must call this."""
+        """Make the model whole again, one variable at a time. All processes must call this."""
         self._undo.close()
         self.is_lost = self.group.is_lost
         if self.is_lost:
@@ -192,14 +215,20 @@ class Shards:
 
         for weight in self.weights:
             weight.move_back()
-        if self.is_large:
+        if self.files is not None:
             gc.collect()  # FSDP's state holds the shards, and is in a reference cycle.
         for slot in self.slots:
             slot.move_back()
 
+    def whole(self, shard: Any) -> torch.Tensor:
+        """Put a tensor together: on disk if it and the model are large, and else in CPU memory."""
+        if self.files is not None and isinstance(shard, DTensor) and disk.is_large(shard):
+            return self.files.store(shard.detach().full_tensor())
+        return whole(shard)
+
     def trim_memory(self) -> None:
         """Return a large model's freed CPU memory to the system."""
-        if self.is_large and self.mesh.device_type == "cpu":
+        if self.files is not None and self.mesh.device_type == "cpu":
             trim_heap()
 
     # Computing with sharded weights

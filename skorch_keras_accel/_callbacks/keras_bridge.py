@@ -1,8 +1,8 @@
 """`KerasCallback`: lets a Keras callback run in skorch's loop."""
 
 import inspect
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from numbers import Real
 from pathlib import Path
@@ -14,8 +14,10 @@ from skorch.callbacks import Callback
 
 from .._compat import keras as keras_compat
 from .._fit.running import running_fit
+from .._keras import disk_weights
 from .._keras.object_graph import is_library
 from .._storage.plain import plain_items
+from .._utils import disk
 from .._utils.files import PathLike, replacing
 from .._utils.history import is_bookkeeping, keras_name
 from .._utils.modules import replaced
@@ -161,7 +163,8 @@ class KerasCallback(OwnCallback):
 
     def on_train_end(self, net: NeuralNet, **kwargs: Any) -> None:
         self._log_resumed_epochs(net, finished_epochs=len(net.history))
-        self.callback.on_train_end(self.logs)
+        with self._keeping_weights_on_disk(net):
+            self.callback.on_train_end(self.logs)
 
     def _after_fit(self, net: NeuralNet) -> None:
         """Take the model and open files out of the user's callback, as `clone` would copy them."""
@@ -174,11 +177,16 @@ class KerasCallback(OwnCallback):
         self.epoch = len(net.history) - 1
         self._log_resumed_epochs(net, finished_epochs=self.epoch)
         self._begin_pass()
-        self.callback.on_epoch_begin(self.epoch, {})
+        with self._keeping_weights_on_disk(net):
+            self.callback.on_epoch_begin(self.epoch, {})
 
     def on_epoch_end(self, net: NeuralNet, **kwargs: Any) -> None:
         self.logs = keras_logs(net.history[-1])
-        with monitoring(self.callback, net, self.logs), self._saving_whole_files():
+        with (
+            monitoring(self.callback, net, self.logs),
+            self._saving_whole_files(),
+            self._keeping_weights_on_disk(net),
+        ):
             given_keys = set(self.logs)
             self.callback.on_epoch_end(self.epoch, self.logs)
 
@@ -246,6 +254,19 @@ class KerasCallback(OwnCallback):
             columns = logger.keys or logs
             logger.on_epoch_end(epoch, {name: logs[name] for name in columns if name in logs})
 
+    @contextmanager
+    def _keeping_weights_on_disk(self, net: NeuralNet) -> Iterator[None]:
+        """Span a hook, whose `set_weights` must not read a model on disk into memory.
+
+        Nor must the `get_weights` with which `EarlyStopping` keeps the best epoch.
+        """
+        model = net.module_
+        with ExitStack() as scopes:
+            scopes.enter_context(disk_weights.writing_like(model))
+            if type(self.callback) is keras.callbacks.EarlyStopping:
+                scopes.enter_context(replaced(model, get_weights=partial(_snapshot, model)))
+            yield
+
     def _saving_whole_files(self) -> AbstractContextManager[None]:
         """Return a block in which a `ModelCheckpoint` replaces its file atomically."""
         if not isinstance(self.callback, keras.callbacks.ModelCheckpoint):
@@ -256,6 +277,14 @@ class KerasCallback(OwnCallback):
             save=partial(_save_whole, model.save),
             save_weights=partial(_save_whole, model.save_weights),
         )
+
+
+def _snapshot(model: keras.Model) -> list[Any]:
+    """Return what `get_weights` does, except that a weight on disk gets a copy on disk."""
+    return [
+        disk.store(weight.value) if disk.is_on_disk(weight.value) else weight.numpy()
+        for weight in model.weights
+    ]
 
 
 def _has_own_hook(callback: keras.callbacks.Callback, hook: str) -> bool:

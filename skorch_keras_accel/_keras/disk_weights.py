@@ -97,7 +97,7 @@ def building(*, to_disk: bool) -> AbstractContextManager[object]:
 
 def writing_like(model: keras.Model) -> AbstractContextManager[object]:
     """Return a scope in which new values go to disk, if a model's weights are there."""
-    is_on_disk = any(disk.is_on_disk(variable.value) for variable in model.weights)
+    is_on_disk = any(disk.is_on_disk(variables.tensor_of(weight)) for weight in model.weights)
     return VariablesToDisk() if is_on_disk else nullcontext()
 
 

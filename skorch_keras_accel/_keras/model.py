@@ -118,10 +118,10 @@ class FittedKerasModel(FittedModel):
         return [named for module in modules for named in module.named_parameters()]
 
     def weights(self) -> Tensors:
-        return [variable.value for variable in self.module.weights]
+        return list(map(variables.tensor_of, self.module.weights))
 
     def learnable(self) -> Tensors:
-        params = [variable.value for variable in variables.learnable(self.module).values()]
+        params = list(map(variables.tensor_of, variables.learnable(self.module).values()))
         params += [param for _, param in self.torch_params()]
         if not isinstance(self.optimizer, KerasOptimizer) or len(self.parts.optimizers) > 1:
             # A subclass of the net may have given a torch optimizer tensors that no module has.

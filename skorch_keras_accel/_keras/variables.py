@@ -20,7 +20,7 @@ def tensors(model: keras.Model) -> list[torch.Tensor]:
     layers = keras_compat.all_layers(model)
 
     # Stored files identify a tensor by its position in this list, so the order must not change.
-    found = [variable.value for variable in model.variables]
+    found = [tensor_of(variable) for variable in model.variables]
     for layer in layers:
         if isinstance(layer, keras.layers.TorchModuleWrapper):
             found.extend(layer.module.buffers())
@@ -28,6 +28,12 @@ def tensors(model: keras.Model) -> list[torch.Tensor]:
         found.extend(layer.parameters(recurse=False))
         found.extend(layer.buffers(recurse=False))
     return found
+
+
+def tensor_of(variable: keras.Variable) -> torch.Tensor:
+    """Return the tensor that holds a variable. In a step, `value` would gather a sharded one."""
+    shard = getattr(keras_compat.source_of(variable), "shard", None)
+    return variable.value if shard is None else shard
 
 
 def learnable(model: keras.Model) -> dict[str, keras.Variable]:

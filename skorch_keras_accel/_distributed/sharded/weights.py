@@ -62,27 +62,24 @@ class ShardedWeight:
         self.shard = shard
         self.home.data = self.home.new_empty(0)
         keras_compat.redirect(self.variable, self)
-        self.shards.trim_memory()
+        if disk.is_large(shard):
+            self.shards.trim_memory()
 
-    def move_back(self) -> None:
-        """Gather the weight into the variable's own tensor, and end the redirection."""
-        if self.shards.files is not None and self._is_unchanged_everywhere():
-            self.home.data = self.frozen_on_disk
-        else:
-            self.home.data = self.shards.whole(self.shard)
+    def move_back(self, *, keeps_file: bool = False) -> None:
+        """Give the variable's own tensor its whole value again, and end the redirection."""
+        self.home.data = self.frozen_on_disk if keeps_file else self.shards.whole(self.shard)
         self.frozen_on_disk = None
         self.home.requires_grad = self.shard.requires_grad
         self.shard = None
         keras_compat.redirect(self.variable, None)
-        self.shards.trim_memory()
+        if disk.is_large(self.home):
+            self.shards.trim_memory()
 
-    def _is_unchanged_everywhere(self) -> bool:
-        """Tell whether the shards of all processes still equal the weight's file."""
-        is_unchanged = False
-        if self.frozen_on_disk is not None:
-            before = local_part(self.cut(self.frozen_on_disk))
-            is_unchanged = torch.equal(before, local_part(self.shard))
-        return all(self.shards.group.all_gather_object("a frozen weight", is_unchanged))
+    def equals_file(self) -> bool:
+        """Tell whether the weight was frozen on disk, and its shard here is still the same."""
+        if self.frozen_on_disk is None:
+            return False
+        return torch.equal(local_part(self.cut(self.frozen_on_disk)), local_part(self.shard))
 
     def cut(self, tensor: torch.Tensor) -> torch.Tensor:
         """Return this process's part of a tensor that is the same in all processes.
@@ -213,8 +210,10 @@ class Shards:
         if self.is_lost:
             return
 
-        for weight in self.weights:
-            weight.move_back()
+        own_answers = [weight.equals_file() for weight in self.weights]
+        answers_by_rank = self.group.all_gather_object("the frozen weights", own_answers)
+        for position, weight in enumerate(self.weights):
+            weight.move_back(keeps_file=all(answers[position] for answers in answers_by_rank))
         if self.files is not None:
             gc.collect()  # FSDP's state holds the shards, and is in a reference cycle.
         for slot in self.slots:
@@ -223,7 +222,7 @@ class Shards:
     def whole(self, shard: Any) -> torch.Tensor:
         """Put a tensor together: on disk if it and the model are large, and else in CPU memory."""
         if self.files is not None and isinstance(shard, DTensor) and disk.is_large(shard):
-            return self.files.store(shard.detach().full_tensor())
+            return self.files.store(shard.full_tensor().detach())
         return whole(shard)
 
     def trim_memory(self) -> None:

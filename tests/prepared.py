@@ -1,6 +1,7 @@
 """Fits in a mode of accelerate, such as DeepSpeed or XLA, which the tests repeat without it.
 
-Run as a script with a directory, into which each process pickles what came of every case.
+Run as a script with a directory, into which each process pickles what came of every case in each of
+the modes that the variable MODES names.
 """
 
 import os
@@ -9,10 +10,12 @@ import sys
 import warnings
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import launched
+import prepared_state
 import torch
-from accelerate import Accelerator
+from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin, PartialState
 from helpers import On, TorchNet, weights
 from launched import VALID, WEIGHT, X, outcome, summary, y
 from skorch import callbacks
@@ -93,9 +96,37 @@ def afterwards(accelerator):
     return found | {"warned": any("starts anew" in str(each.message) for each in caught)}
 
 
+class FSDP1OnCPU(Accelerator):
+    def get_state_dict(self, model):
+        # accelerate has FSDP1 move the weights to the CPU and free them where they were. With
+        # weights that are on the CPU already, the process then crashes.
+        return model.state_dict()
+
+
+def fsdp_accelerator(version, **options):
+    """Return an accelerator in its FSDP mode, whose `prepare` then runs torch's FSDP on the CPU.
+
+    accelerate enters that mode only on GPUs, so its state is set here as it would be there.
+    """
+    if version == 1:
+        accelerator = FSDP1OnCPU(gradient_accumulation_steps=2)
+        options.setdefault("use_orig_params", True)
+    else:
+        accelerator = Accelerator(gradient_accumulation_steps=2)
+    accelerator.state.fsdp_plugin = FullyShardedDataParallelPlugin(
+        fsdp_version=version, auto_wrap_policy="size_based_wrap", min_num_params=50, **options
+    )
+    for state in (PartialState(), accelerator.state):
+        state.distributed_type = DistributedType.FSDP
+        state.device = torch.device("cpu")  # FSDP1 refuses accelerate's "cpu:0".
+    return accelerator
+
+
 def make_accelerator(mode):
     if mode == "xla":
         return Accelerator(gradient_accumulation_steps=2)
+    if mode.startswith("fsdp"):
+        return fsdp_accelerator(int(mode[-1]))
     from accelerate import DeepSpeedPlugin
 
     config = {"zero_optimization": {"stage": int(mode[-1])}}
@@ -103,17 +134,48 @@ def make_accelerator(mode):
     return Accelerator(deepspeed_plugin=DeepSpeedPlugin(config))
 
 
-def main(folder, mode):
+def offloaded(accelerator, folder):
+    """With `offload_optimizer`, accelerate replaces Adam by DeepSpeed's own."""
+    zero_config = accelerator.deepspeed_plugin.deepspeed_config["zero_optimization"]
+    with mock.patch.dict(zero_config, offload_optimizer={"device": "cpu"}):
+        return prepared_state.resumed(accelerator, folder / "offloaded")
+
+
+def results_in(mode, folder):
     accelerator = make_accelerator(mode)
     cases = EQUAL | KERAS
+    refused = dict(REFUSED)
+    if mode.startswith("fsdp"):
+        # These two run with every `make test-all`, so they leave out what they share with the rest.
+        cases = {name: EQUAL[name] for name in ("configured", "two fits", "validation")}
+        del refused["with a torch optimizer"]  # The package shards a Keras model itself.
+
     results = {name: outcome(lambda f=f: summary(f(accelerator))) for name, f in cases.items()}
-    results |= {name: str(outcome(lambda f=f: f(accelerator))) for name, f in REFUSED.items()}
+    results |= {name: str(outcome(lambda f=f: f(accelerator))) for name, f in refused.items()}
     results["afterwards"] = outcome(lambda: afterwards(accelerator))
+    if mode != "xla":
+        results |= prepared_state.results_with(accelerator, folder)
     results["mode"] = [accelerator.distributed_type.value]
+
+    if mode.startswith("zero"):
+        results["offloaded"] = outcome(lambda: offloaded(accelerator, folder))
+    if mode == "fsdp-1":
+        flat = fsdp_accelerator(1, use_orig_params=False)
+        results["flat parameters"] = str(outcome(lambda: EQUAL["plain"](flat)))
+        replicated = fsdp_accelerator(1, sharding_strategy="NO_SHARD")
+        results["replicated"] = outcome(lambda: prepared_state.two_fits(replicated, folder))
+    return results
+
+
+def main(folder, modes):
+    results = {}
+    for mode in modes:
+        (folder / mode).mkdir(exist_ok=True)
+        results[mode] = results_in(mode, folder / mode)
     (folder / f"{launched.RANK}.pkl").write_bytes(pickle.dumps(results))
     if torch.distributed.is_initialized():
         torch.distributed.barrier()
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), os.environ["MODE"])
+    main(Path(sys.argv[1]), os.environ["MODES"].split())

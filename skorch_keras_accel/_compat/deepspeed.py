@@ -53,6 +53,11 @@ def has_shards_in_memory(engine: Any) -> bool:
     return not (is_partly_offloaded or is_on_disk)
 
 
+def is_cpu_adam(optimizer: object) -> bool:
+    """Tell whether an optimizer is the one that accelerate substitutes for `offload_optimizer`."""
+    return type(optimizer).__name__ == "DeepSpeedCPUAdam"
+
+
 def _unsharded_master(engine: Any, param: Tensor) -> Tensor | None:
     """Return a view of a master weight under stage 0, which DeepSpeed's own functions miss."""
     optimizer = engine.optimizer

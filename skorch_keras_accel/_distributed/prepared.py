@@ -142,10 +142,11 @@ class Prepared(DataParallel):
                 self.accelerator.device
             )
 
-        if self._epoch > 1 and not self._copy.keeps_state:
+        if self._epoch > 0 and not self._copy.keeps_state:
             warnings.warn(
-                f"In accelerate's {self.mode} mode, the optimizer's state does not pass from one "
-                "fit to the next, so it starts anew.",
+                f"In accelerate's {self.mode} mode, the state of this optimizer does not pass from "
+                "one fit to the next, so it starts anew. The state of torch's own SGD, Adam or "
+                "AdamW does, unless DeepSpeed replaces them or keeps their state on a disk.",
                 stacklevel=2,
             )
 
@@ -197,6 +198,9 @@ class Prepared(DataParallel):
         trains_others = any(id(param) not in module_params for param in model.optimized())
         plugin = self.accelerator.deepspeed_plugin
         is_zero_3 = plugin is not None and plugin.zero_stage == 3
+        is_fsdp_1 = self.accelerator.distributed_type == "FSDP" and not self.accelerator.is_fsdp2
+        # Without that option, FSDP1 trains new parameters, which the optimizer does not have.
+        hides_params = is_fsdp_1 and not self.accelerator.state.fsdp_plugin.use_orig_params
         has_own_precision = self.plan.step.mixed_precision != self.accelerator.mixed_precision
         conflicts = {
             "several modules or optimizers": len(model.parts.modules) + len(model.optimizers()) > 2,
@@ -205,6 +209,7 @@ class Prepared(DataParallel):
             "a mixed_precision other than the accelerator's": has_own_precision,
             "ZeRO stage 3 for a Keras model": is_zero_3
             and isinstance(self.module, ParameterHolder),
+            "use_orig_params=False. Set it to True, or use fsdp_version=2": hides_params,
         }
         # accelerate makes the update, in which it takes over only the accumulation.
         for name in self.plan.update_settings:

@@ -2,9 +2,10 @@
 
 import copy
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from accelerate import Accelerator
@@ -16,7 +17,15 @@ from .._fit.accumulation import GradientSync
 from .._utils.modules import ParameterHolder
 from .._utils.types import Params
 from .group import Group
-from .zero_state import ZeroState
+from .zero_state import ELEMENTWISE_OPTIMIZERS, ZeroState
+
+
+class _ShardedState(Protocol):
+    """Carries an optimizer's state between whole weights and a mode's shards of them."""
+
+    def scatter(self) -> None: ...
+
+    def gather(self) -> None: ...
 
 
 class PreparedCopy(GradientSync):
@@ -29,8 +38,8 @@ class PreparedCopy(GradientSync):
     module, optimizer
         What `accelerator.prepare` has made of the copies.
     keeps_state
-        Whether the optimizer's state can pass to and from the original. FSDP rules that out, and
-        so does an optimizer that `ZeroState` does not know.
+        Whether the optimizer's state can pass to and from the original. Where the shards are flat,
+        as under ZeRO and FSDP1, that takes one of the `ELEMENTWISE_OPTIMIZERS`.
     """
 
     accelerates_by: float
@@ -47,7 +56,7 @@ class PreparedCopy(GradientSync):
         self.accelerator = accelerator
         self.group = group
         self.keeps_state = False
-        self._zero_state: ZeroState | None = None
+        self._sharded_state: _ShardedState | None = None
         #: Each trained weight that DeepSpeed has cast to half precision, with that cast copy.
         self._cast_weights: list[tuple[torch.Tensor, torch.Tensor]] = []
         is_deepspeed = accelerator.distributed_type == "DEEPSPEED"
@@ -57,15 +66,21 @@ class PreparedCopy(GradientSync):
             if is_deepspeed:
                 undo.enter_context(_complete_deepspeed_config(accelerator, group.size))
 
-            # One call copies both, so that the copied optimizer holds the copied parameters.
-            module_copy, optimizer_copy = copy.deepcopy((module, optimizer))
+            # One call copies both, so that the copied optimizer holds the copied parameters. The
+            # state is left out, or `prepare` would put the whole of it on each device.
+            without_state: dict[int, Any] = {id(optimizer.state): defaultdict(dict)}
+            module_copy, optimizer_copy = copy.deepcopy((module, optimizer), without_state)
             self.module, self.optimizer = accelerator.prepare(module_copy, optimizer_copy)
             self._inner_optimizer = _unwrapped(self.optimizer)
-            copies = dict(zip(module.parameters(), module_copy.parameters(), strict=True))
+            self._inner_optimizer.state.clear()
 
             if is_deepspeed:
+                copies = dict(zip(module.parameters(), module_copy.parameters(), strict=True))
                 self._set_master_weights(copies)
-            self._load_optimizer_state(copies, is_deepspeed=is_deepspeed)
+                self._sharded_state = self._zero_state(copies)
+            elif accelerator.distributed_type == "FSDP":
+                self._sharded_state = self._fsdp_state()
+            self._load_optimizer_state()
             self._undo = undo.pop_all()
 
         # Each loss is already weighted, but accelerate averages over processes and batches.
@@ -121,18 +136,38 @@ class PreparedCopy(GradientSync):
                 value = original.detach().to(self.accelerator.device)
                 deepspeed.set_master_weight(self.module, cast, value)
 
-    def _load_optimizer_state(self, copies: dict[Any, Any], *, is_deepspeed: bool) -> None:
-        """Give the prepared optimizer the state of the original, where that is possible."""
+    def _zero_state(self, copies: dict[Any, Any]) -> _ShardedState | None:
         original = self.original_optimizer
         inner = self._inner_optimizer
-        inner.state.clear()
+        if self._has_whole_weights():  # Stage 0 shards nothing.
+            return None
+        if not ZeroState.is_possible(self.module, original=original, inner=inner):
+            return None
+        return ZeroState(self.module, original=original, inner=inner, copies=copies)
 
-        if _param_layout(inner) == _param_layout(original):
-            inner.load_state_dict(copy.deepcopy(original.state_dict()))
+    def _fsdp_state(self) -> _ShardedState | None:
+        from .fsdp_state import FSDP1State, FSDP2State  # torch's DTensor is slow to import.
+
+        original = self.original_optimizer
+        inner = self._inner_optimizer
+        if self.accelerator.is_fsdp2:
+            return FSDP2State(original=original, inner=inner)
+        if type(original) in ELEMENTWISE_OPTIMIZERS:
+            return FSDP1State(original=original, inner=inner, group=self.group)
+        return None
+
+    def _has_whole_weights(self) -> bool:
+        """Tell whether the mode has left the optimizer's weights whole."""
+        return _param_layout(self._inner_optimizer) == _param_layout(self.original_optimizer)
+
+    def _load_optimizer_state(self) -> None:
+        """Give the prepared optimizer the state of the original, where that is possible."""
+        if self._sharded_state is not None:
+            self._sharded_state.scatter()
             self.keeps_state = True
-        elif is_deepspeed and ZeroState.is_possible(self.module, original=original, inner=inner):
-            self._zero_state = ZeroState(self.module, original=original, inner=inner, copies=copies)
-            self._zero_state.scatter()
+        elif self._has_whole_weights():
+            state = copy.deepcopy(self.original_optimizer.state_dict())
+            self._inner_optimizer.load_state_dict(state)
             self.keeps_state = True
 
     def _write_back_weights(self) -> None:
@@ -148,8 +183,8 @@ class PreparedCopy(GradientSync):
         self.group.broadcast([*module.parameters(), *module.buffers()])
 
     def _write_back_optimizer_state(self) -> None:
-        if self._zero_state is not None:
-            self._zero_state.gather()
+        if self._sharded_state is not None:
+            self._sharded_state.gather()
             return
 
         state = {}

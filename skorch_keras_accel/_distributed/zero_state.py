@@ -70,7 +70,10 @@ class ZeroState:
     @staticmethod
     def is_possible(engine: Any, original: optim.Optimizer, inner: object) -> bool:
         """Tell whether the state can be carried. DeepSpeed may have replaced the optimizer."""
-        is_known = type(original) in ELEMENTWISE_OPTIMIZERS and type(inner) is type(original)
+        if deepspeed.is_cpu_adam(inner):  # It has the state of torch's Adam, under the same keys.
+            is_known = type(original) in (optim.Adam, optim.AdamW)
+        else:
+            is_known = type(original) in ELEMENTWISE_OPTIMIZERS and type(inner) is type(original)
         return is_known and deepspeed.has_shards_in_memory(engine)
 
     def scatter(self) -> None:
@@ -80,7 +83,9 @@ class ZeroState:
             # A weight that has never had a gradient has no state.
             fullest_state: dict[str, Any] = max(states, key=len, default={})
             for key, example in fullest_state.items():
-                if key in COUNTERS or example is None:
+                if key == "step" and deepspeed.is_cpu_adam(self.inner):
+                    values: list[Any] = [int(example) for _ in group.shards]
+                elif key in COUNTERS or example is None:
                     values = [copy.deepcopy(example) for _ in group.shards]
                 else:
                     values = self._scattered(group, [state.get(key) for state in states])

@@ -1,4 +1,4 @@
-"""DeepSpeed and XLA, for real on the CPU. `make test-deepspeed` and `test-xla` install them."""
+"""FSDP, DeepSpeed and XLA on the CPU. `make test-deepspeed` and `test-xla` install the last two."""
 
 import pickle
 from importlib.util import find_spec
@@ -7,38 +7,69 @@ import launched
 import numpy as np
 import prepared
 import prepared_half
+import prepared_state
 import pytest
+import torch
 from helpers import assert_same_weights, run_python
 from launching import agreed, assert_same_history, launch, results
 
 pytestmark = pytest.mark.cluster
-MODES = {"zero-2": "deepspeed", "zero-3": "deepspeed", "xla": "torch_xla"}
+#: The package that each mode needs, and accelerate's name for the mode.
+MODES = {
+    "fsdp-1": ("torch", "FSDP"),
+    "fsdp-2": ("torch", "FSDP"),
+    "zero-2": ("deepspeed", "DEEPSPEED"),
+    "zero-3": ("deepspeed", "DEEPSPEED"),
+    "xla": ("torch_xla", "XLA"),
+}
 
 
 @pytest.fixture(scope="module", params=MODES)
 def mode(request):
-    if find_spec(MODES[request.param]) is None:
-        pytest.skip(f"needs {MODES[request.param]}")
+    package, _ = MODES[request.param]
+    if find_spec(package) is None:
+        pytest.skip(f"needs {package}")
     return request.param
 
 
 @pytest.fixture(scope="module")
-def run(mode, tmp_path_factory):
+def fsdp_run(tmp_path_factory):
+    return launch(prepared, 2, tmp_path_factory.mktemp("fsdp"), MODES="fsdp-1 fsdp-2")
+
+
+@pytest.fixture(scope="module")
+def run(mode, request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(mode)
-    if mode != "xla":
-        options = {"MODE": mode, "DS_ACCELERATOR": "cpu", "ACCELERATE_USE_CPU": "false"}
-        return launch(prepared, 2, folder, **options)
-    code = "import pathlib, prepared, sys; prepared.main(pathlib.Path(sys.argv[1]), 'xla')"
-    run_python(code, folder, PJRT_DEVICE="CPU", USE_TORCH_XLA="1")
-    return folder, [pickle.loads((folder / "0.pkl").read_bytes())]
+    if mode.startswith("fsdp"):
+        folder, results_of_ranks = request.getfixturevalue("fsdp_run")
+    elif mode.startswith("zero"):
+        options = {"MODES": mode, "DS_ACCELERATOR": "cpu", "ACCELERATE_USE_CPU": "false"}
+        _, results_of_ranks = launch(prepared, 2, folder, **options)
+    else:
+        code = "import pathlib, prepared, sys; prepared.main(pathlib.Path(sys.argv[1]), ['xla'])"
+        run_python(code, folder, PJRT_DEVICE="CPU", USE_TORCH_XLA="1")
+        results_of_ranks = [pickle.loads((folder / "0.pkl").read_bytes())]
+    return folder, [by_mode[mode] for by_mode in results_of_ranks]
+
+
+def skip_unless_run(run, name):
+    if name not in run[1][0]:
+        pytest.skip("is not run in this mode, or needs transformers")
+
+
+def found_in(run, name):
+    skip_unless_run(run, name)
+    return results(run, name)
 
 
 def test_accelerate_is_in_the_mode(run, mode):
-    assert {each for (each,) in results(run, "mode")} == {"XLA" if mode == "xla" else "DEEPSPEED"}
+    _, name = MODES[mode]
+    assert {each for (each,) in results(run, "mode")} == {name}
 
 
 @pytest.mark.parametrize("name", prepared.EQUAL | prepared.KERAS)
 def test_the_mode_gives_the_result_of_a_plain_fit(run, mode, name):
+    skip_unless_run(run, name)
     if name == "keras" and mode != "zero-2":
         assert "a Keras model" in run[1][0][name].splitlines()[-1]
         return
@@ -52,6 +83,7 @@ def test_the_mode_gives_the_result_of_a_plain_fit(run, mode, name):
 
 @pytest.mark.parametrize("message", prepared.REFUSED)
 def test_what_the_mode_cannot_keep_is_refused(run, message):
+    skip_unless_run(run, message)
     for each in run[1]:
         assert message in each[message].splitlines()[-1]
 
@@ -67,6 +99,49 @@ def test_the_net_comes_back_as_an_ordinary_one(run):
     expected.partial_fit(launched.X, launched.y)
     for each in results(run, "afterwards"):
         assert_same_weights(each["further"], expected, 1e-5)
+
+
+def assert_same_training(found, expected):
+    torch.testing.assert_close(found["weights"], expected["weights"], atol=1e-5, rtol=0)
+    torch.testing.assert_close(found["state"], expected["state"], atol=1e-5, rtol=1e-4)
+
+
+def test_each_process_trains_a_part_of_the_weights(run):
+    for share in found_in(run, "share"):
+        assert 0.3 < share < 0.7
+
+
+@pytest.mark.parametrize("way", [*prepared_state.WAYS, "offloaded", "replicated"])
+def test_adam_goes_on_as_in_an_unbroken_torch_loop(run, way):
+    for found in found_in(run, way):
+        assert_same_training(found, prepared_state.torch_loop())
+
+
+@pytest.mark.parametrize("name", prepared_state.OPTIMIZERS)
+def test_other_optimizers_go_on_as_in_an_unbroken_torch_loop(run, name):
+    for found in found_in(run, name):
+        assert_same_training(found, prepared_state.torch_loop(prepared_state.OPTIMIZERS[name]))
+
+
+def test_an_unknown_optimizer_goes_on_or_warns(run, mode):
+    for found in found_in(run, "own optimizer"):
+        if mode == "fsdp-2":  # Only its shards keep the shape of the weights.
+            assert found["warnings"] == 0
+            assert_same_training(found, prepared_state.torch_loop())
+        else:
+            assert found["warnings"] == 1
+
+
+def test_a_transformers_model_with_tied_weights_trains_and_resumes(run):
+    for found in found_in(run, "transformers"):
+        expected = prepared_state.torch_loop(prepared_state.ADAM_FOR_GPT, prepared_state.gpt)
+        assert_same_training(found, expected)
+
+
+def test_fsdp_1_without_the_original_parameters_is_refused(run):
+    skip_unless_run(run, "flat parameters")
+    for each in run[1]:
+        assert "use_orig_params=False. Set it to True" in each["flat parameters"].splitlines()[-1]
 
 
 @pytest.mark.skipif(find_spec("deepspeed") is None, reason="needs deepspeed")

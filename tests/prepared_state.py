@@ -1,0 +1,191 @@
+"""Ways to break off a fit after the first of its two epochs, and the torch loop that they equal.
+
+`prepared.py` runs them in each mode that shards the optimizer's state.
+"""
+
+import pickle
+import warnings
+from functools import partial
+from importlib.util import find_spec
+
+from skorch_keras_accel.callbacks import ResumeCheckpoint
+
+import numpy as np
+import pytest
+import torch
+from helpers import On, TorchNet, torch_net
+from launched import outcome
+from torch import nn, optim
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+BATCH_SIZE = 8
+RATE = 0.01
+TOKENS = np.random.default_rng(0).integers(0, 7, (24, 4))
+NEXT_TOKEN = TOKENS.sum(axis=1) % 7
+
+OPTIMIZERS = {
+    "SGD": partial(optim.SGD, momentum=0.9),
+    "AdamW": partial(optim.AdamW, amsgrad=True),
+    "NAdam": optim.NAdam,  # It has a second counter.
+    "Adagrad": partial(optim.Adagrad, lr_decay=0.1),  # It has a state before its first step.
+}
+#: The bias of attention's keys has a gradient of rounding errors, which a small `eps` would magnify.
+ADAM_FOR_GPT = partial(optim.Adam, eps=1e-4)
+
+
+class Tied(nn.Module):
+    """Has a weight in two layers, a frozen one, and sizes that two processes cannot halve."""
+
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(7, 7)
+        self.hidden = nn.Linear(7, 7)
+        self.head = nn.Linear(7, 7, bias=False)
+        self.head.weight = self.table.weight
+        self.norm = nn.LayerNorm(7)
+        self.norm.weight.requires_grad_(False)
+
+    def forward(self, tokens):
+        return self.head(self.norm(self.hidden(self.table(tokens).mean(dim=1))))
+
+
+def gpt():
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    sizes = {"vocab_size": 7, "n_positions": 4, "n_embd": 8, "n_layer": 2, "n_head": 2}
+    no_dropout = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
+    model = GPT2LMHeadModel(GPT2Config(**sizes, **no_dropout, bos_token_id=0, eos_token_id=0))
+    assert model.lm_head.weight is model.transformer.wte.weight
+    return model
+
+
+def last_logits(output):
+    logits = getattr(output, "logits", output)
+    return logits[:, -1] if logits.dim() == 3 else logits
+
+
+class NextTokenNet(TorchNet):
+    def infer(self, x):
+        return last_logits(super().infer(x))
+
+
+def built(build):
+    torch.manual_seed(0)
+    return build()
+
+
+def training_state(module, optimizer):
+    state = {}
+    for name, weight in module.named_parameters():
+        if weight.requires_grad:
+            state[name] = dict(optimizer.state[weight])
+    return {"weights": module.state_dict(), "state": state}
+
+
+def torch_loop(make_optimizer=optim.Adam, build=Tied):
+    module = built(build)
+    optimizer = make_optimizer(module.parameters(), lr=RATE)
+    inputs = torch.as_tensor(TOKENS).split(BATCH_SIZE)
+    targets = torch.as_tensor(NEXT_TOKEN).split(BATCH_SIZE)
+    for _ in range(2):
+        for tokens, target in zip(inputs, targets, strict=True):
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(last_logits(module(tokens)), target).backward()
+            optimizer.step()
+    return training_state(module, optimizer)
+
+
+def new_net(accelerator, build=Tied, **params):
+    defaults = {"optimizer": optim.Adam, "lr": RATE, "batch_size": BATCH_SIZE, "max_epochs": 1}
+    defaults |= {"accelerator": accelerator, "gradient_accumulation_steps": 1}
+    return torch_net(NextTokenNet, built(build), **(defaults | params))
+
+
+def first_epoch(accelerator, **params):
+    return new_net(accelerator, **params).fit(TOKENS, NEXT_TOKEN)
+
+
+def second_epoch(net):
+    net.partial_fit(TOKENS, NEXT_TOKEN)
+    return training_state(net.module_, net.optimizer_)
+
+
+def unbroken(accelerator, folder):
+    return second_epoch(new_net(accelerator, max_epochs=2))
+
+
+def two_fits(accelerator, folder, **params):
+    return second_epoch(first_epoch(accelerator, **params))
+
+
+def pickled(accelerator, folder):
+    loaded = pickle.loads(pickle.dumps(first_epoch(accelerator)))
+    return second_epoch(loaded.set_params(accelerator=accelerator))
+
+
+def saved(accelerator, folder):
+    path = folder / "state.safetensors"
+    first_epoch(accelerator).save_state(path)
+    torch.distributed.barrier()
+    return second_epoch(new_net(accelerator).load_state(path))
+
+
+def resumed(accelerator, folder, **params):
+    epochs = []
+
+    def fail_once(net, **_):
+        epochs.append(len(net.history))
+        if epochs == [1, 2]:
+            raise OSError("power cut")
+
+    def fit():
+        callbacks = [On("on_epoch_end", fail_once), ResumeCheckpoint(folder / "checkpoints")]
+        return first_epoch(accelerator, max_epochs=2, callbacks=callbacks, **params)
+
+    with pytest.raises(OSError, match="power cut"):
+        fit()
+    net = fit()
+    assert epochs == [1, 2, 2]
+    return training_state(net.module_, net.optimizer_)
+
+
+WAYS = {way.__name__: way for way in (unbroken, two_fits, pickled, saved, resumed)}
+
+
+def share(accelerator):
+    """Return the part of all weights that the prepared optimizer has in this process."""
+    sizes = []
+
+    def measure(optimizer, *_):
+        if optimizer is not net.optimizer_:
+            params = [param for group in optimizer.param_groups for param in group["params"]]
+            shards = [param.to_local() if hasattr(param, "to_local") else param for param in params]
+            sizes.append(sum(shard.numel() for shard in shards))
+
+    net = new_net(accelerator)
+    with register_optimizer_step_pre_hook(measure):
+        net.fit(TOKENS, NEXT_TOKEN)
+    return max(sizes) / sum(param.numel() for param in net.module_.parameters())
+
+
+class OwnAdam(optim.Adam):
+    """An optimizer of which the package cannot know that it treats each element by itself."""
+
+
+def own_optimizer(accelerator, folder):
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        found = two_fits(accelerator, folder, optimizer=OwnAdam)
+    return found | {"warnings": sum("starts anew" in str(warning.message) for warning in caught)}
+
+
+def results_with(accelerator, folder):
+    cases = {name: partial(way, accelerator, folder) for name, way in WAYS.items()}
+    for name, optimizer in OPTIMIZERS.items():
+        cases[name] = partial(two_fits, accelerator, folder, optimizer=optimizer)
+    cases["own optimizer"] = partial(own_optimizer, accelerator, folder)
+    cases["share"] = partial(share, accelerator)
+    if find_spec("transformers") is not None:
+        cases["transformers"] = partial(
+            resumed, accelerator, folder / "gpt", build=gpt, optimizer=ADAM_FOR_GPT
+        )
+    return {name: outcome(case) for name, case in cases.items()}

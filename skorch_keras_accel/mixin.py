@@ -19,7 +19,8 @@ from accelerate.utils import convert_to_fp32
 from sklearn.base import clone
 from sklearn.utils import estimator_html_repr
 from sklearn.utils.metadata_routing import process_routing
-from skorch import NeuralNet
+from skorch import NeuralNet, NeuralNetBinaryClassifier, NeuralNetClassifier, NeuralNetRegressor
+from skorch.callbacks import ParamMapper
 from skorch.history import History
 from skorch.utils import params_for
 from torch.amp import GradScaler
@@ -35,7 +36,7 @@ from ._distributed.replica import Replica
 from ._distributed.select import make_strategy
 from ._engines.base import Engine, Engines
 from ._engines.torch_module import TorchEngine
-from ._fit import summary
+from ._fit import logits, summary
 from ._fit.arguments import FitCall, FitData, without_loop_arguments
 from ._fit.methods import Closure, ForwardMethods, LoopMethods, method_of
 from ._fit.model import FittedModel, Parts
@@ -47,11 +48,11 @@ from ._fit.reporting import WorkerLink
 from ._fit.rollback import rollback
 from ._fit.running import RunningFit, Search
 from ._fit.settings import Settings
-from ._storage import main_module, params_files, pickles
+from ._storage import frozen, main_module, params_files, pickles
 from ._storage.files import read_state, write_state
 from ._storage.identity import FitIdentity
 from ._storage.state import dump_state, load_state
-from ._storage.stored_model import StoredModel
+from ._storage.stored_model import Digests, StoredModel
 from ._utils.checks import check_count
 from ._utils.cloning import clone_together
 from ._utils.devices import to_device
@@ -68,11 +69,16 @@ if TYPE_CHECKING:
 else:
     NetBase = object
 
+SKORCH_NETS = (NeuralNetClassifier, NeuralNetBinaryClassifier, NeuralNetRegressor)
+
 
 class AccelerateMixin(NetBase):
     """Train a skorch net through Hugging Face accelerate.
 
     Put the mixin before the net class. It adds the parameters below to those of the net.
+
+    A module may return a mapping with "logits", as a transformers model does. The net then trains
+    and predicts by those. A criterion or a method of your own gets the whole mapping.
 
     Parameters
     ----------
@@ -116,6 +122,8 @@ class AccelerateMixin(NetBase):
 
     #: Whether the model can only be built once the data are known, as a Keras model is.
     _is_built_for_data: ClassVar[bool] = False
+    #: The digests that the frozen weights of torch modules had before the net trained them.
+    _initial_digests: Digests | None = None
     # These are set for the length of a call: of a fit, of a fit in a worker, of `load_params`.
     _running_fit: RunningFit | None = None
     _worker_link: WorkerLink | None = None
@@ -330,7 +338,9 @@ class AccelerateMixin(NetBase):
             callbacks=callbacks,
             methods=methods,
             seed=lambda: self._settings_in_force().seed(),
-            identity=FitIdentity(self._stored_model(), cache(self._rebuilt_digests)),
+            identity=FitIdentity(
+                self._stored_model(), cache(self._rebuilt_digests), self._frozen_weights()
+            ),
             search=search,
             is_fit=is_fit,
         )
@@ -558,10 +568,11 @@ class AccelerateMixin(NetBase):
         Returns
         -------
         tensor or container of tensors
-            The output. Under mixed precision it is widened to float32.
+            The output. Under mixed precision it is widened to float32. Of a mapping with "logits"
+            these alone are returned, unless code of the user's may want the rest.
         """
         precision = self._precision()
-        infer = super().infer
+        infer = self._infer_binary if self._is_left_to_binary_infer() else super().infer
         fit = self._running_fit
         if fit is not None and fit.plan.compile_options is not None:
             # With `compile=True` skorch has compiled the modules, as accelerate's `prepare` does.
@@ -570,7 +581,33 @@ class AccelerateMixin(NetBase):
 
         with precision.autocast():
             y_pred = infer(to_device(x, self._fitted_model.placed_on), **fit_params)
+        if logits.has_logits(y_pred) and not self._may_want_mapping():
+            y_pred = self._logits_for_step(y_pred)
         return y_pred if precision.name == "no" else convert_to_fp32(y_pred)
+
+    def _logits_for_step(self, output: Any) -> Any:
+        if self._running_fit is not None:
+            logits.check_criterion(self._fitted_model.criterion)
+        return output["logits"]
+
+    def _is_left_to_binary_infer(self) -> bool:
+        if not isinstance(self, NeuralNetBinaryClassifier):
+            return False
+        return not overrides(self, "infer", NeuralNetBinaryClassifier, after=AccelerateMixin)
+
+    def _infer_binary(self, x: object, **fit_params: Any) -> Any:
+        """Stand in for `NeuralNetBinaryClassifier.infer`, which fails on a mapping."""
+        output = NeuralNet.infer(self, x, **fit_params)
+        return logits.flat_for_binary(logits.logits_of(output))
+
+    def _may_want_mapping(self) -> bool:
+        """Tell whether the module's output reaches any code of the user's."""
+        if any(overrides(self, name, AccelerateMixin, *SKORCH_NETS) for name in logits.READERS):
+            return True
+        functions = list(self._fitted_model.parts.criteria.values())
+        if callable(self.predict_nonlinearity):
+            functions.append(self.predict_nonlinearity)
+        return not all(map(logits.takes_only_tensors, functions))
 
     def get_loss(self, y_pred: object, y_true: object, *args: Any, **kwargs: Any) -> torch.Tensor:
         """Return the loss of one batch.
@@ -591,7 +628,17 @@ class AccelerateMixin(NetBase):
         y_true = to_device(y_true, self._fitted_model.placed_on)
         fit = self._running_fit
         with nullcontext() if fit is None else fit.precision.safe_losses():
+            if logits.has_logits(y_pred):
+                return self._loss_of_mapping(y_pred, y_true, *args, **kwargs)
             return super().get_loss(y_pred, y_true, *args, **kwargs)
+
+    def _loss_of_mapping(self, y_pred: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+        if overrides(self, "get_loss", *SKORCH_NETS, after=AccelerateMixin):
+            return super().get_loss(y_pred, *args, **kwargs)
+        if logits.takes_only_tensors(self._fitted_model.criterion):
+            return super().get_loss(self._logits_for_step(y_pred), *args, **kwargs)
+        with logits.explaining_errors():
+            return super().get_loss(y_pred, *args, **kwargs)
 
     # Predicting
 
@@ -633,6 +680,14 @@ class AccelerateMixin(NetBase):
         with rng_lock(), scratch_buffers(self._fitted_model.torch_modules()):
             return super().evaluation_step(batch, training=True)
 
+    def _get_predict_nonlinearity(self) -> Callable[[Any], Any]:
+        nonlinearity = super()._get_predict_nonlinearity()
+        given = self.predict_nonlinearity
+        is_users = callable(given) and not logits.takes_only_tensors(given)
+        if is_users or self._is_built_for_data:  # A Keras net predicts all of its outputs.
+            return nonlinearity
+        return partial(logits.on_logits, nonlinearity)
+
     # Building, and changing parameters
 
     def initialize(self) -> Self:
@@ -647,7 +702,7 @@ class AccelerateMixin(NetBase):
             model.seed = None if self.random_state is None else draw_seed(self.random_state)
             model.placed_on = None
             self.scaler_ = None
-            with self._settings_in_force().building():
+            with self._building():
                 super().initialize()
             model.placed_on = None  # A trial prediction may have placed a part of the new model.
             if model.seed is None:
@@ -658,6 +713,25 @@ class AccelerateMixin(NetBase):
             if isinstance(callback, OwnCallback):
                 callback._after_initialize(self._stored_model().weight_digests)
         return self
+
+    @contextmanager
+    def _building(self) -> Iterator[None]:
+        """Span the building of the net's modules, and note what their frozen weights are like."""
+        if self._is_built_for_data:  # A Keras net trains copies, and so can build its model again.
+            with self._settings_in_force().building():
+                yield
+            return
+
+        # The earlier weights are kept until the end, so that no new one can get their address.
+        earlier_model = StoredModel(copy.copy(self._fitted_model))
+        with self._settings_in_force().building():
+            yield
+        may_freeze = any(isinstance(callback, ParamMapper) for _, callback in self.callbacks_)
+        digests = frozen.initial_digests(
+            self._stored_model(), earlier_model, self._initial_digests or {}, may_freeze=may_freeze
+        )
+        if digests:
+            self._initial_digests = digests
 
     def initialize_callbacks(self) -> Self:
         """Build the callbacks, and send the default log to the accelerator.
@@ -720,7 +794,7 @@ class AccelerateMixin(NetBase):
         return self
 
     def _set_params_and_rebuild(self, params: Params) -> None:
-        with self._settings_in_force().building():
+        with self._building():
             super().set_params(**params)
         self._forget_schedules()
         model = self._fitted_model
@@ -817,15 +891,28 @@ class AccelerateMixin(NetBase):
         if self._running_fit is not None:
             self._running_fit.strategy.check_whole()
 
-    def save_state(self, path: PathLike) -> None:
+    def save_state(self, path: PathLike, trainable_only: bool = False) -> None:
         """Write the training state to one safetensors file.
 
         Parameters
         ----------
         path : str or path-like
             An earlier file there is replaced only once the new one is whole.
+        trainable_only : bool, default=False
+            Whether to leave out the frozen weights that a new net with the same parameters has too,
+            such as the base of a LoRA model. To find them, the module is built once more. Only a
+            net with the same frozen weights can load the file.
         """
-        write_state(self.state_dict(), path)
+        left_out: Digests = {}
+        if trainable_only:
+            self.check_is_fitted()
+            self._before_storing()
+            fit = self._running_fit
+            frozen_weights = self._frozen_weights() if fit is None else fit.identity.frozen
+            left_out = frozen_weights.unchanged()
+        with replaced(self._fitted_model, left_out=left_out) if left_out else nullcontext():
+            state = self.state_dict()
+        write_state(state, path)
 
     def load_state(self, path: PathLike) -> Self:
         """Read a file from `save_state`, which runs no code. The net need not be fitted.
@@ -842,7 +929,8 @@ class AccelerateMixin(NetBase):
         Raises
         ------
         ValueError
-            If the file is damaged or does not fit the net, which then stays as it was.
+            If the file is damaged, does not fit the net, or has left out frozen weights that the
+            net does not have. The net then stays as it was.
         """
         return self.load_state_dict(read_state(path, to_disk=self._keeps_weights_on_disk()))
 
@@ -1011,17 +1099,37 @@ class AccelerateMixin(NetBase):
         finally:
             self._share_parts()
 
+    # What a new net with the same parameters would be like
+
+    def _frozen_weights(self) -> frozen.FrozenWeights:
+        return frozen.FrozenWeights(self._stored_model(), self._built_digests)
+
+    def _built_digests(self) -> Digests:
+        """Hash the weights that a new net has. Without a numeric seed it has other random ones."""
+        has_seed = isinstance(self.random_state, int | np.integer)
+        seed = self._settings_in_force().seed()
+        in_use = set(self._stored_model().addresses().values())
+        with self._built_again(seed if has_seed else seed + 1) as new:
+            return frozen.digests_of_new(new, in_use=in_use, initial=self._initial_digests or {})
+
     def _rebuilt_digests(self) -> list[str]:
-        """Hash the weights of a throwaway net, whose modules are built with another seed."""
+        """Hash the weights that the modules have if they are built with another seed."""
+        with self._built_again(self._settings_in_force().seed() + 1) as new:
+            return new.weight_digests()
+
+    @contextmanager
+    def _built_again(self, seed: int) -> Iterator[StoredModel]:
+        """Yield the model of a throwaway net, which is built as `initialize` does it."""
         twin: Any = object.__new__(type(self))
-        vars(twin).update(
-            vars(self), _fitted_model=copy.copy(self._fitted_model), _running_fit=None
-        )
-        other_seed = self._settings_in_force().seed() + 1
-        with seeded(other_seed, Stream.WEIGHTS), twin._fitted_model.building():
-            twin._initialize_module()
-            twin._initialize_criterion()
-        return twin._stored_model().weight_digests()
+        vars(twin).update(vars(self), _fitted_model=copy.copy(self._fitted_model))
+        # The twin prints nothing, and takes no room on the net's device.
+        vars(twin).update(_running_fit=None, verbose=0, device=None)
+
+        with self._stored_model().preserved():
+            with twin._rollback(), seeded(seed, Stream.WEIGHTS), twin._fitted_model.building():
+                twin._initialize_module()
+                twin._initialize_criterion()
+            yield twin._stored_model()
 
     # What the parts of a fit are given in place of the net
 

@@ -53,6 +53,8 @@ class FittedModel:
         The states that callbacks get back after `on_train_begin`, which resets them.
     n_updates
         Counts the updates of finished fits, so that a rollback can tell whether a call has trained.
+    left_out
+        While a state is made without some frozen weights, the digests of those by their names.
     """
 
     parts: Parts = field(default_factory=Parts)
@@ -61,6 +63,7 @@ class FittedModel:
     accelerator_defaults: Params = field(default_factory=dict)
     callback_states: dict[str, Params] = field(default_factory=dict)
     n_updates: int = 0
+    left_out: dict[str, str] = field(default_factory=dict)
 
     #: Whether the package shards this kind of model itself, rather than through accelerate.
     can_shard: ClassVar[bool] = False

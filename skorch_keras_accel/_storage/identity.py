@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from .._utils.types import Params
 from .fingerprint import fingerprint
+from .frozen import FrozenWeights
 from .stored_model import StoredModel
 
 
@@ -17,10 +18,13 @@ class FitIdentity:
     rebuilt_digests
         Hashes the weights of the net's modules as they come out when built with another seed. A
         weight that the build function loads from a file is the same there, and a random one is not.
+    frozen
+        Finds the weights that a checkpoint need not hold, since any run of the fit has them.
     """
 
     stored: StoredModel
     rebuilt_digests: Callable[[], list[str]]
+    frozen: FrozenWeights
 
     def describe_start(self, initial_digests: list[str]) -> Params:
         """Describe the state that the model is in, given its weights as they were built."""
@@ -40,6 +44,9 @@ class FitIdentity:
     def is_same_start(self, ours: Params, theirs: Params) -> bool:
         """Compare two descriptions. Weights may differ only where both are fresh random draws."""
         if ours["settings"] != theirs["settings"] or len(ours["weights"]) != len(theirs["weights"]):
+            return False
+        # A checkpoint cannot replace the weights that it has left out.
+        if not set(theirs.get("left_out", ())) <= set(ours["weights"]):
             return False
         for position, digest in enumerate(ours["weights"]):
             if digest == theirs["weights"][position]:

@@ -11,9 +11,10 @@ from .._fit.precision import make_scaler
 from .._utils.devices import CPU
 from .._utils.history import history_as_json
 from .._utils.types import Params
+from . import left_out
 from .plain import from_plain, plain_items, to_plain
 from .stored_model import StoredModel
-from .versions import STATE_VERSION, check_version
+from .versions import STATE_VERSION, WHOLE_STATE_VERSION, check_version
 
 #: Attributes that end in `_` without being something that the net has learnt.
 MACHINERY = {
@@ -30,10 +31,15 @@ MACHINERY = {
 
 def dump_state(net: NeuralNet, stored: StoredModel, *, seed: int | None, in_fit: bool) -> Params:
     """Return the state of a net, which may be in the middle of a fit."""
-    return {
-        "version": STATE_VERSION,
+    frozen = stored.model.left_out
+    parts = {}
+    for name in stored.part_names():
+        parts[name] = to_plain(left_out.part_without(name, stored.part(name).state_dict(), frozen))
+
+    state = {
+        "version": WHOLE_STATE_VERSION,
         "layout": stored.layout(),
-        "parts": {name: to_plain(stored.part(name).state_dict()) for name in stored.part_names()},
+        "parts": parts,
         "attributes": plain_items(_learnt(vars(net), stored)),
         "history": history_as_json(net.history),
         "seed": seed,
@@ -42,6 +48,11 @@ def dump_state(net: NeuralNet, stored: StoredModel, *, seed: int | None, in_fit:
         "in_fit": in_fit,
         **to_plain(stored.further_state()),
     }
+    if frozen:
+        state["version"] = STATE_VERSION
+        state["frozen"] = frozen
+        state["callbacks"] = left_out.without_copies(state["callbacks"], stored, frozen)
+    return state
 
 
 def load_state(
@@ -63,6 +74,7 @@ def load_state(
     try:
         build_for(state)
         _check_layout(state["layout"], stored.layout())
+        state = left_out.completed(state, stored)
         backup = dump_state(net, stored, seed=stored.model.seed, in_fit=in_fit)
         try:
             _restore(net, stored, state, in_fit)

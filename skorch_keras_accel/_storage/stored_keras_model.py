@@ -1,9 +1,12 @@
 """`StoredKerasModel`: what state files hold of a fitted Keras model."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 import keras
+import torch
 
 from .. import _targets
 from .._compat import keras as keras_compat
@@ -14,6 +17,7 @@ from .._keras.model import FittedKerasModel
 from .._keras.object_graph import map_container, walk
 from .._keras.optimizer import load_optimizer_state, optimizer_state
 from .._utils.code_pickles import TrainingData
+from .._utils.preserving import is_ordinary
 from .._utils.types import Params
 from .keras_model import compilation, layer_state, layer_values, serialization
 from .keras_model.optimizers import optimizers_of
@@ -130,6 +134,36 @@ class StoredKerasModel(StoredModel):
         described = leaves([self.model.inputs.like, getattr(self.model.targets, "like", None)])
         row_shapes = tuple(array.shape[1:] for array in described)
         return replace(super().training_data(history), row_shapes=row_shapes)
+
+    # The weights that a file may leave out
+
+    def named_weights(self) -> dict[str, torch.Tensor]:
+        named = super().named_weights()
+        module = self.model.module
+        # The state of a seed is no weight. A file keeps it, so that any `random_state` can load it.
+        weight_ids = {id(variable) for variable in module.weights}
+        for position, variable in enumerate(module.variables):
+            if id(variable) in weight_ids and is_ordinary(variable.value):
+                named[f"module/{position}"] = variable.value
+        return named
+
+    def _all_layers(self) -> list[torch.nn.Module]:
+        layers = keras_compat.all_layers(self.model.module)
+        wrappers = [layer for layer in layers if isinstance(layer, keras.layers.TorchModuleWrapper)]
+        wrapped = [inner for wrapper in wrappers for inner in wrapper.module.modules()]
+        return [*layers, *wrapped, *super()._all_layers()]
+
+    @contextmanager
+    def preserved(self) -> Iterator[None]:
+        # A build function may freeze the user's backbone, and this model's copy would follow that.
+        flags = [(source.layer, source.layer.trainable) for source in self.model.sources]
+        try:
+            with super().preserved():
+                yield
+        finally:
+            for layer, was_trainable in flags:
+                if layer.trainable != was_trainable:
+                    layer.trainable = was_trainable
 
     # What tells one fit from another
 

@@ -1,5 +1,7 @@
 """`StoredModel`: what files hold of a fitted torch model, and what they are checked against."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -8,8 +10,16 @@ from .._compat.torch import uncompiled
 from .._fit.model import FittedModel
 from .._utils.code_pickles import TrainingData
 from .._utils.history import rows_of_first_epoch
+from .._utils.introspection import package_of
+from .._utils.preserving import is_ordinary, preserved
 from .._utils.types import Params
 from .fingerprint import plain_fingerprint
+
+#: Hashes of weights, by the names from `StoredModel.named_weights`.
+Digests = dict[str, str]
+
+#: The layers of these packages do not write to a frozen weight behind torch's back.
+KNOWN_LIBRARIES = ("torch", "keras", "keras_hub", "transformers", "peft")
 
 
 class StoredModel:
@@ -64,6 +74,48 @@ class StoredModel:
     def training_data(self, history: list[Params] | None) -> TrainingData:
         """Describe the data of the last fit, so that a pickle can leave them out."""
         return TrainingData(rows_of_first_epoch(history))
+
+    # The weights that a file may leave out
+
+    def named_weights(self) -> dict[str, torch.Tensor]:
+        """Return the ordinary tensors of the modules and criteria, named as in "module/bias"."""
+        weights = self._of_torch_modules()
+        return {name: weight for name, weight in weights.items() if is_ordinary(weight)}
+
+    def _of_torch_modules(self) -> Params:
+        entries = {}
+        for part_name in [*self.model.parts.modules, *self.model.parts.criteria]:
+            part = self.part(part_name)
+            if isinstance(part, torch.nn.Module):
+                entries |= {f"{part_name}/{key}": item for key, item in part.state_dict().items()}
+        return entries
+
+    def frozen_weights(self) -> dict[str, torch.Tensor]:
+        """Return those of `named_weights` that get no gradient."""
+        # A state dict has detached views, so it does not say which of them train.
+        trained = [param for param in self.model.learnable() if param.requires_grad]
+        storages = {param.untyped_storage() for param in trained if is_ordinary(param)}
+        weights = self.named_weights().items()
+        return {
+            name: weight for name, weight in weights if weight.untyped_storage() not in storages
+        }
+
+    def addresses(self) -> dict[str, int]:
+        """Return where the weights are that may be the user's own, and that train in place."""
+        weights = self._of_torch_modules()
+        return {name: weight.data_ptr() for name, weight in weights.items() if is_ordinary(weight)}
+
+    def has_only_known_layers(self) -> bool:
+        return all(package_of(type(layer)) in KNOWN_LIBRARIES for layer in self._all_layers())
+
+    def _all_layers(self) -> list[torch.nn.Module]:
+        return [layer for module in self.model.torch_modules() for layer in module.modules()]
+
+    @contextmanager
+    def preserved(self) -> Iterator[None]:
+        """Span the building of another model, which may change parts that this one has too."""
+        with preserved(self.model.torch_modules()):
+            yield
 
     # What tells one fit from another
 

@@ -1,7 +1,9 @@
 """The formats that this release writes. docs/formats.md describes each."""
 
 PICKLE_VERSION = 2
-STATE_VERSION = 1
+#: A state has this format if it leaves out frozen weights, so that earlier releases refuse it.
+STATE_VERSION = 2
+WHOLE_STATE_VERSION = 1
 
 
 def check_version(version: int, newest: int = STATE_VERSION) -> None:

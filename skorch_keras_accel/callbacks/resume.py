@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 from skorch import NeuralNet
+from skorch.callbacks import Initializer, ParamMapper
 
 from .._callbacks.traits import OwnCallback, Traits
 from .._fit.arguments import FitData
@@ -16,6 +17,8 @@ from .._storage.checkpoint_key import checkpoint_key
 from .._storage.contents import Contents, restoring_generators
 from .._storage.files import read_state, write_state
 from .._storage.runs import Choice, Runs
+from .._storage.stored_model import Digests
+from .._utils.modules import replaced
 from .._utils.types import Params
 
 
@@ -29,6 +32,9 @@ class ResumeCheckpoint(OwnCallback):
     A fit also starts anew if the net starts from other weights or with other frozen layers, or if a
     dataset gives other rows. To know that, a dataset is read once before training. A net without
     `random_state` resumes only a run that was cut off, so the members of an ensemble differ.
+
+    A large frozen base is left out of the file if a new net with the same parameters has it too. To
+    know that, the module is built once more after the first epoch.
 
     Parameters
     ----------
@@ -139,17 +145,37 @@ class ResumeCheckpoint(OwnCallback):
             The hook's other arguments, which are not used.
         """
         fit = _fit_of(net)
-        if not fit.callbacks.role.writes:
-            return
         # An epoch that stops the fit early is not saved. A resumed fit runs that epoch again, and
         # so stops at the same point.
         if fit.model.wants_stop():
             return
+        role = fit.callbacks.role
+        if not role.writes:
+            # Under a launcher, a build function may wait for all ranks, so all must call it.
+            if role.worker is None and fit.identity.frozen.are_many():
+                fit.identity.frozen.as_built()
+            return
+
+        frozen = self._frozen_to_leave_out(net, fit)
+        with replaced(fit.model, left_out=frozen):
+            state = net.state_dict()
+        identity = self._identity_
+        if frozen:
+            identity = identity | {"left_out": list(frozen.values())}
 
         generators = _generators(net, _data_of(fit).datasets())
         generator_states = {name: generator.get_state() for name, generator in generators.items()}
-        state = net.state_dict() | {"identity": self._identity_, "generators": generator_states}
-        write_state(state, self.path_)
+        write_state(state | {"identity": identity, "generators": generator_states}, self.path_)
+
+    def _frozen_to_leave_out(self, net: NeuralNet, fit: RunningFit) -> Digests:
+        """Return the weights that both a new net and another run of this fit start with."""
+        frozen = fit.identity.frozen
+        if not frozen.are_many():
+            return {}
+        unchanged = frozen.unchanged(trusts_stamps=not _runs_unknown_code(net, fit))
+        at_start = set(self._identity_["weights"])
+        digests = {name: digest for name, digest in unchanged.items() if digest in at_start}
+        return digests if frozen.is_worth_leaving_out(digests) else {}
 
     def on_train_end(self, net: NeuralNet, **kwargs: object) -> None:
         """Note in the checkpoint of an unseeded fit that it has ended, and so is not resumed.
@@ -182,6 +208,15 @@ def _data_of(fit: RunningFit) -> FitData:
     if fit.data is None:
         raise ValueError("ResumeCheckpoint works in fit and partial_fit, not in fit_loop alone.")
     return fit.data
+
+
+def _runs_unknown_code(net: NeuralNet, fit: RunningFit) -> bool:
+    """Tell whether a method, a callback or a layer of the fit may do anything to a weight."""
+    for _, callback in net.callbacks_:
+        applies_any_function = type(callback) in (ParamMapper, Initializer)
+        if applies_any_function or fit.callbacks.traits(callback).may_change_data:
+            return True
+    return bool(fit.plan.overrides) or not fit.identity.stored.has_only_known_layers()
 
 
 def _resume(net: NeuralNet, fit: RunningFit, state: Params, datasets: list[object]) -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import keras
 import numpy as np
 import torch
 
@@ -118,15 +119,26 @@ class Feeder:
 
         Keras would otherwise line the weights up with the last axis of a sequence's loss.
         """
-        n_rows = probe.n_rows(self.module)
-        few_inputs, few_targets = map_arrays(lambda tensor: tensor[:n_rows], [inputs, target])
-        rank = losses.unreduced_rank(self.module, self.criterion, few_inputs, few_targets)
+        rank = self._rank_of_loss(inputs, target)
         if rank is not None and weight.ndim > max(rank, 1):
             raise ValueError(
                 f"The weights have {weight.ndim} axes, but the loss has {rank} before it is "
                 "averaged. Give one weight for each row, or y a last axis of size 1."
             )
         return arrays.broadcastable(weight, rank or 1)
+
+    def _rank_of_loss(self, inputs: Any, target: Any) -> int | None:
+        """Return the number of axes of the loss before it is averaged; None for a torch loss."""
+        # The cross-entropy reduces the axis of classes. To find that out by a call would cost a
+        # language model a second forward pass for each batch.
+        output = self.targets.output
+        is_crossentropy = type(self.criterion) is keras.losses.SparseCategoricalCrossentropy
+        if is_crossentropy and isinstance(output, np.ndarray):
+            return output.ndim - 1
+
+        n_rows = probe.n_rows(self.module)
+        few_inputs, few_targets = map_arrays(lambda tensor: tensor[:n_rows], [inputs, target])
+        return losses.unreduced_rank(self.module, self.criterion, few_inputs, few_targets)
 
     def _inputs(self, x: Arrays) -> Any:
         rounding.check_ids(self.inputs, self.module, x)

@@ -182,12 +182,17 @@ def explaining(data: Any, name: str) -> Iterator[None]:
                 "keras.utils.pad_sequences does, and mask the padding in the model."
             ) from error
         if name.startswith("X") and any(_has_strings(row) for row in rows):
-            raise ValueError(
-                f"{name} has strings, but a model takes numbers. Encode text first, with a "
-                "TfidfVectorizer or a tokenizer. For categories, pass a data frame to a build "
-                "function that names n_categories."
-            ) from error
+            raise strings_error(name) from error
         raise
+
+
+def strings_error(name: str) -> ValueError:
+    return ValueError(
+        f"{name} has strings, but the model takes numbers. Encode text first, with a "
+        "TfidfVectorizer or a tokenizer. A keras-hub task that has a preprocessor takes a list of "
+        "strings, if its build function does not name input_shape or n_features_in. For "
+        "categories, pass a data frame to a build function that names n_categories."
+    )
 
 
 def _first_rows(data: Any) -> list[Any]:

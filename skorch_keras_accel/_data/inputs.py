@@ -14,7 +14,7 @@ from .._keras import probe
 from .._keras.building import named_parameters
 from .._utils.devices import CPU
 from .._utils.types import Params
-from . import arrays, columns, integers, map_arrays, stand_ins, tables, to_tensor
+from . import arrays, columns, integers, map_arrays, stand_ins, tables, text, to_tensor
 
 #: The attributes in which scikit-learn keeps what it knows of X.
 SKLEARN_ATTRIBUTES = ("n_features_in_", "feature_names_in_")
@@ -29,7 +29,7 @@ class InputSpec:
     Attributes
     ----------
     like
-        Arrays of no rows, shaped like X.
+        Arrays of no rows, shaped like X. Once there is a model for text, they are like its inputs.
     column_labels
         The columns of X as text, if X was a table whose names scikit-learn does not check.
     categories
@@ -70,6 +70,9 @@ class InputSpec:
             self.column_labels = None if sklearn_checks_names else columns.column_names(X)
             return self._as_arrays(net, X, "X")
 
+        if text.is_text(X) and not _wants_sizes(net):
+            return text.check_text(X, "X")  # The model that can tokenize it is yet to be built.
+
         self.frames |= columns.frames_in(X, "X")
         features = self._as_arrays(net, X, "X")
         if not isinstance(features, dict):
@@ -78,6 +81,9 @@ class InputSpec:
 
     def check(self, net: BaseEstimator, X: Any, name: str = "X", in_fit: bool = False) -> Any:
         """Return X as checked arrays, if it has the features that the model was built for."""
+        if text.is_text(X):
+            X = text.features(net.module_, X, name)
+
         was_built_on_dict = isinstance(self.like, dict)
         if was_built_on_dict and hasattr(X, "columns") and self.categories is None:
             X = _by_column(X)
@@ -136,14 +142,23 @@ class InputSpec:
     def shapes(self) -> Params:
         """Return the sizes that a build function may ask for."""
         sizes: Params = {}
-        if self.like is not None:
+        if self.like is not None and not self._is_like_text():
             sizes["input_shape"] = map_arrays(lambda array: array.shape[1:], self.like)
         if self.categories is not None:
             sizes["n_categories"] = tables.n_categories(self.categories)
         return sizes
 
+    def _is_like_text(self) -> bool:
+        is_vector = isinstance(self.like, np.ndarray) and self.like.ndim == 1
+        return is_vector and self.like.dtype.kind in "OU"
+
     def bound_to(self, model: keras.Model, names: list[str]) -> "InputSpec":
         """Return the spec for a new model, given the names of X's columns if X has any."""
+        if self._is_like_text():
+            like_tokens = probe.describe(text.features(model, ["a"], "X"))
+            return replace(self, like=like_tokens).bound_to(model, names)
+
+        text.warn_of_unused_preprocessor(model)
         like = probe.describe_declared(model) if self.like is None else self.like
         if like is None:
             raise ValueError(
@@ -278,6 +293,11 @@ def _wants_raw_table(net: BaseEstimator, X: Any) -> bool:
     # A function that gets a value from elsewhere may have its own use for the name.
     has_value = parameter.default is not parameter.empty or hasattr(net, "module__n_categories")
     return not has_value or tables.has_text(X)
+
+
+def _wants_sizes(net: BaseEstimator) -> bool:
+    """Tell whether the build function asks for the sizes of X, which text does not have."""
+    return not named_parameters(net.module).keys().isdisjoint({"input_shape", "n_features_in"})
 
 
 def _needs_sklearn_check(net: BaseEstimator, width: int) -> bool:

@@ -89,7 +89,14 @@ class Reader:
                 "dataset give (x, y, sample_weight)."
             )
 
-        has_targets = self.first_block(dataset)[TARGETS] is not None
+        first_block = self.first_block(dataset)
+        if any(array.dtype.kind in "US" for array in leaves(first_block[FEATURES])):
+            raise ValueError(
+                f"The dataset X{suffix} gives strings, but a model takes numbers. Tokenize them in "
+                "the dataset. A keras-hub task that has a preprocessor takes a list of strings."
+            )
+
+        has_targets = first_block[TARGETS] is not None
         if y is not None and not has_targets:
             raise ValueError(f"y{suffix} cannot be matched to a dataset. Let it give (x, y).")
         return has_targets

@@ -8,7 +8,8 @@ A blueprint is a dict of one of two forms:
   "dissected" names the classes whose layers were taken apart, and "parts" describes those layers.
 
 In both, "inputs" describes a batch that makes the model create its variables, and "assets" may have
-the files of its layers.
+the files of its layers. "adaptations", if present, has the LoRA and the quantization that the model
+lacks after it has been built.
 """
 
 import copy
@@ -29,7 +30,7 @@ from ..._keras.object_graph import home, is_library, map_container, walk
 from ..._utils import code_pickles
 from ..._utils.introspection import is_installed
 from ..._utils.types import Arrays
-from . import assets, layer_state, safe_configs
+from . import adaptations, assets, layer_state, safe_configs
 from .from_parts import Assembler, Converter, dissected
 from .references import ByValue
 
@@ -44,7 +45,29 @@ Blueprint = dict[str, Any]
 def blueprint_makers(
     model: keras.Model, recipe: Recipe | None, inputs: Arrays | None, serialize: Converter
 ) -> Iterator[Callable[[], Blueprint]]:
-    """Yield functions that each try to make a blueprint, the preferred one first.
+    """Yield functions that each try to make a blueprint, the preferred one first."""
+    makers = list(_plain_makers(model, recipe, inputs, serialize))
+    described = adaptations.describe(model)
+
+    # Taking custom layers apart may show their sublayers' LoRA too. That form comes first, because
+    # it is in the hashes that name existing checkpoints.
+    if not described or (recipe is None and _custom_layers(model)):
+        yield from makers
+    if described:
+        for make_blueprint in makers:
+            yield partial(_with_adaptations, make_blueprint, described)
+
+
+def _with_adaptations(
+    make_blueprint: Callable[[], Blueprint], described: list[adaptations.Adaptation]
+) -> Blueprint:
+    return {**make_blueprint(), "adaptations": described}
+
+
+def _plain_makers(
+    model: keras.Model, recipe: Recipe | None, inputs: Arrays | None, serialize: Converter
+) -> Iterator[Callable[[], Blueprint]]:
+    """Yield the makers of blueprints that have no adaptations.
 
     A Keras config comes first, because it stays valid when the build function is edited. The build
     function comes next, ahead of a config that needs code stored by value, which only the same
@@ -183,6 +206,7 @@ def build_model(blueprint: Blueprint, deserialize: Converter) -> keras.Model:
 
     Each blueprint is first built as a trial, while its model is stored. For a build function, that
     trial adds an outline of the layers to the blueprint, by which later builds detect an edit.
+    It also drops the adaptations that turn out not to be needed.
     """
     has_recipe = "recipe" in blueprint
     if has_recipe:
@@ -194,11 +218,25 @@ def build_model(blueprint: Blueprint, deserialize: Converter) -> keras.Model:
     if blueprint["inputs"] is not None:
         probe.create_variables(model, blueprint["inputs"])
 
+    if "adaptations" in blueprint:
+        _adapt(model, blueprint)
+
     if has_recipe:
         outline = layer_state.outline(model)
         blueprint.setdefault("outline", outline)
         _check_same_layers(stored=blueprint["outline"], built=outline)
     return model
+
+
+def _adapt(model: keras.Model, blueprint: Blueprint) -> None:
+    if safe_configs.is_required():
+        safe_configs.check(blueprint["adaptations"], objects={})
+
+    needed = adaptations.apply(model, blueprint["adaptations"])
+    if needed:
+        blueprint["adaptations"] = needed
+    else:
+        del blueprint["adaptations"]
 
 
 def _build_from_recipe(blueprint: Blueprint, deserialize: Converter) -> keras.Model:

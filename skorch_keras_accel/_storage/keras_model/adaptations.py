@@ -1,0 +1,73 @@
+"""Adaptations: LoRA and quantization, which change the variables of a layer that is already built.
+
+A layer's own config records both. But the config of a layer that makes its sublayers itself, as
+attention does, has no configs of those. So they are adapted again after each build.
+"""
+
+from typing import Any
+
+import keras
+
+from ..._compat import keras_adapters
+from ..._keras.object_graph import home
+from ..._keras.sources import layers_of
+
+#: "position" is that of a layer in `layers_of`. "lora_rank" is None without LoRA. "policy" is None
+#: unless the layer is quantized, and comes with "quantization_config". Both are Keras configs.
+Adaptation = dict[str, Any]
+
+
+def describe(model: keras.Layer) -> list[Adaptation]:
+    """Return an adaptation for each layer that has LoRA enabled or is quantized."""
+    described = []
+    for position, layer in enumerate(layers_of(model)):
+        adaptation: Adaptation = {"position": position, "lora_rank": None, "policy": None}
+        if _has_lora(layer):
+            adaptation["lora_rank"] = layer.lora_rank
+        if keras_adapters.is_quantized(layer):
+            adaptation["policy"] = keras.dtype_policies.serialize(keras_adapters.own_policy(layer))
+            config = getattr(layer, "quantization_config", None)
+            adaptation["quantization_config"] = keras.saving.serialize_keras_object(config)
+
+        if adaptation["lora_rank"] is not None or adaptation["policy"] is not None:
+            described.append(adaptation)
+    return described
+
+
+def apply(model: keras.Layer, adaptations: list[Adaptation]) -> list[Adaptation]:
+    """Give a newly built model the variables that it lacks. Return the adaptations that it needed.
+
+    The values of the variables, and settings such as `lora_alpha`, are left to the caller.
+    """
+    layers = layers_of(model)
+    needed = []
+    for adaptation in adaptations:
+        if adaptation["position"] >= len(layers):
+            raise ValueError("the rebuilt model has fewer layers")
+        if _adapt(layers[adaptation["position"]], adaptation):
+            needed.append(adaptation)
+
+    if needed:
+        keras_adapters.forget_replaced_weights(model)
+    return needed
+
+
+def _adapt(layer: keras.Layer, adaptation: Adaptation) -> bool:
+    """Adapt one layer, and tell whether that was needed."""
+    lacks_quantization = adaptation["policy"] is not None and not keras_adapters.is_quantized(layer)
+    if lacks_quantization:
+        policy = keras.dtype_policies.deserialize(adaptation["policy"])
+        config = keras.saving.deserialize_keras_object(adaptation["quantization_config"])
+        keras_adapters.rebuild_quantized(layer, policy, config)
+
+    lacks_lora = adaptation["lora_rank"] is not None and not _has_lora(layer)
+    if lacks_lora:
+        layer.enable_lora(adaptation["lora_rank"])
+    return lacks_quantization or lacks_lora
+
+
+def _has_lora(layer: keras.Layer) -> bool:
+    """Tell whether Keras's own LoRA is on. A class of the user's may have another by that name."""
+    if not getattr(layer, "lora_enabled", False):
+        return False
+    return home(getattr(type(layer), "enable_lora", None)).startswith("keras.")

@@ -10,6 +10,9 @@ from .._callbacks.traits import OwnCallback, Traits
 from .._fit.running import running_fit
 from .._utils.types import Params, Tensors
 
+#: A copy of each learnable weight, or None in place of a frozen one.
+Copies = list[torch.Tensor | None]
+
 
 class EMA(OwnCallback):
     """Validate and predict with a moving average of the weights; train on from the raw ones.
@@ -17,6 +20,8 @@ class EMA(OwnCallback):
     The average starts at the weights of the first update, and moves once per update: not in the
     middle of an accumulation window, and not on a step that a GradScaler skips. The module holds
     it from the end of an epoch's training until the next epoch begins, and so after `fit`.
+
+    A frozen weight has no average. It gets one when it is unfrozen, which starts at its value.
 
     Parameters
     ----------
@@ -26,13 +31,13 @@ class EMA(OwnCallback):
     Attributes
     ----------
     average_ : list of torch.Tensor or None
-        The averaged weights, or None before the first update.
+        The averaged weights, or None before the first update. A frozen weight's entry is None.
     raw_ : list of torch.Tensor or None
-        The raw weights, while the module holds the average.
+        The raw weights, while the module holds the average. A frozen weight's entry is None.
     """
 
-    average_: Tensors | None
-    raw_: Tensors | None
+    average_: Copies | None
+    raw_: Copies | None
     #: The positions of the weights that got their raw values back as this epoch began.
     _restored_: Sequence[int] = ()
     # EMA is called first, so that other callbacks see the averaged weights.
@@ -80,7 +85,7 @@ class EMA(OwnCallback):
         state = {name: value for name, value in vars(self).items() if name != "_params_"}
         for name in ("average_", "raw_"):
             if state.get(name) is not None:
-                state[name] = [tensor.cpu() for tensor in state[name]]
+                state[name] = [None if copy is None else copy.cpu() for copy in state[name]]
         return state
 
     @torch.no_grad()
@@ -102,12 +107,13 @@ class EMA(OwnCallback):
         if self.average_ is None:
             return
 
-        if [average.shape for average in self.average_] != [param.shape for param in params]:
+        if not _belong_to(self.average_, params):
             self.initialize()  # The module has been built anew.
             return
 
         self.average_ = [
-            average.to(param.device) for average, param in zip(self.average_, params, strict=True)
+            None if average is None else average.to(param.device)
+            for average, param in zip(self.average_, params, strict=True)
         ]
         if self.raw_ is not None:
             self._restored_ = _restore_raw(params, averages=self.average_, raw=self.raw_)
@@ -128,14 +134,20 @@ class EMA(OwnCallback):
         if not training:
             self._use_average(net)
             return
+        if self.average_ is None:
+            return
 
         # A callback such as `Freezer` may have frozen a weight since the epoch began. That weight
         # gets its average back, which is the value that the user last saw.
         for position in self._restored_:
             param = self._params_[position]
-            if self.average_ is not None and not param.requires_grad:
-                param.detach().copy_(self.average_[position])
+            average = self.average_[position]
+            if average is not None and not param.requires_grad:
+                param.detach().copy_(average)
+                self.average_[position] = None
         self._restored_ = ()
+
+        _start_averages(self.average_, self._params_)
 
     @torch.no_grad()
     def on_batch_end(self, net: NeuralNet, training: bool = True, **kwargs: object) -> None:
@@ -157,9 +169,11 @@ class EMA(OwnCallback):
             return
 
         if self.average_ is None:
-            self.average_ = [param.detach().clone() for param in self._params_]
+            self.average_ = [None] * len(self._params_)
+        _start_averages(self.average_, self._params_)
         for average, param in zip(self.average_, self._params_, strict=True):
-            average.lerp_(param, 1 - self.decay)
+            if average is not None:
+                average.lerp_(param, 1 - self.decay)
 
     def on_epoch_end(self, net: NeuralNet, **kwargs: object) -> None:
         """Put the average into the module, if validation has not already done so.
@@ -198,7 +212,8 @@ class EMA(OwnCallback):
             if not copies:
                 continue
             for position, convert in enumerate(converters):
-                copies[position] = convert(copies[position])
+                if copies[position] is not None:
+                    copies[position] = convert(copies[position])
 
     @torch.no_grad()
     def _use_average(self, net: NeuralNet) -> None:
@@ -207,23 +222,50 @@ class EMA(OwnCallback):
             return
 
         params = _learnable_params(net)
-        self.raw_ = [param.detach().clone() for param in params]
-        for param, average in zip(params, self.average_, strict=True):
-            param.copy_(average)
+        if not _belong_to(self.average_, params):
+            self.initialize()  # A callback has added weights, as `enable_lora` does.
+            return
+
+        pairs = list(zip(params, self.average_, strict=True))
+        self.raw_ = [
+            None if average is None else param.detach().clone() for param, average in pairs
+        ]
+        for param, average in pairs:
+            if average is not None:
+                param.copy_(average)
 
 
 def _learnable_params(net: NeuralNet) -> Tensors:
     return [param for _, param in net.get_all_learnable_params()]
 
 
-def _restore_raw(params: Tensors, *, averages: Tensors, raw: Tensors) -> list[int]:
+def _belong_to(averages: Copies, params: Tensors) -> bool:
+    """Tell whether some averages have the number and the shapes of the weights."""
+    if len(averages) != len(params):
+        return False
+    pairs = zip(averages, params, strict=True)
+    return all(average is None or average.shape == param.shape for average, param in pairs)
+
+
+def _start_averages(averages: Copies, params: Tensors) -> None:
+    """Give each weight that trains, and has no average yet, its present value as one."""
+    for position, average in enumerate(averages):
+        if average is None and params[position].requires_grad:
+            averages[position] = params[position].detach().clone()
+
+
+def _restore_raw(params: Tensors, *, averages: Copies, raw: Copies) -> list[int]:
     """Give the weights their raw values back, and return the positions of those that got them."""
     restored = []
-    for position, param in enumerate(params):
-        if not torch.equal(param, averages[position]):
-            # The user has set this weight, and means training to go on from its new value.
-            averages[position].copy_(param)
-        elif param.requires_grad:  # A weight that has been frozen stays as the user saw it.
-            param.copy_(raw[position])
+    for position, (param, average, raw_value) in enumerate(zip(params, averages, raw, strict=True)):
+        if average is None or raw_value is None:
+            continue
+        if not param.requires_grad:  # A weight that has been frozen stays as the user saw it.
+            averages[position] = None
+        elif torch.equal(param, average):
+            param.copy_(raw_value)
             restored.append(position)
+        else:
+            # The user has set this weight, and means training to go on from its new value.
+            average.copy_(param)
     return restored

@@ -9,6 +9,7 @@ import torch
 from helpers import On, assert_same_weights, classification, distance, weights, with_scaler
 from marks import both_nets
 from sklearn.metrics import log_loss
+from skorch.callbacks import Freezer, Unfreezer
 from skorch.dataset import ValidSplit
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
@@ -69,3 +70,40 @@ class TestEMA:
     def test_a_bad_decay_is_refused(self, make):
         with pytest.raises(ValueError, match="decay"):
             make(callbacks=[EMA(1)]).fit(X, y)
+
+    @pytest.mark.parametrize(("frozen_at", "unfrozen_at"), [(1, 3), (2, 9), (2, 4)])
+    def test_a_frozen_weight_has_no_average(self, make, frozen_at, unfrozen_at):
+        first_name, _ = next(make().fit(X, y).get_all_learnable_params())
+        before_step, after_step, has_average = [], [], []
+
+        def first(net):
+            return self.learnable(net)[0]
+
+        def begin(net, **_):
+            before_step.append(first(net))
+
+        def end(net, **_):
+            after_step.append(first(net))
+            has_average.append(dict(net.callbacks_)["EMA"].average_[0] is not None)
+
+        freezing = [Freezer(first_name, at=frozen_at), Unfreezer(first_name, at=unfrozen_at)]
+        watching = [On("on_batch_begin", begin), On("on_batch_end", end)]
+        net = make(callbacks=[EMA(0.7), *freezing, *watching], max_epochs=4, lr=0.1).fit(X, y)
+
+        epochs = [1 + step // 6 for step in range(24)]
+        assert has_average == [not frozen_at <= epoch < unfrozen_at for epoch in epochs]
+        average = before_step[6 * (frozen_at - 1)]
+        for step, epoch in enumerate(epochs):
+            if epoch >= unfrozen_at:
+                average = 0.7 * average + 0.3 * after_step[step]
+        torch.testing.assert_close(first(net), average)
+
+    def test_a_stored_average_of_a_frozen_weight_is_dropped(self, make):
+        net, twin = (make(callbacks=[EMA(0.9)]).fit(X, y) for _ in range(2))
+        for frozen in (net, twin):
+            next(frozen.get_all_learnable_params())[1].requires_grad = False
+        state = dict(twin.callbacks_)["EMA"].state_dict()
+        state["average"][0] = state["raw"][0] = None
+        twin = pickle.loads(pickle.dumps(twin))
+        assert_same_weights(net.partial_fit(X, y), twin.partial_fit(X, y))
+        assert dict(net.callbacks_)["EMA"].average_[0] is None

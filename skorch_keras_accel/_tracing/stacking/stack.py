@@ -15,6 +15,8 @@ from .update import StackedUpdate, stack_across_nets, update_key
 MAX_NET_WORK = 32_000
 #: The most memory that a stack's tensors may take in one step. A larger group is split.
 MAX_STACK_BYTES = 2**28
+#: A net with more frozen weights than this trains alone, as a stack would copy them for each chunk.
+MAX_FROZEN_BYTES = 2**24
 
 
 class Member:
@@ -85,12 +87,22 @@ class Member:
             return self.step.fallback_reason
         if self.chunk.replay.shares_memory():
             return "two of its tensors share their memory, which their copies in a stack would not"
+        if self._frozen_bytes() > MAX_FROZEN_BYTES:
+            return "its frozen weights are too large to copy into a stack"
 
         has_much_work = self.device.type == "cpu" and self.step.work > MAX_NET_WORK
         two_nets_fit = 2 * self.step.n_bytes <= MAX_STACK_BYTES
         if has_much_work or not two_nets_fit:
             return "its operators are so large that a stack would be no faster"
         return None
+
+    def _frozen_bytes(self) -> int:
+        """Return the size of the tensors that the step reads, and that do not train."""
+        return sum(
+            variable.nbytes
+            for variable in self.chunk.replay.variables
+            if not variable.requires_grad
+        )
 
 
 class Stack:

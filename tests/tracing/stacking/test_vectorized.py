@@ -322,6 +322,13 @@ def test_what_cannot_stack_runs_as_usual_and_says_why(reason):
         assert reason in fitted.engine_reason_
 
 
+def test_large_frozen_weights_are_not_copied_into_a_stack(monkeypatch):
+    monkeypatch.setattr("skorch_keras_accel._tracing.stacking.stack.MAX_FROZEN_BYTES", 1000)
+    frozen = net(around(lambda: layers.Dense(64, trainable=False)))
+    for fitted in fit_both_ways([frozen] * 3, atol=0.0):
+        assert "frozen weights" in fitted.engine_reason_
+
+
 def test_fits_that_share_a_checkpoint_file_load_their_own_weights(tmp_path):
     checkpoint = Checkpoint(dirname=tmp_path, load_best=True)
     for fitted in fit_both_ways(seeds(callbacks=[checkpoint]), atol=0.0):

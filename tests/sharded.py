@@ -113,6 +113,18 @@ def convolution(input_shape, n_outputs):
     return keras.Sequential([keras.Input(input_shape), *steps])
 
 
+def attention_with_lora(n_outputs):
+    model = attention(n_outputs)
+    heads = next(layer for layer in model.layers if isinstance(layer, layers.MultiHeadAttention))
+    for layer in (model.layers[1], heads.query_dense, heads.output_dense, model.get_layer("up")):
+        layer.enable_lora(2)
+    # Quantized inputs would turn a difference in the last bit into a whole step.
+    weights_only = keras.quantizers.Int8QuantizationConfig(activation_quantizer=None)
+    model.get_layer("down").quantize("int8", config=weights_only)
+    model.get_layer("down").enable_lora(2)
+    return model
+
+
 def fit(how, module=mlp, layouts=MLP, data=(X, y), fit_params=None, **params):
     """Fit with FSDP, with ModelParallel or, for None, as one process does."""
     distribution = partial(model_parallel, layouts) if how == "mesh" else how
@@ -144,6 +156,15 @@ FURTHER = {
     "awkward": partial(fit, module=Awkward, layouts=EVERYTHING, optimizer="sgd"),
     "convolution": partial(
         fit, module=convolution, layouts={".*conv1d/kernel": (None, None, "model")}
+    ),
+    "LoRA": lambda how: fit(
+        how,
+        attention_with_lora,
+        {key: axes for key, axes in ATTENTION.items() if "down" not in key},
+        (TOKENS, y),
+        optimizer="sgd",
+        lr=0.1,
+        callbacks=[EMA(0.5)],
     ),
     "uneven": partial(fit, module__hidden=1, optimizer="sgd", optimizer__momentum=0.5),
     "accumulation": partial(

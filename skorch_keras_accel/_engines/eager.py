@@ -1,7 +1,7 @@
 """`EagerEngine`: runs a Keras model's Python on every batch. It is the reference for the others."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -17,7 +17,7 @@ from .._fit.plan import FitPlan
 from .._fit.precision import Precision
 from .._fit.progress import Progress
 from .._keras import losses, variables
-from .._keras.kernels import using_kernels
+from .._keras.kernels import using_kernels, using_lora_kernels
 from .._keras.model import FittedKerasModel
 from .._keras.remat import ExactRemat
 from .._keras.substitutes import Substitute, substituted
@@ -110,8 +110,13 @@ class EagerEngine(Engine):
             loss, y_pred = self.forward(batch, options, training=False)
         return {"loss": loss, "y_pred": for_callbacks(y_pred)}
 
-    def around_user_step(self) -> AbstractContextManager[None]:
-        return self.remat.step()
+    @contextmanager
+    def around_user_step(self) -> Iterator[None]:
+        with self._using_lora_kernels(), self.remat.step():
+            yield
+
+    def _using_lora_kernels(self) -> AbstractContextManager[None]:
+        return nullcontext() if self.plan.step.is_reference else using_lora_kernels(self.module)
 
     @contextmanager
     def stepping(self) -> Iterator[None]:
@@ -119,6 +124,8 @@ class EagerEngine(Engine):
         with ExitStack() as scopes:
             if self.plan.engine.has_kernels:
                 scopes.enter_context(using_kernels(self.module))
+            else:
+                scopes.enter_context(self._using_lora_kernels())
             if self.plan.step.device.type != "cpu":
                 scopes.enter_context(_with_safe_recurrence(self.module))
             scopes.enter_context(self.remat.step())

@@ -16,6 +16,7 @@ from .._utils.overrides import overrides
 from .._utils.types import Arrays, NestedTensors, Tensors
 from .adapting import with_placeholder_boundaries
 from .constants import CopyAcrossDevices
+from .kernels import using_lora_kernels
 
 # What a model takes
 
@@ -145,7 +146,7 @@ def trial(model: keras.Model, x: NestedTensors, **kwargs: object) -> Any:
     stand_ins = [
         (variable, variable.value.detach().requires_grad_()) for variable in float_variables(model)
     ]
-    with torch.enable_grad(), keras.StatelessScope(stand_ins):
+    with torch.enable_grad(), keras.StatelessScope(stand_ins), using_lora_kernels(model):
         return call_anywhere(model, x, **kwargs)
 
 

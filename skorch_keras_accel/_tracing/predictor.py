@@ -13,7 +13,7 @@ from .._compat import keras as keras_compat
 from .._data import Batch, Loader, leaves
 from .._fit.precision import Precision
 from .._keras import rowwise
-from .._keras.kernels import using_kernels
+from .._keras.kernels import using_kernels, using_lora_kernels
 from .._keras.model import FittedKerasModel
 from .._utils.modules import scratch_buffers
 from .._utils.seeding import rng_lock
@@ -61,8 +61,9 @@ def predicting(
     with evaluating(model, precision, training), ExitStack() as scopes:
         if training:
             scopes.enter_context(_sampling(module))
-        elif not is_reference and not _is_sharded(module):
-            scopes.enter_context(using_kernels(module))
+        elif not is_reference:
+            kernels = using_lora_kernels if _is_sharded(module) else using_kernels
+            scopes.enter_context(kernels(module))
         yield
 
 

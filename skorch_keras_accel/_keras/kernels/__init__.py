@@ -13,9 +13,21 @@ import keras
 from keras import layers
 
 from ..._compat import keras as keras_compat
+from ..._compat import keras_adapters
 from ..stock import is_stock
 from ..substitutes import Kernel, Substitute, substituted
-from . import attention, batch_norm, convolution, dense, gru, layer_norm, lstm, pooling, recurrent
+from . import (
+    attention,
+    batch_norm,
+    convolution,
+    dense,
+    gru,
+    layer_norm,
+    lora,
+    lstm,
+    pooling,
+    recurrent,
+)
 
 #: For each exact class, the method that is replaced and its kernel. A subclass may do anything.
 KERNELS: dict[type, tuple[str, Kernel]] = {
@@ -34,6 +46,12 @@ KERNELS: dict[type, tuple[str, Kernel]] = {
     layers.AveragePooling1D: ("call", pooling.call),
     layers.AveragePooling2D: ("call", pooling.call),
 }
+#: The kernels for the `call` of a layer with LoRA. Those in `KERNELS` lead to them too.
+LORA_KERNELS: dict[type, Kernel] = {
+    layers.Dense: lora.dense,
+    layers.EinsumDense: lora.einsum_dense,
+    layers.Embedding: lora.embedding,
+}
 
 
 def using_kernels(model: keras.Model) -> AbstractContextManager[None]:
@@ -46,7 +64,35 @@ def using_kernels(model: keras.Model) -> AbstractContextManager[None]:
         if type(layer) in KERNELS:
             method, kernel = KERNELS[type(layer)]
             substitutes.append(Substitute(layer, method, partial(_run_if_stock, kernel)))
+        elif _has_lora_kernel(layer):
+            substitutes.append(_lora_substitute(layer))
     return substituted(substitutes)
+
+
+def using_lora_kernels(model: keras.Model) -> AbstractContextManager[None]:
+    """Like `using_kernels`, but only to keep layers with LoRA from merging their weights.
+
+    These kernels also work on sharded weights, and leave only torch's usual nodes in autograd.
+    """
+    layers_with_lora = filter(_has_lora_kernel, keras_compat.all_layers(model))
+    return substituted([_lora_substitute(layer) for layer in layers_with_lora])
+
+
+def _has_lora_kernel(layer: keras.Layer) -> bool:
+    return type(layer) in LORA_KERNELS and layer.lora_enabled
+
+
+def _lora_substitute(layer: keras.Layer) -> Substitute:
+    return Substitute(layer, "call", partial(_run_if_call_is_stock, LORA_KERNELS[type(layer)]))
+
+
+def _run_if_call_is_stock(
+    kernel: Kernel, layer: keras.Layer, /, *args: object, **kwargs: object
+) -> object:
+    # A sharded layer has a `forward` of its own, which fetches its weights and goes on to `call`.
+    if not is_stock(keras_adapters.without_forward(layer)):
+        return NotImplemented
+    return kernel(layer, *args, **kwargs)
 
 
 def _run_if_stock(kernel: Kernel, layer: keras.Layer, /, *args: object, **kwargs: object) -> object:

@@ -6,6 +6,7 @@
 import math
 import re
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import keras
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ..._compat.torch import onednn_linear
+from . import lora
 from .operands import computes_in_float32, read_variable
 
 #: Torch multiplies matrices with MKL, which reaches half of oneDNN's speed on these processors.
@@ -31,27 +33,51 @@ MATRIX_PRODUCT = re.compile(
 
 
 def dense(layer: keras.Layer, inputs: Any, training: object = None) -> Any:
+    if layer.lora_enabled:
+        return lora.dense(layer, inputs, fast=partial(_affine, layer, inputs, n_summed_axes=1))
     return _call(layer, inputs, n_summed_axes=1)
 
 
 def einsum_dense(layer: keras.Layer, inputs: Any, training: object = None) -> Any:
-    match = MATRIX_PRODUCT.fullmatch(layer.equation)
+    n_summed_axes = _n_summed_axes(layer.equation)
+    if n_summed_axes is None:
+        return lora.einsum_dense(layer, inputs) if layer.lora_enabled else NotImplemented
+
+    if layer.lora_enabled:
+        fast = partial(_affine, layer, inputs, n_summed_axes=n_summed_axes)
+        return lora.einsum_dense(layer, inputs, fast=fast)
+    return _call(layer, inputs, n_summed_axes=n_summed_axes)
+
+
+def _n_summed_axes(equation: str) -> int | None:
+    """Return how many axes a matrix product sums over, or None for any other equation."""
+    match = MATRIX_PRODUCT.fullmatch(equation)
     if match is None:
-        return NotImplemented
+        return None
     letters = match["rows"] + match["summed"] + match["columns"]
     if len(set(letters)) < len(letters):  # An axis with two roles makes it another operation.
-        return NotImplemented
-    return _call(layer, inputs, n_summed_axes=len(match["summed"]))
+        return None
+    return len(match["summed"])
 
 
 def _call(layer: keras.Layer, x: Any, *, n_summed_axes: int) -> Any:
-    """Apply a layer whose kernel's first axes are summed with the last axes of `x`."""
+    if not PREFERS_ONEDNN:
+        return NotImplemented
+    y = _affine(layer, x, layer.kernel, layer.bias, n_summed_axes=n_summed_axes)
+    if y is NotImplemented or layer.activation is None:
+        return y
+    return layer.activation(y)
+
+
+def _affine(
+    layer: keras.Layer, x: Any, kernel: Any, bias: Any = None, *, n_summed_axes: int
+) -> Any:
+    """Return `x @ kernel + bias`, where the kernel's first axes are summed with the last of `x`."""
     if not PREFERS_ONEDNN or not computes_in_float32(layer, x):
         return NotImplemented
     if not x.is_cpu or not torch.backends.mkldnn.enabled:
         return NotImplemented
 
-    kernel = layer.kernel  # With LoRA, each read of this property computes a sum.
     kernel_shape = tuple(kernel.shape)
     row_shape = x.shape[:-n_summed_axes]
     column_shape = kernel_shape[n_summed_axes:]
@@ -62,7 +88,7 @@ def _call(layer: keras.Layer, x: Any, *, n_summed_axes: int) -> Any:
         return NotImplemented
 
     kernel = read_variable(kernel)
-    bias = read_variable(layer.bias)
+    bias = read_variable(bias)
     x_matrix = x.reshape(n_rows, -1)
     kernel_matrix = kernel.reshape(-1, math.prod(column_shape))
 
@@ -72,7 +98,7 @@ def _call(layer: keras.Layer, x: Any, *, n_summed_axes: int) -> Any:
     y = y.view(*row_shape, *column_shape)
     if bias is not None and not fuses_bias:
         y = y + bias
-    return y if layer.activation is None else layer.activation(y)
+    return y
 
 
 @torch.library.custom_op("skorch_keras_accel::product", mutates_args=())

@@ -208,8 +208,9 @@ def always_onednn():
 def test_dense(shape, options, is_strided):
     x = strided_normal(*shape) if is_strided else normal(*shape)
     order = 2 if options["activation"] and options["dtype"] == "float32" else 1
+    is_covered = options["dtype"] == "float32" or options["lora_rank"] is not None
     with always_onednn():
-        assert check(layers.Dense(**options), x, order=order) == (options["dtype"] == "float32")
+        assert check(layers.Dense(**options), x, order=order) == is_covered
 
 
 @pytest.mark.parametrize(

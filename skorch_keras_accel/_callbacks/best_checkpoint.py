@@ -1,16 +1,20 @@
 """Lets skorch's `Checkpoint(load_best=True)` restore what its own fit has saved.
 
 skorch reads the files again, which any other fit with the same callback may have overwritten, as
-the folds of a search do. So each fit keeps their contents in memory until it ends.
+the folds of a search do. So each fit keeps their contents until it ends: in memory, or in files of
+its own if the model's weights are on disk.
 """
 
 import io
+from typing import BinaryIO
 
 import torch
 from skorch import NeuralNet
 from skorch.callbacks import Callback, Checkpoint
 
+from .._utils import disk
 from .._utils.history import history_as_json
+from .._utils.modules import replaced
 from .._utils.overrides import overrides
 
 #: The attribute in which a checkpoint keeps the contents of its files. The name ends in "_", so it
@@ -30,12 +34,12 @@ def forget(callback: Checkpoint) -> None:
     vars(callback).pop(CONTENTS, None)
 
 
-def keep_if_saved(callback: Checkpoint, net: NeuralNet) -> None:
+def keep_if_saved(callback: Checkpoint, net: NeuralNet, *, on_disk: bool) -> None:
     """Keep the net's state, if the last epoch in its history has triggered the checkpoint."""
     if not net.history or not _was_triggered(callback, net):
         return
 
-    contents = {name: _content_of(name, net) for name in _files_to_load(callback)}
+    contents = {name: _content_of(name, net, on_disk=on_disk) for name in _files_to_load(callback)}
     vars(callback)[CONTENTS] = contents
 
 
@@ -43,8 +47,7 @@ def restore(callback: Checkpoint, net: NeuralNet) -> None:
     """Load the best state, in place of the callback's `on_train_end`."""
     contents = vars(callback).pop(CONTENTS, None)
     if contents is not None:
-        files = {name: _as_file(content) for name, content in contents.items()}
-        net.load_params(**files)
+        _load(contents, net)
     elif any(epoch.get(callback.event_name) for epoch in net.history):
         callback.on_train_end(net)  # The best epoch is that of an earlier run, and only on disk.
 
@@ -67,15 +70,38 @@ def _files_to_load(callback: Checkpoint) -> list[str]:
     ]
 
 
-def _content_of(file_parameter: str, net: NeuralNet) -> str | torch.Tensor:
+def _content_of(file_parameter: str, net: NeuralNet, *, on_disk: bool) -> str | torch.Tensor:
     """Return what a checkpoint writes to one of its files."""
     if file_parameter == "f_history":
         return history_as_json(net.history)
 
-    buffer = io.BytesIO()
-    net.save_params(**{file_parameter: buffer})
+    def write(file: BinaryIO) -> None:
+        net.save_params(**{file_parameter: file})
+
     # A net's stored state can hold a tensor, but not bytes.
+    if on_disk:
+        return disk.written_by(write)
+    buffer = io.BytesIO()
+    write(buffer)
     return torch.frombuffer(bytearray(buffer.getvalue()), dtype=torch.uint8)
+
+
+def _load(contents: dict[str, str | torch.Tensor], net: NeuralNet) -> None:
+    """Load contents into a net. Those on disk are mapped, not read into memory."""
+    if not any(map(disk.is_on_disk, contents.values())):
+        net.load_params(**{name: _as_file(content) for name, content in contents.items()})
+        return
+
+    stored = {
+        name: content if isinstance(content, str) else disk.store(content)
+        for name, content in contents.items()
+    }
+    files = {
+        name: io.StringIO(content) if isinstance(content, str) else disk.path_of(content)
+        for name, content in stored.items()
+    }
+    with replaced(net, torch_load_kwargs={"weights_only": True, "mmap": True}):
+        net.load_params(**files)
 
 
 def _as_file(content: str | torch.Tensor) -> io.StringIO | io.BytesIO:

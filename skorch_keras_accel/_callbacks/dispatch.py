@@ -125,7 +125,7 @@ class CallbackDispatcher:
         self.notify(net, "on_train_begin", kwargs)
         if not self.progress.resumed_epochs:  # The fit may start from its best epoch so far.
             for checkpoint in self._checkpoints_that_load_best():
-                best_checkpoint.keep_if_saved(checkpoint, net)
+                best_checkpoint.keep_if_saved(checkpoint, net, on_disk=self.model.is_on_disk())
 
     def restore_states(self) -> None:
         """Give the callbacks back what `on_train_begin` has made them forget."""
@@ -186,7 +186,7 @@ class CallbackDispatcher:
             with monitoring(callback, net):
                 self._mended(callback).on_epoch_end(self._net_for(callback, net), **kwargs)
             if self.traits(callback).loads_best:
-                best_checkpoint.keep_if_saved(callback, net)
+                best_checkpoint.keep_if_saved(callback, net, on_disk=self.model.is_on_disk())
         elif hook == "on_train_end" and self.traits(callback).loads_best:
             best_checkpoint.restore(callback, net)
         elif hook == "on_train_end":

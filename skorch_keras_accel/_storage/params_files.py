@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 
 from .._compat.torch import tree_map_only
+from .._utils import disk
 from .._utils.files import replacing
 from .._utils.types import Params
 
@@ -45,4 +46,8 @@ def back_up(part: Stateful, undo: ExitStack) -> None:
 
 
 def _copied(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor if torch.nn.parameter.is_lazy(tensor) else tensor.detach().to("cpu", copy=True)
+    if torch.nn.parameter.is_lazy(tensor):
+        return tensor
+    if disk.is_on_disk(tensor):
+        return disk.store(tensor)
+    return tensor.detach().to("cpu", copy=True)

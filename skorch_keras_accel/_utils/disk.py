@@ -11,10 +11,10 @@ import os
 import shutil
 import uuid
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import torch
@@ -49,12 +49,19 @@ def is_on_disk(value: object) -> bool:
     return is_large(value) and hasattr(value.untyped_storage(), LINK)
 
 
+def _is_whole_file(tensor: torch.Tensor) -> bool:
+    """Tell whether a tensor is on disk, and has all bytes of its file in their order."""
+    if not is_on_disk(tensor):
+        return False
+    return tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()
+
+
 def tensor_behind(array: object) -> torch.Tensor | None:
     """Return the tensor on disk of which an array or a buffer is a view of all bytes, if any."""
     owner = array
     while isinstance(owner, np.ndarray | memoryview):
         owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
-    if isinstance(owner, torch.Tensor) and is_on_disk(owner):
+    if isinstance(owner, torch.Tensor) and _is_whole_file(owner):
         return owner if owner.nbytes == getattr(array, "nbytes", None) else None
     return None
 
@@ -64,7 +71,7 @@ def tensor_behind(array: object) -> torch.Tensor | None:
 
 def store(tensor: torch.Tensor) -> torch.Tensor:
     """Return a copy on disk. It shares the file of a tensor that still equals its file."""
-    if is_on_disk(tensor):
+    if _is_whole_file(tensor):
         with suppress(OSError):  # The system may have cleaned up its temporary files.
             twin = mapped(path_of(tensor), tensor.dtype, tensor.shape)
             if _are_identical(tensor, twin):
@@ -116,8 +123,6 @@ def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
 
 def _are_identical(tensor: torch.Tensor, other: torch.Tensor) -> bool:
     """Compare bit by bit, so that NaN equals NaN. Wide integers are the quickest to compare."""
-    if not tensor.is_contiguous() or tensor.nbytes != tensor.untyped_storage().nbytes():
-        return False
     dtype = torch.int64 if tensor.nbytes % 8 == 0 else torch.uint8
     return torch.equal(as_bytes(tensor).view(dtype), as_bytes(other).view(dtype))
 
@@ -140,6 +145,17 @@ def mapped(path: Path, dtype: torch.dtype, shape: Sequence[int]) -> torch.Tensor
     link = _new_path()
     _link(path, link)
     return _map_own(link, dtype, shape)
+
+
+def written_by(write: Callable[[BinaryIO], None]) -> torch.Tensor:
+    """Return the bytes that a function writes to an open file, as a tensor on disk."""
+    path = _new_path()
+    try:
+        with path.open("wb") as file:
+            write(file)
+        return mapped(path, torch.uint8, shape=[-1])
+    finally:
+        path.unlink(missing_ok=True)
 
 
 def save(tensor: torch.Tensor, path: Path) -> None:

@@ -15,6 +15,7 @@ import safetensors.torch
 import torch
 from safetensors import SafetensorError, safe_open
 
+from .._compat.libc import trim_heap
 from .._utils import disk
 from .._utils.files import PathLike, replacing
 from .versions import check_version
@@ -97,9 +98,10 @@ def read_state(path: PathLike, *, to_disk: bool = False) -> dict[str, Any]:
             to_disk = to_disk and os.path.getsize(path) > disk.LARGE_MODEL_BYTES
             tensors = {}
             for name in file.keys():  # noqa: SIM118
-                tensor = file.get_tensor(name)
-                goes_to_disk = to_disk and disk.is_large(tensor)
-                tensors[name] = disk.store(tensor) if goes_to_disk else tensor
+                tensors[name] = file.get_tensor(name)
+                if to_disk and disk.is_large(tensors[name]):
+                    tensors[name] = disk.store(tensors[name])
+                    trim_heap()
 
         structure = metadata["state"]
         if "checksum" in metadata and metadata["checksum"] != _checksum(structure, tensors):

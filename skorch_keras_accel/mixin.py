@@ -597,7 +597,7 @@ class AccelerateMixin(NetBase):
 
     def _infer_binary(self, x: object, **fit_params: Any) -> Any:
         """Stand in for `NeuralNetBinaryClassifier.infer`, which fails on a mapping."""
-        output = NeuralNet.infer(self, x, **fit_params)
+        output = super(NeuralNetBinaryClassifier, self).infer(x, **fit_params)
         return logits.flat_for_binary(logits.logits_of(output))
 
     def _may_want_mapping(self) -> bool:
@@ -901,7 +901,8 @@ class AccelerateMixin(NetBase):
         trainable_only : bool, default=False
             Whether to leave out the frozen weights that a new net with the same parameters has too,
             such as the base of a LoRA model. To find them, the module is built once more. Only a
-            net with the same frozen weights can load the file.
+            net with the same frozen weights can load the file. A frozen weight that has trained
+            earlier, or is random in a net without `random_state`, is saved all the same.
         """
         left_out: Digests = {}
         if trainable_only:
@@ -910,6 +911,7 @@ class AccelerateMixin(NetBase):
             fit = self._running_fit
             frozen_weights = self._frozen_weights() if fit is None else fit.identity.frozen
             left_out = frozen_weights.unchanged()
+            frozen_weights.warn_if_many_are_kept(left_out)
         with replaced(self._fitted_model, left_out=left_out) if left_out else nullcontext():
             state = self.state_dict()
         write_state(state, path)
@@ -1108,9 +1110,8 @@ class AccelerateMixin(NetBase):
         """Hash the weights that a new net has. Without a numeric seed it has other random ones."""
         has_seed = isinstance(self.random_state, int | np.integer)
         seed = self._settings_in_force().seed()
-        in_use = set(self._stored_model().addresses().values())
         with self._built_again(seed if has_seed else seed + 1) as new:
-            return frozen.digests_of_new(new, in_use=in_use, initial=self._initial_digests or {})
+            return frozen.digests_of_new(new, initial=self._initial_digests or {})
 
     def _rebuilt_digests(self) -> list[str]:
         """Hash the weights that the modules have if they are built with another seed."""

@@ -5,14 +5,12 @@ values are hashed, so it does not matter what has changed a weight: an epoch bef
 forward pass, a callback or the user.
 """
 
+import gc
 import warnings
-import weakref
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
 
 import torch
 
-from .._compat.torch_versions import write_count
 from .._utils import disk
 from .fingerprint import plain_fingerprint
 from .stored_model import Digests, StoredModel
@@ -20,22 +18,6 @@ from .stored_model import Digests, StoredModel
 #: A checkpoint stays whole unless this many bytes, and this share of the weights, can be left out.
 MIN_BYTES = 2**20
 MIN_SHARE = 0.25
-
-
-class _Stamp(NamedTuple):
-    """Changes when torch writes to a tensor, or when the tensor gets other memory."""
-
-    storage: weakref.ref[torch.UntypedStorage]
-    n_writes: int | None
-
-    @classmethod
-    def of(cls, tensor: torch.Tensor) -> "_Stamp":
-        return cls(weakref.ref(tensor.untyped_storage()), write_count(tensor))
-
-    def matches(self, tensor: torch.Tensor) -> bool:
-        if self.n_writes is None or self.storage() is not tensor.untyped_storage():
-            return False
-        return self.n_writes == write_count(tensor)
 
 
 class FrozenWeights:
@@ -48,68 +30,78 @@ class FrozenWeights:
         self._stored = stored
         self._built_digests = built_digests
         self._as_built: Digests | None = None
+        self._build_has_failed = False
         #: The weights that have differed from a new net's. They are not hashed again.
         self._changed: set[str] = set()
-        #: How each large weight stood when it was last found to be unchanged.
-        self._stamps: dict[str, _Stamp] = {}
 
-    def unchanged(self, *, trusts_stamps: bool = False) -> Digests:
-        """Return the digest of each frozen weight that a new net has too.
-
-        With `trusts_stamps`, a large weight that torch has not written to is not hashed again. That
-        is only safe if no code has run that may write through `.data`.
-        """
+    def unchanged(self) -> Digests:
+        """Return the digest of each frozen weight that a new net has too."""
         digests = {}
         for name, weight in self._stored.frozen_weights().items():
-            if name in self._changed or name not in self.as_built():
+            built_digest = self.as_built().get(name)
+            if built_digest is None or name in self._changed:
                 continue
-            stamp = self._stamps.get(name)
-            is_untouched = trusts_stamps and stamp is not None and stamp.matches(weight)
-            if not is_untouched and plain_fingerprint(weight) != self.as_built()[name]:
+            if plain_fingerprint(weight) == built_digest:
+                digests[name] = built_digest
+            else:
                 self._changed.add(name)
-                continue
-
-            digests[name] = self.as_built()[name]
-            if disk.is_large(weight):  # Batch norm's kernels update its statistics uncounted.
-                self._stamps[name] = _Stamp.of(weight)
         return digests
 
     def as_built(self) -> Digests:
-        """Return the digests of a new net's weights."""
-        if self._as_built is None:
-            try:
-                self._as_built = self._built_digests()
-            except Exception as error:  # The user's code may raise anything. The file matters more.
-                self._as_built = {}
-                warnings.warn(
-                    "The frozen weights are saved too, since a new net may not get them: building "
-                    f"the module again has raised {error!r}.",
-                    stacklevel=2,
-                )
+        """Return the digests of a new net's weights. There are none if it cannot be built."""
+        if self._as_built is not None:
+            return self._as_built
+
+        try:
+            self._as_built = self._built_digests()
+        except Exception as error:  # The user's code may raise anything. The file matters more.
+            self._as_built = {}
+            self._build_has_failed = True
+            warnings.warn(
+                "The frozen weights are saved too, since a new net may not get them: building "
+                f"the module again has raised {error!r}.",
+                stacklevel=2,
+            )
+        if disk.are_large(self._stored.model.weights()):
+            gc.collect()  # A Keras model is in reference cycles, so the new one would linger.
         return self._as_built
 
     def are_many(self) -> bool:
         """Tell, without hashing or building, whether a checkpoint might be worth making smaller."""
         weights = self._stored.model.weights()
-        return self._is_much(sum(_size(weight) for weight in weights if not weight.requires_grad))
+        return self._is_much(weight for weight in weights if not weight.requires_grad)
 
     def is_worth_leaving_out(self, digests: Digests) -> bool:
         weights = self._stored.named_weights()
-        return self._is_much(sum(_size(weights[name]) for name in digests))
+        return self._is_much(weights[name] for name in digests)
 
-    def _is_much(self, n_bytes: int) -> bool:
-        all_bytes = sum(map(_size, self._stored.model.weights()))
-        return n_bytes >= max(MIN_BYTES, MIN_SHARE * all_bytes)
+    def warn_if_many_are_kept(self, left_out: Digests) -> None:
+        """Say why a file that should be small is not."""
+        weights = self._stored.frozen_weights()
+        kept = [weight for name, weight in weights.items() if name not in left_out]
+        if self._is_much(kept) and not self._build_has_failed:
+            warnings.warn(
+                f"Despite trainable_only, the file holds {_size(kept) / 1e6:.1f} MB of frozen "
+                "weights, since a new net may not have them. They have changed, are random, or "
+                "were frozen late. Load and freeze pretrained weights as the module is built, and "
+                "set random_state.",
+                stacklevel=3,
+            )
+
+    def _is_much(self, weights: Iterable[torch.Tensor]) -> bool:
+        return _size(weights) >= max(MIN_BYTES, MIN_SHARE * _size(self._stored.model.weights()))
 
 
-def _size(tensor: torch.Tensor) -> int:
-    return tensor.numel() * tensor.itemsize  # A sparse tensor has no `nbytes`.
+def _size(tensors: Iterable[torch.Tensor]) -> int:
+    # A sparse tensor has no `nbytes`.
+    return sum(tensor.numel() * tensor.itemsize for tensor in tensors)
 
 
 # Weights that are the user's own
 #
-# A net trains a torch module instance in place, so building it again cannot show what it was like.
-# Its digests are taken as the net is initialized.
+# A net trains torch modules in place. Its module may be an instance, or may take a backbone from a
+# parameter or a closure, so building it again cannot show what it was like before training. Its
+# digests are therefore also taken as the net is initialized.
 
 
 def initial_digests(
@@ -138,12 +130,12 @@ def initial_digests(
     return digests
 
 
-def digests_of_new(new: StoredModel, *, in_use: set[int], initial: Digests) -> Digests:
-    """Hash the weights of a new model. One at an address `in_use` must be as it was at first."""
-    addresses = new.addresses()
+def digests_of_new(new: StoredModel, initial: Digests) -> Digests:
+    """Hash the weights of a new model. Those of torch modules must match their initial digests."""
+    may_be_users = new.addresses()
     digests = {}
     for name, weight in new.named_weights().items():
         digest = plain_fingerprint(weight)
-        if addresses.get(name) not in in_use or digest == initial.get(name):
+        if name not in may_be_users or digest == initial.get(name):
             digests[name] = digest
     return digests

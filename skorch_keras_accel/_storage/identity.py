@@ -1,5 +1,6 @@
 """The state in which a net starts a fit. A checkpoint's name does not say it, so the file does."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -45,9 +46,6 @@ class FitIdentity:
         """Compare two descriptions. Weights may differ only where both are fresh random draws."""
         if ours["settings"] != theirs["settings"] or len(ours["weights"]) != len(theirs["weights"]):
             return False
-        # A checkpoint cannot replace the weights that it has left out.
-        if not set(theirs.get("left_out", ())) <= set(ours["weights"]):
-            return False
         for position, digest in enumerate(ours["weights"]):
             if digest == theirs["weights"][position]:
                 continue
@@ -55,4 +53,13 @@ class FitIdentity:
             is_random = are_fresh and digest not in self.rebuilt_digests()
             if not is_random:
                 return False
-        return True
+
+        has_left_out_weights = set(theirs.get("left_out", ())) <= set(ours["weights"])
+        if not has_left_out_weights:
+            warnings.warn(
+                "A checkpoint of this fit cannot be resumed: it leaves out random frozen weights, "
+                "and random_state now gives other ones. To resume it, use the versions of Keras "
+                "and torch, and the kind of processor, that it was written with.",
+                stacklevel=2,
+            )
+        return has_left_out_weights

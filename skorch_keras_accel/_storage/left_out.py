@@ -5,11 +5,7 @@ of the weights too, such as those of the best epoch. A copy is found by its byte
 by the name of its weight.
 """
 
-import io
-import struct
-import zipfile
 from collections.abc import Callable
-from itertools import pairwise
 from typing import Any
 
 import torch
@@ -17,15 +13,11 @@ import torch
 from .._utils import disk
 from .._utils.types import Params
 from .fingerprint import plain_fingerprint
-from .plain import TAG, to_plain
+from .plain import TAG
 from .stored_model import Digests, StoredModel
 
 #: A smaller copy takes about as little room as a reference to its weight.
 MIN_COPY_BYTES = 256
-#: What a file from `torch.save` begins with. It is a zip archive whose members are not compressed.
-ZIP_MARK = b"PK\x03\x04"
-#: The header of a member of such an archive. It ends with the lengths of two fields that follow it.
-ZIP_HEADER = struct.Struct("<26xHH")
 
 Weights = dict[str, torch.Tensor]
 
@@ -61,15 +53,10 @@ class _CopyFinder:
             return value
 
         name = self._weight_with_bytes_of(value)
-        if name is not None:
-            dtype = str(value.dtype).removeprefix("torch.")
-            return {TAG: "frozen", "name": name, "dtype": dtype, "shape": list(value.shape)}
-
-        # `Checkpoint(load_best=True)` keeps the contents of its files.
-        pieces = [self.replace(piece) for piece in _pieces_of_archive(value)]
-        if any(isinstance(piece, dict) for piece in pieces):
-            return {TAG: "pieces", "items": to_plain(pieces)}
-        return value
+        if name is None:
+            return value
+        dtype = str(value.dtype).removeprefix("torch.")
+        return {TAG: "frozen", "name": name, "dtype": dtype, "shape": list(value.shape)}
 
     def _weight_with_bytes_of(self, tensor: torch.Tensor) -> str | None:
         candidates = self._names_by_head(tensor.nbytes).get(_head(tensor), [])
@@ -93,25 +80,6 @@ def _head(tensor: torch.Tensor) -> bytes:
     return disk.as_bytes(tensor)[:MIN_COPY_BYTES].to("cpu", copy=True).numpy().tobytes()
 
 
-def _pieces_of_archive(tensor: torch.Tensor) -> list[torch.Tensor]:
-    """Cut the bytes from `torch.save` before and after each member. Others give no pieces."""
-    if tensor.dtype != torch.uint8 or tensor.ndim != 1 or not _head(tensor).startswith(ZIP_MARK):
-        return []
-    content = tensor.numpy().data
-    try:
-        members = zipfile.ZipFile(io.BytesIO(content)).infolist()
-    except zipfile.BadZipFile:
-        return []
-
-    cuts = {0, len(tensor)}
-    for member in members:
-        field_lengths = ZIP_HEADER.unpack_from(content, member.header_offset)
-        start = member.header_offset + ZIP_HEADER.size + sum(field_lengths)
-        cuts |= {start, start + member.compress_size}
-    pieces = [tensor[start:end] for start, end in pairwise(sorted(cuts))]
-    return pieces if len(pieces) > 1 else []
-
-
 # Loading
 
 
@@ -126,7 +94,8 @@ def completed(state: Params, stored: StoredModel) -> Params:
     parts = dict(state["parts"])
     for name in frozen:
         part_name, _, key = name.partition("/")
-        parts[part_name] = {**parts[part_name], key: weights[name].detach()}
+        # Loading copies each tensor, for which a GPU may have no room.
+        parts[part_name] = {**parts[part_name], key: weights[name].detach().cpu()}
     callbacks = _mapped(state["callbacks"], lambda value: _resolved(value, weights))
     return {**state, "parts": parts, "callbacks": callbacks}
 
@@ -143,13 +112,10 @@ def _check_weights(weights: Weights, frozen: Digests) -> None:
 
 def _resolved(value: Any, weights: Weights) -> object:
     """Return the tensor that a reference stands for, or any other value as it is."""
-    match value.get(TAG) if isinstance(value, dict) else None:
-        case "frozen":
-            raw = disk.as_bytes(to_plain(weights[value["name"]]))
-            return raw.view(getattr(torch, value["dtype"])).reshape(value["shape"])
-        case "pieces":
-            return torch.cat(value["items"])
-    return value
+    if not isinstance(value, dict) or value.get(TAG) != "frozen":
+        return value
+    raw = disk.as_bytes(weights[value["name"]]).cpu()
+    return raw.view(getattr(torch, value["dtype"])).reshape(value["shape"])
 
 
 def _mapped(value: Any, convert: Callable[[Any], object]) -> Any:

@@ -147,12 +147,6 @@ class StoredKerasModel(StoredModel):
                 named[f"module/{position}"] = variable.value
         return named
 
-    def _all_layers(self) -> list[torch.nn.Module]:
-        layers = keras_compat.all_layers(self.model.module)
-        wrappers = [layer for layer in layers if isinstance(layer, keras.layers.TorchModuleWrapper)]
-        wrapped = [inner for wrapper in wrappers for inner in wrapper.module.modules()]
-        return [*layers, *wrapped, *super()._all_layers()]
-
     @contextmanager
     def preserved(self) -> Iterator[None]:
         # A build function may freeze the user's backbone, and this model's copy would follow that.

@@ -10,16 +10,12 @@ from .._compat.torch import uncompiled
 from .._fit.model import FittedModel
 from .._utils.code_pickles import TrainingData
 from .._utils.history import rows_of_first_epoch
-from .._utils.introspection import package_of
 from .._utils.preserving import is_ordinary, preserved
 from .._utils.types import Params
 from .fingerprint import plain_fingerprint
 
 #: Hashes of weights, by the names from `StoredModel.named_weights`.
 Digests = dict[str, str]
-
-#: The layers of these packages do not write to a frozen weight behind torch's back.
-KNOWN_LIBRARIES = ("torch", "keras", "keras_hub", "transformers", "peft")
 
 
 class StoredModel:
@@ -83,7 +79,7 @@ class StoredModel:
         return {name: weight for name, weight in weights.items() if is_ordinary(weight)}
 
     def _of_torch_modules(self) -> Params:
-        entries = {}
+        entries: Params = {}
         for part_name in [*self.model.parts.modules, *self.model.parts.criteria]:
             part = self.part(part_name)
             if isinstance(part, torch.nn.Module):
@@ -104,12 +100,6 @@ class StoredModel:
         """Return where the weights are that may be the user's own, and that train in place."""
         weights = self._of_torch_modules()
         return {name: weight.data_ptr() for name, weight in weights.items() if is_ordinary(weight)}
-
-    def has_only_known_layers(self) -> bool:
-        return all(package_of(type(layer)) in KNOWN_LIBRARIES for layer in self._all_layers())
-
-    def _all_layers(self) -> list[torch.nn.Module]:
-        return [layer for module in self.model.torch_modules() for layer in module.modules()]
 
     @contextmanager
     def preserved(self) -> Iterator[None]:

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import torch
 from skorch import NeuralNet
-from skorch.callbacks import Initializer, ParamMapper
 
 from .._callbacks.traits import OwnCallback, Traits
 from .._fit.arguments import FitData
@@ -156,7 +155,7 @@ class ResumeCheckpoint(OwnCallback):
                 fit.identity.frozen.as_built()
             return
 
-        frozen = self._frozen_to_leave_out(net, fit)
+        frozen = self._frozen_to_leave_out(fit)
         with replaced(fit.model, left_out=frozen):
             state = net.state_dict()
         identity = self._identity_
@@ -167,12 +166,12 @@ class ResumeCheckpoint(OwnCallback):
         generator_states = {name: generator.get_state() for name, generator in generators.items()}
         write_state(state | {"identity": identity, "generators": generator_states}, self.path_)
 
-    def _frozen_to_leave_out(self, net: NeuralNet, fit: RunningFit) -> Digests:
+    def _frozen_to_leave_out(self, fit: RunningFit) -> Digests:
         """Return the weights that both a new net and another run of this fit start with."""
         frozen = fit.identity.frozen
         if not frozen.are_many():
             return {}
-        unchanged = frozen.unchanged(trusts_stamps=not _runs_unknown_code(net, fit))
+        unchanged = frozen.unchanged()
         at_start = set(self._identity_["weights"])
         digests = {name: digest for name, digest in unchanged.items() if digest in at_start}
         return digests if frozen.is_worth_leaving_out(digests) else {}
@@ -208,15 +207,6 @@ def _data_of(fit: RunningFit) -> FitData:
     if fit.data is None:
         raise ValueError("ResumeCheckpoint works in fit and partial_fit, not in fit_loop alone.")
     return fit.data
-
-
-def _runs_unknown_code(net: NeuralNet, fit: RunningFit) -> bool:
-    """Tell whether a method, a callback or a layer of the fit may do anything to a weight."""
-    for _, callback in net.callbacks_:
-        applies_any_function = type(callback) in (ParamMapper, Initializer)
-        if applies_any_function or fit.callbacks.traits(callback).may_change_data:
-            return True
-    return bool(fit.plan.overrides) or not fit.identity.stored.has_only_known_layers()
 
 
 def _resume(net: NeuralNet, fit: RunningFit, state: Params, datasets: list[object]) -> None:

@@ -1,10 +1,11 @@
 """State files and checkpoints that leave out frozen weights."""
 
+import copy
 import json
 import pickle
 from functools import partial
 
-from skorch_keras_accel._storage import frozen
+from skorch_keras_accel._utils import disk
 from skorch_keras_accel.callbacks import EMA, ResumeCheckpoint
 
 import format_v2_state_nets as stored_nets
@@ -16,7 +17,7 @@ from checkpoints import epochs_run, resuming
 from helpers import On, assert_same_weights, classification, classifier, torch_net, weights
 from keras import layers
 from safetensors import safe_open
-from skorch.callbacks import Checkpoint, EarlyStopping, Freezer
+from skorch.callbacks import EarlyStopping, Freezer
 from torch import nn
 
 X, y = classification(16)
@@ -141,7 +142,8 @@ def random_and_unseeded(make):
 @pytest.mark.parametrize("prepare", [trained_then_frozen, assigned, random_and_unseeded])
 def test_a_frozen_weight_that_a_new_net_lacks_is_saved(make, prepare, path):
     net = prepare(make)
-    net.save_state(path, trainable_only=True)
+    with pytest.warns(UserWarning, match="holds 1.1 MB of frozen weights"):
+        net.save_state(path, trainable_only=True)
     assert not lacks_base(path)
     assert_same_weights(type(net)(**net.get_params(deep=False)).load_state(path), net)
 
@@ -154,8 +156,18 @@ def test_a_module_instance_is_compared_with_what_it_was_at_first(path):
 
     net = plain_net(module=TorchModel(trains=True)).fit(X, y)
     freeze(net)
-    net.fit(X, y).save_state(path, trainable_only=True)
+    with pytest.warns(UserWarning, match="holds 1.1 MB of frozen weights"):
+        net.fit(X, y).save_state(path, trainable_only=True)
     assert_same_weights(plain_net(module=TorchModel()).load_state(path), net)
+
+
+def test_a_copy_of_a_net_saves_a_backbone_that_has_trained_in_a_closure(path):
+    backbone = TorchModel(trains=True)
+    net = plain_net(module=lambda: backbone).fit(X, y)
+    freeze(net)
+    with pytest.warns(UserWarning, match="holds 1.1 MB of frozen weights"):
+        copy.deepcopy(net).save_state(path, trainable_only=True)
+    assert_same_weights(plain_net().load_state(path), net)
 
 
 def test_an_instance_that_a_callback_freezes_is_left_out(path):
@@ -253,7 +265,8 @@ def test_a_fit_starts_anew_if_its_seed_now_gives_another_base(tmp_path, monkeypa
 
     epochs_run(fit, budget=1)
     monkeypatch.setattr(nn.init, "kaiming_uniform_", nn.init.kaiming_normal_)  # As in an upgrade.
-    assert epochs_run(fit) == [1, 2]
+    with pytest.warns(UserWarning, match="random_state now gives other ones"):
+        assert epochs_run(fit) == [1, 2]
 
 
 def shift_base_in_epoch_2(net, **_):
@@ -275,44 +288,48 @@ def test_a_base_that_changes_in_a_later_epoch_is_held_from_then_on(make, extra, 
     assert_same_weights(net, make(callbacks=extra(), max_epochs=3).fit(X, y))
 
 
-def at_epoch_1(net):
-    return len(net.history) == 1
-
-
 KEEPING_COPIES = {
-    "skorch": lambda _: EarlyStopping("train_loss", threshold=0.99, load_best=True, sink=id),
-    "keras": lambda _: keras.callbacks.EarlyStopping("loss", 9, 9, restore_best_weights=True),
-    "checkpoint": lambda folder: Checkpoint(at_epoch_1, dirname=str(folder), load_best=True),
-    "ema": lambda _: EMA(0.5),
+    "skorch": lambda: EarlyStopping("train_loss", threshold=0.99, load_best=True, sink=id),
+    "keras": lambda: keras.callbacks.EarlyStopping("loss", 9, 9, restore_best_weights=True),
+    "ema": lambda: EMA(0.5),
 }
 
 
 @pytest.mark.parametrize("callback", KEEPING_COPIES.values(), ids=KEEPING_COPIES)
 def test_the_copies_of_a_callback_do_not_bring_the_base_back(callback, tmp_path):
     def extra():
-        return [callback(tmp_path / "best")]
+        return [callback()]
 
     net = killed_and_resumed(keras_net, tmp_path, extra)
     assert lacks_base(only_checkpoint(tmp_path))
     assert_same_weights(net, keras_net(callbacks=extra(), max_epochs=3).fit(X, y))
 
 
+def test_a_frozen_batch_norm_whose_statistics_move_is_resumed(tmp_path):
+    def module():
+        return nn.Sequential(nn.BatchNorm1d(6).requires_grad_(False), TorchModel())
+
+    net = killed_and_resumed(plain_net, tmp_path, module=module)
+    assert lacks_base(only_checkpoint(tmp_path))
+    unbroken = plain_net(module=module, max_epochs=3).fit(X, y)
+    torch.testing.assert_close(net.module_.state_dict(), unbroken.module_.state_dict())
+
+
+def test_a_base_on_disk_is_left_out_and_stays_on_disk(path, monkeypatch):
+    monkeypatch.setattr(disk, "LARGE_MODEL_BYTES", BASE_BYTES // 2)
+    net = keras_net().fit(X, y)
+    net.save_state(path, trainable_only=True)
+    sharded = keras_net(distribution="fsdp", num_processes=2).load_state(path)
+    assert disk.is_on_disk(base_of(sharded))
+    assert_same_weights(sharded, net)
+
+    sharded.save_state(path, trainable_only=True)
+    assert lacks_base(path)
+
+
 def test_a_small_model_keeps_a_whole_checkpoint(tmp_path):
     torch_net(callbacks=[Freezer("first*"), ResumeCheckpoint(tmp_path)]).fit(X, y)
     assert version_of(only_checkpoint(tmp_path)) == 1
-
-
-def test_the_base_is_not_hashed_in_every_epoch_of_a_stock_fit(tmp_path, monkeypatch):
-    hashed = []
-    fingerprint = frozen.plain_fingerprint
-
-    def counting(weight):
-        hashed.append(weight.nbytes)
-        return fingerprint(weight)
-
-    monkeypatch.setattr(frozen, "plain_fingerprint", counting)
-    keras_net(callbacks=[ResumeCheckpoint(tmp_path)], max_epochs=4).fit(X, y)
-    assert hashed.count(BASE_BYTES) == 2  # Once in a new model, and once in the net's.
 
 
 class WithNewHead(nn.Module):

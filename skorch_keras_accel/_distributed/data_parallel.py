@@ -116,7 +116,7 @@ class DataParallel(Strategy):
     def _survey(self) -> None:
         """Look up the model's tensors, which takes too long to do for each batch."""
         self._learnable = list({id(param): param for param in self.model.learnable()}.values())
-        self._buffers = Buffers(self.model.buffers(), self.group)
+        self._buffers = Buffers(self.model.changing_buffers(), self.group)
         self._counts_rows = self.model.counts_rows()
         self._synced_norms = None
         if self.plan.step.sync_batchnorm:

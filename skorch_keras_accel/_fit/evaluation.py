@@ -19,7 +19,7 @@ def evaluate(fit: RunningFit, batches: Iterable[object], model_makes_steps: bool
     model = fit.model
     engine = fit.engine
     device = fit.plan.step.device
-    changing = [*model.buffers(), *model.metric_totals()]
+    changing = [*model.changing_buffers(), *model.metric_totals()]
     savepoint = Savepoint(lambda: {id(tensor): tensor for tensor in changing})
 
     losses = []

@@ -124,8 +124,12 @@ class FittedModel:
         """Return the state that is not learnt from gradients, such as batch-norm statistics."""
         return [buffer for module in self.torch_modules() for buffer in module.buffers()]
 
+    def changing_buffers(self) -> Tensors:
+        """Return the buffers that a step may change."""
+        return self.buffers()
+
     def buffer_finder(self) -> Finder:
-        """Return a quick function that finds the buffers, even after a step has replaced one."""
+        """Return a quick function that finds the changing buffers, even if a step replaces one."""
         return partial(buffers_by_place, buffer_holders(self.torch_modules()))
 
     def metric_totals(self) -> Tensors:

@@ -24,6 +24,7 @@ from .._utils.overrides import overrides
 from .._utils.types import Params, Tensors
 from . import compiling, constants, losses, offload, probe, variables
 from .optimizer import KerasOptimizer, unwrapped
+from .quantized import quantized_weights
 from .sources import Source
 
 
@@ -145,12 +146,17 @@ class FittedKerasModel(FittedModel):
         ]
         return [*others, *super().buffers()]
 
+    def changing_buffers(self) -> Tensors:
+        constant = {id(variables.tensor_of(weight)) for weight in quantized_weights(self.module)}
+        return [buffer for buffer in self.buffers() if id(buffer) not in constant]
+
     def buffer_finder(self) -> Finder:
-        learnable = {id(variable) for variable in variables.learnable(self.module).values()}
+        skipped = {id(variable) for variable in variables.learnable(self.module).values()}
+        skipped |= {id(variable) for variable in quantized_weights(self.module)}
         others: dict[Hashable, torch.Tensor] = {
             id(variable): variable.value
             for variable in self.module.variables
-            if id(variable) not in learnable
+            if id(variable) not in skipped
         }
         holders = buffer_holders([*keras_compat.all_layers(self.module), *self.torch_modules()])
         return lambda: others | buffers_by_place(holders)

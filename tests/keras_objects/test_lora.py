@@ -4,6 +4,7 @@ import copy
 import pickle
 from functools import partial
 
+from skorch_keras_accel._fit.savepoint import Savepoint
 from skorch_keras_accel._keras import probe
 from skorch_keras_accel._keras.kernels import using_kernels, using_lora_kernels
 
@@ -113,6 +114,19 @@ def test_frozen_weights_get_no_gradient_and_no_slot():
     slots = [slot for slot in module.optimizer.variables if slot.ndim]
     assert sum(slot.value.numel() for slot in slots) == 2 * n_trained
     assert all(weight.value.grad is None for weight in module.non_trainable_weights)
+
+
+def test_no_savepoint_holds_a_quantized_kernel(monkeypatch):
+    saved_dtypes = set()
+    save = Savepoint.__init__
+
+    def noting_save(savepoint, *args):
+        save(savepoint, *args)
+        saved_dtypes.update(value.dtype for value in savepoint.values.values())
+
+    monkeypatch.setattr(Savepoint, "__init__", noting_save)
+    regressor(with_lora_on_int8, max_epochs=1).fit(TOKENS, y).evaluate(TOKENS, y)
+    assert saved_dtypes == {torch.float32}
 
 
 # No merged kernel

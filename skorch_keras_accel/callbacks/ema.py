@@ -8,6 +8,7 @@ from skorch import NeuralNet
 
 from .._callbacks.traits import OwnCallback, Traits
 from .._fit.running import running_fit
+from .._utils import disk
 from .._utils.types import Params, Tensors
 
 #: A copy of each learnable weight, or None in place of a frozen one.
@@ -143,7 +144,7 @@ class EMA(OwnCallback):
             param = self._params_[position]
             average = self.average_[position]
             if average is not None and not param.requires_grad:
-                param.detach().copy_(average)
+                disk.assign(param, average)
                 self.average_[position] = None
         self._restored_ = ()
 
@@ -227,12 +228,10 @@ class EMA(OwnCallback):
             return
 
         pairs = list(zip(params, self.average_, strict=True))
-        self.raw_ = [
-            None if average is None else param.detach().clone() for param, average in pairs
-        ]
+        self.raw_ = [None if average is None else disk.copy(param) for param, average in pairs]
         for param, average in pairs:
             if average is not None:
-                param.copy_(average)
+                disk.assign(param, average)
 
 
 def _learnable_params(net: NeuralNet) -> Tensors:
@@ -251,7 +250,7 @@ def _start_averages(averages: Copies, params: Tensors) -> None:
     """Give each weight that trains, and has no average yet, its present value as one."""
     for position, average in enumerate(averages):
         if average is None and params[position].requires_grad:
-            averages[position] = params[position].detach().clone()
+            averages[position] = disk.copy(params[position])
 
 
 def _restore_raw(params: Tensors, *, averages: Copies, raw: Copies) -> list[int]:
@@ -263,9 +262,9 @@ def _restore_raw(params: Tensors, *, averages: Copies, raw: Copies) -> list[int]
         if not param.requires_grad:  # A weight that has been frozen stays as the user saw it.
             averages[position] = None
         elif torch.equal(param, average):
-            param.copy_(raw_value)
+            disk.assign(param, raw_value)
             restored.append(position)
         else:
             # The user has set this weight, and means training to go on from its new value.
-            average.copy_(param)
+            disk.assign(average, param)
     return restored

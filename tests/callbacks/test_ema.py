@@ -2,6 +2,7 @@
 
 import pickle
 
+from skorch_keras_accel._utils import disk
 from skorch_keras_accel.callbacks import EMA
 
 import pytest
@@ -99,11 +100,31 @@ class TestEMA:
         torch.testing.assert_close(first(net), average)
 
     def test_a_stored_average_of_a_frozen_weight_is_dropped(self, make):
-        net, twin = (make(callbacks=[EMA(0.9)]).fit(X, y) for _ in range(2))
-        for frozen in (net, twin):
-            next(frozen.get_all_learnable_params())[1].requires_grad = False
-        state = dict(twin.callbacks_)["EMA"].state_dict()
-        state["average"][0] = state["raw"][0] = None
-        twin = pickle.loads(pickle.dumps(twin))
-        assert_same_weights(net.partial_fit(X, y), twin.partial_fit(X, y))
-        assert dict(net.callbacks_)["EMA"].average_[0] is None
+        net = make(callbacks=[EMA(0.9)]).fit(X, y)
+        _, first = next(net.get_all_learnable_params())
+        first.requires_grad = False
+        before = self.learnable(net)[0]
+
+        net = pickle.loads(pickle.dumps(net)).partial_fit(X, y)
+        assert torch.equal(self.learnable(net)[0], before)
+        ema = dict(net.callbacks_)["EMA"]
+        assert ema.average_[0] is None
+        assert ema.raw_[0] is None
+
+    def test_weights_on_disk_are_swapped_by_their_files(self, make, monkeypatch):
+        monkeypatch.setattr(disk, "LARGE_TENSOR_BYTES", 1)
+        net = make(callbacks=[EMA(0.9)]).fit(X, y)
+        ema = dict(net.callbacks_)["EMA"]
+        average = ema.average_[0].clone()
+        raw = ema.raw_[0].clone()
+        _, first = next(net.get_all_learnable_params())
+        first.data = disk.store(first)
+
+        def in_file(tensor):
+            return disk.mapped(disk.path_of(tensor), tensor.dtype, tensor.shape)
+
+        ema.on_epoch_begin(net)
+        assert torch.equal(in_file(first), raw)
+        ema.on_epoch_end(net)
+        assert torch.equal(in_file(first), average)
+        assert torch.equal(in_file(ema.raw_[0]), raw)

@@ -2,12 +2,15 @@
 
 import copy
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import keras
 import torch
 from keras.src.backend.common import global_state
+from keras.src.backend.common.remat import RematMode
+
+from .._utils.modules import replaced
 
 #: The method of a layer that wraps its `call` for rematerialization.
 REMAT_METHOD = "rematerialized_call"
@@ -20,6 +23,12 @@ ADDED_LOSSES = "_losses"
 def remat_mode(layer: keras.Layer) -> str | None:
     """Return the mode of the `RematScope` that a layer was created in, if any."""
     return None if layer._remat_mode is None else layer._remat_mode.mode
+
+
+def in_remat_mode(layer: keras.Layer, mode: str | None) -> AbstractContextManager[None]:
+    """In a block, have a layer act as if it had been created in `RematScope(mode)`."""
+    settings = None if mode is None else RematMode(mode, 0, [])
+    return replaced(layer, _remat_mode=settings)
 
 
 def stored_value(variable: keras.Variable) -> torch.Tensor:

@@ -61,7 +61,7 @@ class EagerEngine(Engine):
         """Look at the model again, which a callback may have changed."""
         self.variables = list(variables.learnable(self.module).values())
         self.has_metrics = keras_compat.has_metrics(self.module)
-        self.remat = ExactRemat(self.module)
+        self.remat = ExactRemat(self.module, self.plan)
         self.forget_weights()
         self.follow_freezing()
 

@@ -70,6 +70,7 @@ def _recording_roots(eager: EagerEngine, options: Params) -> list[object]:
     }
     further_roots: Params = {
         "settings": dict(vars(eager.plan.step)),
+        "checkpoints": eager.plan.checkpoints_blocks,
         "targets": (type(targets), target_form),
         "weights": eager.params,
     }

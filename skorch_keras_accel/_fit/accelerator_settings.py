@@ -40,6 +40,9 @@ def launcher_defaults() -> Params:
         dynamo = TorchDynamoPlugin()
         if _compiles(dynamo):
             defaults["compile"] = _compile_arguments(dynamo)
+
+    if _asks_for_checkpointing(None):
+        defaults["activation_checkpointing"] = True
     return defaults
 
 
@@ -58,6 +61,8 @@ def accelerator_defaults(accelerator: Accelerator) -> Params:
     dynamo = accelerator.state.dynamo_plugin
     if _compiles(dynamo):
         defaults["compile"] = _compile_arguments(dynamo)
+    if _asks_for_checkpointing(accelerator):
+        defaults["activation_checkpointing"] = True
     return defaults
 
 
@@ -166,21 +171,35 @@ def _unsupported(setting: str, *, reason: str) -> ValueError:
     return ValueError(f"{setting} is not supported: {reason}. Remove it from the accelerator.")
 
 
-def fsdp_plugin(accelerator: Accelerator | None) -> FullyShardedDataParallelPlugin | None:
+def _asks_for_checkpointing(accelerator: Accelerator | None) -> bool:
+    """Tell whether the FSDP settings of an accelerator or a launcher checkpoint activations."""
+    if accelerator is not None and accelerator.distributed_type.value == "FSDP":
+        return bool(accelerator.state.fsdp_plugin.activation_checkpointing)
+    flags = ("ACCELERATE_USE_FSDP", "FSDP_ACTIVATION_CHECKPOINTING")
+    return all(parse_flag_from_env(flag) for flag in flags)
+
+
+def given_fsdp_plugin(accelerator: Accelerator | None) -> FullyShardedDataParallelPlugin | None:
     """Return the FSDP settings of an accelerator or a launcher; None if they ask for no FSDP."""
     if accelerator is not None and accelerator.distributed_type.value == "FSDP":
-        plugin = accelerator.state.fsdp_plugin
-    elif parse_flag_from_env("ACCELERATE_USE_FSDP"):  # On a CPU, accelerate keeps only this flag.
+        return accelerator.state.fsdp_plugin
+    if parse_flag_from_env("ACCELERATE_USE_FSDP"):  # On a CPU, accelerate keeps only this flag.
         version = int(os.environ.get("FSDP_VERSION", 2))
-        plugin = FullyShardedDataParallelPlugin(fsdp_version=version)
-    else:
+        return FullyShardedDataParallelPlugin(fsdp_version=version)
+    return None
+
+
+def fsdp_plugin(accelerator: Accelerator | None) -> FullyShardedDataParallelPlugin | None:
+    """Return the `given_fsdp_plugin`, or refuse one by which a Keras model cannot be sharded."""
+    plugin = given_fsdp_plugin(accelerator)
+    if plugin is None:
         return None
 
     unsupported = {
         "fsdp_version=1": plugin.fsdp_version != 2,
         # Of torch's offload policies, only the one that offloads has `pin_memory`.
         "cpu_offload": hasattr(plugin.cpu_offload, "pin_memory"),
-        "activation_checkpointing": plugin.activation_checkpointing,
+        "activation_checkpointing_offload": getattr(plugin, "activation_checkpointing_offload", 0),
         "ignored_modules": plugin.ignored_modules,
     }
     in_use = [setting for setting, is_set in unsupported.items() if is_set]

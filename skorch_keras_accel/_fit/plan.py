@@ -18,6 +18,7 @@ from skorch.history import History
 
 from .._callbacks.traits import BATCH_HOOKS, EPOCH_HOOKS, Traits
 from .._utils.types import Params
+from .checkpointing import plan_checkpointing
 from .optimizers import needs_closure
 from .precision import Precision
 from .settings import Settings
@@ -147,6 +148,8 @@ class FitPlan:
         How many processes share each batch.
     prepared_mode
         The mode of accelerate, such as "DEEPSPEED", for which the model goes through `prepare`.
+    checkpoints_blocks
+        Whether the blocks of a Keras model run again in the backward pass, to save memory.
     overrides
         Those of the `WATCHED_METHODS` that the user has replaced.
     callbacks
@@ -162,6 +165,7 @@ class FitPlan:
     compile_options: Params | None
     n_processes: int
     prepared_mode: str | None
+    checkpoints_blocks: bool
     overrides: frozenset[str]
     callbacks: dict[str, Traits]
     history_class: type
@@ -318,6 +322,7 @@ def plan_fit(
         compile_options=settings.compile_options(params),
         n_processes=n_processes,
         prepared_mode=settings.prepared_mode() if is_fit else None,
+        checkpoints_blocks=is_fit and plan_checkpointing(settings),
         overrides=overrides,
         callbacks=callbacks,
         history_class=history_class,

@@ -7,10 +7,13 @@ and an inner layer would no longer know that it is training.
 
 So for the length of a step, each function that Keras would checkpoint is first wrapped in a
 `RepeatableCall`, whose second run equals its first and leaves no effect.
+
+The `activation_checkpointing` of accelerate's FSDP plugin puts the model's blocks into the mode
+"full", also for the length of a step.
 """
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -20,48 +23,90 @@ import torch
 from .._compat import keras as keras_compat
 from .._compat import keras_calls
 from .._compat.torch import without_modes
+from .._fit.plan import FitPlan
 from .._utils.modules import replaced
+from .blocks import divide
 from .object_graph import walk
 from .repeatable_call import AssignmentLog, CallSnapshot, RepeatableCall, tensor_arguments
 from .substitutes import Substitute, substituted
 
+#: Makes a function that a layer calls repeatable.
+MakeRepeatable = Callable[[keras.Layer, Callable[..., Any]], RepeatableCall]
+
 
 class ExactRemat:
-    """The rematerialized layers of a model, and the variables that their calls may assign to."""
+    """The rematerialized layers of a model, and the variables that their calls may assign to.
 
-    def __init__(self, model: keras.Model) -> None:
+    Attributes
+    ----------
+    changed_modes
+        The layers that get another mode in a step than they were created with, and that mode.
+    """
+
+    def __init__(self, model: keras.Model, plan: FitPlan) -> None:
         self.layers: list[keras.Layer] = []
         self.variables: list[keras.Variable] = []
-        if not any(keras_calls.remat_mode(layer) for layer in keras_compat.all_layers(model)):
+        self.changed_modes: list[tuple[keras.Layer, str | None]] = []
+        has_scope = any(keras_calls.remat_mode(layer) for layer in keras_compat.all_layers(model))
+        if not has_scope and not plan.checkpoints_blocks:
             return
 
         # `model.variables` lacks the states of recurrent layers, and a generator in a closure.
         for node in walk([model]):
             if isinstance(node.obj, keras.Variable):
                 self.variables.append(node.obj)
-            elif isinstance(node.obj, keras.Layer) and keras_calls.remat_mode(node.obj):
+            elif isinstance(node.obj, keras.Layer):
                 self.layers.append(node.obj)
+
+        division = divide(model)
+        if plan.checkpoints_blocks:
+            self.changed_modes += [(block, "full") for block in division.blocks]
+        if plan.sharding is not None:
+            # FSDP keeps what a second run gathers until it has its gradient. For a stack, that
+            # would be most of the model. Only a stack that the user has named is left as it is.
+            for stack in division.stacks:
+                if keras_calls.remat_mode(stack) in ("full", "larger_than"):
+                    self.changed_modes.append((stack, None))
 
     def step(self) -> AbstractContextManager[None]:
         """Return a scope for one step, which must include the backward pass."""
-        if not self.layers:
-            return nullcontext()
+        return self._step() if self.layers else nullcontext()
 
+    @contextmanager
+    def _step(self) -> Iterator[None]:
+        with ExitStack() as scopes:
+            for layer, mode in self.changed_modes:
+                scopes.enter_context(keras_calls.in_remat_mode(layer, mode))
+            scopes.enter_context(substituted(self._substitutes()))
+            yield
+
+    def _substitutes(self) -> list[Substitute]:
         log = AssignmentLog()
         substitutes = []
         for variable in [*self.variables, *keras_calls.global_seed_variables()]:
             substitutes.append(Substitute(variable, keras_calls.ASSIGN_METHOD, log.before_assign))
 
-        wrap_call = partial(_wrap_call, log)
+        sources = map(keras_compat.source_of, self.variables)
+        sharded_weights = [source for source in sources if hasattr(source, "lent")]
+        repeatable = partial(RepeatableCall, log=log, sharded_weights=sharded_weights)
+
+        wrap_call = partial(_wrap_call, repeatable)
         for layer in self.layers:
-            substitutes.append(Substitute(layer, keras_calls.REMAT_METHOD, wrap_call))
-            if keras_calls.remat_mode(layer) == "larger_than":
+            mode = keras_calls.remat_mode(layer)
+            if mode is not None:
+                substitutes.append(Substitute(layer, keras_calls.REMAT_METHOD, wrap_call))
+            if mode == "larger_than":
                 substitutes.append(Substitute(layer, "compute_output_spec", _compute_output_spec))
-        return substituted(substitutes)
+        return substitutes
 
 
 def _wrap_call(
-    log: AssignmentLog, layer: keras.Layer, call: Callable[..., Any], /, *args: Any, **kwargs: Any
+    repeatable: MakeRepeatable,
+    layer: keras.Layer,
+    call: Callable[..., Any],
+    /,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     """Return the function that Keras is to run in place of a layer's `call`.
 
@@ -72,20 +117,25 @@ def _wrap_call(
 
     # In this mode only the activation function runs twice, so that is what must be repeatable.
     if keras_calls.remat_mode(layer) == "activations" and vars(layer).get("activation"):
-        return partial(_call_with_checkpointed_activation, log, layer, call)
+        return partial(_call_with_checkpointed_activation, repeatable, layer, call)
 
     # Keras still decides whether this call is checkpointed.
     keras_method = getattr(type(layer), keras_calls.REMAT_METHOD)
-    return keras_method(layer, RepeatableCall(layer, call, log), *args, **kwargs)
+    return keras_method(layer, repeatable(layer, call), *args, **kwargs)
 
 
 def _call_with_checkpointed_activation(
-    log: AssignmentLog, layer: keras.Layer, call: Callable[..., Any], /, *args: Any, **kwargs: Any
+    repeatable: MakeRepeatable,
+    layer: keras.Layer,
+    call: Callable[..., Any],
+    /,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     activation = layer.activation
 
     def checkpointed_activation(*args: object, **kwargs: object) -> Any:
-        checkpointed = keras.remat(RepeatableCall(layer, activation, log))
+        checkpointed = keras.remat(repeatable(layer, activation))
         return checkpointed(*args, **kwargs)
 
     with replaced(layer, activation=checkpointed_activation):

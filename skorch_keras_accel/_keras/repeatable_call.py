@@ -15,30 +15,60 @@ import torch
 
 from .._compat import keras as keras_compat
 from .._compat import keras_calls
-from .._utils.modules import scratch_buffers
+from .._compat.libc import trim_heap
+from .._utils.modules import replaced, scratch_buffers
 from .._utils.seeding import GeneratorStates
 from .._utils.types import Tensors
 
+#: For a call on more values than this, returning freed memory to the system is worth its time.
+MANY_VALUES = 2**16
+
 
 class RepeatableCall:
-    """One call of a layer. Each run after the first starts where that did, and is then undone."""
+    """One call of a layer. Each run after the first starts where that did, and is then undone.
 
-    def __init__(self, layer: keras.Layer, call: Callable[..., Any], log: "AssignmentLog") -> None:
+    Attributes
+    ----------
+    loans
+        Each `ShardedWeight` that was lent to this layer or an outer one, and the tensor lent. A
+        repeat comes after that loan has ended, and would otherwise gather a second copy and keep it
+        for the rest of the step.
+    """
+
+    def __init__(
+        self,
+        layer: keras.Layer,
+        call: Callable[..., Any],
+        *,
+        log: "AssignmentLog",
+        sharded_weights: list[Any],
+    ) -> None:
         self.layer = layer
         self.call = call
         self.log = log
         self.log_position = len(log.entries)
         self.snapshot: CallSnapshot | None = None
+        self.loans = [
+            (weight, weight.lent) for weight in sharded_weights if weight.lent is not None
+        ]
 
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
         inputs = tensor_arguments(args, kwargs)
+
+        # On a CPU the process would keep most of the memory that earlier checkpoints have freed.
+        if sum(tensor.numel() for tensor in inputs if tensor.is_cpu) > MANY_VALUES:
+            trim_heap()
 
         if self.snapshot is None:  # This is the first run, in the forward pass.
             self.snapshot = CallSnapshot(self.layer, inputs)
             with self.log.recording():
                 return self.call(*args, **kwargs)
 
-        with self.log.rewound_to(self.log_position), self.snapshot.restored(inputs):
+        with ExitStack() as scopes:
+            for weight, tensor in self.loans:
+                scopes.enter_context(replaced(weight, lent=tensor))
+            scopes.enter_context(self.log.rewound_to(self.log_position))
+            scopes.enter_context(self.snapshot.restored(inputs))
             return self.call(*args, **kwargs)
 
 

@@ -161,7 +161,6 @@ def test_so_is_a_mode_that_only_the_launcher_has_set(monkeypatch):
     [
         (classifier, {"fsdp_version": 1}, "fsdp_version=1"),
         (classifier, {"cpu_offload": True}, "cpu_offload"),
-        (classifier, {"activation_checkpointing": True}, "activation_checkpointing"),
         (torch_net, {}, "num_processes cannot be combined with accelerate's FSDP mode"),
     ],
 )

@@ -12,6 +12,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate
 
 from ..._compat import keras as keras_compat
+from ..._compat.autograd import call_after_backward, is_in_backward
 from ..._compat.torch import tree_flatten, tree_map_only, tree_unflatten
 from ..._storage.keras_model import layer_state
 from ..._utils.types import T
@@ -120,6 +121,10 @@ class FSDPUnit(Unit):
             losses = keras_compat.added_losses(self.layer)
             return tree_map_only(torch.Tensor, _unaliased, output), losses
 
+        if is_in_backward():
+            # A checkpoint repeats this call. If the layer has had its gradient already, FSDP would
+            # keep what it gathers now, and the next step would compute with those old weights.
+            call_after_backward(self.holder.reshard)
         output, _ = self.holder(while_gathered, inputs)
 
         # FSDP frees gathered weights in the forward pass, and again in the backward pass.

@@ -10,6 +10,6 @@ def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-def call_after_backward(function: Callable[[], object]) -> None:
+def call_after_backward(function: Callable[[], None]) -> None:
     """Have the backward pass that is in progress call a function as it ends."""
     torch.autograd.Variable._execution_engine.queue_callback(function)

@@ -105,7 +105,7 @@ class FSDPUnit(Unit):
 
     def __init__(self, shards: Shards, layer: keras.Layer, weights: list[ShardedWeight]) -> None:
         super().__init__(shards, layer, weights)
-        self.holder = _WeightHolder()
+        self.holder: Any = _WeightHolder()  # `fully_shard` gives it further methods.
         for position, weight in enumerate(weights):
             self.holder.register_parameter(str(position), weight.home)
 

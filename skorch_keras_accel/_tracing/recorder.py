@@ -31,6 +31,10 @@ Step = Callable[[], tuple[Sequence[torch.Tensor], Any]]
 
 #: Operators whose result depends on the shape of their input, not on its values.
 SHAPE_ONLY = {aten.ones_like, aten.zeros_like, aten.full_like, aten.new_zeros, aten.new_ones}
+#: Operators that fill a new tensor with one number.
+FILLS = {*SHAPE_ONLY, aten.full, aten.zeros, aten.ones, aten.new_full}
+#: A fill of more values than this is repeated in each replay instead of being kept.
+MOST_FILLED_VALUES = 2**16
 #: The types of the arguments that a graph can hold as they are.
 LITERALS = (
     type(None), bool, int, float, complex, str,
@@ -224,6 +228,12 @@ class _Recorder(TorchDispatchMode):
                 "its Python depends on the values in a tensor, as a data-dependent branch or shape "
                 f"or keras.random without a seed does (through {op.overloadpacket.__name__})"
             )
+
+        # A seeded dropout fills two tensors of its input's size, and again in each run of a
+        # checkpoint. Keeping them all would take more memory than the checkpoints save.
+        is_fill = op.overloadpacket in FILLS
+        if is_fill and isinstance(result, torch.Tensor) and result.numel() > MOST_FILLED_VALUES:
+            self.memory_of(result, if_new=Memory(varies=varies, is_large_fill=True))
         self.bind_result(result, node, varies=varies)
 
     def add_repeated_draw(
@@ -287,7 +297,7 @@ class _Recorder(TorchDispatchMode):
         memory = self.memory_of(tensor, if_new=Memory(varies=varies))
         node.meta.update(memory=memory, layout=layout_of(tensor), device=tensor.device)
         self.nodes[tensor] = node
-        if not varies and not memory.varies:
+        if not varies and not memory.varies and not memory.is_large_fill:
             self.recording.constants[node] = tensor
 
     def bind_result(self, result: object, node: fx.Node, *, varies: bool) -> None:

@@ -47,12 +47,15 @@ class Memory:
         The step changes the storage in place.
     returned
         The step returns a tensor that uses the storage.
+    is_large_fill
+        The step fills the storage with one number, and it is too large to be kept as a constant.
     """
 
     varies: bool
     external: bool = False
     written: bool = False
     returned: bool = False
+    is_large_fill: bool = False
 
 
 @dataclass
@@ -67,7 +70,7 @@ class Recording:
         The tensor behind each argument of the graph that is not an input. It either existed before
         the step, as a variable does, or the step made it from Python data.
     constants
-        The value of each node whose result is the same on every step.
+        The value of each node whose result is the same on every step, except for large fills.
     fallback_reason
         Why a replay could differ from running the Python, or None if it could not.
     """

@@ -61,6 +61,18 @@ def test_a_pickle_keeps_the_scope():
     assert peak < 0.55 * fitted(blocks, "eager", None).history[-1, "peak"]
 
 
+def test_recording_a_step_does_not_keep_what_a_seeded_dropout_fills():
+    def build():
+        return headed(layers.Dense(32), *(layers.Dropout(0.1, seed=1) for _ in range(6)))
+
+    def fit(engine, max_epochs):
+        options = {"n_rows": 4096, "max_epochs": max_epochs, "callbacks": [checkpointed.Peak()]}
+        return checkpointed.fit(build, "plugin", engine=engine, **options)
+
+    assert fit("traced", 1).history[-1, "peak"] < 1.2 * fit("eager", 1).history[-1, "peak"]
+    assert_same_weights(fit("traced", 4), fit("eager", 4), 1e-6)
+
+
 def test_the_plugin_leaves_the_model_as_it_was():
     model = fitted(blocks, "eager", "plugin").module_
     for layer in keras_compat.all_layers(model):

@@ -15,7 +15,7 @@ from skorch.hf import AccelerateMixin as SkorchAccelerateMixin
 from skorch.utils import to_tensor
 from torch.utils.data import DataLoader
 
-from ._data import Batch, map_arrays
+from ._data import Batch, map_arrays, text
 from ._data.inputs import InputSpec
 from ._targets import Labels
 from ._utils.devices import CPU
@@ -184,6 +184,11 @@ def _add_net(net: NeuralNet, flow: "Flow") -> list[str]:
     _check_prediction_path(net)
     rows = data.rows_of(flow.example, np.arange(FEWEST_ROWS))
     if isinstance(net, KerasNet):
+        if text.is_text(rows):
+            raise ValueError(
+                "the graph would not contain its preprocessor. Pass tokens as X, such as "
+                "net.module_.preprocessor(texts)."
+            )
         net._ready_to_predict()
         spec = net._fitted_model.inputs
         labels = net._fitted_model.targets

@@ -41,6 +41,7 @@ from ._data import (
     as_dataset,
     fit_checks,
     split,
+    text,
 )
 from ._data.feeder import ClassWeighting, Feeder
 from ._data.inputs import InputSpec, forget_features, takes_any_length
@@ -269,7 +270,8 @@ torch_load_kwargs
         Parameters
         ----------
         X : array-like, sparse matrix, dict of arrays or dataset
-            The features. A dataset gives x, (x, y) or (x, y, sample_weight).
+            The features. A dataset gives x, (x, y) or (x, y, sample_weight). A keras-hub task
+            that has a preprocessor also takes a list of strings.
         y : array-like, dict of arrays or None, default=None
             The targets.
         sample_weight : array-like of shape (n_samples,) or None, default=None
@@ -349,6 +351,8 @@ torch_load_kwargs
             dataset, targets = self._examine(train, call.classes, is_new=is_new)
         if is_new:
             self.initialize()
+            if text.is_text(call.X):  # Only the model that has now been built can tokenize it.
+                dataset, targets = self._examine(train, call.classes, is_new=False)
         else:
             self._check_classes(call.classes)
             self._update_components()
@@ -522,6 +526,8 @@ torch_load_kwargs
                 self._check_y(None)
             return dataset
 
+        if not is_new and text.is_text(X):
+            X, y, weight = text.examples(self.module_, X, y, weight, suffix)
         inputs = self._fitted_model.inputs
         features = inputs.learn(self, X, y) if is_new else self._check_X(X, "X" + suffix)
         inputs.check_frames(y, "y" + suffix)

@@ -20,8 +20,6 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--preset", default="hf://openai-community/gpt2")
 parser.add_argument("--epochs", type=int, default=25)
 args = parser.parse_args()
-PRESET = args.preset
-N_EPOCHS = args.epochs
 
 #: The beginning and the end of each sentence. The island is made up, so GPT-2 cannot know it.
 FACTS = {
@@ -41,19 +39,19 @@ N_TOKENS = 16
 def build(preset, rank=8):
     model = keras_hub.models.GPT2CausalLM.from_preset(preset)
     model.preprocessor.sequence_length = N_TOKENS
-    model.backbone.enable_lora(rank)  # This freezes all but the adapters.
+    model.backbone.enable_lora(rank)  # This also freezes the base.
     model.compile(sampler="greedy")
     return model
 
 
 class Kill(Callback):
-    """Kills the processes in the middle of an epoch, for as long as a certain file exists."""
+    """Kills the workers in the middle of a fit, for as long as a certain file exists."""
 
     def __init__(self, epoch, switch):
         self.epoch = epoch
         self.switch = switch
 
-    def on_batch_end(self, net, **kwargs):
+    def on_batch_begin(self, net, **kwargs):
         if len(net.history) == self.epoch and self.switch.exists():
             os.kill(os.getpid(), signal.SIGKILL)
 
@@ -63,9 +61,9 @@ folder = Path(temporary.name)
 switch = folder / "switch"
 net = KerasNet(
     build,
-    module__preset=PRESET,
+    module__preset=args.preset,
     lr=0.02,
-    max_epochs=N_EPOCHS,
+    max_epochs=args.epochs,
     callbacks=[ResumeCheckpoint(folder), Kill(epoch=3, switch=switch)],
     distribution="fsdp",
     num_processes=2,
@@ -79,13 +77,13 @@ except RuntimeError as error:
     print(error)
 
 switch.unlink(missing_ok=True)
-net = net.fit(TEXTS)
+net.fit(TEXTS)
 
 adapters = folder / "adapters.safetensors"
 net.save_state(adapters, trainable_only=True)
 print(f"The adapters and their optimizer take {adapters.stat().st_size / 1e6:.1f} MB.")
 
-loaded = KerasNet(build, module__preset=PRESET)
+loaded = KerasNet(build, module__preset=args.preset)
 loaded.load_state(adapters)
 for sentence in loaded.module_.generate(list(FACTS), max_length=N_TOKENS):
     print(sentence)

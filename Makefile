@@ -4,7 +4,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 PRINT_SITE := -c "import sysconfig; print(sysconfig.get_path('purelib'))"
 
 # What `test-hub` runs.
-HUB_TESTS ?= $(addprefix tests/,integration/test_keras_hub.py integration/test_keras_hub_lora.py \
+HUB_TESTS ?= $(addprefix tests/,integration/test_keras_hub.py integration/test_keras_hub_lora.py keras_objects/test_lora.py \
 	compat/test_compat.py storage/test_pickles.py keras_objects/test_keras_semantics.py \
 	keras_objects/test_offload.py integration/test_gpt2_example.py)
 

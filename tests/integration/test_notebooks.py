@@ -16,12 +16,14 @@ CHECKS = {
     "3_images": "assert net.scaler_ and net.score(X_test, y_test) > 0.85 and difference < 1e-4",
     "4_processes": "assert len(net.history) == 8 and difference < 1e-4",
 }
+#: This notebook needs keras-hub and takes minutes. CONTRIBUTING.md says how to run it.
+GPT2 = "5_gpt2_lora"
 
 
-def run(sources, folder):
+def run(sources, folder, timeout=300):
     """Run cells, and return the outputs of each."""
     notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, sources)))
-    client = nbclient.NotebookClient(notebook, timeout=300, kernel_name="python3")
+    client = nbclient.NotebookClient(notebook, timeout=timeout, kernel_name="python3")
     client.execute(env=environment(OMP_NUM_THREADS="1"), cwd=folder)
     return [cell.outputs for cell in notebook.cells]
 
@@ -35,7 +37,7 @@ def printed(outputs, stream="stdout"):
 
 
 def test_every_notebook_is_checked():
-    assert sorted(path.stem for path in FOLDER.glob("*.ipynb")) == list(CHECKS)
+    assert sorted(path.stem for path in FOLDER.glob("*.ipynb")) == [*CHECKS, GPT2]
 
 
 @pytest.mark.parametrize("name", CHECKS)
@@ -58,6 +60,16 @@ def test_a_notebook_runs_with_each_cell_run_twice(name, tmp_path):
         epochs = "".join(line[0] for line in lines if line and line[0].isdigit())
         assert epochs == "1234" + "1234" + "5678"
         assert plots == [0, 0, 1, 1, 1, 1, 0, 0, 0]
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+def test_the_gpt2_notebook_learns_its_facts(tmp_path):
+    pytest.importorskip("keras_hub")
+    cells = nbformat.read(FOLDER / f"{GPT2}.ipynb", 4).cells
+    sources = [cell.source for cell in cells if cell.cell_type == "code"]
+    check = "assert loaded.module_.generate(list(FACTS), max_length=N_TOKENS) == TEXTS"
+    run([*sources, check], tmp_path, timeout=1500)
 
 
 @pytest.mark.slow

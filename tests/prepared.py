@@ -134,31 +134,35 @@ def make_accelerator(mode):
     return Accelerator(deepspeed_plugin=DeepSpeedPlugin(config))
 
 
-def offloaded(accelerator, folder):
-    """With `offload_optimizer`, accelerate replaces Adam by DeepSpeed's own."""
+def offloaded(accelerator, folder, optimizer):
+    """With `offload_optimizer`, accelerate wants to replace any optimizer by DeepSpeed's Adam."""
     zero_config = accelerator.deepspeed_plugin.deepspeed_config["zero_optimization"]
     with mock.patch.dict(zero_config, offload_optimizer={"device": "cpu"}):
-        return prepared_state.resumed(accelerator, folder / "offloaded")
+        return prepared_state.resumed(accelerator, folder / "offloaded", optimizer=optimizer)
 
 
 def results_in(mode, folder):
     accelerator = make_accelerator(mode)
     cases = EQUAL | KERAS
-    refused = dict(REFUSED)
+    refused = REFUSED
+    optimizer_names = list(prepared_state.OPTIMIZERS)
     if mode.startswith("fsdp"):
         # These two run with every `make test-all`, so they leave out what they share with the rest.
-        cases = {name: EQUAL[name] for name in ("configured", "two fits", "validation")}
-        del refused["with a torch optimizer"]  # The package shards a Keras model itself.
+        cases = {name: EQUAL[name] for name in ("two fits", "validation")}
+        refused = {}
+        optimizer_names = ["NAdam"] if mode == "fsdp-1" else []
 
     results = {name: outcome(lambda f=f: summary(f(accelerator))) for name, f in cases.items()}
     results |= {name: str(outcome(lambda f=f: f(accelerator))) for name, f in refused.items()}
     results["afterwards"] = outcome(lambda: afterwards(accelerator))
     if mode != "xla":
-        results |= prepared_state.results_with(accelerator, folder)
+        results |= prepared_state.results_with(accelerator, folder, optimizer_names)
     results["mode"] = [accelerator.distributed_type.value]
 
     if mode.startswith("zero"):
-        results["offloaded"] = outcome(lambda: offloaded(accelerator, folder))
+        results["unfrozen"] = outcome(lambda: prepared_state.unfrozen(accelerator))
+        for name, optimizer in prepared_state.OFFLOADED.items():
+            results[name] = outcome(partial(offloaded, accelerator, folder / name, optimizer))
     if mode == "fsdp-1":
         flat = fsdp_accelerator(1, use_orig_params=False)
         results["flat parameters"] = str(outcome(lambda: EQUAL["plain"](flat)))

@@ -29,7 +29,14 @@ OPTIMIZERS = {
     "NAdam": optim.NAdam,  # It has a second counter.
     "Adagrad": partial(optim.Adagrad, lr_decay=0.1),  # It has a state before its first step.
 }
-#: The bias of attention's keys has a gradient of rounding errors, which a small `eps` would magnify.
+#: DeepSpeed's Adam equals only the first two.
+OFFLOADED = {
+    "offloaded Adam": optim.Adam,
+    "offloaded AdamW": optim.AdamW,
+    "offloaded AMSGrad": OPTIMIZERS["AdamW"],
+    "offloaded SGD": OPTIMIZERS["SGD"],
+}
+#: The gradient of the bias of attention's keys is a rounding error, which a small `eps` magnifies.
 ADAM_FOR_GPT = partial(optim.Adam, eps=1e-4)
 
 
@@ -110,17 +117,13 @@ def second_epoch(net):
     return training_state(net.module_, net.optimizer_)
 
 
-def unbroken(accelerator, folder):
-    return second_epoch(new_net(accelerator, max_epochs=2))
-
-
 def two_fits(accelerator, folder, **params):
     return second_epoch(first_epoch(accelerator, **params))
 
 
-def pickled(accelerator, folder):
+def ended_without_mode(accelerator, folder):
     loaded = pickle.loads(pickle.dumps(first_epoch(accelerator)))
-    return second_epoch(loaded.set_params(accelerator=accelerator))
+    return second_epoch(loaded.set_params(accelerator=None, num_processes=1))
 
 
 def saved(accelerator, folder):
@@ -149,7 +152,7 @@ def resumed(accelerator, folder, **params):
     return training_state(net.module_, net.optimizer_)
 
 
-WAYS = {way.__name__: way for way in (unbroken, two_fits, pickled, saved, resumed)}
+WAYS = {way.__name__: way for way in (two_fits, ended_without_mode, saved, resumed)}
 
 
 def share(accelerator):
@@ -168,20 +171,52 @@ def share(accelerator):
     return max(sizes) / sum(param.numel() for param in net.module_.parameters())
 
 
-class OwnAdam(optim.Adam):
-    """An optimizer of which the package cannot know that it treats each element by itself."""
+class RowwiseAdagrad(optim.Optimizer):
+    """Keeps one number for each row of a weight, which a flat shard has no place for."""
+
+    def __init__(self, params, lr):
+        super().__init__(params, {"lr": lr})
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        if closure is not None:
+            with torch.enable_grad():
+                closure()
+        (group,) = self.param_groups
+        for weight in group["params"]:
+            if weight.grad is not None:
+                squares = weight.grad.square()
+                if weight.dim() == 2:
+                    squares = squares.sum(dim=1, keepdim=True)
+                state = self.state[weight]
+                state["sum"] = state.get("sum", 1.0) + squares
+                weight.sub_(group["lr"] * weight.grad / state["sum"].sqrt())
 
 
 def own_optimizer(accelerator, folder):
     with warnings.catch_warnings(record=True, action="always") as caught:
-        found = two_fits(accelerator, folder, optimizer=OwnAdam)
+        found = two_fits(accelerator, folder, optimizer=RowwiseAdagrad)
     return found | {"warnings": sum("starts anew" in str(warning.message) for warning in caught)}
 
 
-def results_with(accelerator, folder):
+def unfrozen(accelerator):
+    """Count the warnings after a weight is unfrozen, without a new optimizer and with one."""
+    counts = []
+    for is_renewed in (False, True):
+        net = first_epoch(accelerator)
+        net.module_.norm.weight.requires_grad_(True)
+        if is_renewed:
+            net.initialize_optimizer()
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            second_epoch(net)
+        counts.append(sum("unequal numbers" in str(warning.message) for warning in caught))
+    return counts
+
+
+def results_with(accelerator, folder, optimizer_names):
     cases = {name: partial(way, accelerator, folder) for name, way in WAYS.items()}
-    for name, optimizer in OPTIMIZERS.items():
-        cases[name] = partial(two_fits, accelerator, folder, optimizer=optimizer)
+    for name in optimizer_names:
+        cases[name] = partial(two_fits, accelerator, folder, optimizer=OPTIMIZERS[name])
     cases["own optimizer"] = partial(own_optimizer, accelerator, folder)
     cases["share"] = partial(share, accelerator)
     if find_spec("transformers") is not None:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 from torch.optim import Optimizer
 
 from .._utils.types import Params
@@ -50,11 +50,14 @@ class FSDP2State:
 
 def _distributed_like(weight: Tensor, value: Any) -> Any:
     """Return this process's own copy of its part of a value in a weight's state."""
-    is_like_weight = isinstance(value, Tensor) and value.shape == weight.shape
-    if not (is_like_weight and isinstance(weight, DTensor)):
+    if not (isinstance(weight, DTensor) and isinstance(value, Tensor) and value.dim() > 0):
         return copy.deepcopy(value)
+
+    placements = weight.placements
+    if value.shape != weight.shape:  # An optimizer may keep one number for each row, for example.
+        placements = tuple(Replicate() for _ in placements)
     # Each process has the whole value, so none sends it. The shard may then be a view of it.
-    sharded = distribute_tensor(value, weight.device_mesh, weight.placements, src_data_rank=None)
+    sharded = distribute_tensor(value, weight.device_mesh, placements, src_data_rank=None)
     return sharded.clone()
 
 

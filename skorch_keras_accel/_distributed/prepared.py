@@ -146,7 +146,7 @@ class Prepared(DataParallel):
             warnings.warn(
                 f"In accelerate's {self.mode} mode, the state of this optimizer does not pass from "
                 "one fit to the next, so it starts anew. The state of torch's own SGD, Adam or "
-                "AdamW does, unless DeepSpeed replaces them or keeps their state on a disk.",
+                "AdamW does, unless DeepSpeed offloads it in part or to a disk.",
                 stacklevel=2,
             )
 

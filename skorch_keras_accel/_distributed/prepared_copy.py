@@ -17,7 +17,7 @@ from .._fit.accumulation import GradientSync
 from .._utils.modules import ParameterHolder
 from .._utils.types import Params
 from .group import Group
-from .zero_state import ELEMENTWISE_OPTIMIZERS, ZeroState
+from .zero_state import ELEMENTWISE_OPTIMIZERS, ZeroState, equals_cpu_adam
 
 
 class _ShardedState(Protocol):
@@ -64,7 +64,7 @@ class PreparedCopy(GradientSync):
         with ExitStack() as undo:
             undo.enter_context(forgetting_prepared(accelerator))
             if is_deepspeed:
-                undo.enter_context(_complete_deepspeed_config(accelerator, group.size))
+                undo.enter_context(_complete_deepspeed_config(accelerator, optimizer, group.size))
 
             # One call copies both, so that the copied optimizer holds the copied parameters. The
             # state is left out, or `prepare` would put the whole of it on each device.
@@ -242,7 +242,9 @@ def _hyperparameters(optimizer: torch.optim.Optimizer) -> list[Params]:
 
 
 @contextmanager
-def _complete_deepspeed_config(accelerator: Accelerator, n_processes: int) -> Iterator[None]:
+def _complete_deepspeed_config(
+    accelerator: Accelerator, optimizer: torch.optim.Optimizer, n_processes: int
+) -> Iterator[None]:
     """Fill in DeepSpeed's configuration for the length of a block."""
     config: Any = accelerator.deepspeed_plugin.deepspeed_config
     users_config = copy.deepcopy(config)
@@ -257,6 +259,10 @@ def _complete_deepspeed_config(accelerator: Accelerator, n_processes: int) -> It
         config["gradient_clipping"] = 0.0  # With "auto", DeepSpeed would clip at a norm of 1.
     zero_config = config.setdefault("zero_optimization", {})
     zero_config["stage3_gather_16bit_weights_on_model_save"] = True
+
+    # With `offload_optimizer`, accelerate would replace even SGD by DeepSpeed's Adam.
+    if type(optimizer) in ELEMENTWISE_OPTIMIZERS and not equals_cpu_adam(optimizer):
+        config.setdefault("zero_force_ds_cpu_optimizer", False)
 
     try:
         yield

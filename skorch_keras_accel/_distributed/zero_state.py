@@ -5,6 +5,7 @@ after a step. The two are laid out alike, so each kind of state travels in the p
 """
 
 import copy
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -28,6 +29,19 @@ ELEMENTWISE_OPTIMIZERS = {
 }
 #: The keys of those counters, which are the same for all weights of a parameter group.
 COUNTERS = {"step", "mu_product"}
+
+
+def equals_cpu_adam(optimizer: optim.Optimizer) -> bool:
+    """Tell whether DeepSpeed's Adam for the CPU makes the same updates as an optimizer."""
+    if type(optimizer) not in (optim.Adam, optim.AdamW):
+        return False
+
+    # accelerate chooses the kind of weight decay by the class alone.
+    is_adamw = type(optimizer) is optim.AdamW
+    for group in optimizer.param_groups:
+        if group["amsgrad"] or group["maximize"] or group["decoupled_weight_decay"] != is_adamw:
+            return False
+    return True
 
 
 class _ParamGroup(NamedTuple):
@@ -71,7 +85,7 @@ class ZeroState:
     def is_possible(engine: Any, original: optim.Optimizer, inner: object) -> bool:
         """Tell whether the state can be carried. DeepSpeed may have replaced the optimizer."""
         if deepspeed.is_cpu_adam(inner):  # It has the state of torch's Adam, under the same keys.
-            is_known = type(original) in (optim.Adam, optim.AdamW)
+            is_known = equals_cpu_adam(original)
         else:
             is_known = type(original) in ELEMENTWISE_OPTIMIZERS and type(inner) is type(original)
         return is_known and deepspeed.has_shards_in_memory(engine)
@@ -80,6 +94,8 @@ class ZeroState:
         """Give DeepSpeed's optimizer the state of the original."""
         for group in self.groups:
             states = [self.original.state.get(param, {}) for param in group.originals]
+            _warn_of_unequal_steps(states)
+
             # A weight that has never had a gradient has no state.
             fullest_state: dict[str, Any] = max(states, key=len, default={})
             for key, example in fullest_state.items():
@@ -129,6 +145,17 @@ class ZeroState:
                 whole = deepspeed.master_weight(self.engine, prepared)
                 gathered.append(whole.to(original, copy=True))
             return gathered
+
+
+def _warn_of_unequal_steps(states: list[dict[str, Any]]) -> None:
+    if len({int(state.get("step", 0)) for state in states}) > 1:
+        warnings.warn(
+            "The weights of a parameter group have had unequal numbers of updates, as after some "
+            "were unfrozen. DeepSpeed keeps one number for the group, so an optimizer such as Adam "
+            "makes other updates than it would in one process. To let all weights start alike, "
+            "call net.initialize_optimizer() before the fit.",
+            stacklevel=2,
+        )
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import pickle
 from importlib.util import find_spec
+from unittest import mock
 
 import launched
 import numpy as np
@@ -11,7 +12,7 @@ import prepared_state
 import pytest
 import torch
 from helpers import assert_same_weights, run_python
-from launching import agreed, assert_same_history, launch, results
+from launching import LAUNCHERS, agreed, assert_same_history, launch, results
 
 pytestmark = pytest.mark.cluster
 #: The package that each mode needs, and accelerate's name for the mode.
@@ -22,6 +23,7 @@ MODES = {
     "zero-3": ("deepspeed", "DEEPSPEED"),
     "xla": ("torch_xla", "XLA"),
 }
+OPTIMIZERS = prepared_state.OPTIMIZERS | prepared_state.OFFLOADED
 
 
 @pytest.fixture(scope="module", params=MODES)
@@ -34,7 +36,10 @@ def mode(request):
 
 @pytest.fixture(scope="module")
 def fsdp_run(tmp_path_factory):
-    return launch(prepared, 2, tmp_path_factory.mktemp("fsdp"), MODES="fsdp-1 fsdp-2")
+    # Forked workers need not import the libraries, which takes longer than their fits.
+    forking = "forking_torchrun --nproc-per-node 2 --master-addr 127.0.0.1 --master-port"
+    with mock.patch.dict(LAUNCHERS, {2: forking}):
+        return launch(prepared, 2, tmp_path_factory.mktemp("fsdp"), MODES="fsdp-1 fsdp-2")
 
 
 @pytest.fixture(scope="module")
@@ -111,25 +116,30 @@ def test_each_process_trains_a_part_of_the_weights(run):
         assert 0.3 < share < 0.7
 
 
-@pytest.mark.parametrize("way", [*prepared_state.WAYS, "offloaded", "replicated"])
+@pytest.mark.parametrize("way", [*prepared_state.WAYS, "replicated"])
 def test_adam_goes_on_as_in_an_unbroken_torch_loop(run, way):
     for found in found_in(run, way):
         assert_same_training(found, prepared_state.torch_loop())
 
 
-@pytest.mark.parametrize("name", prepared_state.OPTIMIZERS)
+@pytest.mark.parametrize("name", OPTIMIZERS)
 def test_other_optimizers_go_on_as_in_an_unbroken_torch_loop(run, name):
     for found in found_in(run, name):
-        assert_same_training(found, prepared_state.torch_loop(prepared_state.OPTIMIZERS[name]))
+        assert_same_training(found, prepared_state.torch_loop(OPTIMIZERS[name]))
 
 
 def test_an_unknown_optimizer_goes_on_or_warns(run, mode):
     for found in found_in(run, "own optimizer"):
         if mode == "fsdp-2":  # Only its shards keep the shape of the weights.
             assert found["warnings"] == 0
-            assert_same_training(found, prepared_state.torch_loop())
+            assert_same_training(found, prepared_state.torch_loop(prepared_state.RowwiseAdagrad))
         else:
             assert found["warnings"] == 1
+
+
+def test_zero_warns_that_it_cannot_count_the_steps_of_an_unfrozen_weight(run):
+    for counts in found_in(run, "unfrozen"):
+        assert counts == [1, 0]
 
 
 def test_a_transformers_model_with_tied_weights_trains_and_resumes(run):

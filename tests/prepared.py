@@ -9,6 +9,7 @@ import pickle
 import sys
 import warnings
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from unittest import mock
 
@@ -113,8 +114,9 @@ def fsdp_accelerator(version, **options):
         options.setdefault("use_orig_params", True)
     else:
         accelerator = Accelerator(gradient_accumulation_steps=2)
+    options.setdefault("auto_wrap_policy", "size_based_wrap")
     accelerator.state.fsdp_plugin = FullyShardedDataParallelPlugin(
-        fsdp_version=version, auto_wrap_policy="size_based_wrap", min_num_params=50, **options
+        fsdp_version=version, min_num_params=50, **options
     )
     for state in (PartialState(), accelerator.state):
         state.distributed_type = DistributedType.FSDP
@@ -139,6 +141,13 @@ def offloaded(accelerator, folder, optimizer):
     zero_config = accelerator.deepspeed_plugin.deepspeed_config["zero_optimization"]
     with mock.patch.dict(zero_config, offload_optimizer={"device": "cpu"}):
         return prepared_state.resumed(accelerator, folder / "offloaded", optimizer=optimizer)
+
+
+def resumed_gpt(mode, accelerator, folder):
+    if mode.startswith("fsdp"):  # Wrapping by size would part the tied weights.
+        accelerator = fsdp_accelerator(int(mode[-1]), auto_wrap_policy="transformer_based_wrap")
+    params = {"build": prepared_state.gpt, "optimizer": prepared_state.ADAM_FOR_GPT}
+    return prepared_state.resumed(accelerator, folder / "gpt", **params)
 
 
 def results_in(mode, folder):
@@ -168,6 +177,8 @@ def results_in(mode, folder):
         results["flat parameters"] = str(outcome(lambda: EQUAL["plain"](flat)))
         replicated = fsdp_accelerator(1, sharding_strategy="NO_SHARD")
         results["replicated"] = outcome(lambda: prepared_state.two_fits(replicated, folder))
+    if mode != "xla" and find_spec("transformers") is not None:
+        results["transformers"] = outcome(lambda: resumed_gpt(mode, accelerator, folder))
     return results
 
 

@@ -6,7 +6,6 @@
 import pickle
 import warnings
 from functools import partial
-from importlib.util import find_spec
 
 from skorch_keras_accel.callbacks import ResumeCheckpoint
 
@@ -121,11 +120,6 @@ def two_fits(accelerator, folder, **params):
     return second_epoch(first_epoch(accelerator, **params))
 
 
-def ended_without_mode(accelerator, folder):
-    loaded = pickle.loads(pickle.dumps(first_epoch(accelerator)))
-    return second_epoch(loaded.set_params(accelerator=None, num_processes=1))
-
-
 def saved(accelerator, folder):
     path = folder / "state.safetensors"
     first_epoch(accelerator).save_state(path)
@@ -152,7 +146,7 @@ def resumed(accelerator, folder, **params):
     return training_state(net.module_, net.optimizer_)
 
 
-WAYS = {way.__name__: way for way in (two_fits, ended_without_mode, saved, resumed)}
+WAYS = {way.__name__: way for way in (two_fits, saved, resumed)}
 
 
 def share(accelerator):
@@ -219,8 +213,5 @@ def results_with(accelerator, folder, optimizer_names):
         cases[name] = partial(two_fits, accelerator, folder, optimizer=OPTIMIZERS[name])
     cases["own optimizer"] = partial(own_optimizer, accelerator, folder)
     cases["share"] = partial(share, accelerator)
-    if find_spec("transformers") is not None:
-        cases["transformers"] = partial(
-            resumed, accelerator, folder / "gpt", build=gpt, optimizer=ADAM_FOR_GPT
-        )
+    cases["pickled"] = lambda: pickle.dumps(first_epoch(accelerator))
     return {name: outcome(case) for name, case in cases.items()}

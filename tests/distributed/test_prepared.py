@@ -122,6 +122,12 @@ def test_adam_goes_on_as_in_an_unbroken_torch_loop(run, way):
         assert_same_training(found, prepared_state.torch_loop())
 
 
+def test_a_pickle_goes_on_in_one_process_without_the_mode(run):
+    for pickled in found_in(run, "pickled"):
+        net = pickle.loads(pickled).set_params(accelerator=None)
+        assert_same_training(prepared_state.second_epoch(net), prepared_state.torch_loop())
+
+
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_other_optimizers_go_on_as_in_an_unbroken_torch_loop(run, name):
     for found in found_in(run, name):

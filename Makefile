@@ -4,9 +4,9 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 PRINT_SITE := -c "import sysconfig; print(sysconfig.get_path('purelib'))"
 
 # What `test-hub` runs.
-HUB_TESTS ?= $(addprefix tests/,integration/test_keras_hub.py integration/test_keras_hub_lora.py keras_objects/test_lora.py \
-	compat/test_compat.py storage/test_pickles.py keras_objects/test_keras_semantics.py \
-	keras_objects/test_offload.py integration/test_gpt2_example.py)
+HUB_TESTS ?= $(addprefix tests/,integration/test_keras_hub.py integration/test_keras_hub_lora.py \
+	integration/test_gpt2_example.py compat/test_compat.py storage/test_pickles.py \
+	keras_objects/test_keras_semantics.py keras_objects/test_lora.py keras_objects/test_offload.py)
 
 PYTEST := -m pytest --numprocesses 2
 NEWEST_PYTHON ?= python3.13
@@ -40,7 +40,8 @@ test-hub: .venv/.dev .venv-hub/.dev
 	.venv-hub/bin/python -m pytest $(HUB_TESTS)
 
 test-deepspeed: .venv-deepspeed/.dev
-	PATH=$(CURDIR)/.venv-deepspeed/bin:$$PATH python -m pytest tests/distributed/test_prepared.py
+	PATH=$(CURDIR)/.venv-deepspeed/bin:$$PATH python -m pytest tests/distributed/test_prepared.py \
+		tests/integration/test_transformers.py
 
 # The variable keeps the tests' own, plain fits off XLA.
 test-xla: .venv-xla/.dev

@@ -27,6 +27,7 @@ from .._utils.types import Params, Tensors
 from . import best_checkpoint, directions, states
 from .accuracy import with_quick_accuracy
 from .monitors import monitoring
+from .snapshots import CheaplyCopied
 from .traits import BATCH_HOOKS, NamedCallbacks, OwnCallback, Traits, given_object, traits_of
 from .whole_files import with_whole_files
 
@@ -202,7 +203,7 @@ class CallbackDispatcher:
         if not (isinstance(callback, EarlyStopping) and callback.load_best):
             return net
         state = self.model.module_state()
-        return net if state is self.model.module else _NetWithModule(net, state)
+        return net if state is self.model.module else _NetWithModule(net, CheaplyCopied(state))
 
     def notify_test(self, hook: str, *args: Params) -> None:
         """Call `on_test_begin` or `on_test_end`, which only Keras's callbacks have."""

@@ -17,11 +17,11 @@ from .._fit.running import running_fit
 from .._keras import disk_weights
 from .._keras.object_graph import is_library
 from .._storage.plain import plain_items
-from .._utils import disk
 from .._utils.files import PathLike, replacing
 from .._utils.history import is_bookkeeping, keras_name
 from .._utils.modules import replaced
 from .._utils.types import Params
+from . import keras_snapshots
 from .monitors import monitoring
 from .traits import EPOCH_HOOKS, OwnCallback, Traits, needs_validation
 
@@ -258,13 +258,13 @@ class KerasCallback(OwnCallback):
     def _keeping_weights_on_disk(self, net: NeuralNet) -> Iterator[None]:
         """Span a hook, whose `set_weights` must not read a model on disk into memory.
 
-        Nor must the `get_weights` with which `EarlyStopping` keeps the best epoch.
+        Nor must `EarlyStopping` do so, or copy frozen weights, when it keeps the best epoch.
         """
         model = net.module_
         with ExitStack() as scopes:
             scopes.enter_context(disk_weights.writing_like(model))
             if type(self.callback) is keras.callbacks.EarlyStopping:
-                scopes.enter_context(replaced(model, get_weights=partial(_snapshot, model)))
+                scopes.enter_context(keras_snapshots.cheap_snapshots(model))
             yield
 
     def _saving_whole_files(self) -> AbstractContextManager[None]:
@@ -277,14 +277,6 @@ class KerasCallback(OwnCallback):
             save=partial(_save_whole, model.save),
             save_weights=partial(_save_whole, model.save_weights),
         )
-
-
-def _snapshot(model: keras.Model) -> list[Any]:
-    """Return what `get_weights` does, except that a weight on disk gets a copy on disk."""
-    return [
-        disk.store(weight.value) if disk.is_on_disk(weight.value) else weight.numpy()
-        for weight in model.weights
-    ]
 
 
 def _has_own_hook(callback: keras.callbacks.Callback, hook: str) -> bool:

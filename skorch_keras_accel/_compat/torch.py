@@ -1,5 +1,6 @@
 """Private API of torch."""
 
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
@@ -55,6 +56,9 @@ def mark_static(tensors: Sequence[torch.Tensor]) -> None:
 
 def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
     """Like `torch.nn.functional.linear`, for a build of torch that has oneDNN."""
+    # The operator asks for write access, though it only reads.
+    weight = read_only(weight)
+    bias = None if bias is None else read_only(bias)
     return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
 
 
@@ -201,3 +205,60 @@ GPU_RECURRENT_OPERATORS = {
 def uncompiled(part: object) -> object:
     """Return the module inside a wrapper from `torch.compile`, and any other object as it is."""
     return getattr(part, "_orig_mod", part)
+
+
+# Copy-on-write memory
+
+#: The first lazy clone of a tensor changes its storage, which two threads must not do at once.
+_cloning_lock = threading.Lock()
+
+
+def lazy_clone(tensor: torch.Tensor) -> torch.Tensor | None:
+    """Return a detached copy that shares a tensor's memory until one of the two is written to.
+
+    Return None for memory that torch has not allocated itself, such as NumPy's.
+    """
+    try:
+        with _cloning_lock:
+            return torch._lazy_clone(tensor.detach())
+    except RuntimeError:
+        return None
+
+
+def is_copy_on_write(tensor: torch.Tensor) -> bool:
+    """Tell whether a tensor has been part of a `lazy_clone`, and not been written to since."""
+    is_ordinary = type(tensor) in (torch.Tensor, torch.nn.Parameter)
+    if not is_ordinary or tensor.layout is not torch.strided:
+        return False
+    return torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
+
+
+def is_sole_user_of_memory(tensor: torch.Tensor) -> bool:
+    """Tell whether a tensor's memory has no other view, in torch or in NumPy."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) == 2  # The other user is `storage`.
+
+
+def memory_id(tensor: torch.Tensor) -> int:
+    """Return a number that the views of one storage have in common.
+
+    Unlike `data_ptr`, this leaves a lazy clone sharing its memory, and tells it from its original.
+    """
+    storage = tensor.untyped_storage()
+    return storage._cdata if is_copy_on_write(tensor) else storage.data_ptr()
+
+
+def read_only(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a tensor's values for code that reads them by their address, as `numpy()` does.
+
+    A lazy clone would get memory of its own from that. Nothing may write to the result.
+    """
+    if not is_copy_on_write(tensor):
+        return tensor
+
+    owner = torch._lazy_clone(tensor.detach())
+    address = torch._C._data_address(owner)  # type: ignore[attr-defined]
+    n_bytes = owner.untyped_storage().nbytes()
+    storage: Any = torch._C._construct_storage_from_data_pointer(address, owner.device, n_bytes)
+    storage.owner = owner  # This keeps the memory alive and unchanged.
+    return owner.new_empty(0).set_(storage, owner.storage_offset(), owner.shape, owner.stride())

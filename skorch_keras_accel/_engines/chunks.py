@@ -7,6 +7,7 @@ from functools import cached_property
 import keras
 import torch
 
+from .._compat.torch import memory_id
 from .._data import Batch, Loader
 from .._fit.finite import MOST_BYTES
 from .._fit.methods import LoopMethods
@@ -110,8 +111,8 @@ class ChunkRunner:
         # So it will not do for a step that reads the optimizer's variables.
         if has_user_code:
             slots = self.model.optimizer.optimizer.variables
-            addresses = {slot.value.data_ptr() for slot in slots}
-            if any(tensor.data_ptr() in addresses for tensor in replay.variables):
+            addresses = {memory_id(slot.value) for slot in slots}
+            if any(memory_id(tensor) in addresses for tensor in replay.variables):
                 return None
         return fused
 

@@ -16,7 +16,7 @@ from .._storage.keras_model import layer_state
 from .._utils.files import PathLike
 from .._utils.seeding import seeded
 from .._utils.types import Params
-from . import adapting, compiling, constants, offload, probe, rowwise
+from . import adapting, archives, compiling, constants, garbage, offload, probe, rowwise, variables
 from .building import ModelRecipe, build_model
 from .model import FittedKerasModel, Structure
 from .optimizer import KerasOptimizer, unwrapped
@@ -30,7 +30,7 @@ def load_trained(source: keras.Model | PathLike, max_memory: Any, folder: PathLi
         if max_memory is not None or folder is not None:
             source = offload.load(source, max_memory, folder)
         elif isinstance(source, str | os.PathLike):
-            source = keras.saving.load_model(source)
+            source = archives.load_model(source)
     if not isinstance(source, keras.Model) or not source.built:
         raise TypeError(f"from_keras needs a built keras.Model or its file, got {source!r}.")
     return source
@@ -49,6 +49,7 @@ def make_module(
     if n_features is not None:
         shapes["n_features_in"] = n_features
 
+    garbage.collect_if_large()
     try:
         built = build_model(builder, options, shapes)
     except (AttributeError, TypeError) as error:
@@ -70,6 +71,7 @@ def examine_module(model: FittedKerasModel, feature_names: list[str]) -> None:
     module = model.module
     model.inputs = model.inputs.bound_to(module, feature_names)
     probe.create_variables(module, model.inputs.described())
+    garbage.watch(variables.tensors(module))
     model.compiled_with = keras_compat.compile_arguments(module)
     model.structure = Structure.of(module)
     model.initial_numbers = layer_state.numbers(module)

@@ -1,6 +1,7 @@
 """A model's Keras optimizer, presented as the torch optimizer that skorch expects."""
 
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from itertools import compress
 from typing import Any
 
@@ -9,11 +10,14 @@ import torch
 
 from .._compat import keras_optimizers
 from .._compat.keras import Variables
+from .._compat.torch import is_copy_on_write
+from .._utils.cheap_copies import for_sharing
 from .._utils.types import Params, Tensors
 from . import variables as variables_
 from .disk_weights import writing_like
 from .fused import FusedUpdate
 from .param_group import KerasParamGroup
+from .shared_weights import sharing_equal_values
 
 #: How values of the parameter groups are stored: a dict per group for a `MultiOptimizer`, and
 #: just the one dict for any other optimizer.
@@ -229,10 +233,12 @@ class KerasOptimizer(torch.optim.Optimizer):
         other = unwrapped(other)
         positions = optimizer_state(other, model)["built_on"]
         variables = self.model.variables
-        ensure_built(self.optimizer, self.model, [variables[position] for position in positions])
+        needed = [variables[position] for position in positions]
+        sources = list(map(for_sharing, _tensors_except_learning_rate(other)))
+        with sharing_equal_values() if any(map(is_copy_on_write, sources)) else nullcontext():
+            ensure_built(self.optimizer, self.model, needed)
 
         targets = _tensors_except_learning_rate(self.inner)
-        sources = _tensors_except_learning_rate(other)
         if len(targets) == len(sources):
             variables_.assign(targets, sources, "optimizer")
 

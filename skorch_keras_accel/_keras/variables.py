@@ -12,7 +12,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from .._compat import keras as keras_compat
-from .._utils import disk
+from .._utils import cheap_copies
 
 
 def tensors(model: keras.Model) -> list[torch.Tensor]:
@@ -34,6 +34,16 @@ def tensor_of(variable: keras.Variable) -> torch.Tensor:
     """Return the tensor that holds a variable. In a step, `value` would gather a sharded one."""
     shard = getattr(keras_compat.source_of(variable), "shard", None)
     return variable.value if shard is None else shard
+
+
+def may_share_memory(model: keras.Model) -> bool:
+    """Tell whether a model's weights may be cheap copies. Those of a torch module may not.
+
+    Some of torch's layers, such as its LSTM, ask for write access to a weight that they only read.
+    That ends the sharing, which two threads that predict must not do at once.
+    """
+    layers = keras_compat.all_layers(model)
+    return not any(isinstance(layer, keras.layers.TorchModuleWrapper) for layer in layers)
 
 
 def learnable(model: keras.Model) -> dict[str, keras.Variable]:
@@ -81,7 +91,7 @@ def assign(targets: Sequence[torch.Tensor], values: Sequence[torch.Tensor], what
 
     with torch.no_grad():
         for target, value in zip(targets, values, strict=True):
-            disk.assign(target, value)
+            cheap_copies.assign(target, value)
 
 
 def _describe_mismatch(
@@ -116,10 +126,14 @@ class PositionalState:
     def __init__(self, model: keras.Model) -> None:
         self.model = model
 
-    def state_dict(self) -> dict[str, torch.Tensor]:
+    def state_dict(self, *, for_sharing: bool = False) -> dict[str, torch.Tensor]:
+        """Return the model's values. With `for_sharing`, copies of them can be cheap."""
+        shares = for_sharing and may_share_memory(self.model)
+        detached = cheap_copies.for_sharing if shares else cheap_copies.for_reading
+
         state = {}
         for position, tensor in enumerate(tensors(self.model)):
-            state[str(position)] = whole(tensor.detach()).cpu()
+            state[str(position)] = whole(detached(tensor)).cpu()
         return state
 
     def load_state_dict(self, state: Mapping[str, torch.Tensor]) -> None:

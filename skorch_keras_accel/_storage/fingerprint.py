@@ -29,6 +29,7 @@ import numpy as np
 import torch
 from scipy import sparse
 
+from .._compat.torch import read_only
 from .._utils.introspection import is_installed, native_base, package_of, slot_values
 
 #: The types whose values are hashed by their `repr`.
@@ -127,7 +128,7 @@ class _Hasher:
             return []
         if isinstance(value, torch.Tensor):
             flat = value.detach().cpu().to_dense().reshape(-1).contiguous()
-            return [value.dtype, tuple(value.shape), flat.view(torch.uint8).numpy()]
+            return [value.dtype, tuple(value.shape), read_only(flat).view(torch.uint8).numpy()]
 
         # Code comes before arrays, because a class such as `np.ndarray` has `__array__` too.
         if isinstance(value, type | FunctionType | ModuleType | CodeType):

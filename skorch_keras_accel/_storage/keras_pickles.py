@@ -18,7 +18,7 @@ from .._keras.optimizer import KerasOptimizer
 from .._utils.code_pickles import TrainingData
 from .._utils.introspection import is_called_by
 from .._utils.types import Params
-from . import pickles
+from . import equal_weights, pickles
 from .keras_model import serialization
 from .keras_model.references import ByValue
 
@@ -69,6 +69,8 @@ def encode(
     is_rebuilt = not built or "recipe" in built["module"]["blueprint"]
     needs_data = is_rebuilt or is_called_by("cloudpickle")
     stored = _with_one_wrapper_each(stored, None if needs_data else net.module, training_data)
+    callbacks = [callback for _, callback in attributes.get("callbacks_", ())]
+    stored = equal_weights.stored_once(stored, callbacks)
 
     linked = [(obj, None) for obj in sharing.linked_objects(vars(net), links)]
     return pickles.encode(

@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch.nn.utils.parametrize import is_parametrized
 
+from .._compat.torch import memory_id
 from .._utils import disk
 from .._utils.types import Params
 
@@ -96,7 +97,7 @@ class Encoder:
 
     def _encode_storage_of(self, tensor: torch.Tensor) -> Params:
         storage = tensor.untyped_storage()
-        key = (storage.device, storage.data_ptr())
+        key = (storage.device, memory_id(tensor))
         if key not in self._encoded_storages:
             as_bytes = tensor.new_empty(0, dtype=torch.uint8).set_(storage)
             if disk.is_on_disk(as_bytes):

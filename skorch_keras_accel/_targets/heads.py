@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from .._compat import keras as keras_compat
+from .._compat.torch import memory_id
 from .._keras import probe
 from .._keras.object_graph import home, is_library
 from .._utils.types import NestedTensors
@@ -151,12 +152,16 @@ def _outputs_with_random_weights(
 
 def _last_two_variables(model: keras.Model, y_pred: torch.Tensor) -> list[keras.Variable]:
     """Return the two variables nearest to an output, which are usually a kernel and its bias."""
-    by_address = {variable.value.data_ptr(): variable for variable in probe.float_variables(model)}
-    addresses = [weight.data_ptr() for weight in autograd_graph.weights_behind(y_pred)]
+    by_address = {_address(variable.value): variable for variable in probe.float_variables(model)}
+    addresses = [_address(weight) for weight in autograd_graph.weights_behind(y_pred)]
     nearest = [by_address[address] for address in addresses if address in by_address]
     if nearest:
         return nearest[:2]
     return list(by_address.values())[-2:]
+
+
+def _address(tensor: torch.Tensor) -> tuple[int, int]:
+    return memory_id(tensor), int(tensor.storage_offset())
 
 
 def _ends_in_keras_layer(model: keras.Model, x: NestedTensors) -> bool:

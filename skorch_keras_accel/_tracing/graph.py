@@ -13,7 +13,7 @@ from typing import Any, cast
 import torch
 from torch import fx
 
-from .._compat.torch import below_autograd
+from .._compat.torch import below_autograd, memory_id
 from .codegen import Function, as_function
 from .in_place import with_in_place_operators
 from .recording import Recording
@@ -92,7 +92,7 @@ class Replay:
 
     def shares_memory(self) -> bool:
         """Tell whether two of the variables are views of one storage."""
-        storages = {variable.untyped_storage().data_ptr() for variable in self.variables}
+        storages = {memory_id(variable) for variable in self.variables}
         return len(storages) < len(self.variables)
 
     def __call__(self, *inputs: torch.Tensor, report: Report | None = None) -> list[torch.Tensor]:

@@ -26,11 +26,12 @@ import torch
 from keras.optimizers import OptimizerMap
 
 from ..._compat import keras as keras_compat
-from ..._keras import constants, variables
+from ..._compat.torch import is_copy_on_write
+from ..._keras import constants, shared_weights, variables
 from ..._keras.disk_weights import VariablesToDisk
 from ..._keras.object_graph import map_container
 from ..._keras.optimizer import load_optimizer_state, optimizer_state
-from ..._utils import disk
+from ..._utils import cheap_copies, disk
 from ..._utils.seeding import seeded
 from ..._utils.types import Arrays, Tensors
 from . import assets, distributions, layer_values, optimizers, safe_configs
@@ -93,11 +94,14 @@ def deserialize(value: Any, model: keras.Model | None = None) -> Any:
 
 
 def duplicate(value: object, model: keras.Model | None = None) -> Any:
-    """Copy the Keras objects in a value, and share the rest. Optimizers start without state."""
+    """Copy the Keras objects in a value, and share the rest. Optimizers start without state.
+
+    The weights of a layer are cheap copies, which take memory only once they are written to.
+    """
     if not isinstance(value, keras.Layer):
         return deserialize(serialize(value, model), model)
 
-    stored, twin = serialize_model(value)
+    stored, twin = serialize_model(value, is_twin_kept=True)
     stored["optimizers"] = []
     with _isolated_build():
         _restore_model(twin, stored)
@@ -108,13 +112,21 @@ def duplicate(value: object, model: keras.Model | None = None) -> Any:
 
 
 def serialize_model(
-    model: keras.Layer, recipe: Recipe | None = None, inputs: Arrays | None = None
+    model: keras.Layer,
+    recipe: Recipe | None = None,
+    inputs: Arrays | None = None,
+    *,
+    is_twin_kept: bool = False,
 ) -> tuple[Stored, keras.Layer]:
     """Return the stored form of a model, and the twin that was built to test its blueprint.
 
-    `inputs` describes a batch that makes the model create its variables.
+    `inputs` describes a batch that makes the model create its variables. With `is_twin_kept`, the
+    patches need to fit only this twin, which may therefore start with other values than usual.
     """
-    blueprint, twin, patches = _find_blueprint(model, recipe, inputs)
+    state = variables.PositionalState(model).state_dict(for_sharing=is_twin_kept)
+    values = list(state.values())
+    placeholders = values if is_twin_kept else []
+    blueprint, twin, patches = _find_blueprint(model, recipe, inputs, placeholders)
 
     # A config that loading would refuse is refused now.
     if "config" in blueprint and safe_configs.is_required():
@@ -124,7 +136,7 @@ def serialize_model(
         TAG: "model",
         "blueprint": blueprint,
         "patches": patches,
-        "values": list(variables.PositionalState(model).state_dict().values()),
+        "values": values,
         "loose": [tensor.detach().cpu() for tensor in layer_values.loose_tensors(model)],
         "paths": [variable.path for variable in model.variables],
         "compile": serialize(keras_compat.compile_arguments(model), model),
@@ -134,7 +146,7 @@ def serialize_model(
 
 
 def _find_blueprint(
-    model: keras.Layer, recipe: Recipe | None, inputs: Arrays | None
+    model: keras.Layer, recipe: Recipe | None, inputs: Arrays | None, placeholders: Tensors
 ) -> tuple[Blueprint, keras.Layer, dict[int, Stored]]:
     """Return the first blueprint that works, the twin that it built, and the twin's patches."""
     asset_files = assets.read(model)
@@ -146,7 +158,7 @@ def _find_blueprint(
                 blueprint = make_blueprint()
                 if asset_files:
                     blueprint["assets"] = asset_files
-                twin = _build_for_values(blueprint, values=variables.tensors(model))
+                twin = _build_for_values(blueprint, variables.tensors(model), placeholders)
             patches = find_model_patches(original=model, twin=twin)
             return blueprint, twin, serialize(patches, model)
         except Exception as error:  # The user's code may raise anything.
@@ -161,25 +173,38 @@ def _find_blueprint(
 
 def _deserialize_model(stored: Stored) -> keras.Layer:
     with _isolated_build():
-        model = _build_for_values(stored["blueprint"], values=stored["values"])
+        model = _build_for_values(stored["blueprint"], stored["values"], placeholders=[])
+        if variables.may_share_memory(model):  # The models of a pickle may have values in common.
+            stored = stored | {"values": list(map(cheap_copies.for_sharing, stored["values"]))}
         _restore_model(model, stored)
     return model
 
 
-def _build_for_values(blueprint: Blueprint, values: Tensors) -> keras.Model:
-    """Build a model that is to get some values: on disk, if those are."""
-    if not any(map(disk.is_on_disk, values)):
-        return build_model(blueprint, deserialize)
+def _build_for_values(blueprint: Blueprint, values: Tensors, placeholders: Tensors) -> keras.Model:
+    """Build a model that is to get some values: on disk, if those are.
 
-    with VariablesToDisk(is_blank=True) as scope:
-        model = build_model(blueprint, deserialize)
+    Otherwise its large variables share the memory of the `placeholders` until then.
+    """
+    if any(map(disk.is_on_disk, values)):
+        with VariablesToDisk(is_blank=True) as blanking:
+            model = build_model(blueprint, deserialize)
+        if _are_all_stored(blanking.created(), model):
+            return model
+        with VariablesToDisk():
+            return build_model(blueprint, deserialize)
+
+    if any(map(is_copy_on_write, placeholders)):
+        with shared_weights.with_placeholders(placeholders) as sharing:
+            model = build_model(blueprint, deserialize)
+        if _are_all_stored(sharing.replaced(), model):
+            return model
+    return build_model(blueprint, deserialize)
+
+
+def _are_all_stored(tensors: Tensors, model: keras.Model) -> bool:
+    """Tell whether each tensor will get a value. One in a closure, say, keeps its initial one."""
     restored = [*variables.tensors(model), *layer_values.loose_tensors(model)]
-    if {id(tensor) for tensor in scope.created()} <= {id(tensor) for tensor in restored}:
-        return model
-
-    # A variable that is not stored, such as one in a closure, needs its initial value.
-    with VariablesToDisk():
-        return build_model(blueprint, deserialize)
+    return {id(tensor) for tensor in tensors} <= {id(tensor) for tensor in restored}
 
 
 def _restore_model(model: keras.Layer, stored: Stored) -> None:

@@ -1,0 +1,56 @@
+"""Loads a `.keras` file without ever holding all of it in memory, as Keras would."""
+
+import os
+import tempfile
+import zipfile
+from contextlib import ExitStack
+from typing import Any
+
+import keras
+import torch
+
+from .._compat.libc import trim_heap
+from .._utils import disk
+from .._utils.disk_folder import own_folder
+from .._utils.files import PathLike
+
+#: A smaller file is not worth unpacking.
+LARGE_ARCHIVE_BYTES = 2**24
+
+
+def load_model(path: PathLike) -> keras.Model:
+    """Like `keras.saving.load_model`. From a directory, Keras reads one weight at a time."""
+    with ExitStack() as cleanup:
+        try:
+            if _is_worth_unpacking(path):
+                directory = cleanup.enter_context(tempfile.TemporaryDirectory(dir=own_folder()))
+                with zipfile.ZipFile(path) as archive:
+                    archive.extractall(directory)
+                path = directory
+                cleanup.enter_context(_TrimmingHeap())
+        except (OSError, zipfile.BadZipFile):
+            # Keras needs no room on disk, and has its own errors for a missing or broken file.
+            cleanup.close()
+        return keras.saving.load_model(path)
+
+
+class _TrimmingHeap(torch.overrides.TorchFunctionMode):
+    """A scope that gives freed memory back whenever Keras creates or assigns a large variable."""
+
+    def __torch_function__(self, func: Any, _: object, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        is_weight = type(result) is torch.nn.Parameter and disk.is_large(result)
+        if is_weight and func in (torch.Tensor.to, torch.Tensor.copy_):
+            trim_heap()
+        return result
+
+
+def _is_worth_unpacking(path: PathLike) -> bool:
+    if not os.fspath(path).endswith(".keras"):
+        return False
+    with zipfile.ZipFile(path) as archive:
+        has_config = "config.json" in archive.namelist()
+        n_bytes = sum(member.file_size for member in archive.infolist())
+
+    # Keras does not compress its files. It checks a compressed one before it unpacks that.
+    return has_config and LARGE_ARCHIVE_BYTES <= n_bytes <= os.path.getsize(path)

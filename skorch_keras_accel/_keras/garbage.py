@@ -1,0 +1,35 @@
+"""Frees the weights of discarded models before another model is built.
+
+A Keras model is full of reference cycles, and Python's collector counts objects, not bytes. Left to
+it, a search would hold the weights of many finished fits.
+"""
+
+import gc
+from weakref import WeakValueDictionary
+
+import torch
+
+from .._compat.libc import trim_heap
+from .._compat.torch import is_copy_on_write
+from .._utils import disk
+from .._utils.types import Tensors
+
+_weights_by_id: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()
+
+
+def watch(weights: Tensors) -> None:
+    """Take note of a new model's weights."""
+    for weight in filter(disk.is_large, weights):
+        _weights_by_id[id(weight)] = weight
+
+
+def collect_if_large() -> None:
+    """Run the collector if that may free much memory. It takes too long for a small model."""
+    if disk.are_large(_unshared_weights()):
+        gc.collect()
+        trim_heap()
+
+
+def _unshared_weights() -> Tensors:
+    weights = [reference() for reference in _weights_by_id.valuerefs()]
+    return [weight for weight in weights if weight is not None and not is_copy_on_write(weight)]

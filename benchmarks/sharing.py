@@ -4,6 +4,7 @@ A peak is the anonymous and shared memory of a new process, above an idle interp
 """
 
 import argparse
+import ctypes
 import pickle
 import tempfile
 from pathlib import Path
@@ -28,6 +29,10 @@ BASES = ("an argument", "part of the model", "built by the function")
 
 def make_base(depth):
     hidden = [keras.layers.Dense(WIDTH, "tanh") for _ in range(depth)]
+    for layer in hidden:
+        layer.build((None, WIDTH))
+        # glibc would keep the initializers' scratch memory, up to the size of the weights again.
+        ctypes.CDLL(None).malloc_trim(0)
     return keras.Sequential([keras.Input((WIDTH,)), *hidden])
 
 

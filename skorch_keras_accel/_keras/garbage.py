@@ -10,7 +10,6 @@ from weakref import WeakValueDictionary
 import torch
 
 from .._compat.libc import trim_heap
-from .._compat.torch import is_copy_on_write
 from .._utils import disk
 from .._utils.types import Tensors
 
@@ -25,11 +24,11 @@ def watch(weights: Tensors) -> None:
 
 def collect_if_large() -> None:
     """Run the collector if that may free much memory. It takes too long for a small model."""
-    if disk.are_large(_unshared_weights()):
+    if disk.are_large(_living_weights()):
         gc.collect()
         trim_heap()
 
 
-def _unshared_weights() -> Tensors:
+def _living_weights() -> Tensors:
     weights = [reference() for reference in _weights_by_id.valuerefs()]
-    return [weight for weight in weights if weight is not None and not is_copy_on_write(weight)]
+    return [weight for weight in weights if weight is not None]

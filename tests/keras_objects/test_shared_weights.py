@@ -248,9 +248,10 @@ def test_the_weights_of_a_finished_fit_go_before_the_next_is_built(monkeypatch):
         built.append(weakref.ref(kernels(model)[0]))
         return model
 
+    net = KerasRegressor(build, callbacks=[first_epoch_is_best()], **OPTIONS)
     gc.disable()
     try:
-        cross_validate(KerasRegressor(build, **OPTIONS), X, y, cv=2, error_score="raise")
+        cross_validate(net, X, y, cv=2, error_score="raise")
     finally:
         gc.enable()
     assert n_alive == [0, 0]

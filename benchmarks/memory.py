@@ -1,76 +1,45 @@
-"""Peak memory above an idle interpreter: FSDP, offloaded prediction, and many classes.
+"""Peak memory above an idle interpreter's: sharded fits, searches, loading, and many classes.
 
-Each figure comes from new processes, and is the peak resident size that Linux reports for them.
+    python benchmarks/memory.py [part ...]
+
+Each figure comes from new processes. It is the anonymous and shared memory of the highest one,
+which is what the system cannot drop at will. All parts together need about 16 GB of RAM.
 """
 
-import multiprocessing
-import re
+import argparse
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from skorch_keras_accel import KerasClassifier
 
 import keras
 import numpy as np
-import torch
-from skorch.callbacks import Callback
-
-WIDTH = 2048
-X, y = np.random.default_rng(0).normal(size=(64, WIDTH)).astype("float32"), np.arange(64) % 10
-
-
-def megabytes(field):
-    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 976.5625
-
-
-def build(depth):
-    hidden = [keras.layers.Dense(WIDTH, "tanh") for _ in range(depth)]
-    return keras.Sequential([keras.Input((WIDTH,)), *hidden, keras.layers.Dense(10, "softmax")])
-
-
-def in_new_process(function, *args):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *args).result()
-
-
-def idle():
-    return megabytes("VmRSS")
-
-
-class Peak(Callback):
-    """Notes the highest peak of any worker: in the epochs, and since it started."""
-
-    def on_train_begin(self, net, **_):
-        self.before = megabytes("VmHWM")
-        Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-
-    def on_batch_end(self, net, **_):
-        self.in_epochs = megabytes("VmHWM")
-
-    def on_train_end(self, net, **_):
-        found = [None, None]
-        own = self.in_epochs, max(self.before, megabytes("VmHWM"))
-        torch.distributed.all_gather_object(found, own)
-        net.history.record("peaks", np.max(found, 0).tolist())
-
-
-def train(distribution):
-    options = {"batch_size": 16, "max_epochs": 2, "lr": 1e-5, "random_state": 0, "verbose": 0}
-    net = KerasClassifier(build, module__depth=25, distribution=distribution, **options)
-    net.set_params(num_processes=2, device="cpu", callbacks=[Peak()]).fit(X, y)
-    size = 4e-6 * net.module_.count_params()
-    return size, np.array(net.history[-1, "peaks"]), net.history[-1, "train_loss"]
+import sharding
+import sharing
+from peaks import held_megabytes, watched
 
 
 def save(path):
-    (model := build(64)).save(path)
-    return 4e-6 * model.count_params(), model.predict(X, batch_size=128, verbose=0)
+    """Save a model. Return the size of its weights in MB, and its predictions."""
+    model = sharding.build(sharding.DEPTH)
+    model.save(path)
+    return 4e-6 * model.count_params(), model.predict(sharding.X, batch_size=128, verbose=0)
 
 
 def predict(path, options):
-    found = KerasClassifier.from_keras(path, device="cpu", **options).forward(X).numpy()
-    return found, megabytes("VmHWM")
+    return KerasClassifier.from_keras(path, device="cpu", **options).forward(sharding.X).numpy()
+
+
+def report_offloading(idle):
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "model.keras")
+        (size, expected), _ = watched(save, path)
+        quarter = {"max_memory": int(size * 1e6 / 4), "offload_folder": folder}
+        found, peaks = watched(predict, path, quarter)
+    print(
+        f"from_keras with max_memory at a quarter of {size:.0f} MB: {max(peaks) - idle:.0f} MB, "
+        f"at most {np.abs(found - expected).max():.1e} from Keras's values"
+    )
 
 
 def many_classes(stage):
@@ -84,31 +53,31 @@ def many_classes(stage):
         net.fit(X, y)
     else:
         net.initialize(X, y).predict(X)
-    return megabytes("VmHWM")
+
+
+def report_many_classes(idle):
+    for stage in ("fit", "predict"):
+        _, peaks = watched(many_classes, stage)
+        print(f"5,000 classes, {stage}: {max(peaks) - idle:.0f} MB")
+
+
+PARTS = {
+    "sharding": sharding.report_all,
+    "sharing": sharing.report_all,
+    "offloading": report_offloading,
+    "classes": report_many_classes,
+}
 
 
 def main():
-    base = in_new_process(idle)
-    print(f"Idle interpreter: {base:.0f} MB")
-    for stage in ("fit", "predict"):
-        peak = in_new_process(many_classes, stage)
-        print(f"5,000 classes, {stage}: {peak - base:.0f} MB, or {peak:.0f} MB in all")
-    runs = {name: in_new_process(train, name) for name in (None, "fsdp")}
-    for name, (size, peaks, loss) in runs.items():
-        (epochs, whole), ratios = peaks - base, (peaks - base) / (runs[None][1] - base)
-        print(
-            f"{name or 'data-parallel':14} model {size:.0f} MB, loss {loss:.6f}: {epochs:.0f} MB "
-            f"in the epochs ({ratios[0]:.2f}), {whole:.0f} MB with start and end ({ratios[1]:.2f})"
-        )
-    with tempfile.TemporaryDirectory() as folder:
-        size, expected = in_new_process(save, path := Path(folder, "model.keras"))
-        quarter = {"max_memory": int(size * 1e6 / 4), "offload_folder": folder}
-        for name, options in {"in memory": {}, "offloaded": quarter}.items():
-            found, peak = in_new_process(predict, path, options)
-            print(
-                f"{name:14} model {size:.0f} MB: {peak - base:.0f} MB ({(peak - base) / size:.2f} "
-                f"of it), at most {np.abs(found - expected).max():.1e} from Keras's values"
-            )
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("parts", nargs="*", default=list(PARTS), help=", ".join(PARTS))
+    parts = parser.parse_args().parts
+
+    idle, _ = watched(held_megabytes)
+    print(f"Idle interpreter: {idle:.0f} MB")
+    for part in parts:
+        PARTS[part](idle)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Peak memory of a sharded fit with a checkpoint, from the start of `fit` to the end of `predict`.
 
-A figure is the anonymous and shared memory above an idle interpreter's, in the highest process.
+This is a part of memory.py. The processes are the caller, its workers and their fork server.
 """
 
 import tempfile
@@ -11,7 +11,7 @@ from skorch_keras_accel.callbacks import ResumeCheckpoint
 
 import keras
 import numpy as np
-from peaks import held_megabytes, watched
+from peaks import watched
 
 WIDTH = 2048
 DEPTH = 64
@@ -74,9 +74,7 @@ def report(optimizer, idle, *, n_processes=4, depth=DEPTH, weights_file=None):
     )
 
 
-def main():
-    idle, _ = watched(held_megabytes)
-    print(f"Idle interpreter: {idle:.0f} MB")
+def report_all(idle):
     with tempfile.TemporaryDirectory() as folder:
         weights_file = str(Path(folder, "model.weights.h5"))
         watched(save_weights, weights_file)
@@ -84,7 +82,3 @@ def main():
             report(optimizer, idle)
             report(optimizer, idle, weights_file=weights_file)
             report(optimizer, idle, n_processes=8, depth=2 * DEPTH)
-
-
-if __name__ == "__main__":
-    main()

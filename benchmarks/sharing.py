@@ -1,10 +1,8 @@
 """Peak memory of a search on a frozen base and of `from_keras`, and the size of a pickle.
 
-A peak is the anonymous and shared memory of a new process, above an idle interpreter's.
+This is a part of memory.py.
 """
 
-import argparse
-import ctypes
 import pickle
 import tempfile
 from pathlib import Path
@@ -13,7 +11,7 @@ from skorch_keras_accel import KerasClassifier
 
 import keras
 import numpy as np
-from peaks import held_megabytes, watched
+from peaks import watched
 from sklearn.model_selection import GridSearchCV
 from skorch.callbacks import EarlyStopping
 
@@ -29,10 +27,6 @@ BASES = ("an argument", "part of the model", "built by the function")
 
 def make_base(depth):
     hidden = [keras.layers.Dense(WIDTH, "tanh") for _ in range(depth)]
-    for layer in hidden:
-        layer.build((None, WIDTH))
-        # glibc would keep the initializers' scratch memory, up to the size of the weights again.
-        ctypes.CDLL(None).malloc_trim(0)
     return keras.Sequential([keras.Input((WIDTH,)), *hidden])
 
 
@@ -118,17 +112,3 @@ def report_all(idle, *, depth=DEPTH):
     report_pickle(depth=max(1, depth // 4))
     report_loading(idle, depth=depth)
     report_loading(idle, depth=max(1, depth // 3), has_optimizer=True)
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--depth", type=int, default=DEPTH, help="the number of 17 MB layers")
-    depth = parser.parse_args().depth
-
-    idle, _ = watched(held_megabytes)
-    print(f"Idle interpreter: {idle:.0f} MB")
-    report_all(idle, depth=depth)
-
-
-if __name__ == "__main__":
-    main()

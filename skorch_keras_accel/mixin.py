@@ -339,7 +339,7 @@ class AccelerateMixin(NetBase):
             methods=methods,
             seed=lambda: self._settings_in_force().seed(),
             identity=FitIdentity(
-                self._stored_model(), cache(self._rebuilt_digests), self._frozen_weights()
+                self._stored_model(), cache(self._digests_with_other_seed), self._frozen_weights()
             ),
             search=search,
             is_fit=is_fit,
@@ -723,12 +723,12 @@ class AccelerateMixin(NetBase):
             return
 
         # The earlier weights are kept until the end, so that no new one can get their address.
-        earlier_model = StoredModel(copy.copy(self._fitted_model))
+        previous_model = StoredModel(copy.copy(self._fitted_model))
         with self._settings_in_force().building():
             yield
         may_freeze = any(isinstance(callback, ParamMapper) for _, callback in self.callbacks_)
         digests = frozen.initial_digests(
-            self._stored_model(), earlier_model, self._initial_digests or {}, may_freeze=may_freeze
+            self._stored_model(), previous_model, self._initial_digests or {}, may_freeze=may_freeze
         )
         if digests:
             self._initial_digests = digests
@@ -902,7 +902,8 @@ class AccelerateMixin(NetBase):
             Whether to leave out the frozen weights that a new net with the same parameters has too,
             such as the base of a LoRA model. To find them, the module is built once more. Only a
             net with the same frozen weights can load the file. A frozen weight that has trained
-            earlier, or is random in a net without `random_state`, is saved all the same.
+            earlier, or that a build function draws without `random_state`, is saved all the same.
+            The weights of a model or backbone that you have passed are yours to keep.
         """
         left_out: Digests = {}
         if trainable_only:
@@ -1104,16 +1105,19 @@ class AccelerateMixin(NetBase):
     # What a new net with the same parameters would be like
 
     def _frozen_weights(self) -> frozen.FrozenWeights:
-        return frozen.FrozenWeights(self._stored_model(), self._built_digests)
+        return frozen.FrozenWeights(self._stored_model(), self._digests_of_new_net)
 
-    def _built_digests(self) -> Digests:
+    def _digests_of_new_net(self) -> Digests:
         """Hash the weights that a new net has. Without a numeric seed it has other random ones."""
         has_seed = isinstance(self.random_state, int | np.integer)
         seed = self._settings_in_force().seed()
-        with self._built_again(seed if has_seed else seed + 1) as new:
+        if not has_seed:
+            seed += 1  # Any other seed shows which weights are random.
+        with self._built_again(seed) as new:
+            new.adapt(self._stored_model().adaptations())
             return frozen.digests_of_new(new, initial=self._initial_digests or {})
 
-    def _rebuilt_digests(self) -> list[str]:
+    def _digests_with_other_seed(self) -> list[str]:
         """Hash the weights that the modules have if they are built with another seed."""
         with self._built_again(self._settings_in_force().seed() + 1) as new:
             return new.weight_digests()

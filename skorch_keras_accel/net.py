@@ -1366,6 +1366,10 @@ torch_load_kwargs
         configured = [name for name in compiled if compiled[name]["config"]]
         with compilation.without_options(self, configured):
             self.initialize()
+        # The user may have enabled LoRA on `module_`, or quantized it, after it was built.
+        if stored.has_layers_of(state) and stored.adapt(state["keras"].get("adaptations", [])):
+            self._update_components()
+
         arguments = compilation.arguments_from(compiled, self.module_)
         if arguments:
             keras.Model.compile(self.module_, **{"optimizer": None, **arguments})

@@ -163,7 +163,7 @@ class KerasCallback(OwnCallback):
 
     def on_train_end(self, net: NeuralNet, **kwargs: Any) -> None:
         self._log_resumed_epochs(net, finished_epochs=len(net.history))
-        with self._keeping_weights_on_disk(net):
+        with self._without_copying_weights(net):
             self.callback.on_train_end(self.logs)
 
     def _after_fit(self, net: NeuralNet) -> None:
@@ -177,7 +177,7 @@ class KerasCallback(OwnCallback):
         self.epoch = len(net.history) - 1
         self._log_resumed_epochs(net, finished_epochs=self.epoch)
         self._begin_pass()
-        with self._keeping_weights_on_disk(net):
+        with self._without_copying_weights(net):
             self.callback.on_epoch_begin(self.epoch, {})
 
     def on_epoch_end(self, net: NeuralNet, **kwargs: Any) -> None:
@@ -185,7 +185,7 @@ class KerasCallback(OwnCallback):
         with (
             monitoring(self.callback, net, self.logs),
             self._saving_whole_files(),
-            self._keeping_weights_on_disk(net),
+            self._without_copying_weights(net),
         ):
             given_keys = set(self.logs)
             self.callback.on_epoch_end(self.epoch, self.logs)
@@ -255,7 +255,7 @@ class KerasCallback(OwnCallback):
             logger.on_epoch_end(epoch, {name: logs[name] for name in columns if name in logs})
 
     @contextmanager
-    def _keeping_weights_on_disk(self, net: NeuralNet) -> Iterator[None]:
+    def _without_copying_weights(self, net: NeuralNet) -> Iterator[None]:
         """Span a hook, whose `set_weights` must not read a model on disk into memory.
 
         Nor must `EarlyStopping` do so, or copy frozen weights, when it keeps the best epoch.

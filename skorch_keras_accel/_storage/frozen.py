@@ -66,20 +66,20 @@ class FrozenWeights:
             gc.collect()  # A Keras model is in reference cycles, so the new one would linger.
         return self._as_built
 
-    def are_many(self) -> bool:
+    def may_be_worth_leaving_out(self) -> bool:
         """Tell, without hashing or building, whether a checkpoint might be worth making smaller."""
         weights = self._stored.model.weights()
-        return self._is_much(weight for weight in weights if not weight.requires_grad)
+        return self._is_large_share(weight for weight in weights if not weight.requires_grad)
 
     def is_worth_leaving_out(self, digests: Digests) -> bool:
         weights = self._stored.named_weights()
-        return self._is_much(weights[name] for name in digests)
+        return self._is_large_share(weights[name] for name in digests)
 
     def warn_if_many_are_kept(self, left_out: Digests) -> None:
         """Say why a file that should be small is not."""
         weights = self._stored.frozen_weights()
         kept = [weight for name, weight in weights.items() if name not in left_out]
-        if self._is_much(kept) and not self._build_has_failed:
+        if self._is_large_share(kept) and not self._build_has_failed:
             warnings.warn(
                 f"Despite trainable_only, the file holds {_size(kept) / 1e6:.1f} MB of frozen "
                 "weights, since a new net may not have them. They have changed, are random, or "
@@ -88,7 +88,7 @@ class FrozenWeights:
                 stacklevel=3,
             )
 
-    def _is_much(self, weights: Iterable[torch.Tensor]) -> bool:
+    def _is_large_share(self, weights: Iterable[torch.Tensor]) -> bool:
         return _size(weights) >= max(MIN_BYTES, MIN_SHARE * _size(self._stored.model.weights()))
 
 
@@ -105,13 +105,13 @@ def _size(tensors: Iterable[torch.Tensor]) -> int:
 
 
 def initial_digests(
-    stored: StoredModel, earlier_model: StoredModel, earlier: Digests, *, may_freeze: bool
+    stored: StoredModel, previous_model: StoredModel, previous_digests: Digests, *, may_freeze: bool
 ) -> Digests:
     """Hash the frozen weights of torch modules that have just been built.
 
     Parameters
     ----------
-    earlier_model, earlier
+    previous_model, previous_digests
         The net's previous model, and the result for it. A weight that both models have may have
         been trained, and so keeps what was known of it.
     may_freeze
@@ -119,23 +119,23 @@ def initial_digests(
     """
     has_frozen = any(not param.requires_grad for param in stored.model.weights())
     if not (may_freeze or has_frozen):
-        return earlier
+        return previous_digests
 
     weights = stored.named_weights() if may_freeze else stored.frozen_weights()
-    earlier_addresses = set(earlier_model.addresses().values())
-    digests = dict(earlier)
+    previous_addresses = set(previous_model.addresses().values())
+    digests = dict(previous_digests)
     for name, address in stored.addresses().items():
-        if name in weights and address not in earlier_addresses:
+        if name in weights and address not in previous_addresses:
             digests[name] = plain_fingerprint(weights[name])
     return digests
 
 
 def digests_of_new(new: StoredModel, initial: Digests) -> Digests:
     """Hash the weights of a new model. Those of torch modules must match their initial digests."""
-    may_be_users = new.addresses()
+    torch_weight_names = set(new.addresses())
     digests = {}
     for name, weight in new.named_weights().items():
         digest = plain_fingerprint(weight)
-        if name not in may_be_users or digest == initial.get(name):
+        if name not in torch_weight_names or digest == initial.get(name):
             digests[name] = digest
     return digests

@@ -54,12 +54,12 @@ class FitIdentity:
             if not is_random:
                 return False
 
-        has_left_out_weights = set(theirs.get("left_out", ())) <= set(ours["weights"])
-        if not has_left_out_weights:
+        can_supply_left_out_weights = set(theirs.get("left_out", ())) <= set(ours["weights"])
+        if not can_supply_left_out_weights:
             warnings.warn(
                 "A checkpoint of this fit cannot be resumed: it leaves out random frozen weights, "
                 "and random_state now gives other ones. To resume it, use the versions of Keras "
                 "and torch, and the kind of processor, that it was written with.",
                 stacklevel=2,
             )
-        return has_left_out_weights
+        return can_supply_left_out_weights

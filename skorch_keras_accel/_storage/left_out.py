@@ -106,7 +106,8 @@ def _check_weights(weights: Weights, frozen: Digests) -> None:
             raise ValueError(
                 f"The stored state leaves out frozen weights, and this net's {name!r} differs from "
                 "the one that it was saved with. Load it into a new net with the same pretrained "
-                "weights and, if a frozen layer is random, the same random_state."
+                "weights. A random frozen layer needs the same random_state if a build function "
+                "makes it. If you passed it in a model or backbone, pass the same weights again."
             )
 
 

@@ -12,14 +12,16 @@ from .. import _targets
 from .._compat import keras as keras_compat
 from .._data import leaves
 from .._data.inputs import SKLEARN_ATTRIBUTES, InputSpec
-from .._keras import adapting, variables
+from .._keras import adapting, disk_weights, variables
 from .._keras.model import FittedKerasModel
 from .._keras.object_graph import map_container, walk
 from .._keras.optimizer import load_optimizer_state, optimizer_state
 from .._utils.code_pickles import TrainingData
 from .._utils.preserving import is_ordinary
+from .._utils.seeding import seeded
 from .._utils.types import Params
-from .keras_model import compilation, layer_state, layer_values, serialization
+from .keras_model import adaptations as layer_adaptations
+from .keras_model import compilation, layer_state, layer_values, safe_configs, serialization
 from .keras_model.optimizers import optimizers_of
 from .keras_model.params_file import ParamsFile
 from .plain import from_plain
@@ -76,7 +78,26 @@ class StoredKerasModel(StoredModel):
                 optimizer_state(optimizer, module) for optimizer in self._other_optimizers()
             ],
         }
+        adaptations = self.adaptations()
+        if adaptations:
+            state["adaptations"] = adaptations
         return {"keras": state}
+
+    def adaptations(self) -> list[Params]:
+        return layer_adaptations.describe(self.model.module)
+
+    def adapt(self, adaptations: list[Params]) -> bool:
+        if not adaptations:
+            return False
+        safe_configs.check(adaptations, objects={})
+        module = self.model.module
+        with seeded(0), keras.device("cpu"), disk_weights.writing_like(module):
+            return bool(layer_adaptations.apply(module, adaptations))
+
+    def has_layers_of(self, state: Params) -> bool:
+        """Tell whether a training state is that of a model with the same kinds of layers."""
+        stored_kinds = [kind for key, kind in state["layout"].items() if key.startswith("layer ")]
+        return stored_kinds == layer_state.kinds(self.model.module)
 
     def check_task(self, state: Params) -> None:
         stored_task = state["layout"].get("task", "torch module")

@@ -67,6 +67,14 @@ class StoredModel:
     def load_further_state(self, state: Params) -> None:
         """Take on the entries from `further_state`."""
 
+    def adaptations(self) -> list[Params]:
+        """Describe the LoRA and the quantization that a new model may lack."""
+        return []
+
+    def adapt(self, adaptations: list[Params]) -> bool:
+        """Give a new model the variables of some adaptations. Tell whether it lacked any."""
+        return False
+
     def training_data(self, history: list[Params] | None) -> TrainingData:
         """Describe the data of the last fit, so that a pickle can leave them out."""
         return TrainingData(rows_of_first_epoch(history))

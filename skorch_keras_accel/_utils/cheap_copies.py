@@ -3,8 +3,12 @@
 Such a copy behaves like any other, so nothing here needs to know which weights are frozen. Large
 CPU tensors use torch's copy-on-write storage, and tensors on disk share their file.
 
-`numpy()` and `data_ptr()` count as writes. Code that only reads a weight avoids them, or calls them
-on the result of `read_only` in `_compat/torch.py`.
+`numpy()` and `data_ptr()` count as writes, and so end the sharing. Which function to use:
+
+- `cheap_copy`, for a copy that is kept or written to;
+- `for_sharing`, for a value that will be passed to `assign`;
+- `for_reading`, for a value whose `numpy()` other code may call;
+- `read_only` of `_compat/torch.py`, to call `numpy()` yourself without any copy.
 """
 
 import torch

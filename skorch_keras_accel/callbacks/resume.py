@@ -151,7 +151,7 @@ class ResumeCheckpoint(OwnCallback):
         role = fit.callbacks.role
         if not role.writes:
             # Under a launcher, a build function may wait for all ranks, so all must call it.
-            if role.worker is None and fit.identity.frozen.are_many():
+            if role.worker is None and fit.identity.frozen.may_be_worth_leaving_out():
                 fit.identity.frozen.as_built()
             return
 
@@ -169,7 +169,7 @@ class ResumeCheckpoint(OwnCallback):
     def _frozen_to_leave_out(self, fit: RunningFit) -> Digests:
         """Return the weights that both a new net and another run of this fit start with."""
         frozen = fit.identity.frozen
-        if not frozen.are_many():
+        if not frozen.may_be_worth_leaving_out():
             return {}
         unchanged = frozen.unchanged()
         at_start = set(self._identity_["weights"])

@@ -210,3 +210,33 @@ def test_a_layer_with_lora_equals_that_of_keras(make, policy, tolerance, kernels
     with kernels(layer):
         found = outcome()
     torch.testing.assert_close(found, outcome(), atol=tolerance, rtol=tolerance)
+
+
+@pytest.mark.parametrize("trainable_only", [False, True])
+@pytest.mark.parametrize("optimizer", ["adam", torch.optim.Adam])
+@pytest.mark.parametrize("adapt", [add_lora, quantize])
+def test_a_state_file_brings_back_what_was_adapted_between_fits(
+    adapt, optimizer, trainable_only, tmp_path
+):
+    def new_net():
+        return regressor(pretrained, optimizer=optimizer, lr=0.01, max_epochs=1)
+
+    net = new_net().fit(TOKENS, y)
+    adapt(net.module_)
+    net.partial_fit(TOKENS, y).save_state(tmp_path / "state", trainable_only=trainable_only)
+
+    loaded = new_net().load_state(tmp_path / "state")
+    np.testing.assert_array_equal(loaded.predict(TOKENS), net.predict(TOKENS))
+    assert_same_weights(loaded.partial_fit(TOKENS, y), net.partial_fit(TOKENS, y))
+
+
+def test_a_state_file_brings_back_the_scale_of_its_adapters(tmp_path):
+    def with_other_scale():
+        model = with_lora()
+        model.get_layer("attention").value_dense.lora_alpha = 20
+        return model
+
+    net = regressor(with_lora, lr=0.01, max_epochs=1).fit(TOKENS, y)
+    net.save_state(tmp_path / "state")
+    loaded = regressor(with_other_scale).load_state(tmp_path / "state")
+    np.testing.assert_array_equal(loaded.predict(TOKENS), net.predict(TOKENS))

@@ -12,8 +12,9 @@ from ..._compat import keras_adapters
 from ..._keras.object_graph import home
 from ..._keras.sources import layers_of
 
-#: "position" is that of a layer in `layers_of`. "lora_rank" is None without LoRA. "policy" is None
-#: unless the layer is quantized, and comes with "quantization_config". Both are Keras configs.
+#: "position" is that of a layer in `layers_of`. "lora_rank" is None without LoRA, and otherwise
+#: comes with "lora_alpha". "policy" is None unless the layer is quantized, and otherwise comes with
+#: "quantization_config". These two are Keras configs.
 Adaptation = dict[str, Any]
 
 
@@ -24,6 +25,7 @@ def describe(model: keras.Layer) -> list[Adaptation]:
         adaptation: Adaptation = {"position": position, "lora_rank": None, "policy": None}
         if _has_lora(layer):
             adaptation["lora_rank"] = layer.lora_rank
+            adaptation["lora_alpha"] = float(layer.lora_alpha)
         if keras_adapters.is_quantized(layer):
             adaptation["policy"] = keras.dtype_policies.serialize(keras_adapters.own_policy(layer))
             config = getattr(layer, "quantization_config", None)
@@ -37,7 +39,7 @@ def describe(model: keras.Layer) -> list[Adaptation]:
 def apply(model: keras.Layer, adaptations: list[Adaptation]) -> list[Adaptation]:
     """Give a newly built model the variables that it lacks. Return the adaptations that it needed.
 
-    The values of the variables, and settings such as `lora_alpha`, are left to the caller.
+    The values of the variables are left to the caller.
     """
     layers = layers_of(model)
     needed = []
@@ -63,6 +65,9 @@ def _adapt(layer: keras.Layer, adaptation: Adaptation) -> bool:
     lacks_lora = adaptation["lora_rank"] is not None and not _has_lora(layer)
     if lacks_lora:
         layer.enable_lora(adaptation["lora_rank"])
+    # The stored adapters give other outputs with any other scale.
+    if adaptation["lora_rank"] is not None and layer.lora_alpha != adaptation["lora_alpha"]:
+        layer.lora_alpha = adaptation["lora_alpha"]
     return lacks_quantization or lacks_lora
 
 

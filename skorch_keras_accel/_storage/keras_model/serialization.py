@@ -101,7 +101,7 @@ def duplicate(value: object, model: keras.Model | None = None) -> Any:
     if not isinstance(value, keras.Layer):
         return deserialize(serialize(value, model), model)
 
-    stored, twin = serialize_model(value, is_twin_kept=True)
+    stored, twin = serialize_model(value, shares_weights=True)
     stored["optimizers"] = []
     with _isolated_build():
         _restore_model(twin, stored)
@@ -116,16 +116,17 @@ def serialize_model(
     recipe: Recipe | None = None,
     inputs: Arrays | None = None,
     *,
-    is_twin_kept: bool = False,
+    shares_weights: bool = False,
 ) -> tuple[Stored, keras.Layer]:
     """Return the stored form of a model, and the twin that was built to test its blueprint.
 
-    `inputs` describes a batch that makes the model create its variables. With `is_twin_kept`, the
-    patches need to fit only this twin, which may therefore start with other values than usual.
+    `inputs` describes a batch that makes the model create its variables. With `shares_weights`, the
+    twin shares the memory of the model's large weights. The stored form is then only good for
+    restoring that twin, since the patches were found by comparing with it.
     """
-    state = variables.PositionalState(model).state_dict(for_sharing=is_twin_kept)
+    state = variables.PositionalState(model).state_dict(for_sharing=shares_weights)
     values = list(state.values())
-    placeholders = values if is_twin_kept else []
+    placeholders = values if shares_weights else []
     blueprint, twin, patches = _find_blueprint(model, recipe, inputs, placeholders)
 
     # A config that loading would refuse is refused now.

@@ -935,7 +935,7 @@ class AccelerateMixin(NetBase):
             If the file is damaged, does not fit the net, or has left out frozen weights that the
             net does not have. The net then stays as it was.
         """
-        return self.load_state_dict(read_state(path, to_disk=self._keeps_weights_on_disk()))
+        return self.load_state_dict(read_state(path, to_disk=self._may_keep_weights_on_disk()))
 
     def save_params(
         self,
@@ -1222,7 +1222,7 @@ class AccelerateMixin(NetBase):
         """Return the task of `vectorized` that the calling code runs in, if it matters."""
         return None
 
-    def _keeps_weights_on_disk(self) -> bool:
+    def _may_keep_weights_on_disk(self) -> bool:
         """Tell whether the weights are to be mapped from files, if they are large."""
         return False
 

@@ -393,7 +393,7 @@ torch_load_kwargs
         if not callable(self.distribution):  # A function needs the workers' process group.
             # What cannot be sharded is refused before any worker has started.
             plan_sharding(self.__dict__, model, self.callbacks_, self.num_processes or 1)
-        if self._keeps_weights_on_disk() and disk.are_large(model.weights()):
+        if self._may_keep_weights_on_disk() and disk.is_large_model(model.weights()):
             # The model is in memory if it was fitted without sharding, or has been unpickled.
             disk_weights.move_to_disk(disk_weights.all_tensors(self.module_))
         own_sources = model.sources  # The workers have only copies of the user's layers.
@@ -405,11 +405,16 @@ torch_load_kwargs
         if plan.prepared_mode is None:
             sharding = plan_sharding(self.__dict__, model, self.callbacks_, plan.n_processes)
             plan = replace(plan, sharding=sharding) if plan.is_distributed else plan
-        if plan.sharding is None and model.is_on_disk():  # An earlier fit was sharded.
-            disk_weights.move_to_memory(disk_weights.all_tensors(self.module_))
+        if plan.sharding is None:
+            self._read_weights_into_memory()
         return plan
 
-    def _keeps_weights_on_disk(self) -> bool:
+    def _read_weights_into_memory(self) -> None:
+        """Take the weights off the disk, where an earlier, sharded fit may have left them."""
+        if self._fitted_model.is_on_disk():
+            disk_weights.move_to_memory(disk_weights.all_tensors(self.module_))
+
+    def _may_keep_weights_on_disk(self) -> bool:
         return may_shard(self.__dict__)
 
     def _before_training(self, fit: RunningFit) -> None:
@@ -1124,7 +1129,7 @@ torch_load_kwargs
     def _initialize_module(self, reason: str | None = None) -> Self:
         model = self._fitted_model
         model.targets = copy.copy(model.targets)  # A rollback restores those of the last fit.
-        with disk_weights.building(to_disk=self._keeps_weights_on_disk()):
+        with disk_weights.building(to_disk=self._may_keep_weights_on_disk()):
             with self._current_init_context("module"):
                 self.initialize_module()
             with adapting.with_placeholder_boundaries(self.module_):

@@ -33,7 +33,7 @@ def dump(value: object, path: Path) -> None:
         if weights is None:
             next(array_paths).write_bytes(buffer.raw())
         else:
-            disk.save(weights, next(array_paths))
+            disk.link_as(weights, next(array_paths))
         return False
 
     with path.open("wb") as file, _script_pickled_by_value():

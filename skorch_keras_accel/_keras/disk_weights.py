@@ -13,6 +13,7 @@ import keras
 import torch
 
 from .._compat.libc import trim_heap
+from .._compat.torch import is_sole_user_of_memory
 from .._utils import disk
 from .._utils.types import Tensors
 from . import variables
@@ -20,6 +21,9 @@ from . import variables
 
 class VariablesToDisk(torch.overrides.TorchFunctionMode):
     """A scope in which large variables go to disk as they are created, and as they are assigned.
+
+    A variable gets other memory by that, which a view of it would miss. So one that has a view is
+    assigned in memory, and goes to disk only as the scope ends.
 
     Parameters
     ----------
@@ -35,7 +39,7 @@ class VariablesToDisk(torch.overrides.TorchFunctionMode):
         self._bytes_left = after_bytes
         self._is_blank = is_blank
         self._created: list[weakref.ref[torch.Tensor]] = []
-        self._n_moved = 0
+        self._in_memory: list[weakref.ref[torch.Tensor]] = []
         #: The storage of the last plain tensor that torch has returned.
         self._last_storage: weakref.ref[torch.UntypedStorage] | None = None
 
@@ -47,6 +51,8 @@ class VariablesToDisk(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, func: Any, _: object, args: Any = (), kwargs: Any = None) -> Any:
         first = args[0] if args else None
         if type(first) is torch.nn.Parameter:
+            # Keras creates a variable in three steps: it converts the initial value to a tensor,
+            # wraps that in a parameter, and calls the parameter's `to`.
             if func is torch.Tensor.to and self._is_new(first):
                 self._add(first)
             elif func is torch.Tensor.copy_ and _replaces_all(first, args[1:]):
@@ -60,34 +66,48 @@ class VariablesToDisk(torch.overrides.TorchFunctionMode):
         return result
 
     def _is_new(self, parameter: torch.Tensor) -> bool:
-        """Tell a variable that Keras is creating from one that exists, such as the user's own.
-
-        Keras converts the initial value to a tensor, wraps that in a parameter, and calls `to`.
-        """
+        """Tell a variable that Keras is creating from one that exists, such as the user's own."""
         if self._last_storage is None or not disk.is_large(parameter):
             return False
         return parameter.untyped_storage() is self._last_storage()
 
+    def __exit__(self, error_type: Any, error: Any, traceback: Any) -> None:
+        super().__exit__(error_type, error, traceback)
+        if error is None:
+            self._move(despite_views=True)
+
     def _add(self, parameter: torch.Tensor) -> None:
         self._last_storage = None
-        self._created.append(weakref.ref(parameter))
         self._bytes_left -= parameter.nbytes
+        # The new variable must wait, since Keras still has its initial tensor.
+        self._move(despite_views=False)
+        self._created.append(weakref.ref(parameter))
+        self._in_memory.append(weakref.ref(parameter))
+
+    def _move(self, *, despite_views: bool) -> None:
+        """Move the variables that were created so far to disk, if the model is large by now."""
         if self._bytes_left >= 0:
             return
 
-        for reference in self._created[self._n_moved :]:
+        for reference in self._in_memory:
             tensor = reference()
-            if tensor is not None:
+            if tensor is not None and (despite_views or is_sole_user_of_memory(tensor)):
                 tensor.data = disk.zeros_like(tensor) if self._is_blank else disk.store(tensor)
-        self._n_moved = len(self._created)
+        self._in_memory = [reference for reference in self._in_memory if _is_in_memory(reference())]
         trim_heap()
 
 
+def _is_in_memory(tensor: torch.Tensor | None) -> bool:
+    return tensor is not None and not disk.is_on_disk(tensor)
+
+
 def _replaces_all(target: torch.Tensor, arguments: tuple[Any, ...]) -> bool:
-    """Tell whether `target.copy_(*arguments)` gives a tensor on disk a value of its own shape."""
+    """Tell whether `target.copy_(*arguments)` may give a tensor on disk another file."""
     if not arguments or not isinstance(arguments[0], torch.Tensor):
         return False
-    return disk.is_on_disk(target) and arguments[0].shape == target.shape
+    if not disk.is_on_disk(target) or not is_sole_user_of_memory(target):
+        return False
+    return arguments[0].shape == target.shape
 
 
 def building(*, to_disk: bool) -> AbstractContextManager[object]:

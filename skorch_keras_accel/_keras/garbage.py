@@ -24,7 +24,7 @@ def watch(weights: Tensors) -> None:
 
 def collect_if_large() -> None:
     """Run the collector if that may free much memory. It takes too long for a small model."""
-    if disk.are_large(_living_weights()):
+    if disk.is_large_model(_living_weights()):
         gc.collect()
         trim_heap()
 

@@ -35,10 +35,12 @@ MakeRepeatable = Callable[[keras.Layer, Callable[..., Any]], RepeatableCall]
 
 
 class ExactRemat:
-    """The rematerialized layers of a model, and the variables that their calls may assign to.
+    """Makes the second run of each rematerialized layer equal its first.
 
     Attributes
     ----------
+    layers, variables
+        All those of the model, or none if no layer is rematerialized.
     changed_modes
         The layers that get another mode in a step than they were created with, and that mode.
     """
@@ -86,6 +88,7 @@ class ExactRemat:
         for variable in [*self.variables, *keras_calls.global_seed_variables()]:
             substitutes.append(Substitute(variable, keras_calls.ASSIGN_METHOD, log.before_assign))
 
+        # A sharded weight is a source that lends its tensor to a layer, also for the second run.
         sources = map(keras_compat.source_of, self.variables)
         sharded_weights = [source for source in sources if hasattr(source, "lent")]
         repeatable = partial(RepeatableCall, log=log, sharded_weights=sharded_weights)

@@ -62,7 +62,7 @@ class FrozenWeights:
                 f"the module again has raised {error!r}.",
                 stacklevel=2,
             )
-        if disk.are_large(self._stored.model.weights()):
+        if disk.is_large_model(self._stored.model.weights()):
             gc.collect()  # A Keras model is in reference cycles, so the new one would linger.
         return self._as_built
 

@@ -7,14 +7,15 @@ memory of the process. Any number of tensors and processes can therefore share o
 Each tensor has a hard link of its own to its file, which goes when the tensor does.
 """
 
+import errno
 import os
 import shutil
 import uuid
 import weakref
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Self
 
 import numpy as np
 import torch
@@ -22,7 +23,7 @@ import torch
 from .._compat.libc import drop_pages
 from .disk_folder import own_folder
 
-#: The weights of a sharded model go to disk if they have more bytes than this in all.
+#: The weights of a sharded model go to disk if the large ones have more bytes than this in all.
 LARGE_MODEL_BYTES = 2**26
 #: A smaller tensor always stays in memory.
 LARGE_TENSOR_BYTES = 2**20
@@ -31,12 +32,24 @@ LARGE_TENSOR_BYTES = 2**20
 LINK = "link_to_file"
 
 
+class NoRoomError(OSError):
+    """The weights of a large model cannot be written to disk."""
+
+    @classmethod
+    def because(cls, reason: str | None, code: int | None = errno.ENOSPC) -> Self:
+        return cls(
+            code,
+            f"The weights of a large model cannot be written to {own_folder().parent}: {reason}. "
+            "Make room there, or start Python with TMPDIR set to a folder on another disk.",
+        )
+
+
 def is_large(tensor: torch.Tensor) -> bool:
     """Tell whether a tensor is dense, and large enough to be worth a file."""
     return tensor.layout is torch.strided and tensor.nbytes >= LARGE_TENSOR_BYTES
 
 
-def are_large(tensors: Iterable[torch.Tensor]) -> bool:
+def is_large_model(tensors: Iterable[torch.Tensor]) -> bool:
     """Tell whether some weights are so large in all that they belong on disk."""
     return sum(tensor.nbytes for tensor in tensors if is_large(tensor)) > LARGE_MODEL_BYTES
 
@@ -80,26 +93,18 @@ def store(tensor: torch.Tensor) -> torch.Tensor:
                 return twin
 
     raw = as_bytes(tensor.cpu())
-    path = _new_path()
-    try:
+    with _new_file() as path:
         if raw.any():
             path.write_bytes(raw.numpy().data)
         else:
             _write_zeros(path, raw.nbytes)
-    except OSError as error:
-        path.unlink(missing_ok=True)
-        raise OSError(
-            error.errno,
-            f"The weights of a large model cannot be written to {path.parent}: {error.strerror}. "
-            "Make room there, or set TMPDIR to a folder on another disk.",
-        ) from error
     return _map_own(path, tensor.dtype, tensor.shape)
 
 
 def zeros_like(tensor: torch.Tensor) -> torch.Tensor:
     """Return zeros in a sparse file, which takes neither memory nor room on disk."""
-    path = _new_path()
-    _write_zeros(path, tensor.nbytes)
+    with _new_file() as path:
+        _write_zeros(path, tensor.nbytes)
     return _map_own(path, tensor.dtype, tensor.shape)
 
 
@@ -149,16 +154,22 @@ def mapped(path: Path, dtype: torch.dtype, shape: Sequence[int]) -> torch.Tensor
 
 def written_by(write: Callable[[BinaryIO], None]) -> torch.Tensor:
     """Return the bytes that a function writes to an open file, as a tensor on disk."""
-    path = _new_path()
-    try:
-        with path.open("wb") as file:
-            write(file)
-        return mapped(path, torch.uint8, shape=[-1])
-    finally:
-        path.unlink(missing_ok=True)
+    with _new_file() as path, path.open("wb") as file:
+        write(file)
+    return _map_own(path, torch.uint8, shape=[-1])
 
 
-def save(tensor: torch.Tensor, path: Path) -> None:
+def check_room(tensors: Iterable[torch.Tensor]) -> None:
+    """Raise unless the disk has room for the large ones among some tensors."""
+    needed = sum(tensor.nbytes for tensor in tensors if is_large(tensor))
+    free = shutil.disk_usage(own_folder()).free
+    if needed > free:
+        raise NoRoomError.because(
+            f"training them needs {needed / 1e6:.0f} MB, and {free / 1e6:.0f} MB are free"
+        )
+
+
+def link_as(tensor: torch.Tensor, path: Path) -> None:
     """Make `path` a file with a tensor's bytes, for `mapped`. Nothing may write to that file."""
     stored = store(tensor)
     _link(path_of(stored), path)
@@ -189,6 +200,19 @@ def _remove(path: Path, *, owner: int) -> None:
 def _write_zeros(path: Path, n_bytes: int) -> None:
     with path.open("wb") as file:
         file.truncate(n_bytes)
+
+
+@contextmanager
+def _new_file() -> Iterator[Path]:
+    """Yield a path to write to. If that fails, no file is left."""
+    path = _new_path()
+    try:
+        yield path
+    except BaseException as error:
+        path.unlink(missing_ok=True)
+        if isinstance(error, OSError):
+            raise NoRoomError.because(error.strerror, error.errno) from error
+        raise
 
 
 def _new_path() -> Path:

@@ -22,6 +22,7 @@ class SharedFiles:
 
     def __init__(self, group: Group) -> None:
         self.group = group
+        self._has_checked_room = False
         host = socket.gethostname()
         places = group.all_gather_object("the folders for weights", (host, own_folder()))
 
@@ -33,6 +34,12 @@ class SharedFiles:
             if other_host == host and os.access(folder, os.R_OK)
         )
         self._all_writers = set(group.all_gather_object("the writers of weights", self._writer))
+
+    def check_room_once(self, tensors: list[torch.Tensor]) -> None:
+        """Raise before the first step, rather than after the last, if tensors will not fit."""
+        if not self._has_checked_room and self.group.rank in self._all_writers:
+            disk.check_room(tensors)
+        self._has_checked_room = True
 
     def store(self, tensor: torch.Tensor) -> torch.Tensor:
         """Return a copy on disk of a tensor that is the same in all processes."""
@@ -73,11 +80,11 @@ class SharedFiles:
         return tree_map_only(torch.Tensor, filled, outline)
 
     def _write(self, tensor: torch.Tensor) -> torch.Tensor | None:
-        """Write a tensor. If the disk is full, trained weights must not be lost for that."""
+        """Write a tensor. If the disk has filled up, training goes on and may yet find room."""
         try:
             return disk.store(tensor)
         except OSError as error:
-            warnings.warn(f"{error.strerror} They are kept in memory instead.", stacklevel=2)
+            warnings.warn(f"{error.strerror} For now they are in memory.", stacklevel=2)
             return None
 
     def _map_writers_file(

@@ -61,7 +61,7 @@ class Sharded(DataParallel):
             with super().session(seed):
                 mesh = self.group.mesh(self.sharding.mesh, self.plan.step.device.type)
                 self.group.share_rows_along(mesh, self.sharding.batch_axis)
-                is_large = disk.are_large(self.model.weights())
+                is_large = disk.is_large_model(self.model.weights())
                 if any(self.group.all_gather_object("the size of the model", is_large)):
                     self._files = SharedFiles(self.group)
                 yield
@@ -138,6 +138,9 @@ class Sharded(DataParallel):
             with keras.device("cpu"):
                 ensure_built(optimizer.optimizer, module, module.trainable_weights)
             slots = keras_optimizers.slot_owners(optimizer.inner)
+        if self._files is not None:
+            trained = [*module.trainable_weights, *(slot for slot, _ in slots)]
+            self._files.check_room_once([variable.value for variable in trained])
         # The topic makes all processes raise unless they shard alike.
         self.group.all_gather_object(
             f"sharding as {[weight.placements for weight in shards.weights]}"

@@ -210,10 +210,11 @@ class Shards:
         if self.is_lost:
             return
 
-        own_answers = [weight.equals_file() for weight in self.weights]
-        answers_by_rank = self.group.all_gather_object("the frozen weights", own_answers)
+        unchanged_here = [weight.equals_file() for weight in self.weights]
+        unchanged_by_rank = self.group.all_gather_object("the frozen weights", unchanged_here)
         for position, weight in enumerate(self.weights):
-            weight.move_back(keeps_file=all(answers[position] for answers in answers_by_rank))
+            is_unchanged = all(unchanged[position] for unchanged in unchanged_by_rank)
+            weight.move_back(keeps_file=is_unchanged)
         if self.files is not None:
             gc.collect()  # FSDP's state holds the shards, and is in a reference cycle.
         for slot in self.slots:

@@ -162,6 +162,8 @@ def _find_blueprint(
                 twin = _build_for_values(blueprint, variables.tensors(model), placeholders)
             patches = find_model_patches(original=model, twin=twin)
             return blueprint, twin, serialize(patches, model)
+        except disk.NoRoomError:
+            raise
         except Exception as error:  # The user's code may raise anything.
             failure = error
 

@@ -18,7 +18,7 @@ import keras
 import numpy as np
 import pytest
 import torch
-from helpers import OLD_KERAS, On, classification, classifier
+from helpers import OLD_KERAS, On, assert_same_weights, classification, classifier
 from sharded import model_parallel
 from skorch.callbacks import Callback, Checkpoint, EarlyStopping
 from torch.distributed.tensor import DTensor
@@ -123,12 +123,46 @@ def test_a_pickle_and_a_state_file_outlive_the_files_of_the_weights(fitted, tmp_
 
 
 def test_the_files_go_with_the_net():
-    net = large_net(**FSDP, max_epochs=1).fit(X, y)
+    net = large_net(**FSDP).initialize(X, y)
     path = disk.path_of(net.module_.weights[0].value)
     assert path.stat().st_size == MODEL_BYTES / 4
     del net
     gc.collect()
     assert not path.exists()
+
+
+def test_a_build_function_may_write_through_views_of_its_weights():
+    def through_views():
+        first = keras.layers.Dense(WIDTH)
+        first.build((None, WIDTH))
+        early_view = first.kernel.value.data
+        model = keras.Sequential([keras.Input((WIDTH,)), first, build()])
+        early_view.mul_(0.1)
+
+        kernel = model.layers[1].layers[0].kernel
+        late_view = kernel.value.data
+        kernel.assign(np.ones(kernel.shape))
+        late_view.mul_(0.5)
+        return model
+
+    on_disk = classifier(through_views, **FSDP).initialize(X, y)
+    assert disk.is_on_disk(on_disk.module_.weights[0].value)
+    assert_same_weights(on_disk, classifier(through_views).initialize(X, y))
+
+
+def test_a_fit_without_room_on_disk_raises_before_it_trains_and_keeps_the_net(fitted, tmp_path):
+    def fill_disk(net, **_):
+        shutil.disk_usage = lambda _: mock.Mock(free=MODEL_BYTES)
+
+    def note_step(net, **_):
+        (tmp_path / "step").touch()
+
+    hooks = [("fill", On("on_train_begin", fill_disk)), ("note", On("on_batch_end", note_step))]
+    net = copy.deepcopy(fitted).set_params(callbacks=hooks)
+    with pytest.raises(OSError, match=r"needs 212 MB, and 71 MB are free.*TMPDIR"):
+        net.partial_fit(X, y)
+    assert not (tmp_path / "step").exists()
+    assert_predicts(net, in_one_process(2))
 
 
 def test_weights_that_the_build_function_loads_stay_on_disk(tmp_path):

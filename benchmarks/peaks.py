@@ -4,7 +4,7 @@ import multiprocessing
 import os
 import re
 import time
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,6 +17,18 @@ def held_megabytes(pid="self"):
     """Return a process's anonymous and shared memory: what the system cannot drop at will."""
     status = Path(f"/proc/{pid}/status").read_text()
     return sum(map(int, re.findall(r"Rss(?:Anon|Shmem):\s+(\d+)", status))) * 1024 / 1e6
+
+
+def own_peak(function, *args):
+    """Call a function, and return this process's peak in MB during the call."""
+    peak = held_megabytes()
+    with ThreadPoolExecutor(1) as pool:
+        future = pool.submit(function, *args)
+        while not future.done():
+            peak = max(peak, held_megabytes())
+            time.sleep(INTERVAL)
+        future.result()
+    return peak
 
 
 def watched(function, *args):

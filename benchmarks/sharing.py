@@ -3,6 +3,7 @@
 This is a part of memory.py.
 """
 
+import ctypes
 import pickle
 import tempfile
 from pathlib import Path
@@ -11,7 +12,7 @@ from skorch_keras_accel import KerasClassifier
 
 import keras
 import numpy as np
-from peaks import watched
+from peaks import own_peak, watched
 from sklearn.model_selection import GridSearchCV
 from skorch.callbacks import EarlyStopping
 
@@ -55,8 +56,13 @@ def lora_net(depth, base_is):
 
 
 def search(depth, base_is):
+    """Return the peak of a search in MB, from the moment that it is called."""
+    net = lora_net(depth, base_is)
+    # When Keras builds a base, glibc keeps the initializers' scratch memory. The search has no
+    # part in that.
+    ctypes.CDLL(None).malloc_trim(0)
     rates = {"lr": [1e-4, 1e-3, 1e-2]}
-    GridSearchCV(lora_net(depth, base_is), rates, cv=5, error_score="raise").fit(X, y)
+    return own_peak(GridSearchCV(net, rates, cv=5, error_score="raise").fit, X, y)
 
 
 def pickle_megabytes(depth):
@@ -84,9 +90,10 @@ def report(name, megabytes, size, of):
 
 def report_search(idle, *, depth=DEPTH, base_is=BASES[0]):
     """Print the peak of five folds for each of three learning rates, and a last fit on all rows."""
-    _, peaks = watched(search, depth, base_is)
+    peak, peaks = watched(search, depth, base_is)
     name = f"Search with LoRA, the base is {base_is}"
-    report(name, max(peaks) - idle, depth * LAYER_MEGABYTES, of="the base")
+    report(name, peak - idle, depth * LAYER_MEGABYTES, of="the base")
+    report("  with all that precedes it", max(peaks) - idle, depth * LAYER_MEGABYTES, of="the base")
 
 
 def report_pickle(*, depth=DEPTH // 4):

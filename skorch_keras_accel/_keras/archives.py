@@ -4,15 +4,12 @@ import os
 import tempfile
 import zipfile
 from contextlib import ExitStack
-from typing import Any
 
 import keras
-import torch
 
-from .._compat.libc import trim_heap
-from .._utils import disk
 from .._utils.disk_folder import own_folder
 from .._utils.files import PathLike
+from .garbage import TrimmingHeap
 
 #: A smaller file is not worth unpacking.
 LARGE_ARCHIVE_BYTES = 2**24
@@ -27,22 +24,11 @@ def load_model(path: PathLike) -> keras.Model:
                 with zipfile.ZipFile(path) as archive:
                     archive.extractall(directory)
                 path = directory
-                cleanup.enter_context(_TrimmingHeap())
+                cleanup.enter_context(TrimmingHeap())
         except (OSError, zipfile.BadZipFile):
             # Keras needs no room on disk, and has its own errors for a missing or broken file.
             cleanup.close()
         return keras.saving.load_model(path)
-
-
-class _TrimmingHeap(torch.overrides.TorchFunctionMode):
-    """A scope that gives freed memory back whenever Keras creates or assigns a large variable."""
-
-    def __torch_function__(self, func: Any, _: object, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **kwargs or {})
-        is_weight = type(result) is torch.nn.Parameter and disk.is_large(result)
-        if is_weight and func in (torch.Tensor.to, torch.Tensor.copy_):
-            trim_heap()
-        return result
 
 
 def _is_worth_unpacking(path: PathLike) -> bool:

@@ -61,7 +61,9 @@ class VariablesToDisk(torch.overrides.TorchFunctionMode):
                 return first
 
         result = func(*args, **kwargs or {})
-        if type(result) is torch.Tensor and result.is_cpu and disk.is_large(result):
+        is_large = type(result) is torch.Tensor and result.is_cpu and disk.is_large(result)
+        # A view does not count, since it may be one of a weight of the user's.
+        if is_large and is_sole_user_of_memory(result):
             self._last_storage = weakref.ref(result.untyped_storage())
         return result
 

@@ -8,6 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from skorch_keras_accel._keras.disk_weights import VariablesToDisk
 from skorch_keras_accel._utils import disk, disk_folder
 
 import pytest
@@ -110,3 +111,12 @@ def test_only_the_folders_of_ended_processes_are_swept(monkeypatch, tmp_path):
 
     disk_folder.remove_abandoned()
     assert set(tmp_path.iterdir()) == {in_use, unrelated}
+
+
+def test_an_existing_weight_is_not_taken_for_a_new_variable():
+    weight = torch.nn.Parameter(large())
+    with VariablesToDisk(is_blank=True):
+        weight.detach()
+        weight.to("cpu")
+    assert torch.equal(weight, large())
+    assert not disk.is_on_disk(weight)

@@ -1,6 +1,8 @@
-"""Benchmark "digits-search": a grid search of 41 fits against the same by Keras's `fit`."""
+"""Benchmark "digits-search": a grid search of 41 fits against Keras's `fit` and against JAX."""
 
 import argparse
+import importlib.util
+import multiprocessing
 import time
 from contextlib import nullcontext
 
@@ -69,10 +71,17 @@ def search(device, ours, stacked=False, n_jobs=None, validates=False):
     return time.perf_counter() - start, fitted.best_score_
 
 
+def searches_in_jax():
+    """Return the results of a first search, which compiles, and of a second one."""
+    import jax_search
+
+    return [jax_search.search(WIDTHS, RATES, FOLDS, BATCH_SIZE, EPOCHS) for _ in range(2)]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu", help="as torch names it, such as cuda")
-    parser.add_argument("--quick", action="store_true", help="leave out Keras and n_jobs")
+    parser.add_argument("--quick", action="store_true", help="leave out Keras, JAX and n_jobs")
     device, quick = (args := parser.parse_args()).device, args.quick
     contenders = {
         "vectorized()": {"ours": True, "stacked": True},
@@ -94,12 +103,20 @@ def main():
         if "n_jobs" in contenders[other]:  # And for starting its workers.
             get_reusable_executor(reuse=True).shutdown()
 
+    if importlib.util.find_spec("jax") is None:
+        print('JAX is left out. Install it with pip install ".[peers]".')
+    elif not quick:
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            first, second = pool.apply(searches_in_jax)
+        results["JAX by hand, with compiling"] = [first]
+        results["JAX by hand, once compiled"] = [second]
+
     reference = np.median(results["KerasClassifier" if quick else "Keras fit"], axis=0)[0]
-    print(f"{'':28}{'median s':>10}{'speed-up':>10}{'accuracy':>10}  each run")
+    print(f"{'':30}{'median s':>10}{'speed-up':>10}{'accuracy':>10}  each run")
     for name, rows in results.items():
         seconds, accuracy = np.median(rows, axis=0)
         runs = " ".join(f"{row[0]:.1f}" for row in rows)
-        print(f"{name:28}{seconds:10.1f}{reference / seconds:10.1f}{accuracy:10.4f}  {runs}")
+        print(f"{name:30}{seconds:10.1f}{reference / seconds:10.1f}{accuracy:10.4f}  {runs}")
 
 
 if __name__ == "__main__":

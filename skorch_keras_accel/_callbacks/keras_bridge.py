@@ -100,6 +100,7 @@ class KerasCallback(OwnCallback):
             acts_per_batch=self.per_batch,
             may_change_model=self.per_batch,
             may_change_data=runs_user_code,
+            steers_training=type(callback) is not keras.callbacks.EarlyStopping,
             needs_validation=needs_validation(callback),
             needs_weights_in=weight_hooks,
             shares_files=has_file,
@@ -262,9 +263,10 @@ class KerasCallback(OwnCallback):
         """
         model = net.module_
         with ExitStack() as scopes:
-            scopes.enter_context(disk_weights.writing_like(model))
-            if type(self.callback) is keras.callbacks.EarlyStopping:
-                scopes.enter_context(keras_snapshots.cheap_snapshots(model))
+            if _needs_weights(self.callback):
+                scopes.enter_context(disk_weights.writing_like(model))
+                if type(self.callback) is keras.callbacks.EarlyStopping:
+                    scopes.enter_context(keras_snapshots.cheap_snapshots(model))
             yield
 
     def _saving_whole_files(self) -> AbstractContextManager[None]:

@@ -33,6 +33,8 @@ class Traits:
         Whether it must be called between two batches, and may change the model there.
     may_change_data
         Whether it may edit the training data in place.
+    steers_training
+        Whether it may change, between two epochs, how the next one goes. Stopping does not count.
     uses_gradients
         Whether it has `on_grad_computed`.
     reads_batches
@@ -64,6 +66,7 @@ class Traits:
     acts_per_batch: bool = False
     may_change_model: bool = False
     may_change_data: bool = False
+    steers_training: bool = False
     uses_gradients: bool = False
     reads_batches: bool = False
     reads_outputs: bool = False
@@ -131,16 +134,18 @@ def traits_of(callback: Callback) -> Traits:
 
     cls = type(callback)
     if cls in HARMLESS:
-        return assumed.harmless()
+        return assumed.harmless(steers_training=False)
     if cls is skorch.LRScheduler:
         return assumed.harmless(acts_per_batch=callback.step_every != "epoch")
-    if cls is skorch.EarlyStopping and not callback.load_best:
-        return assumed.harmless()
+    if cls is skorch.EarlyStopping:
+        stopping = replace(assumed, steers_training=False)
+        return stopping if callback.load_best else stopping.harmless()
     if cls is skorch.BatchScoring:
         return replace(assumed, needs_weights_in=_hooks_that_predict(callback))
     if cls is skorch.EpochScoring:
         return assumed.harmless(
             acts_per_batch=False,
+            steers_training=not _is_sklearn_scoring(callback.scoring),
             reads_outputs=callback.on_train,
             collects_outputs=callback.on_train,
             collects_valid_outputs=not callback.on_train,
@@ -159,6 +164,11 @@ HARMLESS = (
 )
 
 
+def _is_sklearn_scoring(scoring: object) -> bool:
+    """Tell whether a scoring is scikit-learn's. A scorer of the user's gets the whole net."""
+    return isinstance(scoring, str) or package_of(scoring) == "sklearn"
+
+
 def _hooks_that_predict(scorer: ScoringBase) -> frozenset[str]:
     return frozenset() if scorer.use_caching else EPOCH_HOOKS
 
@@ -173,6 +183,7 @@ def _assumed_traits(callback: Callback) -> Traits:
         acts_per_batch=has_batch_hook,
         may_change_model=has_batch_hook,
         may_change_data=package_of(type(callback)) not in ("skorch", package_of(Traits)),
+        steers_training=not hooks.isdisjoint(EPOCH_HOOKS),
         uses_gradients="on_grad_computed" in hooks,
         reads_batches=has_batch_hook,
         reads_outputs="on_batch_end" in hooks,

@@ -91,13 +91,21 @@ class Order:
     drop_last: bool
     batches_per_block: int
 
-    def draw(self) -> torch.Tensor:
+    @property
+    def n_taken(self) -> int:
+        """The number of rows that an epoch takes."""
+        n_dropped = self.n_rows % self.batch_size if self.drop_last else 0
+        return self.n_rows - n_dropped
+
+    @property
+    def is_one_block(self) -> bool:
+        return 0 < self.n_rows <= self.batch_size * self.batches_per_block
+
+    def draw(self, generator: torch.Generator | None = None) -> torch.Tensor:
         """Return the positions of one epoch's rows."""
-        order = torch.randperm(self.n_rows) if self.shuffle else torch.arange(self.n_rows)
-        if self.drop_last:
-            n_dropped = self.n_rows % self.batch_size
-            return order[: self.n_rows - n_dropped]
-        return order
+        if not self.shuffle:
+            return torch.arange(self.n_taken)
+        return torch.randperm(self.n_rows, generator=generator)[: self.n_taken]
 
     def cut(self, order: Any) -> list[Any]:
         """Cut a sequence of rows into blocks."""
@@ -174,6 +182,21 @@ def joined(outputs: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
     yield torch.cat(group)
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class Table:
+    """The rows of a small dataset, and the order in which an epoch takes them."""
+
+    data: Rows
+    rows: np.ndarray | None
+    order: Order
+    convert: Callable[..., Batch]
+
+    def read(self) -> Batch:
+        """Return all the rows as one batch, unshuffled."""
+        rows = np.arange(len(self.data)) if self.rows is None else self.rows
+        return self.convert(*self.data.block(rows))
+
+
 @dataclass(eq=False, repr=False)
 class Loader:
     """Yields the batches of one epoch, anew on each iteration.
@@ -188,12 +211,15 @@ class Loader:
         The size of the batches that each block is cut into. With None, a block is one batch.
     parts
         Yields only this process's rows of the batches.
+    table
+        The rows, if they are in arrays and an epoch is one block.
     """
 
     blocks: Callable[[], Iterable[Batch]]
     count: Callable[[], int]
     batch_size: int | None = None
     parts: Callable[[BatchSharder], Iterable[Batch]] | None = None
+    table: Table | None = None
 
     def sharded(self, sharder: BatchSharder) -> Iterable[Batch]:
         """Return this process's rows of the batches, or whole batches if there is no `parts`."""

@@ -166,17 +166,24 @@ class Reader:
                 underlying, batch_size=batch_size, added_width=output_width, on_device=on_device
             ),
         )
+        table = loading.Table(underlying, rows, order, convert) if order.is_one_block else None
         if on_device and is_constant and len(dataset) > 0:
             resident = Resident(underlying, rows, order, convert, device)
             if resident.fits():
-                return Loader(blocks=resident.blocks, count=count, batch_size=batch_size)
+                return Loader(
+                    blocks=resident.blocks, count=count, batch_size=batch_size, table=table
+                )
 
         def converted_blocks() -> Iterator[Batch]:
             return starmap(convert, loading.blocks(underlying, rows, order, on_device=on_device))
 
         own_batches = partial(loading.own_batches, underlying, rows, order, convert)
         return Loader(
-            blocks=converted_blocks, count=count, batch_size=batch_size, parts=own_batches
+            blocks=converted_blocks,
+            count=count,
+            batch_size=batch_size,
+            parts=own_batches,
+            table=table,
         )
 
     def _iterator_loader(

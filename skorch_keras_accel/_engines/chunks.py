@@ -1,14 +1,13 @@
 """When nothing acts between batches, many replays run in one tight loop, or in a stack."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
-from functools import cached_property
 
 import keras
 import torch
 
 from .._compat.torch import memory_id
-from .._data import Batch, Loader
+from .._data import Batch, Loader, leaves
 from .._fit.finite import MOST_BYTES
 from .._fit.methods import LoopMethods
 from .._fit.plan import FitPlan
@@ -20,12 +19,12 @@ from .._keras.model import FittedKerasModel
 from .._keras.optimizer import KerasOptimizer
 from .._tracing.chunk import Chunk
 from .._tracing.graph import Replay
-from .._tracing.stacking.schedule import SearchTask
-from .._tracing.stacking.stack import Member
+from .._tracing.stacking.member import EpochStart, Member, PassResult, PassSteps
 from .._utils.devices import download
-from .._utils.seeding import set_torch_state
+from .._utils.seeding import torch_state
 from .._utils.types import Tensors
-from .base import EngineOutcome, RecordLosses
+from .base import RecordLosses
+from .stacked import StackRequests
 
 #: Copying and checking this much state takes about as long as a chunk saves on each step.
 BYTES_PER_STEP = 2**19
@@ -38,8 +37,9 @@ class ChunkRunner:
     Attributes
     ----------
     why_not_interleaved
-        Says how the net's callbacks could change the other fits of a search, if they can. That
-        takes long to find out, so it is asked only when a stack is in sight.
+        See `StackRequests`.
+    was_update_stacked
+        Whether a stack has made the latest training steps, with their updates.
     """
 
     plan: FitPlan
@@ -49,14 +49,8 @@ class ChunkRunner:
     why_not_interleaved: Callable[[], str | None]
 
     def __post_init__(self) -> None:
-        self._was_stacked = False
-        self._unstacked_reason = "it had too few steps"
-
-    def outcome(self) -> EngineOutcome:
-        if self._was_stacked:
-            return EngineOutcome("stacked")
-        in_search = SearchTask.current() is not None
-        return EngineOutcome("traced", self._unstacked_reason if in_search else None)
+        self.stacks = StackRequests(self.plan, self.why_not_interleaved)
+        self.was_update_stacked = False
 
     def can_take(self, batches: Iterable[Batch], training: bool) -> bool:
         """Tell whether nothing has to happen between two of these batches."""
@@ -67,7 +61,7 @@ class ChunkRunner:
             reason = "a callback has stopped it"
 
         if reason is not None and training:
-            self._unstacked_reason = reason
+            self.stacks.unstacked_reason = reason
         return reason is None and not self.model.wants_stop(training)
 
     # Making chunks
@@ -133,15 +127,17 @@ class ChunkRunner:
         self, chunks: list[Chunk], block: Batch, epoch_length: int, record: RecordLosses
     ) -> bool:
         """Train without checking each step. Return False, with nothing changed, if that fails."""
-        member = self._stack_member(chunks)
-        changing = self.model.trained_tensors()
-        for chunk in chunks:
-            changing.update({id(tensor): tensor for tensor in chunk.written()})
-        if member is None and not self._is_worth_saving(changing.values(), chunks):
-            return False
+        result = self._train_in_stack(chunks, block, epoch_length)
+        self.was_update_stacked = result is not None and result.fused is not None
+        if result is not None:
+            self.accept(result, block, record, training=True)
+            return True
 
+        changing = self._changing_tensors(chunks)
+        if not self._is_worth_saving(changing.values(), chunks):
+            return False
         is_finite = run_unchecked(
-            lambda: self._make_steps(chunks, member, epoch_length),
+            lambda: self._run_alone(chunks),
             read_losses=lambda: [sum(chunk.losses) for chunk in chunks],
             keep=lambda: _record_losses(chunks, record),
             undo=self.methods.zero_grad,
@@ -156,73 +152,112 @@ class ChunkRunner:
         self, chunks: list[Chunk], block: Batch, epoch_length: int, record: RecordLosses
     ) -> bool:
         """Like `train`, but there is nothing to undo, so the result is always True."""
-        member = self._stack_member(chunks) if self._was_stacked else None
-        self._make_steps(chunks, member, epoch_length)
+        member = self._stack_member(chunks, block) if self.stacks.was_stacked else None
+        results = [] if member is None else self.stacks.offer(member, epoch_length)
+        if results:
+            self.accept(results[0], block, record, training=False)
+            return True
+
+        self._run_alone(chunks)
         _record_losses(chunks, record)
         self._show_outputs(chunks, block, training=False)
         return True
+
+    def accept(
+        self, result: PassResult, block: Batch, record: RecordLosses, *, training: bool
+    ) -> None:
+        """Take the steps that a stack has made on a block for the net's own."""
+        result.apply(self.plan.step.device)
+        _record_losses(result.chunks, record)
+        self._show_outputs(result.chunks, block, training=training)
+
+    def _changing_tensors(self, chunks: list[Chunk]) -> dict[Hashable, torch.Tensor]:
+        changing = self.model.trained_tensors()
+        for chunk in chunks:
+            changing.update({id(tensor): tensor for tensor in chunk.written()})
+        return changing
 
     def _is_worth_saving(self, tensors: Iterable[torch.Tensor], chunks: list[Chunk]) -> bool:
         """Tell whether the chunks save more time than a savepoint of some tensors takes."""
         budget = MOST_BYTES
         if self.plan.step.device.type == "cpu":  # A GPU copies faster than it is read.
-            budget = min(budget, BYTES_PER_STEP * sum(chunk.n_steps_left for chunk in chunks))
+            budget = min(budget, BYTES_PER_STEP * sum(chunk.n_steps for chunk in chunks))
         return sum(tensor.nbytes for tensor in tensors) <= budget
 
-    def _stack_member(self, chunks: list[Chunk]) -> Member | None:
-        """Return the chunks as a candidate for a stack, or None if they are better off alone."""
-        if SearchTask.current() is None:
-            return None
-        member = Member(chunks, self.plan.step.device)
-        reason = self._callbacks_reason or member.fallback_reason()
-        if reason:
-            self._unstacked_reason = reason
-            return None
-        return member
-
-    @cached_property
-    def _callbacks_reason(self) -> str | None:
-        """Why the net's callbacks rule out taking turns with other fits, if they do."""
-        for name, traits in self.plan.callbacks.items():
-            if traits.shares_files:
-                return f"the callback {name} would share its files with other fits"
-        return self.why_not_interleaved()
-
-    def _make_steps(self, chunks: list[Chunk], member: Member | None, epoch_length: int) -> None:
-        """Make as many steps as possible with like fits of a search, and the rest alone."""
-        task = SearchTask.current()
-        if member is not None and task is not None:
-            batch_bytes = sum(tensor[0].nbytes for tensor in chunks[0].data)
-            model_bytes = sum(tensor.nbytes for tensor in chunks[0].replay.variables)
-            task.offer(member, epoch_length * batch_bytes + model_bytes)
-
-            set_torch_state(member.random_state, member.device)
-            self._was_stacked |= member.stacked
-            self._unstacked_reason = member.reason
-            if member.error is not None:
-                raise member.error
-
+    def _run_alone(self, chunks: list[Chunk]) -> None:
         bar = self.progress.bar
         for chunk in chunks:
-            chunk.finish(None if bar is None else bar.tick)
+            chunk.run(None if bar is None else bar.tick)
+
+    def _stack_member(self, chunks: list[Chunk], block: Batch) -> Member | None:
+        """Return the chunks as a candidate for a stack, or None if they are better off alone."""
+        if not self.stacks.is_in_search:
+            return None
+        device = self.plan.step.device
+        start = EpochStart(order=None, random_state=torch_state(device))
+        member = Member(
+            [PassSteps(chunks, step_inputs(block))], device, start_epoch=lambda _: start
+        )
+        return member if self.stacks.may_offer(member) else None
+
+    def _train_in_stack(
+        self, chunks: list[Chunk], block: Batch, epoch_length: int
+    ) -> PassResult | None:
+        """Return a stack's result for the chunks. Without one, the net is as it was before."""
+        member = self._stack_member(chunks, block)
+        if member is None:
+            return None
+        if not member.has_own_update:
+            results = self.stacks.offer(member, epoch_length)
+            return results[0] if results else None
+
+        # The net's own optimizer changes the net in each step, whatever comes of the stack.
+        changing = self._changing_tensors(chunks)
+        savepoint = Savepoint(lambda: changing, self.model.optimizers())
+        results = self.stacks.offer(member, epoch_length)
+        if results and not savepoint.is_spoiled():
+            return results[0]
+        if member.was_in_stack:
+            savepoint.restore()
+            self.methods.zero_grad()
+        return None
 
     def _show_outputs(self, chunks: list[Chunk], block: Batch, training: bool) -> None:
         """Give each batch's output to the callbacks that collect outputs."""
         if chunks[0].outputs is None:
             return
-        steps = [(chunk, tensors) for chunk in chunks for tensors in chunk.outputs or ()]
-        on_host = iter(download([tensor for _, tensors in steps for tensor in tensors]))
-        batches = block.split(_batch_size(chunks[0]))
+        spec = chunks[0].replay.program.output_spec
+        steps = [tensors for chunk in chunks for tensors in chunk.outputs or ()]
+        n_rows = sum(len(chunk.losses) * chunk.batch_size for chunk in chunks)
+        if self.plan.scores_by_predicting and _have_rows(chunks):
+            joined = download([torch.cat(parts) for parts in zip(*steps, strict=True)])
+            self.methods.show_outputs(block.rows(0, n_rows), spec.pack(joined), training=training)
+            return
 
-        for (chunk, tensors), batch in zip(steps, batches, strict=False):
-            y_pred = chunk.replay.program.output_spec.pack([next(on_host) for _ in tensors])
+        on_host = iter(download([tensor for tensors in steps for tensor in tensors]))
+        for tensors, batch in zip(steps, block.split(chunks[0].batch_size), strict=False):
+            y_pred = spec.pack([next(on_host) for _ in tensors])
             self.methods.show_outputs(batch, y_pred, training=training)
 
 
-def _batch_size(chunk: Chunk) -> int:
-    return chunk.data[0].shape[1]
+def _have_rows(chunks: list[Chunk]) -> bool:
+    """Tell whether each output of the model has one row, of one shape, for each row of a batch."""
+    row_shapes = set()
+    for chunk in chunks:
+        if not chunk.outputs:
+            return False
+        outputs = chunk.outputs[0]
+        if any(output.shape[:1] != (chunk.batch_size,) for output in outputs):
+            return False
+        row_shapes.add(tuple([output.shape[1:] for output in outputs]))
+    return len(row_shapes) == 1
+
+
+def step_inputs(block: Batch) -> Tensors:
+    """Return the tensors of some rows that a recorded step takes."""
+    return leaves([block[0], block.target, block.weight])
 
 
 def _record_losses(chunks: list[Chunk], record: RecordLosses) -> None:
     for chunk in chunks:
-        record(chunk.losses, _batch_size(chunk))
+        record(chunk.losses, chunk.batch_size)

@@ -8,14 +8,17 @@ import torch
 from torch.autograd.graph import get_gradient_edge
 
 from .._data import Batch, Loader, leaves
+from .._data.loading import Order
 from .._fit.accumulation import GradientSync, n_rows
 from .._tracing.chunk import Chunk
 from .._tracing.output_spec import OutputSpec
+from .._tracing.stacking.member import PassSteps
 from .._tracing.tracer import Tracer
 from .._utils.seeding import share_rng_lock
 from .._utils.types import Params, Step, Tensors
+from .ahead import EpochsAhead
 from .base import Engine, EngineOutcome, RecordLosses
-from .chunks import ChunkRunner
+from .chunks import ChunkRunner, step_inputs
 from .eager import EagerEngine, for_callbacks
 
 
@@ -26,16 +29,21 @@ class TracedEngine(Engine):
         self.eager = eager
         self.tracer = tracer
         self.chunks = chunks
+        self.ahead = EpochsAhead(eager.plan, eager.progress, chunks.stacks)
 
     @property
     def outcome(self) -> EngineOutcome:
         if self.tracer.fallback_reason is not None:
             return EngineOutcome("eager", self.tracer.fallback_reason)
-        return self.chunks.outcome()
+        return self.chunks.stacks.outcome()
 
     def begin_pass(self) -> None:
+        # Passes are made ahead only if no callback can change the model. But the user's code in
+        # the model may read anything, such as the length of the history.
+        may_have_changed = not self.ahead.has_ready_passes or self._has_user_code()
         guards = self.tracer.guards
-        if guards is None or guards.change() is not None:
+        if may_have_changed and (guards is None or guards.change() is not None):
+            self.ahead.forget()
             self.eager.survey()
             self.tracer.check()
         self.eager.reset_metrics()
@@ -140,12 +148,24 @@ class TracedEngine(Engine):
     # Chunks
 
     def runs_chunks(self, batches: Iterable[Batch], training: bool) -> bool:
-        return self.tracer.fallback_reason is None and self.chunks.can_take(batches, training)
+        self.ahead.expect(batches, training)
+        if self.tracer.fallback_reason is None and self.chunks.can_take(batches, training):
+            return True
+        self.ahead.forget()
+        return False
 
     def run_chunks(
         self, batches: Iterable[Batch], training: bool, record: RecordLosses
     ) -> Iterator[Batch]:
         assert isinstance(batches, Loader) and batches.batch_size is not None
+        if training and self._may_request_epochs():
+            self.ahead.request(batches, self._steps_of_pass, self._metric_totals)
+        ready = self.ahead.take()
+        if ready is not None:
+            self.eager.methods.set_training(training)
+            self.chunks.accept(ready.result, ready.rows, record, training=training)
+            return
+
         size = batches.batch_size
         run = self.chunks.train if training else self.chunks.validate
 
@@ -166,6 +186,22 @@ class TracedEngine(Engine):
                     break
                 block = block.rows(n_done * size, None)
 
+    def _may_request_epochs(self) -> bool:
+        if self.ahead.has_ready_passes or not self.chunks.was_update_stacked:
+            return False
+        # A stack resets metrics to zero between passes, but a metric of the user's may not.
+        return not (self.eager.has_metrics and self._has_user_code())
+
+    def _metric_totals(self) -> Tensors:
+        return self.eager.model.metric_totals() if self.eager.has_metrics else []
+
+    def _steps_of_pass(self, rows: Batch, order: Order, training: bool) -> PassSteps | None:
+        """Return the steps of a whole pass, or None if any of them has yet to be recorded."""
+        n_taken = order.n_taken
+        chunks = self._chunks_of(rows.rows(0, n_taken), order.batch_size, training)
+        n_recorded = sum(chunk.n_steps * chunk.batch_size for chunk in chunks)
+        return PassSteps(chunks, step_inputs(rows)) if 0 < n_taken == n_recorded else None
+
     def _chunks_of(self, block: Batch, size: int, training: bool) -> list[Chunk]:
         """Return the steps on a block's full batches and on its short one, as far as recorded."""
         # A chunk's update would ignore a gradient that something else has left.
@@ -175,7 +211,7 @@ class TracedEngine(Engine):
         kind = self._kind(block, training, n_factors=0)
 
         chunks = []
-        for data in _as_batches(leaves([block[0], block.target, block.weight]), size):
+        for data in _as_batches(step_inputs(block), size):
             replay = self.tracer.ready_replay(kind, [tensor[0] for tensor in data])
             if replay is None:
                 break

@@ -263,6 +263,14 @@ class FitPlan:
         """Tell whether a callback keeps the model's outputs, to score them after the epoch."""
         return any(traits.collects(training) for traits in self.callbacks.values())
 
+    @cached_property
+    def scores_by_predicting(self) -> bool:
+        """Whether the collected outputs only go to scikit-learn's scorers, which join them."""
+        return not any(
+            traits.steers_training and (traits.collects_outputs or traits.collects_valid_outputs)
+            for traits in self.callbacks.values()
+        )
+
     def pass_needs(self, training: bool, owner: StepOwner) -> PassNeeds:
         """Return what the callbacks and the overrides need of each batch of a pass."""
         # The strategy cuts a batch up inside our `train_step`, so an override of that gets it
@@ -289,6 +297,15 @@ class FitPlan:
         """Tell whether code of the user's runs between epochs, which may edit the data in place."""
         has_callback = any(traits.may_change_data for traits in self.callbacks.values())
         return has_callback or bool(self.overridden(*BATCH_HOOKS, "notify", *EPOCH_METHODS))
+
+    @cached_property
+    def only_observes_epochs(self) -> bool:
+        """Whether all callbacks and methods that run between two passes only look on or stop."""
+        if self.overrides - {"on_train_end"} or self.engine.model_tests:
+            return False
+        return not any(
+            traits.steers_training or traits.acts_per_batch for traits in self.callbacks.values()
+        )
 
     def needs_weights_in(self, hook: str) -> bool:
         """Tell whether any code that runs for a hook may need the whole, unsharded weights."""

@@ -14,6 +14,10 @@ class Progress:
     ----------
     epochs, resumed_epochs
         How many epochs the fit was asked for, and how many of them an earlier run has already done.
+    epoch, last_epoch
+        The numbers in the history of the running epoch, and of the last one that is planned.
+    seed
+        The seed from which, with its number, each epoch's random stream is made.
     window
         The accumulation window of the step that is running.
     updated
@@ -30,6 +34,9 @@ class Progress:
 
     epochs: int
     resumed_epochs: int = 0
+    epoch: int = 0
+    last_epoch: int = 0
+    seed: int = 0
     window: Window | None = None
     updated: bool = True
     checks_steps: bool = True

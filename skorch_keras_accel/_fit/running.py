@@ -140,9 +140,11 @@ class RunningFit:
     @contextmanager
     def running_epochs(self) -> Iterator[int]:
         """Span the epochs, and yield how many are left to run."""
+        n_epochs = self.progress.epochs - self.progress.resumed_epochs
+        self.progress.last_epoch = len(self.methods.history()) + n_epochs
         with self.strategy.epochs():
             try:
-                yield self.progress.epochs - self.progress.resumed_epochs
+                yield n_epochs
             except KeyboardInterrupt as interrupt:
                 # skorch swallows the interrupt. That suits a callback's request to stop, but Ctrl-C
                 # must also end the search or the pipeline around this fit.
@@ -316,6 +318,8 @@ class RunningFit:
         # An epoch's stream depends on its number alone, so a copy trains on like the original.
         seed = self.seed()
         epoch = len(self.methods.history())
+        self.progress.seed = seed
+        self.progress.epoch = epoch
         seed_all(seed, Stream.EPOCH, epoch, device=self.plan.step.device)
         self.strategy.seed_epoch(seed, epoch)
         self.model.begin_epoch()

@@ -49,29 +49,27 @@ class Chunk:
     losses: list[float] = field(default_factory=list)
 
     @property
-    def n_steps_left(self) -> int:
-        """The number of batches that have not had their step yet."""
-        return len(self.data[0]) - len(self.losses)
+    def n_steps(self) -> int:
+        return self.data[0].shape[0]
+
+    @property
+    def batch_size(self) -> int:
+        return self.data[0].shape[1]
 
     def written(self) -> Tensors:
         """Return the tensors that the step itself changes, such as batch-norm statistics."""
         return list(compress(self.replay.variables, self.replay.program.written))
 
-    def finish(self, tick: Callable[[torch.Tensor], None] | None = None) -> None:
-        """Make the steps that are left, and call `tick` with the loss of each.
+    def run(self, tick: Callable[[torch.Tensor], None] | None = None) -> None:
+        """Make the steps, and call `tick` with the loss of each.
 
         The losses are read only at the end, so that no step waits for the device.
         """
-        if not self.n_steps_left:
-            return
-
-        n_done = len(self.losses)
-        data = [tensor[n_done:] for tensor in self.data]
         if self.fused is not None and can_compile_update(self.replay, self.fused):
             wants_outputs = self.outputs is not None
-            steps = compiled_steps(self.replay, self.fused, data, wants_outputs=wants_outputs)
+            steps = compiled_steps(self.replay, self.fused, self.data, wants_outputs=wants_outputs)
         else:
-            steps = self._replayed_steps(data)
+            steps = self._replayed_steps()
 
         losses = []
         try:
@@ -86,12 +84,12 @@ class Chunk:
             if losses:
                 self.losses += torch.stack(losses).flatten().tolist()
 
-    def _replayed_steps(self, data: Tensors) -> Generator[Tensors, None, None]:
+    def _replayed_steps(self) -> Generator[Tensors, None, None]:
         """Replay and update for each batch, and yield its loss and the model's outputs."""
         gradient_positions = slice(1, 1 + len(self.params))
         updating = nullcontext(self.update) if self.fused is None else self.fused.series()
         with updating as update:
-            for inputs in zip(*data, strict=True):
+            for inputs in zip(*self.data, strict=True):
                 results = self.replay(*inputs)
                 if update is not None:
                     update(results[gradient_positions])

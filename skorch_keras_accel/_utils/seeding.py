@@ -10,6 +10,7 @@ import threading
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from enum import IntEnum
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -47,15 +48,24 @@ def draw_seed(random_state: object) -> int:
 def seed_all(*key: int, device: torch.device = CPU) -> None:
     """Seed Python, NumPy and torch from a key; keys that differ give unrelated streams."""
     _turn.reclaim()
-    seeds = np.random.SeedSequence(key).generate_state(3).tolist()
-    python_seed, numpy_seed, torch_seed = seeds
+    python_seed, numpy_seed, torch_seed = _seeds(key)
 
     random.seed(python_seed)
     np.random.seed(numpy_seed)
     torch.default_generator.manual_seed(torch_seed)
     if device.type != "cpu":
-        generator = torch.Generator(device).manual_seed(torch_seed)
-        set_torch_state(generator.get_state(), device)
+        set_torch_state(torch_generator(*key, device=device).get_state(), device)
+
+
+def torch_generator(*key: int, device: torch.device) -> torch.Generator:
+    """Return a new generator in the state that `seed_all` gives to torch's own for a device."""
+    _, _, torch_seed = _seeds(key)
+    return torch.Generator(device).manual_seed(torch_seed)
+
+
+@lru_cache(1024)  # The fits of a search often have the same seed.
+def _seeds(key: tuple[int, ...]) -> list[int]:
+    return np.random.SeedSequence(key).generate_state(3).tolist()
 
 
 def rng_lock_for_fit() -> AbstractContextManager[None]:

@@ -135,7 +135,9 @@ class LivePlot(OwnCallback):
         self._draw(net.history)
 
     def _traits(self, assumed: Traits) -> Traits:
-        return assumed.harmless(only_logs=True, stays_with_caller=True, affects_result=False)
+        return assumed.harmless(
+            steers_training=False, only_logs=True, stays_with_caller=True, affects_result=False
+        )
 
     def _file(self) -> Path | None:
         if self.path is not None:

@@ -79,9 +79,9 @@ def test_nets_with_different_steps_do_not_share_a_stack(name, monkeypatch):
     sizes = []
     make_stack = stack.Stack.__init__
 
-    def count_members(self, members, *args):
+    def count_members(self, members, **kwargs):
         sizes.append(len(members))
-        make_stack(self, members, *args)
+        make_stack(self, members, **kwargs)
 
     monkeypatch.setattr(stack.Stack, "__init__", count_members)
     plain = [classifier(max_epochs=4) for _ in range(4)]

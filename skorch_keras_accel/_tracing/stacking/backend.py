@@ -1,6 +1,5 @@
 """`vectorized`: a joblib backend under which scikit-learn's fits train stacked."""
 
-import gc
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,6 +10,7 @@ import skorch_keras_accel._keras  # noqa: F401  It selects the backend, before K
 from joblib import ParallelBackendBase, parallel_config
 
 from ..._compat.joblib import FallbackToBackend
+from .collection import collecting_seldom
 from .report import Progress, Report
 from .schedule import MAX_LIVE_TASKS, Schedule, SearchTask
 
@@ -81,28 +81,12 @@ def vectorized(progress: bool = True) -> Iterator[Report]:
         )
     backend = _Dispatcher(Progress(is_shown=progress))
     try:
-        with parallel_config(backend), _sparing_old_objects():
+        with parallel_config(backend), collecting_seldom():
             yield backend.report
     finally:
         for call_backend in list(backend.call_backends):
             call_backend.terminate()
         backend.progress.close()
-
-
-@contextmanager
-def _sparing_old_objects() -> Iterator[None]:
-    """Keep the garbage collector away from the objects that exist now, such as torch's modules.
-
-    The many models of a search set off full collections, which would take a sixth of its time.
-    """
-    if gc.get_freeze_count():  # The program has frozen objects itself, and they must stay so.
-        yield
-        return
-    gc.freeze()
-    try:
-        yield
-    finally:
-        gc.unfreeze()
 
 
 class _Dispatcher(ParallelBackendBase):

@@ -2,8 +2,9 @@
 
 import copy
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from functools import partial
 from weakref import WeakKeyDictionary
 
 import torch
@@ -15,6 +16,7 @@ from ..graph import Program, assemble
 from ..recorder import record
 from ..simplify import prune
 from . import cost, rewrites
+from .compiled import compiled_step
 
 #: By this many calls, the overhead of `vmap` has cost about as much as recording it will.
 CALLS_BEFORE_RECORDING = 40
@@ -31,6 +33,8 @@ class BatchedStep:
     function
         The step as a function of `(*inputs, *variables, *constants, *noise)`. Its arguments and
         its results all have a first axis of nets.
+    compiled
+        Returns that function compiled for a number of nets. It is None unless the net's step is.
     constants
         This net's constants.
     draws
@@ -45,6 +49,7 @@ class BatchedStep:
 
     key: Hashable
     function: Function
+    compiled: Callable[[int], Function] | None
     constants: list[torch.Tensor]
     draws: list[rewrites.Draw]
     n_bytes: int
@@ -67,9 +72,12 @@ def batched_step(program: Program, device: torch.device) -> BatchedStep:
     draws = rewrites.lift_draws(graph, device)
     prune(graph, ())
 
+    options = program.compile_options
+    key = (_structure_key(graph, device), repr(options))
     step = BatchedStep(
-        key=_structure_key(graph, device),
+        key=key,
         function=_VmappedFunction(as_function(graph)),
+        compiled=None if options is None else partial(compiled_step, key, graph, options),
         constants=[*program.constants, *numbers],
         draws=draws,
         n_bytes=cost.total_bytes(graph),

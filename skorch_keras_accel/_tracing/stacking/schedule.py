@@ -1,13 +1,14 @@
-"""Switches between the greenlets of a search's fits, and stacks the chunks that they offer."""
+"""Switches between the greenlets of a search's fits, and stacks the steps that they offer."""
 
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from .collection import FinishedFits
 from .greenlets import Call, Task
+from .member import Member
 from .report import Progress, Report
-from .stack import Member
 from .stacker import Stacker
 
 #: Limits on the tasks in progress. Beyond either one, a new task waits until another has ended.
@@ -28,7 +29,7 @@ class SearchTask(Task):
     on_done
         joblib's callback for the end of the task.
     member
-        The chunks that the task's net has offered, while the task waits for a stack.
+        The steps that the task's net has offered, while the task waits for a stack.
     n_bytes
         An estimate of the memory that the task holds while it waits.
     fraction_done
@@ -47,7 +48,7 @@ class SearchTask(Task):
         self.has_net = False
 
     def offer(self, member: Member, n_bytes: int) -> None:
-        """Wait until stacks have trained the member's chunks as far as they can.
+        """Wait until all fits have offered their steps, and the stacks have made them.
 
         `n_bytes` is the size of the net's data and variables.
         """
@@ -102,8 +103,8 @@ class SearchTask(Task):
 class Schedule:
     """Runs the tasks of one `joblib.Parallel` in turns.
 
-    Each task runs until its net offers chunks. When all tasks wait, the schedule trains their
-    chunks in stacks, and then resumes the tasks.
+    Each task runs until its net offers steps. When all tasks wait, the schedule makes their
+    steps in stacks, and then resumes the tasks.
 
     Attributes
     ----------
@@ -122,6 +123,7 @@ class Schedule:
         self.report = report
         self.progress = progress
         self.stacker = Stacker()
+        self.finished_fits = FinishedFits()
         self.callback_ids_in_use: set[int] = set()
 
         self.pending: deque[SearchTask] = deque()
@@ -191,3 +193,4 @@ class Schedule:
             self.report.other_tasks += 1
         self.show_progress(task, 1)
         task.on_done()
+        self.finished_fits.collect_if_due()

@@ -1,242 +1,281 @@
-"""Trains the chunks of several nets as one."""
+"""Makes the steps of several nets as one."""
 
-from collections.abc import Hashable, Sequence
+import math
+from collections.abc import Hashable, Iterator
+from itertools import accumulate, compress
 
 import torch
 
 from ..._compat.torch import foreach_copy_
+from ..._fit.savepoint import total_norm
+from ..._utils.devices import upload
 from ..._utils.seeding import set_torch_state, torch_state
 from ..._utils.types import Tensors
-from ..chunk import Chunk
-from .batching import batched_step
+from ..codegen import Function
+from .member import Member, PassResult
+from .segments import Segment, segments_of
 from .update import StackedUpdate, stack_across_nets, update_key
-
-#: On a CPU, operators with more work than this are no slower one net at a time.
-MAX_NET_WORK = 32_000
-#: The most memory that a stack's tensors may take in one step. A larger group is split.
-MAX_STACK_BYTES = 2**28
-#: A net with more frozen weights than this trains alone, as a stack would copy them for each chunk.
-MAX_FROZEN_BYTES = 2**24
-
-
-class Member:
-    """One net's next chunks, offered for stacking with those of similar nets.
-
-    Attributes
-    ----------
-    chunks
-        All the chunks, in the order in which they are to run.
-    chunk
-        The chunk in progress. `step`, `positions`, `shares_update` and `key` describe it.
-    random_state
-        The state of the net's torch generator.
-    stacked
-        Whether the net has been in a stack.
-    reason
-        Why the net has not been in a stack, if it has not.
-    error
-        What the net's own optimizer raised, for its fit to raise again.
-    step
-        The recorded step, in the form that a stack runs.
-    positions
-        Where each trained weight is among the step's variables, or -1 if it is not among them.
-    shares_update
-        Whether the stack can make the update, if any. If not, the net's own optimizer makes it.
-    key
-        Equal for members that can share a stack.
-    """
-
-    def __init__(self, chunks: Sequence[Chunk], device: torch.device) -> None:
-        self.chunks = chunks
-        self.device = device
-        self.random_state = torch_state(device)
-        self.stacked = False
-        self.reason = "too few nets with its architecture and batch size were training"
-        self.error: Exception | None = None
-        self._select(chunks[0])
-
-    def select_unfinished_chunk(self) -> bool:
-        """Make the first unfinished chunk the one in progress. Return False if there is none."""
-        for chunk in self.chunks:
-            if chunk.n_steps_left:
-                if chunk is not self.chunk:
-                    self._select(chunk)
-                return True
-        return False
-
-    def _select(self, chunk: Chunk) -> None:
-        self.chunk: Chunk = chunk
-        self.step = batched_step(chunk.replay.program, self.device)
-        self.positions = chunk.replay.positions(chunk.params)
-
-        is_fused = chunk.fused is not None and -1 not in self.positions
-        self.shares_update = is_fused or chunk.update is None
-        self.key: Hashable = (
-            self.step.key,
-            chunk.settings,
-            self.positions,
-            is_fused,
-            self.shares_update,
-        )
-
-    def fallback_reason(self) -> str | None:
-        """Return why this net should train alone, or None if it can stack."""
-        if self.chunk.replay.program.compile_options is not None:
-            return "the net has compile=True"
-        if self.step.fallback_reason is not None:
-            return self.step.fallback_reason
-        if self.chunk.replay.shares_memory():
-            return "two of its tensors share their memory, which their copies in a stack would not"
-        if self._frozen_bytes() > MAX_FROZEN_BYTES:
-            return "its frozen weights are too large to copy into a stack"
-
-        has_much_work = self.device.type == "cpu" and self.step.work > MAX_NET_WORK
-        two_nets_fit = 2 * self.step.n_bytes <= MAX_STACK_BYTES
-        if has_much_work or not two_nets_fit:
-            return "its operators are so large that a stack would be no faster"
-        return None
-
-    def _frozen_bytes(self) -> int:
-        """Return the size of the tensors that the step reads, and that do not train."""
-        return sum(
-            variable.nbytes
-            for variable in self.chunk.replay.variables
-            if not variable.requires_grad
-        )
 
 
 class Stack:
     """Copies of the tensors of members with an equal key, each with a first axis of nets.
 
-    `train` changes only the copies, so the nets are as they were until `write_back`.
+    `train` changes only the copies, and gives each member the result of each pass. A net takes a
+    result when its own fit has got that far. Only a net's own optimizer changes it before.
 
     Attributes
     ----------
-    changed_positions
-        The positions of the variables that the step or the update is known to change.
+    compiled_size
+        With `compile=True`, the one number of nets for which the step is compiled.
+    copies
+        A stack for each of `Member.tensors`.
+    written
+        The positions of the copies that steps have changed, as they do batch-norm statistics.
     update
         The update of the copies. It is None in validation, and if the nets make their own updates.
-    losses, outputs
-        The stacked loss of each step, and the models' outputs if any net wants them.
-    gradients
-        The stacked gradients of the last step.
+    rows
+        The inputs of each pass, with the rows of one net after those of another.
+    random_states
+        The state of each net's generator.
     """
 
-    def __init__(self, members: list[Member]) -> None:
-        self.members = _with_equal_updates_adjacent(members)
-        self.chunks = [member.chunk for member in self.members]
-
+    def __init__(self, members: list[Member], compiled_size: int) -> None:
+        self.compiled_size = compiled_size
+        self.members = _with_like_nets_adjacent(members)
         first = self.members[0]
         self.device = first.device
-        self.step = first.step
-        self.shares_update = first.shares_update
-        self.n_weights = len(first.positions)
 
-        self.variables = stack_across_nets([chunk.replay.variables for chunk in self.chunks])
-        self.constants = stack_across_nets([member.step.constants for member in self.members])
-        self.random_states = [member.random_state for member in self.members]
-        written = first.chunk.replay.program.written
-        self.changed_positions = {index for index, is_written in enumerate(written) if is_written}
-
+        self.copies = stack_across_nets([member.tensors for member in self.members])
+        self.written = set(first.totals)
         self.update: StackedUpdate | None = None
-        if self.shares_update and first.chunk.update is not None:
-            updates = [chunk.fused for chunk in self.chunks if chunk.fused is not None]
-            weights = [self.variables[position] for position in first.positions]
-            self.update = StackedUpdate(updates, weights)
-            self.changed_positions.update(first.positions)
+        if first.fused is not None:
+            weights = [self.copies[position] for position in first.first.weights]
+            self.update = StackedUpdate(self.members, weights)
 
-        self.losses: Tensors = []
-        self.outputs: list[Tensors] = []
-        self.gradients: Tensors = []
+        self.rows: list[Tensors] = []
+        for index in range(len(first.passes)):
+            rows_of_nets = [member.passes[index].rows for member in self.members]
+            self.rows.append([torch.cat(parts) for parts in zip(*rows_of_nets, strict=True)])
+        self.random_states: Tensors = []
 
     def train(self) -> None:
-        """Make as many steps as all the nets can make together."""
-        wants_outputs = any(chunk.outputs is not None for chunk in self.chunks)
+        """Make the members' passes, epoch by epoch, for as long as two nets have epochs left."""
         generator_before = torch_state(self.device)
+        n_passes = len(self.rows)
 
-        for inputs in zip(*self._stacked_data(), strict=True):
-            noise = self._draw_noise()
-            loss, *results = self.step.function(*inputs, *self.variables, *self.constants, *noise)
-            self.gradients = results[: self.n_weights]
-            if self.update is not None:
-                self.update(self.gradients)
-            self.losses.append(loss)
+        # The members are sorted by their number of epochs, so those that go on are the first ones.
+        for epoch in range(self.members[1].n_epochs):
+            members = [member for member in self.members if member.n_epochs > epoch]
+            starts = [member.start_epoch(epoch) for member in members]
+            self.random_states = [start.random_state for start in starts]
+
+            for index in range(n_passes):
+                orders = [start.order if index == 0 else None for start in starts]
+                results = self._run_pass(members, index, orders)
+                if not torch.equal(generator_before, torch_state(self.device)):
+                    set_torch_state(generator_before, self.device)
+                    raise RuntimeError("it draws random numbers that cannot be drawn net by net")
+
+                for member, result in zip(members, results, strict=True):
+                    has_all_earlier_results = len(member.results) == epoch * n_passes + index
+                    if result is not None and has_all_earlier_results:
+                        member.results.append(result)
+
+    # One pass
+
+    def _run_pass(
+        self, members: list[Member], index: int, orders: list[torch.Tensor | None]
+    ) -> list[PassResult | None]:
+        """Return each net's result of a pass, or None for a net whose training has diverged."""
+        for position in members[0].totals:
+            self.copies[position].zero_()
+
+        results = [_empty_result(member, index) for member in members]
+        row_numbers = self._row_numbers(members, index, orders)
+        for segment in segments_of([member.chunks[index] for member in members]):
+            batches = _batches(segment, self.rows[index], row_numbers)
+            self._run_segment(segment, batches, results)
+
+        is_training = results[0].chunks[0].update is not None
+        saved = self._save_values(results, is_training)
+        for result, random_state in zip(results, self.random_states, strict=True):
+            result.random_state = random_state
+        if not is_training:
+            return list(results)
+
+        are_values_finite = math.isfinite(total_norm(saved))
+        return [
+            result
+            if _has_finite_losses(result) and (are_values_finite or _is_sound(result))
+            else None
+            for result in results
+        ]
+
+    def _row_numbers(
+        self, members: list[Member], index: int, orders: list[torch.Tensor | None]
+    ) -> Tensors:
+        """Return where each net finds its rows in the joined inputs, in the order of its steps."""
+        counts = [len(member.passes[index].rows[0]) for member in members]
+        offsets = accumulate(counts, initial=0)
+        return [
+            torch.arange(offset, offset + count) if order is None else order + offset
+            for order, count, offset in zip(orders, counts, offsets, strict=False)
+        ]
+
+    def _run_segment(
+        self, segment: Segment, batches: Iterator[Tensors], results: list[PassResult]
+    ) -> None:
+        """Make the steps of a segment, and add their losses and outputs to the nets' results."""
+        nets = slice(segment.nets.start, segment.nets.stop)
+        stackables = [position.stackable for position in segment.positions]
+        first = stackables[0]
+        variables = [self.copies[position][nets] for position in first.variables]
+        constants = stack_across_nets([stackable.step.constants for stackable in stackables])
+        self.written.update(compress(first.variables, first.chunk.replay.program.written))
+
+        is_training = first.chunk.update is not None
+        fused = self.update.of_nets(segment.nets) if self.update and is_training else None
+        wants_outputs = any(stackable.chunk.outputs is not None for stackable in stackables)
+        n_weights = len(first.weights)
+        step = self._step_function(segment)
+
+        losses = []
+        outputs = []
+        for inputs in batches:
+            noise = self._draw_noise(segment)
+            loss, *others = step(*inputs, *variables, *constants, *noise)
+            if fused is not None:
+                fused(others[:n_weights])
+            elif is_training:
+                self._update_in_nets(segment, others[:n_weights])
+            losses.append(loss)
             if wants_outputs:
-                self.outputs.append(results[self.n_weights :])
+                outputs.append(others[n_weights:])
 
-        if not torch.equal(generator_before, torch_state(self.device)):
-            set_torch_state(generator_before, self.device)
-            raise RuntimeError("it draws random numbers that cannot be drawn net by net")
+        losses_of_nets = torch.stack(losses, dim=1).flatten(1).tolist()
+        for row, position in enumerate(segment.positions):
+            result = results[segment.nets[row]]
+            result.losses[position.index_of_chunk] += losses_of_nets[row]
+            for step_outputs in outputs:
+                result.outputs[position.index_of_chunk].append([out[row] for out in step_outputs])
 
-    def _stacked_data(self) -> Tensors:
-        """Return the step's inputs, each with an axis of batches and then one of nets."""
-        # If the nets make their own updates, the copies are out of date after one step.
-        n_steps = min(chunk.n_steps_left for chunk in self.chunks) if self.shares_update else 1
+    def _step_function(self, segment: Segment) -> Function:
+        """Return a segment's step. Compiling takes so long that it pays only for the main one."""
+        position = segment.positions[0]
+        step = position.stackable.step
+        is_training = position.stackable.chunk.update is not None
+        is_main_step = is_training and position.index_of_chunk == 0
+        if step.compiled is not None and is_main_step and len(segment.nets) == self.compiled_size:
+            return step.compiled(self.compiled_size)
+        return step.function
 
-        data_of_nets = []
-        for chunk in self.chunks:
-            n_done = len(chunk.losses)
-            data_of_nets.append([tensor[n_done : n_done + n_steps] for tensor in chunk.data])
-        return stack_across_nets(data_of_nets, axis=1)
-
-    def _draw_noise(self) -> Tensors:
+    def _draw_noise(self, segment: Segment) -> Tensors:
         """Make one step's random draws, each net's from its own stream, and stack them."""
-        if not self.step.draws:
+        if not segment.positions[0].stackable.step.draws:
             return []
 
         noise_of_nets = []
         generator_before = torch_state(self.device)
         try:
-            for net, member in enumerate(self.members):
+            for net, position in zip(segment.nets, segment.positions, strict=True):
                 set_torch_state(self.random_states[net], self.device)
-                noise_of_nets.append([draw() for draw in member.step.draws])
+                noise_of_nets.append([draw() for draw in position.stackable.step.draws])
                 self.random_states[net] = torch_state(self.device)
         finally:
             set_torch_state(generator_before, self.device)
         return stack_across_nets(noise_of_nets)
 
-    def write_back(self) -> None:
-        """Copy the results to the nets. Each net then checks that its own are finite."""
-        self._write_back_variables()
-        if self.update is not None:
-            self.update.write_back()
+    def _update_in_nets(self, segment: Segment, gradients: Tensors) -> None:
+        """Let each net's own optimizer make an update. It may read and change any tensor."""
+        written = self._find_written()
+        for row, position in enumerate(segment.positions):
+            net = segment.nets[row]
+            tensors = self.members[net].tensors
+            copies = [stack[net] for stack in self.copies]
+            for index in written:
+                tensors[index].copy_(copies[index])
 
-        losses_of_nets = torch.stack(self.losses, dim=1).flatten(1).tolist()
-        for net, member in enumerate(self.members):
-            member.random_state = self.random_states[net]
-            member.stacked = True
+            update = position.stackable.chunk.update
+            assert update is not None
+            update([gradient[row].contiguous() for gradient in gradients])
+            foreach_copy_(copies, tensors)
 
-            chunk = member.chunk
-            chunk.losses += losses_of_nets[net]
-            if chunk.outputs is not None:
-                for step_outputs in self.outputs:
-                    chunk.outputs.append([output[net] for output in step_outputs])
+    # The values after a pass
 
-            if chunk.update is not None and not self.shares_update:
-                try:
-                    chunk.update([gradient[net].contiguous() for gradient in self.gradients])
-                except Exception as error:
-                    member.error = error
+    def _find_written(self) -> set[int]:
+        """Return `written`, with any buffers added that a kernel has changed without saying so."""
+        for position, tensor in enumerate(self.members[0].tensors):
+            if position not in self.written and not tensor.requires_grad:
+                originals = torch.stack([member.tensors[position] for member in self.members])
+                copies = self.copies[position]
+                if not torch.allclose(copies, originals, rtol=0, atol=0, equal_nan=True):
+                    self.written.add(position)
+        return self.written
 
-    def _write_back_variables(self) -> None:
-        for position, copies in enumerate(self.variables):
-            originals = [chunk.replay.variables[position] for chunk in self.chunks]
-            if position in self.changed_positions or _is_changed_buffer(copies, originals):
-                foreach_copy_(originals, copies.unbind())
+    def _save_values(self, results: list[PassResult], is_training: bool) -> Tensors:
+        """Put the present values of all that a pass changes into its results. Return the stacks."""
+        positions = set(self._find_written())
+        if is_training:
+            positions.update(self.members[0].first.weights)
+
+        saved = []
+        for position in positions:
+            saved.append(self.copies[position].clone())
+            for member, result, value in zip(self.members, results, saved[-1], strict=False):
+                result.tensors.append(member.tensors[position])
+                result.values.append(value)
+
+        if is_training and self.update is not None:
+            saved += self.update.save_state(results)
+        return saved
 
 
-def _is_changed_buffer(copies: torch.Tensor, originals: Tensors) -> bool:
-    """Compare a buffer with its copies, since a kernel may write to one without declaring it."""
-    if originals[0].requires_grad:
-        return False
-    return not torch.allclose(copies, torch.stack(originals), rtol=0, atol=0, equal_nan=True)
-
-
-def _with_equal_updates_adjacent(members: list[Member]) -> list[Member]:
-    """Reorder members so that the nets which can share a kernel call are next to each other."""
+def _with_like_nets_adjacent(members: list[Member]) -> list[Member]:
+    """Sort members so that those which can share a step or a kernel call are next to each other."""
     groups: dict[Hashable, list[Member]] = {}
     for member in members:
-        fused = member.chunk.fused
-        key = None if fused is None else update_key(fused)
+        key = None if member.fused is None else update_key(member.fused)
         groups.setdefault(key, []).append(member)
-    return [member for group in groups.values() for member in group]
+    by_update = [member for group in groups.values() for member in group]
+    return sorted(by_update, key=Member.schedule, reverse=True)
+
+
+def _empty_result(member: Member, index: int) -> PassResult:
+    chunks = member.passes[index].chunks
+    return PassResult(
+        chunks=chunks,
+        losses=[[] for _ in chunks],
+        outputs=[[] for _ in chunks],
+        tensors=[],
+        values=[],
+        fused=member.fused if index == 0 else None,
+        random_state=torch.empty(0),
+    )
+
+
+def _batches(segment: Segment, rows: Tensors, row_numbers: Tensors) -> Iterator[Tensors]:
+    """Yield the inputs of each step of a segment, with an axis of nets and then one of rows."""
+    size = segment.positions[0].stackable.chunk.batch_size
+    numbers_of_nets = []
+    for net, position in zip(segment.nets, segment.positions, strict=True):
+        numbers = row_numbers[net].narrow(0, position.first_row, segment.n_steps * size)
+        numbers_of_nets.append(numbers.view(segment.n_steps, size))
+
+    shapes = [(len(segment.nets), size, *tensor.shape[1:]) for tensor in rows]
+    for numbers in upload(torch.cat(numbers_of_nets, dim=1), rows[0].device):
+        yield [
+            tensor.index_select(0, numbers).view(shape)
+            for tensor, shape in zip(rows, shapes, strict=True)
+        ]
+
+
+def _has_finite_losses(result: PassResult) -> bool:
+    return math.isfinite(sum(map(sum, result.losses)))
+
+
+def _is_sound(result: PassResult) -> bool:
+    """Tell whether all values that were finite still are. A mask may always have been infinite."""
+    for tensor, value in zip(result.tensors, result.values, strict=True):
+        if (tensor.isfinite() & ~value.isfinite()).any():
+            return False
+    return True

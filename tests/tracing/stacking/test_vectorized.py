@@ -17,8 +17,6 @@ from architectures import stack as architecture
 from helpers import (
     On,
     assert_same_weights,
-    classification,
-    classifier,
     distance,
     mlp,
     regression,
@@ -46,8 +44,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.parallel import Parallel, delayed
 from skorch.callbacks import Checkpoint, EarlyStopping, EpochScoring, Freezer, LRScheduler
-
-X, y = classification(77)
+from stacked_nets import X, assert_stacks, fit_both_ways, net, seeds, y
 
 
 @pytest.fixture
@@ -62,44 +59,6 @@ def sizes(monkeypatch):
 
     monkeypatch.setattr(Stack, "train", counting_train)
     return found
-
-
-def net(module=mlp, **params):
-    return classifier(module, **{"max_epochs": 4, **params})
-
-
-def fit_both_ways(nets, data=(X, y), atol=2e-5):
-    """Fit nets together and apart, check that they agree, and return those fitted together."""
-    data_of_nets = data if isinstance(data, list) else [data] * len(nets)
-
-    def fit_all():
-        pairs = zip(nets, data_of_nets, strict=True)
-        return Parallel()(delayed(clone(unfitted).fit)(*Xy) for unfitted, Xy in pairs)
-
-    with vectorized(progress=False):
-        together = fit_all()
-    for ours, theirs in zip(together, fit_all(), strict=True):
-        assert_same_weights(ours, theirs, atol)
-        ties = {"valid_loss_best"} if ours.lr == 0 else set()  # Then rounding picks the best.
-        for a, b in zip(ours.history, theirs.history, strict=True):
-            assert a.keys() == b.keys()
-            for key in a.keys() - {"batches", "dur", "train_loss_best", *ties}:
-                assert a[key] == pytest.approx(b[key], abs=atol, rel=atol), key
-            for row, other in zip(a["batches"], b["batches"], strict=True):
-                assert row == pytest.approx(other, abs=atol, rel=atol)
-    return together
-
-
-def assert_stacks(nets, *args, **kwargs):
-    together = fit_both_ways(nets, *args, **kwargs)
-    for fitted in together:
-        assert fitted.engine_ == "stacked"
-        assert fitted.engine_reason_ is None
-    return together
-
-
-def seeds(module=mlp, count=3, **params):
-    return [net(module, **params, random_state=seed) for seed in range(count)]
 
 
 def fold_scores(search):
@@ -226,6 +185,19 @@ def test_a_group_with_much_work_is_split(sizes, monkeypatch):
     assert max(sizes) == 6
 
 
+def test_a_stack_compiles_its_step_once_though_it_shrinks():
+    batched_graphs = []
+
+    def backend(graph, inputs):
+        if any(getattr(tensor, "ndim", 0) == 3 for tensor in inputs):
+            batched_graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    options = {"compile": True, "compile__backend": backend, "module__norm": True}
+    assert_stacks([net(max_epochs=epochs, **options) for epochs in (2, 3, 4, 4)], (X[:72], y[:72]))
+    assert len(batched_graphs) == 1
+
+
 def test_half_precision_stacks():
     assert_stacks(seeds(mixed_precision="bf16", optimizer="sgd"), atol=0.02)
 
@@ -307,7 +279,6 @@ ALONE = {
     "GradScaler": net(mixed_precision="fp16"),
     "closure": net(optimizer=torch.optim.LBFGS, optimizer__max_iter=2, lr=0.1),
     "custom iterator": net(iterator_train__num_workers=0),
-    "compile=True": net(compile=True, compile__backend="eager"),
     "so large": net(module__hidden=8192, batch_size=64, max_epochs=8),
     "random": net(around(as_layer(lambda x: x * torch.bernoulli(x.detach().sigmoid())))),
     "seeded random layer": net(around(lambda: keras.layers.GaussianNoise(0.3))),
@@ -323,7 +294,7 @@ def test_what_cannot_stack_runs_as_usual_and_says_why(reason):
 
 
 def test_large_frozen_weights_are_not_copied_into_a_stack(monkeypatch):
-    monkeypatch.setattr("skorch_keras_accel._tracing.stacking.stack.MAX_FROZEN_BYTES", 1000)
+    monkeypatch.setattr("skorch_keras_accel._tracing.stacking.member.MAX_FROZEN_BYTES", 1000)
     frozen = net(around(lambda: layers.Dense(64, trainable=False)))
     for fitted in fit_both_ways([frozen] * 3, atol=0.0):
         assert "frozen weights" in fitted.engine_reason_

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from skorch_keras_accel import vectorized
 from skorch_keras_accel._fit.running import running_fit
-from skorch_keras_accel._tracing.stacking import schedule
+from skorch_keras_accel._tracing.stacking import collection, schedule
 from skorch_keras_accel._tracing.stacking.stack import Stack
 
 import joblib
@@ -96,7 +96,7 @@ def test_ctrl_c_ends_all_fits(where, nets, monkeypatch):
             signal.raise_signal(signal.SIGINT)
 
     if where == "stack":
-        monkeypatch.setattr(Stack, "_draw_noise", lambda _: signal.raise_signal(signal.SIGINT))
+        monkeypatch.setattr(Stack, "_draw_noise", lambda *_: signal.raise_signal(signal.SIGINT))
     before = process_state()
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
@@ -209,14 +209,31 @@ def test_a_generator_of_results_is_refused_inside_vectorized(return_as):
 
 @pytest.mark.parametrize("was_frozen", [False, True])
 def test_the_garbage_collector_is_left_as_it_was(was_frozen):
+    thresholds = gc.get_threshold()
     if was_frozen:
         gc.freeze()
     try:
         with vectorized(progress=False):
             assert gc.get_freeze_count()
         assert bool(gc.get_freeze_count()) == was_frozen
+        assert gc.get_threshold() == thresholds
     finally:
         gc.unfreeze()
+
+
+def test_finished_fits_are_freed_during_a_search(monkeypatch):
+    monkeypatch.setattr(collection, "SECONDS_PER_COLLECTION", 0)
+    alive = weakref.WeakSet()
+    counts = []
+
+    def note(net, **_):
+        alive.add(net.module_)
+        counts.append(len(alive))
+
+    with vectorized(progress=False):
+        scores(cv=5, engine="eager", max_epochs=1, callbacks=[On("on_train_begin", note)])
+    assert len(counts) == 5
+    assert max(counts) <= 2
 
 
 def test_silent_nets_draw_no_bar_into_a_log(capsys):

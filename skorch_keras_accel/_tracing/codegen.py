@@ -41,6 +41,11 @@ def as_function(graph: fx.Graph, compile_options: dict[str, Any] | None = None) 
     return _compiled_function(graph, compile_options)
 
 
+def is_default_compiler(compile_options: dict[str, Any] | None) -> bool:
+    """Tell whether options of `torch.compile` select inductor, and leave it as it is."""
+    return compile_options in ({}, {"backend": "inductor"})
+
+
 def _generate(graph: fx.Graph) -> Function:
     return fx.GraphModule(torch.nn.Module(), graph).forward
 
@@ -112,7 +117,7 @@ def _compiled_function(graph: fx.Graph, compile_options: dict[str, Any]) -> Func
 
     options: dict[str, Any] = {"dynamic": False, **compile_options}
     compiled = torch.compile(_generate(graph), **options)
-    if not compile_options:  # The default options use no CUDA graphs.
+    if is_default_compiler(compile_options):  # It uses no CUDA graphs.
         return compiled
     return partial(_call_and_copy_results, compiled)
 

@@ -14,7 +14,7 @@ from .._keras.fused import FusedUpdate
 from .._keras.update_rules import Formula, decay_formula
 from .._utils.devices import upload
 from .._utils.types import Tensors
-from .codegen import NEEDS_GRAD_MODE, Function, as_function
+from .codegen import NEEDS_GRAD_MODE, Function, as_function, is_default_compiler
 from .graph import Program, Replay, new_argument
 
 #: In a graph of up to this many nodes, most of the time goes into calls, which are cheaper from
@@ -84,7 +84,7 @@ def compiled_steps(
     for slot in state:
         shared += slot
     shared = [tensor.detach() for tensor in shared]
-    if program.compile_options:  # The options may select a mode with CUDA graphs.
+    if not is_default_compiler(program.compile_options):  # A mode may use CUDA graphs.
         mark_static(shared)
 
     with torch.no_grad():
@@ -150,7 +150,7 @@ def _compile(graph: fx.Graph, program: Program, example: Sequence[torch.Tensor])
     The guards of dynamo only repeat ours, and take a third of the time of a small step.
     """
     needs_dynamo = (
-        program.compile_options != {}
+        not is_default_compiler(program.compile_options)
         or any(node.target in UNCOMPILED_OPERATORS for node in graph.nodes)
         or not all(tensor.is_cpu for tensor in example)
     )

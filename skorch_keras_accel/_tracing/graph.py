@@ -18,6 +18,7 @@ from .codegen import Function, as_function
 from .in_place import with_in_place_operators
 from .recording import Recording
 from .simplify import simplify
+from .worth_compiling import is_worth_compiling
 
 #: A function that is called with the index and the value of each output of a step.
 Report = Callable[[int, torch.Tensor], None]
@@ -120,7 +121,8 @@ def assemble(
 ) -> Replay:
     """Simplify a recording and turn it into a function of the step's inputs.
 
-    The recording's graph is changed in place, so the recording cannot be used again.
+    The recording's graph is changed in place, so the recording cannot be used again. With empty
+    `compile_options`, the function is compiled only if that can be expected to make it faster.
     """
     graph = recording.graph
     captured = simplify(recording)
@@ -137,6 +139,8 @@ def assemble(
             constants.append(argument)
     _move_to_front(graph, [*inputs, *variables, *constants])
 
+    if compile_options == {} and not is_worth_compiling(graph):
+        compile_options = None
     if compile_options is None:
         function = as_function(with_in_place_operators(graph))
     else:

@@ -102,7 +102,8 @@ def test_inductor_gives_the_same_weights_and_scores(sequence):
     params = {"module": stack(sequence, ["batch norm"]), "optimizer": "sgd", "lr": 0.1}
     params |= {"callbacks": [scoring], "optimizer__momentum": 0.5}
     with mock.patch.multiple(dense, PREFERS_ONEDNN=True, FEWEST_ROWS=1, FEWEST_PRODUCTS=1):
-        compiled = classifier(**params, compile=True).fit(X[:40], y[:40])
+        compiled = classifier(**params, compile=True, compile__backend="inductor")
+        compiled.fit(X[:40], y[:40])
     eager = classifier(**params, engine="eager").fit(X[:40], y[:40])
     assert_same_weights(compiled, eager, 2e-5)
     np.testing.assert_allclose(compiled.history[:, "score"], eager.history[:, "score"], atol=2e-5)

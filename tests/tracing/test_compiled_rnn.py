@@ -33,8 +33,7 @@ def test_a_step_with_cudnn_compiles(backend):
         net = classifier(around(lambda: Recurrent(lstm)), optimizer="sgd", lr=0.5, **params)
         return net.fit(X[:40], y[:40])
 
-    options = {} if backend == "inductor" else {"compile__backend": backend}
     with pretend_cudnn.installed("CPU"):
-        net = fit(pretend_cudnn.cudnn_lstm, compile=True, **options)
+        net = fit(pretend_cudnn.cudnn_lstm, compile=True, compile__backend=backend)
     assert net.engine_ == "traced"
     assert_same_weights(net, fit(pretend_cudnn.plain_lstm, engine="eager"), 1e-5)

@@ -21,7 +21,7 @@ from .._utils.types import Params
 #: The launcher turns each of these modes on with a variable named ACCELERATE_USE_<mode>.
 LAUNCHER_MODES = ("DEEPSPEED", "MEGATRON_LM", "FSDP")
 #: An option of accelerate's dynamo plugin with one of these values leaves torch's default alone.
-COMPILE_DEFAULTS = (None, "default", "inductor")
+COMPILE_DEFAULTS = (None, "default")
 
 
 def launcher_defaults() -> Params:
@@ -91,7 +91,7 @@ def _compiles(dynamo: TorchDynamoPlugin) -> bool:
 
 
 def _compile_arguments(dynamo: TorchDynamoPlugin) -> Params:
-    """Return the arguments for `torch.compile` that differ from its defaults."""
+    """Return the backend for `torch.compile`, and the arguments that differ from its defaults."""
     arguments = {
         "backend": dynamo.backend.value.lower(),
         "mode": dynamo.mode,

@@ -111,14 +111,20 @@ def plan_engine(
     if model_trains:
         _check_own_update(plan, params, model, callbacks)
 
+    # A stream of batches has no length. It is taken to be long.
+    n_steps: float = epochs * (length_hint(batches) or MANY_STEPS)
+    eager_reason = _why_not_traced(plan, params["accelerator"], model)
+
     required_by = _setting_that_requires_tracing(plan, params)
     compile_options = plan.compile_options
+    if eager_reason is None and n_steps < FEWEST_STEPS and _only_asks_for_speed(plan, params):
+        required_by = None
+        compile_options = None
     if compile_options is not None and not _can_compile(compile_options, plan, required_by):
         compile_options = None
 
-    # A stream of batches has no length. It is taken to be long.
-    n_steps = math.inf if required_by else epochs * (length_hint(batches) or MANY_STEPS)
-    eager_reason = _why_not_traced(plan, params["accelerator"], model)
+    if required_by:
+        n_steps = math.inf
     if eager_reason is None and n_steps < FEWEST_STEPS:
         eager_reason = f"a fit of fewer than {FEWEST_STEPS} steps is over before tracing pays"
 
@@ -141,6 +147,12 @@ def _setting_that_requires_tracing(plan: FitPlan, params: Params) -> str | None:
     if plan.compile_options is not None:
         return "compile=True" if params["compile"] else "accelerate's dynamo_backend"
     return "engine='traced'" if params["engine"] == "traced" else None
+
+
+def _only_asks_for_speed(plan: FitPlan, params: Params) -> bool:
+    """Tell whether a net has `compile=True` on a CPU, and no setting that insists on more."""
+    is_on_cpu = plan.step.device.type == "cpu"
+    return is_on_cpu and plan.compile_options == {} and params["engine"] != "traced"
 
 
 def _can_compile(options: Params, plan: FitPlan, required_by: str | None) -> bool:

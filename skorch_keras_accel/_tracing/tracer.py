@@ -222,7 +222,7 @@ class Tracer:
         # the bits of the eager step and can run at once. A compiled replay must wait.
         recordings.replays[key] = replay
         recordings.n_calls[key] += 1
-        if self.compile_options is not None:
+        if replay.program.compile_options is not None:
             return None
         self._needs_check = False
         return replay(*inputs), replay.program.output_spec

@@ -38,7 +38,8 @@ ATOMS = (
 COLLECTIONS = (list, tuple, set, frozenset, deque)
 CODE = (FunctionType, type, ModuleType)
 #: Most objects in a model have one of these exact types, which are checked first for speed.
-PLAIN_CONTAINERS = {dict, list, tuple, set}
+#: Of these, only an `OrderedDict` can have attributes.
+PLAIN_CONTAINERS = {dict, OrderedDict, list, tuple, set}
 _PLAIN_ATOMS = {type(None), bool, int, float, str}
 
 #: Packages whose code the walk does not enter.
@@ -159,9 +160,10 @@ def walk(
             continue
         seen[id(obj)] = obj
 
-        # The test for an empty dict only saves time, since torch gives each layer a dozen of them.
-        is_plain_dict = type(obj) is dict or (type(obj) is OrderedDict and not vars(obj))
-        if (is_plain_dict and not obj) or (stop_at is not None and stop_at(obj)):
+        # The test for an empty container only saves time, since each layer has two dozen of them.
+        is_plain = type(obj) in PLAIN_CONTAINERS
+        is_empty = is_plain and not obj and not (type(obj) is OrderedDict and vars(obj))
+        if is_empty or (stop_at is not None and stop_at(obj)):
             yield Node(origin, obj, [])
             continue
 
@@ -171,9 +173,11 @@ def walk(
 
         followed = node.contents if follow is None else follow(node)
         for name, value in followed:
-            if not is_atom(value):
+            if type(value) not in _PLAIN_ATOMS and not is_atom(value):
                 queue.append(((node, name), value))
 
+        if is_plain:
+            continue
         classes = (*obj.__bases__, type(obj)) if isinstance(obj, type) else (type(obj),)
         for cls in classes:
             if not is_library(cls):
@@ -238,8 +242,9 @@ def is_opaque(obj: object) -> bool:
 
 def _is_native_function(obj: object) -> bool:
     """Tell a function written in C from an object that merely has `__get__`."""
-    is_routine = callable(obj) and not isinstance(obj, type) and inspect.isroutine(obj)
-    return is_routine and native_base(type(obj)) is not object
+    if not callable(obj) or isinstance(obj, type):
+        return False
+    return native_base(type(obj)) is not object and inspect.isroutine(obj)
 
 
 # The contents of one object
@@ -250,7 +255,7 @@ def contents(obj: Any, wanted: Container[object] = ()) -> Contents:
 
     Bookkeeping attributes of Keras and Python are left out, unless they are named in `wanted`.
     """
-    if type(obj) in PLAIN_CONTAINERS:
+    if type(obj) in PLAIN_CONTAINERS and type(obj) is not OrderedDict:
         return _items(obj, base=type(obj))
     if isinstance(obj, FunctionType):
         return _function_contents(obj)
@@ -350,26 +355,24 @@ def live_views(obj: Any) -> list[Collection[object]] | None:
     """Return collections that change whenever an object's contents do, or None if there are none.
 
     Checking these for changes is cheaper than calling `contents` again. An empty list means that
-    the contents cannot change. An empty dict serves as its own view, which is fastest and is
-    enough, since any change makes it non-empty.
+    the contents cannot change.
     """
     cls = type(obj)
+    if cls in PLAIN_CONTAINERS:
+        return _views_of_plain_container(obj)
     if isinstance(obj, CODE):
         is_fixed = is_library(obj) and not getattr(obj, "__closure__", None)
         return [] if is_fixed else None
     if cls is MethodType or isinstance(obj, keras.KerasTensor):
         return []
-    base = cls if cls in PLAIN_CONTAINERS else native_base(cls)
+    base = native_base(cls)
     if base not in _CONTAINERS or has_slots(cls):
         return None
 
     views: list[Collection[object]] = []
     if issubclass(base, dict):
-        if cls is base and not obj:
-            views.append(obj)
-        else:
-            views.append(base.keys(obj))
-            views.append(base.values(obj))
+        views.append(base.keys(obj))
+        views.append(base.values(obj))
     elif base in (list, set):
         if cls.__iter__ is not base.__iter__ or cls.__len__ is not base.__len__:
             return None
@@ -383,6 +386,23 @@ def live_views(obj: Any) -> list[Collection[object]] | None:
         if attributes:
             views.append(attributes.values())
     return views
+
+
+def _views_of_plain_container(container: Any) -> list[Collection[object]]:
+    cls = type(container)
+    if cls is tuple:
+        return []
+    if cls is dict:
+        return _views_of_dict(container)
+    if cls is OrderedDict:
+        return _views_of_dict(container) + _views_of_dict(vars(container))
+    return [container]
+
+
+def _views_of_dict(mapping: dict[Any, Any]) -> list[Collection[object]]:
+    if not mapping:
+        return [mapping]  # This view is fastest, and any change makes the dict non-empty.
+    return [type(mapping).keys(mapping), type(mapping).values(mapping)]
 
 
 def own_attributes(obj: object) -> dict[str, Any]:

@@ -1,10 +1,11 @@
 """Guards notice when the Python state behind a recorded step has changed."""
 
-import operator
 import random
-from collections.abc import Collection, Hashable, Iterable, Iterator
-from itertools import chain, zip_longest
+from collections.abc import Callable, Collection, Hashable, Iterable
+from itertools import zip_longest
+from operator import attrgetter
 from types import FunctionType
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,6 +22,10 @@ from .._keras.object_graph import (
     live_views,
 )
 from .reachable import find_reachable
+from .snapshot import Snapshot, are_identical
+
+#: Returns what a replay relies on beside an object's contents, such as a tensor's shape.
+PropertyReader = Callable[[Any], Hashable]
 
 
 class Guards:
@@ -29,9 +34,8 @@ class Guards:
     The constructor raises `Untraceable` if any of that cannot be watched completely.
 
     `change` may run before every batch, so it avoids reading each object again. Most objects have
-    live views, such as `dict.values()`, which can be compared in bulk in a tenth of the time. The
-    views include the layers' `training` flags, so there is one snapshot of them for each
-    combination of flags.
+    live views, such as `dict.values()`, which a `Snapshot` compares in bulk. The views include the
+    layers' `training` flags, so there is one snapshot of them for each combination of flags.
 
     Attributes
     ----------
@@ -47,13 +51,13 @@ class Guards:
 
     def __init__(self, roots: Iterable[object]) -> None:
         self.nodes, self._wanted = find_reachable([*roots, *global_module_hooks()])
-        objects = [node.obj for node in self.nodes]
+        objects = [node.obj for node in self.nodes if type(node.obj) not in PLAIN_CONTAINERS]
         self.tensors = [obj for obj in objects if isinstance(obj, torch.Tensor)]
         self.has_user_code = any(_is_user_code(obj) for obj in objects)
         self.settings = _library_settings()
         self._modules = [obj for obj in objects if isinstance(obj, torch.nn.Module)]
 
-        self._properties: list[tuple[Node, Hashable]] = []
+        self._properties: list[tuple[Node, PropertyReader, Hashable]] = []
         self._nodes_without_views: list[Node] = []
         self._views: list[Collection[object]] = []
         self._owners_of_views: list[Node] = []
@@ -61,24 +65,26 @@ class Guards:
         for node in self.nodes:
             self._watch(node)
 
-        self._latest_snapshot = _Snapshot(self._views)
+        self._latest_snapshot = Snapshot(self._views)
         self._snapshots = {self.modes(): self._latest_snapshot}
         self._classes_and_dicts = self._current_classes_and_dicts()
 
     def _watch(self, node: Node) -> None:
         """Enter an object in the lists that `change` goes through."""
         obj = node.obj
-        properties = _properties_of(obj)
-        if properties:
-            self._properties.append((node, properties))
-
         views = live_views(obj)
         if views is None:
             self._nodes_without_views.append(node)
+        else:
+            for view in views:
+                self._views.append(view)
+                self._owners_of_views.append(node)
+        if type(obj) in PLAIN_CONTAINERS:
             return
-        for view in views:
-            self._views.append(view)
-            self._owners_of_views.append(node)
+
+        read_properties = _property_reader(obj)
+        if read_properties is not None:
+            self._properties.append((node, read_properties, read_properties(obj)))
 
         # A view does not show that its owner has been given another class or another `__dict__`.
         has_dict = bool(views) and hasattr(obj, "__dict__")
@@ -95,10 +101,10 @@ class Guards:
         if changed is not None:
             return changed
 
-        for node, properties in self._properties:
-            if _properties_of(node.obj) != properties:
+        for node, read_properties, properties in self._properties:
+            if read_properties(node.obj) != properties:
                 return node.label
-        if not _are_identical(self._current_classes_and_dicts(), self._classes_and_dicts):
+        if not are_identical(self._current_classes_and_dicts(), self._classes_and_dicts):
             return "the class or the __dict__ of an object"
         if _library_settings() != self.settings:
             return "a setting of Keras or torch"
@@ -123,51 +129,12 @@ class Guards:
         changed = self._change_in([self._owners_of_views[position] for position in positions])
         if changed is None:
             # The views differ only in bookkeeping that no step reads.
-            self._latest_snapshot = _Snapshot(self._views)
+            self._latest_snapshot = Snapshot(self._views)
             self._snapshots[modes] = self._latest_snapshot
         return changed
 
     def _current_classes_and_dicts(self) -> list[object]:
         return [*map(type, self._instances), *map(vars, self._instances)]
-
-
-class _Snapshot:
-    """The objects in some live views, such as the values of dicts, at one moment.
-
-    `is_current` goes through thousands of objects, so it uses `map` and `chain`, which loop in C.
-    """
-
-    def __init__(self, views: list[Collection[object]]) -> None:
-        self._views = views
-        self._lengths = list(map(len, views))
-        # Most views, such as those of torch's hooks, are empty and so need only a quick check.
-        self._empty_views = [view for view in views if not view]
-        self._filled_views = [view for view in views if view]
-        self._filled_lengths = list(map(len, self._filled_views))
-        self._values = list(chain.from_iterable(self._filled_views))
-
-    def is_current(self) -> bool:
-        """Tell whether all views still hold the same objects."""
-        if any(self._empty_views):
-            return False
-        if list(map(len, self._filled_views)) != self._filled_lengths:
-            return False
-        return _are_identical(chain.from_iterable(self._filled_views), self._values)
-
-    def changed_positions(self) -> Iterator[int]:
-        """Yield the position of each view that has changed."""
-        start = 0
-        for position, view in enumerate(self._views):
-            end = start + self._lengths[position]
-            before = self._values[start:end]
-            if len(view) != len(before) or not _are_identical(view, before):
-                yield position
-            start = end
-
-
-def _are_identical(first: Iterable[object], second: Iterable[object]) -> bool:
-    """Tell whether two sequences of one length hold the very same objects."""
-    return all(map(operator.is_, first, second))
 
 
 def generator_states() -> object:
@@ -195,21 +162,28 @@ def _is_user_code(obj: object) -> bool:
     return isinstance(obj, FunctionType | type) and not is_library(obj)
 
 
-def _properties_of(obj: object) -> Hashable:
-    """Return what a replay relies on beside an object's contents, such as a tensor's shape."""
-    if type(obj) in PLAIN_CONTAINERS:
-        return None
+def _property_reader(obj: object) -> PropertyReader | None:
+    """Return the reader for an object, or None if its contents are all that a replay relies on."""
     if isinstance(obj, torch.Tensor):
-        # A tensor's values may change, because a replay reads the current ones.
-        strides = obj.stride() if obj.layout is torch.strided else None
-        return obj.requires_grad, obj.shape, strides, obj.dtype, has_gradient_hooks(obj)
+        return _tensor_properties
     if isinstance(obj, np.ndarray):
-        return obj.shape, obj.dtype, np.asarray(obj).tobytes()
+        return _array_properties
     if isinstance(obj, type) and not is_library(obj):
-        return obj.__bases__
+        return attrgetter("__bases__")
     if isinstance(obj, FunctionType) and not is_library(obj):
-        return obj.__code__  # IPython's autoreload replaces the code of a function in place.
+        # IPython's autoreload replaces the code of a function in place.
+        return attrgetter("__code__")
     return None
+
+
+def _tensor_properties(tensor: torch.Tensor) -> Hashable:
+    # A tensor's values may change, because a replay reads the current ones.
+    strides = tensor.stride() if tensor.layout is torch.strided else None
+    return tensor.requires_grad, tensor.shape, strides, tensor.dtype, has_gradient_hooks(tensor)
+
+
+def _array_properties(array: np.ndarray) -> Hashable:
+    return array.shape, array.dtype, np.asarray(array).tobytes()
 
 
 def _first_difference(*, before: Contents, now: Contents) -> str | None:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from .._compat import keras as keras_compat
+from .._compat.keras import TORCH_PARAMS
 from .._compat.python import METADATA
 from .._compat.torch import has_gradient_hooks
 from .._keras.object_graph import (
@@ -81,7 +82,8 @@ def find_reachable(roots: list[object]) -> tuple[list[Node], set[object]]:
 
         named: set[object] = set()
         for node in nodes:
-            named.update(_wanted_by(node))
+            if node.contents:  # Most nodes are empty containers.
+                named.update(_wanted_by(node))
         if named <= wanted:
             return nodes, wanted
         wanted |= named
@@ -106,11 +108,20 @@ def _contents_to_follow(node: Node, wanted: set[object]) -> Contents:
     if isinstance(obj, keras.Function):
         # A functional model may call its layers with constant arguments.
         return [*node.contents, ("<calls>", tuple(keras_compat.wiring(obj)))]
+    if _is_table_of_submodules(node) and TORCH_PARAMS not in wanted:
+        return [(name, value) for name, value in node.contents if name != TORCH_PARAMS]
     if not isinstance(obj, type) or _may_be_instantiated(obj, wanted):
         return node.contents
 
     skipped = SET_UP_METHODS - wanted
     return [(name, value) for name, value in node.contents if name not in skipped]
+
+
+def _is_table_of_submodules(node: Node) -> bool:
+    holder, _ = node.origin
+    if holder is None or not isinstance(holder.obj, keras.Layer):
+        return False
+    return node.obj is keras_compat.submodules(holder.obj)
 
 
 def _may_be_instantiated(cls: type, wanted: set[object]) -> bool:
@@ -121,11 +132,14 @@ def _may_be_instantiated(cls: type, wanted: set[object]) -> bool:
 
 
 def _wanted_by(node: Node) -> Iterator[object]:
-    """Yield the classes that an object may call, and the `WIDENING_NAMES` that it mentions."""
+    """Yield the classes that an object may call, and the left-out names that it may use."""
     for name, value in node.contents:
         if isinstance(value, type) and _may_be_called(value, name):
             yield value
     if isinstance(node.obj, FunctionType) and not is_library(node.obj):
+        # A layer lists its weights once more for torch. Keras's own code does not read that list,
+        # but the user's can reach it in many ways, such as by `parameters()`.
+        yield TORCH_PARAMS
         yield from mentioned_names(node.obj.__code__) & WIDENING_NAMES
 
 

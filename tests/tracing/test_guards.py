@@ -239,6 +239,18 @@ def test_a_renamed_key_is_noticed():
     assert both_engines(build, callbacks=[On("on_epoch_begin", act)]).engine_ == "traced"
 
 
+def test_torchs_list_of_a_layers_weights_is_watched_for_user_code():
+    class Counting(layers.Layer):
+        def call(self, x):
+            return x * (1 + len(list(self.parameters())))
+
+    net = warmed(classifier(around(Counting)).fit(X, y))
+    assert is_replayed(net)
+    net.module_.layers[1].torch_params["extra"] = torch.nn.Parameter(torch.ones(1))
+    expected = net.module_(X[:3]).detach().cpu()
+    torch.testing.assert_close(net.forward(X[:3]), expected)
+
+
 def test_code_that_is_replaced_in_place_is_noticed():
     def factor():
         return 1.0

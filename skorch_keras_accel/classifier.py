@@ -114,8 +114,7 @@ class KerasClassifier(ClassifierMixin, KerasNet):
         """
         nonlinearity = self._get_predict_nonlinearity()
         targets = self._fitted_model.targets
-        is_overridden = any(overrides(self, name, KerasClassifier) for name in PROBABILITY_METHODS)
-        if is_overridden or nonlinearity != self._auto_nonlinearity:
+        if self._is_one_batch(X) or self._has_own_probabilities(nonlinearity):
             return targets.decode(self.predict_proba(X))
 
         # Rows are decoded a block at a time. With many classes, the probabilities of all rows
@@ -125,6 +124,10 @@ class KerasClassifier(ClassifierMixin, KerasNet):
             probabilities = to_numpy(nonlinearity(output))
             labels.append(targets.decode(probabilities))
         return np.concatenate(labels)
+
+    def _has_own_probabilities(self, nonlinearity: Callable[[Any], Any]) -> bool:
+        is_overridden = any(overrides(self, name, KerasClassifier) for name in PROBABILITY_METHODS)
+        return is_overridden or nonlinearity != self._auto_nonlinearity
 
     def score(self, X: Data, y: Data, sample_weight: Data | None = None) -> float:
         """Return the accuracy, over all rows or positions whose label is not `ignore_label`.
@@ -140,9 +143,12 @@ class KerasClassifier(ClassifierMixin, KerasNet):
         """
         truth, predicted = self._truth_and_prediction(X, y, sample_weight)
         targets = self._fitted_model.targets
-        if targets.is_one_per_row():
-            return accuracy_score(truth, predicted, sample_weight=sample_weight)
-        return targets.accuracy(truth, predicted, sample_weight)
+        if not targets.is_one_per_row():
+            return targets.accuracy(truth, predicted, sample_weight)
+        if sample_weight is None and _are_alike_columns(truth, predicted):
+            # scikit-learn's checks of the labels would take longer than a small prediction.
+            return float(np.mean(truth == predicted))
+        return accuracy_score(truth, predicted, sample_weight=sample_weight)
 
     def _get_predict_nonlinearity(self) -> Callable[[Any], Any]:
         self.check_is_fitted()
@@ -220,3 +226,10 @@ class KerasClassifier(ClassifierMixin, KerasNet):
         tags = super().__sklearn_tags__()
         tags.classifier_tags.multi_label = True
         return tags
+
+
+def _are_alike_columns(truth: np.ndarray, predicted: object) -> bool:
+    """Tell whether two sets of labels are vectors of one length, both of integers or of text."""
+    if type(predicted) is not np.ndarray or truth.ndim != 1 or truth.shape != predicted.shape:
+        return False
+    return truth.dtype.kind == predicted.dtype.kind and truth.dtype.kind in "biuU"

@@ -7,6 +7,7 @@ from typing import Any
 
 import narwhals.stable.v2 as nw
 import numpy as np
+import skorch.utils
 import torch
 from scipy import sparse
 from sklearn.utils import assert_all_finite, check_array
@@ -74,6 +75,13 @@ def from_torch(data: object) -> Any:
     return data.numpy()
 
 
+def to_numpy(data: object) -> Any:
+    """Do as skorch's `to_numpy`, but without its many tests for the usual output of a model."""
+    if type(data) is torch.Tensor and data.is_cpu and not data.requires_grad:
+        return data.numpy()
+    return skorch.utils.to_numpy(data)
+
+
 def unmasked(data: Any) -> Any:
     """Put NaN for the hidden values of a masked array. NumPy would take them for data."""
     if not isinstance(data, np.ma.MaskedArray):
@@ -122,7 +130,7 @@ def check_numeric(data: Any, name: str, ensure_2d: bool = True, allow_nan: bool 
     # Small float arrays skip `check_array`, which would take longer than the model. This shortcut
     # lets no NaN through, because a NaN fails the comparison with the limit.
     is_plain = type(data) is np.ndarray and data.dtype.char in "fd" and data.ndim > 1
-    if is_plain and 0 < data.size < 2**12 and abs(data).max() <= FLOAT32_MAX:
+    if is_plain and 0 < data.size < 2**17 and abs(data).max() <= FLOAT32_MAX:
         return data
 
     frame = nw.from_native(data, eager_only=True, pass_through=True)

@@ -12,12 +12,16 @@ from sklearn.utils.validation import validate_data
 from .._compat import keras as keras_compat
 from .._keras import probe
 from .._keras.building import named_parameters
-from .._utils.devices import CPU
+from .._utils.devices import CPU, upload
 from .._utils.types import Params
 from . import arrays, columns, integers, map_arrays, stand_ins, tables, text, to_tensor
 
 #: The attributes in which scikit-learn keeps what it knows of X.
 SKLEARN_ATTRIBUTES = ("n_features_in_", "feature_names_in_")
+#: No integer with a smaller square than this is rounded on its way to float32.
+_EXACT_SQUARE = float(integers.exact_limit(np.float32) ** 2)
+#: For more values, NumPy's dot product may start threads that then compete with torch's.
+_MOST_PLAIN_VALUES = 2**13
 
 
 @dataclass
@@ -243,6 +247,20 @@ class InputSpec:
             return [convert(data, position) for position, data in enumerate(x)]
         return self._to_tensor(x, None, device, as_float)
 
+    def plain_tensor(self, net: BaseEstimator, X: np.ndarray, device: torch.device) -> Any:
+        """Return a copy of a few rows as the model's input, or None if they need more than a cast.
+
+        With a result, neither `check` nor `rounding.check_ids` would have objected or warned.
+        """
+        takes_one_array = self.categories is None and self.input_columns is None
+        takes_float32 = self.float_dtype == "float32" and self.dtypes.get(None) == "float32"
+        if not (takes_one_array and takes_float32) or _needs_sklearn_check(net, X.shape[1]):
+            return None
+        if not _are_few_moderate_floats(X):
+            return None
+        tensor = torch.from_numpy(X.astype(np.float32, order="C"))
+        return tensor if device is CPU else upload(tensor, device)
+
     def _to_tensor(
         self, array: np.ndarray, key: str | int | None, device: torch.device, as_float: bool
     ) -> torch.Tensor:
@@ -278,6 +296,14 @@ def takes_any_length(model: keras.Model) -> bool:
     """Tell whether a model has one input, whose axis after the rows may have any size."""
     declared = probe.declared_inputs(model)
     return len(declared) == 1 and declared[0].shape[1:2] == (None,)
+
+
+def _are_few_moderate_floats(X: np.ndarray) -> bool:
+    """Tell whether a small array of floats is sure to have no NaN and no very large value."""
+    if X.dtype.char not in "fd" or not 0 < X.size <= _MOST_PLAIN_VALUES:
+        return False
+    # The sum of the squares is the quickest bound on all values. A NaN fails the comparison.
+    return np.vdot(X, X) < _EXACT_SQUARE
 
 
 def _by_column(frame: Any) -> dict[Any, Any]:

@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -108,19 +108,14 @@ class Predictor:
     def __call__(self, forward: Callable[[], Any], x: Any, device: torch.device) -> Any:
         """Return what `forward` does, which calls the model on `x`."""
         tracer = self.tracer
-        self.n_calls += 1
-        if self.n_calls == MANY_STEPS:  # By now even a large recording pays.
-            tracer.most_operators = math.inf
-            tracer.fallback_reason = None
-
+        self._count_call()
         may_replay = self.n_calls > FEWEST_CALLS and tracer.fallback_reason is None
         if not may_replay or _in_callers_scope(device):
             return forward()
         if not self.lock.acquire(blocking=False):  # Other threads need not wait.
             return forward()
 
-        input_names = tuple(sorted(x)) if isinstance(x, dict) else type(x).__name__
-        kind = ("predict", device, input_names)
+        kind = _kind_of_call(x, device)
         result = None
         try:
             tracer.check()
@@ -138,6 +133,35 @@ class Predictor:
             return forward()
         outputs, spec = result
         return spec.pack(outputs)
+
+    def may_have_replay_of(self, module: keras.Model) -> bool:
+        return module is self.module and self.tracer.guards is not None
+
+    def replay_if_ready(self, x: torch.Tensor, device: torch.device) -> Any:
+        """Return the model's output for `x` if a replay can compute it now, and else None."""
+        if _in_callers_scope(device) or not self.lock.acquire(blocking=False):
+            return None
+        try:
+            self.tracer.check()
+            replay = self.tracer.ready_replay(_kind_of_call(x, device), [x])
+        finally:
+            self.lock.release()
+
+        if replay is None:
+            return None
+        self._count_call()
+        return replay.program.output_spec.pack(replay(x))
+
+    def _count_call(self) -> None:
+        self.n_calls += 1
+        if self.n_calls == MANY_STEPS:  # By now even a large recording pays.
+            self.tracer.most_operators = math.inf
+            self.tracer.fallback_reason = None
+
+
+def _kind_of_call(x: Any, device: torch.device) -> Hashable:
+    input_names = tuple(sorted(x)) if isinstance(x, dict) else type(x).__name__
+    return "predict", device, input_names
 
 
 def _in_callers_scope(device: torch.device) -> bool:

@@ -4,21 +4,23 @@ import pickle
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
-from skorch_keras_accel import KerasNet
+from skorch_keras_accel import KerasClassifier, KerasNet
 from skorch_keras_accel._keras import rowwise
 from skorch_keras_accel._keras.kernels import using_kernels
 
 import keras
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from architectures import FLAT, SEQUENCE, around, as_layer, stack
 from engines import X, is_replayed, warmed, y
-from helpers import classifier, mlp
+from helpers import QUIET, classifier, mlp
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from keras import layers
 from sklearn.base import clone
+from sklearn.metrics import accuracy_score
 
 
 def assert_as_keras(net, rows=X[:3]):
@@ -151,6 +153,120 @@ def test_threads_share_a_net():
         found = list(pool.map(net.forward, rows))
     for each, output in zip(rows, found, strict=True):
         np.testing.assert_array_equal(output, net.module_(each).detach().cpu())
+
+
+# A few rows of floats go straight to a replay
+
+
+def goes_straight(net, rows=X[:3]):
+    with mock.patch.object(net, "_ready_to_predict", wraps=net._ready_to_predict) as spy:
+        net.predict(rows)
+    return not spy.called
+
+
+@pytest.fixture(scope="module")
+def warm_net():
+    return warmed(classifier().fit(X, y))
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [X[:3], X[:3].astype("f8"), X[:3].astype(">f4"), np.asfortranarray(X[:3]), X[:6:2], X[2::-1]],
+)
+def test_a_few_rows_go_straight_to_the_replay(warm_net, rows):
+    assert goes_straight(warm_net, rows)
+    expected = torch.cat(list(warm_net.forward_iter(rows)))
+    assert torch.equal(warm_net.forward(rows), expected)
+    np.testing.assert_array_equal(warm_net.predict(rows), expected.argmax(1))
+
+
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [(np.nan, "contains NaN"), (-np.inf, "infinity"), (1e39, "too large"), (1e200, "too large")],
+)
+def test_bad_values_do_not_reach_a_ready_replay(warm_net, value, message):
+    rows = X[:3].astype(float)
+    rows[2, 5] = value
+    with pytest.raises(ValueError, match=message):
+        warm_net.predict_proba(rows)
+
+
+def test_large_values_take_the_usual_checks(warm_net):
+    # An integer beyond 2**24 may be an id that is rounded, and the square of 1e30 overflows.
+    for value, dtype in [(2**24 + 1, "f8"), (1e30, "f4")]:
+        rows = X[:3].astype(dtype)
+        rows[0, 0] = value
+        assert not goes_straight(warm_net, rows)
+
+
+def test_a_ready_replay_still_checks_the_columns(warm_net):
+    with pytest.raises(ValueError, match="has 5 features"):
+        warm_net.predict(X[:3, :5])
+
+    frame = pd.DataFrame(X, columns=list("abcdef"))
+    net = warmed(classifier().fit(frame, y), frame[:3])
+    with pytest.warns(UserWarning, match="feature names"):
+        net.predict(X[:3])
+
+
+@pytest.mark.parametrize("method", ["forward_iter", "get_dataset", "evaluation_step", "infer"])
+def test_a_method_that_is_overridden_later_is_called(method):
+    class Net(KerasClassifier):
+        pass
+
+    net = warmed(Net(mlp, **QUIET).initialize(X, y))
+    stock = getattr(net, method)
+    for owner in (net, Net):
+        assert goes_straight(net)
+        with mock.patch.object(owner, method, wraps=stock) as override:
+            net.predict(X[:3])
+        assert override.called
+
+
+@pytest.mark.parametrize(
+    "params",
+    [{"batch_size": 2}, {"iterator_valid__batch_size": 2}, {"unwrap_after_train": False}],
+)
+def test_a_parameter_that_is_assigned_later_is_obeyed(params):
+    net = warmed(classifier().initialize(X, y))
+    assert goes_straight(net)
+    vars(net).update(params)
+    assert not goes_straight(net)
+
+
+def test_a_ready_replay_is_not_used_for_another_device(warm_net):
+    with keras.device("meta"):
+        assert warm_net._replayed_output(X[:3]) is None
+
+
+def test_a_replayed_output_shares_no_memory_with_the_rows_or_the_weights():
+    class Passing(keras.layers.Layer):
+        def build(self, shape):
+            self.table = self.add_weight(shape=(3, 6), initializer="ones")
+
+        def call(self, x):
+            return x.mul_(2), self.table.value
+
+    x = keras.Input((6,))
+    net, rows = KerasNet.from_keras(keras.Model(x, Passing()(x))), X[:3].copy()
+    assert goes_straight(warmed(net, rows), rows)
+    for output in net.predict(rows):
+        output.fill(0)
+    np.testing.assert_array_equal(rows, X[:3])
+    np.testing.assert_array_equal(net.predict(rows), [2 * X[:3], np.ones((3, 6))])
+
+
+@pytest.mark.parametrize("labels", [y, y > 0, np.array(["a", "bb", "ccc"])[y], 1.0 * y])
+def test_the_score_is_scikit_learns_accuracy(labels):
+    net = classifier().initialize(X, labels)
+    score = net.score(X, labels)
+    assert type(score) is float
+    assert score == accuracy_score(labels, net.predict(X))
+    with pytest.raises(ValueError, match="inconsistent numbers"):
+        net.score(X, labels[:1])
+
+
+# Many batches in one call
 
 
 def sizes_of_calls(net, rows):

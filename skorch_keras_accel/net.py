@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import cache, cached_property, partial
+from operator import attrgetter
 from typing import Any, ClassVar, NamedTuple, Self
 
 import skorch_keras_accel._keras  # noqa: F401  It selects the backend, before Keras loads.
@@ -25,7 +26,7 @@ from skorch import NeuralNet
 from skorch.callbacks import Callback
 from skorch.dataset import Dataset
 from skorch.history import History
-from skorch.utils import to_device, to_numpy
+from skorch.utils import to_device
 from torch.utils.data import DataLoader
 
 from ._callbacks import sharing, validation
@@ -103,6 +104,11 @@ class Given(NamedTuple):
     X: Any
     y: Any
     weight: Any
+
+
+#: `forward` may bypass these methods if none of them is overridden.
+PREDICTION_METHODS = ("forward_iter", "get_dataset", "get_iterator", "evaluation_step", "infer")
+_prediction_methods = attrgetter(*PREDICTION_METHODS)
 
 
 class KerasNet(AccelerateMixin, NeuralNet):
@@ -827,7 +833,7 @@ torch_load_kwargs
         ndarray, or list or dict of ndarrays
         """
         nonlinearity = self._get_predict_nonlinearity()
-        return to_numpy(nonlinearity(self.forward(X)))
+        return arrays.to_numpy(nonlinearity(self.forward(X)))
 
     def predict_proba(self, X: Data) -> Any:
         """Return the same as `predict`, as a skorch `NeuralNet` does.
@@ -893,6 +899,9 @@ torch_load_kwargs
         -------
         tensor, or list or dict of tensors
         """
+        output = None if training else self._replayed_output(X)
+        if output is not None:
+            return arrays.map_arrays(lambda part: part.to(device), output)
         batches = self.forward_iter(X, training=training, device=device)
         return arrays.map_arrays(lambda *parts: torch.cat(parts), *batches)
 
@@ -916,7 +925,7 @@ torch_load_kwargs
         def step(batch: Batch) -> Any:
             return to_device(self.evaluation_step(batch, training=training), device)
 
-        if self._is_one_batch(X):
+        if self._is_one_batch(X) and not self._overridden(["get_dataset", "get_iterator"]):
             yield step(self._feeder().features(self._check_X(X).copy()))
             return
         batches = self._prediction_batches(X)
@@ -924,6 +933,28 @@ torch_load_kwargs
             yield from predictor.joined_outputs(self.module_, batches, step)
         else:
             yield from map(step, batches)
+
+    def _replayed_output(self, X: Any) -> Any:
+        """Return the output for a small array of floats if a replay is ready, and else None.
+
+        The way through `forward_iter` gives the same, but takes longer than a small model does.
+        """
+        self.check_is_fitted()
+        model = self._fitted_model
+        replayer = model.predictor
+        if replayer is None or not replayer.may_have_replay_of(self.module_):
+            return None
+        if not (self._is_one_batch(X) and self._may_replay()) or model.has_own("predict_step"):
+            return None
+        has_stock_methods = _prediction_methods(type(self)) == _STOCK_PREDICTION_METHODS
+        if not (has_stock_methods and self.__dict__.keys().isdisjoint(PREDICTION_METHODS)):
+            return None
+
+        device = model.placed_on
+        if device != self._settings_in_force().device():
+            return None
+        x = model.inputs.plain_tensor(self, X, device)
+        return None if x is None else replayer.replay_if_ready(x, device)
 
     def _is_one_batch(self, X: Any) -> bool:
         """Tell whether a loader, which costs as much as a small model, would just pass X on."""
@@ -933,9 +964,7 @@ torch_load_kwargs
         names = " ".join(self.__dict__)  # One search of this text is quicker than a loop.
         has_options = "dataset__" in names or "iterator_valid__" in names
         is_stock = self.dataset is Dataset and self.iterator_valid is DataLoader
-        return (
-            is_stock and not has_options and not self._overridden(["get_dataset", "get_iterator"])
-        )
+        return is_stock and not has_options
 
     def _may_join_batches(self) -> bool:
         has_chosen_size = "batch_size" in self.get_params_for("iterator_valid")
@@ -989,7 +1018,9 @@ torch_load_kwargs
                 output = model.module.predict_step(x) if uses_predict_step else self.infer(x)
                 return convert_to_fp32(output)
 
-        if training or uses_predict_step or model.placed_on is None or not self._may_replay():
+        if training or uses_predict_step or model.placed_on is None:
+            return forward()
+        if not self._may_replay() or overrides(self, "infer", KerasNet):
             return forward()
         return predictor.predictor_of(model)(forward, x, model.placed_on)
 
@@ -998,9 +1029,7 @@ torch_load_kwargs
         module = self.module_
         if self._running_fit is not None or not self.unwrap_after_train or module.training:
             return False
-        if self.engine == "eager" or module.run_eagerly:
-            return False
-        return not overrides(self, "infer", KerasNet)
+        return self.engine != "eager" and not module.run_eagerly
 
     def _ready_to_predict(self) -> None:
         self.check_is_fitted()
@@ -1498,6 +1527,9 @@ torch_load_kwargs
     def _auto_nonlinearity(self, y_pred: Any) -> Any:
         """Apply what `predict_nonlinearity="auto"` stands for."""
         return y_pred
+
+
+_STOCK_PREDICTION_METHODS = _prediction_methods(KerasNet)
 
 
 def _users_datasets(train: AnyDataset, X_val: object) -> list[object]:

@@ -33,6 +33,9 @@ HAS_X64_MODE = hasattr(keras.config, "x64_mode")
 #: The method of `MultiHeadAttention` that goes from the projected heads to their outputs.
 ATTENTION_METHOD = "_compute_attention"
 
+#: The submodule in which a layer lists its weights for torch.
+TORCH_PARAMS = "_torch_params"
+
 #: Keras's bookkeeping attributes, which do not affect what a model computes.
 BOOKKEEPING = frozenset(
     {

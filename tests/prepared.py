@@ -169,7 +169,11 @@ def results_in(mode, folder):
     results["mode"] = [accelerator.distributed_type.value]
 
     if mode.startswith("zero"):
-        results["unfrozen"] = outcome(lambda: prepared_state.unfrozen(accelerator))
+        for name, optimizer in prepared_state.UNFREEZING.items():
+            fits = partial(prepared_state.unfreezing, accelerator, optimizer)
+            results[f"unfreezing {name}"] = outcome(fits)
+        all_frozen = plain(accelerator=accelerator, callbacks=[callbacks.Freezer("*")])
+        results["all frozen"] = str(outcome(lambda: all_frozen.fit(X, y)))
         for name, optimizer in prepared_state.OFFLOADED.items():
             results[name] = outcome(partial(offloaded, accelerator, folder / name, optimizer))
     if mode == "fsdp-1":

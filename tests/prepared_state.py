@@ -14,6 +14,7 @@ import pytest
 import torch
 from helpers import On, TorchNet, torch_net
 from launched import outcome
+from skorch.callbacks import LRScheduler
 from torch import nn, optim
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -88,16 +89,21 @@ def training_state(module, optimizer):
     return {"weights": module.state_dict(), "state": state}
 
 
+def torch_epoch(module, optimizer, after_step=lambda: None):
+    inputs = torch.as_tensor(TOKENS).split(BATCH_SIZE)
+    targets = torch.as_tensor(NEXT_TOKEN).split(BATCH_SIZE)
+    for tokens, target in zip(inputs, targets, strict=True):
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(last_logits(module(tokens)), target).backward()
+        optimizer.step()
+        after_step()
+
+
 def torch_loop(make_optimizer=optim.Adam, build=Tied):
     module = built(build)
     optimizer = make_optimizer(module.parameters(), lr=RATE)
-    inputs = torch.as_tensor(TOKENS).split(BATCH_SIZE)
-    targets = torch.as_tensor(NEXT_TOKEN).split(BATCH_SIZE)
     for _ in range(2):
-        for tokens, target in zip(inputs, targets, strict=True):
-            optimizer.zero_grad()
-            nn.functional.cross_entropy(last_logits(module(tokens)), target).backward()
-            optimizer.step()
+        torch_epoch(module, optimizer)
     return training_state(module, optimizer)
 
 
@@ -193,18 +199,46 @@ def own_optimizer(accelerator, folder):
     return found | {"warnings": sum("starts anew" in str(warning.message) for warning in caught)}
 
 
-def unfrozen(accelerator):
-    """Count the warnings after a weight is unfrozen, without a new optimizer and with one."""
-    counts = []
-    for is_renewed in (False, True):
-        net = first_epoch(accelerator)
-        net.module_.norm.weight.requires_grad_(True)
-        if is_renewed:
-            net.initialize_optimizer()
-        with warnings.catch_warnings(record=True, action="always") as caught:
-            second_epoch(net)
-        counts.append(sum("unequal numbers" in str(warning.message) for warning in caught))
-    return counts
+#: The layers that are frozen in each of some epochs, every one of which is a fit of its own.
+FROZEN_BY_EPOCH = [("hidden", "norm"), ("table",), ()]
+UNFREEZING = {
+    "Adam": optim.Adam,
+    # With dampening, a first update differs from one that starts with a momentum of zero.
+    "SGD": partial(optim.SGD, momentum=0.9, dampening=0.5),
+    "Adagrad": OPTIMIZERS["Adagrad"],  # ZeRO builds it anew, with a single group.
+}
+
+
+def freeze_only(module, layers):
+    module.requires_grad_(True)
+    for layer in layers:
+        getattr(module, layer).requires_grad_(False)
+
+
+def unfreezing(accelerator, make_optimizer):
+    """The first parameter group is wholly frozen in the first fit, and the second one in part."""
+    net = new_net(
+        accelerator,
+        optimizer=make_optimizer,
+        optimizer__param_groups=[("hidden.*", {"lr": 3 * RATE})],
+        callbacks=[LRScheduler("ExponentialLR", gamma=0.9, step_every="batch")],
+    ).initialize()
+    for layers in FROZEN_BY_EPOCH:
+        freeze_only(net.module_, layers)
+        net.partial_fit(TOKENS, NEXT_TOKEN)
+    return training_state(net.module_, net.optimizer_)
+
+
+def unfreezing_torch_loop(make_optimizer):
+    module = built(Tied)
+    first_group = {"params": module.hidden.parameters(), "lr": 3 * RATE}
+    second_group = {"params": [module.table.weight, *module.norm.parameters()]}
+    optimizer = make_optimizer([first_group, second_group], lr=RATE)
+    scheduler = optim.lr_scheduler.ExponentialLR(optimizer, gamma=0.9)
+    for layers in FROZEN_BY_EPOCH:
+        freeze_only(module, layers)
+        torch_epoch(module, optimizer, after_step=scheduler.step)
+    return training_state(module, optimizer)
 
 
 def results_with(accelerator, folder, optimizer_names):

@@ -17,6 +17,7 @@ from .._fit.accumulation import GradientSync
 from .._utils.modules import ParameterHolder
 from .._utils.types import Params
 from .group import Group
+from .zero_groups import Regrouped
 from .zero_state import ELEMENTWISE_OPTIMIZERS, ZeroState, equals_cpu_adam
 
 
@@ -37,6 +38,8 @@ class PreparedCopy(GradientSync):
     ----------
     module, optimizer
         What `accelerator.prepare` has made of the copies.
+    original_module, original_optimizer
+        What was copied. Under DeepSpeed, that is a `Regrouped` form of the net's optimizer.
     keeps_state
         Whether the optimizer's state can pass to and from the original. Where the shards are flat,
         as under ZeRO and FSDP1, that takes one of the `ELEMENTWISE_OPTIMIZERS`.
@@ -51,6 +54,11 @@ class PreparedCopy(GradientSync):
         accelerator: Accelerator,
         group: Group,
     ) -> None:
+        is_deepspeed = accelerator.distributed_type == "DEEPSPEED"
+        self._regrouped = Regrouped(optimizer) if is_deepspeed else None
+        if self._regrouped is not None:
+            optimizer = self._regrouped.optimizer
+
         self.original_module = module
         self.original_optimizer = optimizer
         self.accelerator = accelerator
@@ -59,7 +67,6 @@ class PreparedCopy(GradientSync):
         self._sharded_state: _ShardedState | None = None
         #: Each trained weight that DeepSpeed has cast to half precision, with that cast copy.
         self._cast_weights: list[tuple[torch.Tensor, torch.Tensor]] = []
-        is_deepspeed = accelerator.distributed_type == "DEEPSPEED"
 
         with ExitStack() as undo:
             undo.enter_context(forgetting_prepared(accelerator))
@@ -74,7 +81,8 @@ class PreparedCopy(GradientSync):
             self._inner_optimizer = _unwrapped(self.optimizer)
             self._inner_optimizer.state.clear()
 
-            if is_deepspeed:
+            if self._regrouped is not None:
+                self._regrouped.restore_groups(self.module, self._inner_optimizer)
                 copies = dict(zip(module.parameters(), module_copy.parameters(), strict=True))
                 self._set_master_weights(copies)
                 self._sharded_state = self._zero_state(copies)
@@ -89,6 +97,8 @@ class PreparedCopy(GradientSync):
 
     def follow_settings(self) -> None:
         """Pass on what a callback has changed in the original optimizer, such as its rate."""
+        if self._regrouped is not None:
+            self._regrouped.follow_settings()
         previous = self._hyperparameters
         self._hyperparameters = _hyperparameters(self.original_optimizer)
 
@@ -119,6 +129,8 @@ class PreparedCopy(GradientSync):
         """Give the originals the trained values. All processes must call this."""
         self._write_back_weights()
         self._write_back_optimizer_state()
+        if self._regrouped is not None:
+            self._regrouped.write_back()
 
     def close(self) -> None:
         """Make the accelerator forget the copies, and give it its own configuration back."""
@@ -131,7 +143,7 @@ class PreparedCopy(GradientSync):
             optimized.update(param_group["params"])
 
         for original, cast in copies.items():
-            if original in optimized and original.requires_grad and original.dtype != cast.dtype:
+            if original in optimized and original.dtype != cast.dtype:
                 self._cast_weights.append((original, cast))
                 value = original.detach().to(self.accelerator.device)
                 deepspeed.set_master_weight(self.module, cast, value)

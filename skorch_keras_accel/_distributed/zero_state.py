@@ -5,7 +5,6 @@ after a step. The two are laid out alike, so each kind of state travels in the p
 """
 
 import copy
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -60,7 +59,7 @@ class ZeroState:
     engine
         DeepSpeed's engine, which is the prepared module.
     original
-        The net's optimizer, whose state belongs to whole weights.
+        An optimizer whose state belongs to whole weights. Its groups are those of `Regrouped`.
     inner
         The torch optimizer inside DeepSpeed's wrappers, whose state belongs to flat shards.
     copies
@@ -76,7 +75,7 @@ class ZeroState:
 
         self.groups = []
         for index, group in enumerate(original.param_groups):
-            originals = [param for param in group["params"] if param.requires_grad]
+            originals = list(group["params"])
             prepared = [copies[param] for param in originals]
             shards = deepspeed.master_shards(engine, inner, index)
             self.groups.append(_ParamGroup(originals=originals, prepared=prepared, shards=shards))
@@ -94,17 +93,13 @@ class ZeroState:
         """Give DeepSpeed's optimizer the state of the original."""
         for group in self.groups:
             states = [self.original.state.get(param, {}) for param in group.originals]
-            _warn_of_unequal_steps(states)
-
-            # A weight that has never had a gradient has no state.
-            fullest_state: dict[str, Any] = max(states, key=len, default={})
-            for key, example in fullest_state.items():
+            for key, example in states[0].items():
                 if key == "step" and deepspeed.is_cpu_adam(self.inner):
                     values: list[Any] = [int(example) for _ in group.shards]
                 elif key in COUNTERS or example is None:
                     values = [copy.deepcopy(example) for _ in group.shards]
                 else:
-                    values = self._scattered(group, [state.get(key) for state in states])
+                    values = self._scattered(group, [state[key] for state in states])
                 for shard, value in zip(group.shards, values, strict=True):
                     self.inner.state[shard][key] = value
 
@@ -124,14 +119,13 @@ class ZeroState:
         # Loading puts each counter on the device where torch wants it.
         self.original.load_state_dict(self.original.state_dict())
 
-    def _scattered(self, group: _ParamGroup, values: list[Tensor | None]) -> list[Tensor]:
-        """Cut one value for each weight into shards. A weight without one starts from zeros."""
+    def _scattered(self, group: _ParamGroup, values: list[Tensor]) -> list[Tensor]:
+        """Cut one value for each weight into shards, whose padding gets zeros."""
         with _borrowed(group.shards):
             for shard in group.shards:
                 shard.detach().zero_()
             for prepared, value in zip(group.prepared, values, strict=True):
-                if value is not None:
-                    deepspeed.set_master_weight(self.engine, prepared, value.to(prepared.device))
+                deepspeed.set_master_weight(self.engine, prepared, value.to(prepared.device))
             return [shard.detach().clone() for shard in group.shards]
 
     def _gathered(self, group: _ParamGroup, values: list[Tensor]) -> list[Tensor]:
@@ -145,17 +139,6 @@ class ZeroState:
                 whole = deepspeed.master_weight(self.engine, prepared)
                 gathered.append(whole.to(original, copy=True))
             return gathered
-
-
-def _warn_of_unequal_steps(states: list[dict[str, Any]]) -> None:
-    if len({int(state.get("step", 0)) for state in states}) > 1:
-        warnings.warn(
-            "The weights of a parameter group have had unequal numbers of updates, as after some "
-            "were unfrozen. DeepSpeed keeps one number for the group, so an optimizer such as Adam "
-            "makes other updates than it would in one process. To let all weights start alike, "
-            "call net.initialize_optimizer() before the fit.",
-            stacklevel=2,
-        )
 
 
 @contextmanager

@@ -143,9 +143,17 @@ def test_an_unknown_optimizer_goes_on_or_warns(run, mode):
             assert found["warnings"] == 1
 
 
-def test_zero_warns_that_it_cannot_count_the_steps_of_an_unfrozen_weight(run):
-    for counts in found_in(run, "unfrozen"):
-        assert counts == [1, 0]
+@pytest.mark.parametrize("name", prepared_state.UNFREEZING)
+def test_zero_follows_a_torch_loop_that_freezes_and_unfreezes_between_fits(run, name):
+    expected = prepared_state.unfreezing_torch_loop(prepared_state.UNFREEZING[name])
+    for found in found_in(run, f"unfreezing {name}"):
+        assert_same_training(found, expected)
+
+
+def test_zero_refuses_a_model_whose_weights_are_all_frozen(run):
+    skip_unless_run(run, "all frozen")
+    for each in run[1]:
+        assert "Unfreeze some before the fit" in each["all frozen"].splitlines()[-1]
 
 
 def test_a_transformers_model_with_tied_weights_trains_and_resumes(run):

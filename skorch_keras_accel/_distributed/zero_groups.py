@@ -39,8 +39,7 @@ class Regrouped:
         self._sources: list[int] = []
 
         for index, group in enumerate(original.param_groups):
-            trained = [param for param in group["params"] if param.requires_grad]
-            for params in _split_by_updates(original, trained):
+            for params in _split_by_updates(original, group):
                 self.optimizer.param_groups.append({"params": params, **_settings(group)})
                 self._sources.append(index)
         if not self._sources:
@@ -58,13 +57,19 @@ class Regrouped:
         stage = engine.zero_optimization_stage()
         if stage == 0 or not isinstance(inner, Adagrad):
             return
-        shards = [shard for group in inner.param_groups for shard in group["params"]]
+        groups = self.optimizer.param_groups
 
-        inner.param_groups = []
-        for index, group in enumerate(self.optimizer.param_groups):
-            # Stage 3 puts a shard into its group only for the length of an update.
-            params = [] if stage == 3 else [shards[index]]
-            inner.param_groups.append({"params": params, **_settings(group)})
+        if stage == 3:  # This stage puts a shard into its group only for the length of an update.
+            inner.param_groups = [{"params": [], **_settings(group)} for group in groups]
+        elif len(groups) == 1:
+            inner.param_groups[0].update(_settings(groups[0]))
+        else:
+            raise ValueError(
+                f"ZeRO stage {stage} runs Adagrad only if all trained weights are in one parameter "
+                "group and, with lr_decay, have had equally many updates. Use stage 3 or another "
+                "optimizer. Or keep to one group, and call net.initialize_optimizer() after you "
+                "unfreeze weights."
+            )
 
     def follow_settings(self) -> None:
         """Give each new group the present settings of its original group."""
@@ -88,18 +93,21 @@ def _settings(group: Params) -> Params:
     return {key: value for key, value in group.items() if key not in MEMBER_KEYS}
 
 
-def _split_by_updates(optimizer: Optimizer, params: Tensors) -> list[Tensors]:
-    """Split weights into lists whose members have the same kinds of state and the same counters."""
+def _split_by_updates(optimizer: Optimizer, group: Params) -> list[Tensors]:
+    """Split a group's trained weights into lists whose members can share their counters."""
     parts: dict[Hashable, Tensors] = {}
-    for param in params:
-        parts.setdefault(_progress(optimizer, param), []).append(param)
+    for param in group["params"]:
+        if param.requires_grad:
+            parts.setdefault(_progress(optimizer, group, param), []).append(param)
     return list(parts.values())
 
 
-def _progress(optimizer: Optimizer, param: Tensor) -> Hashable:
-    """Return a value that is equal for weights that an optimizer has updated equally often."""
+def _progress(optimizer: Optimizer, group: Params, param: Tensor) -> Hashable:
+    """Return a value that is equal for weights with the same kinds of state and equal counters."""
     if type(optimizer) not in ELEMENTWISE_OPTIMIZERS:  # ZeRO starts any other state anew.
         return None
     state = optimizer.state.get(param, {})
+    if type(optimizer) is Adagrad and not group["lr_decay"]:  # Only the decay reads its counter.
+        return frozenset(state)
     counters = [float(state[key]) for key in sorted(COUNTERS) if key in state]
     return frozenset(state), tuple(counters)

@@ -144,7 +144,11 @@ def test_an_unknown_optimizer_goes_on_or_warns(run, mode):
 
 
 @pytest.mark.parametrize("name", prepared_state.UNFREEZING)
-def test_zero_follows_a_torch_loop_that_freezes_and_unfreezes_between_fits(run, name):
+def test_zero_follows_a_torch_loop_that_freezes_and_unfreezes_between_fits(run, mode, name):
+    if (mode, name) == ("zero-2", "Adagrad"):
+        for each in run[1]:
+            assert "ZeRO stage 2 runs Adagrad only if" in each["unfreezing Adagrad"]
+        return
     expected = prepared_state.unfreezing_torch_loop(prepared_state.UNFREEZING[name])
     for found in found_in(run, f"unfreezing {name}"):
         assert_same_training(found, expected)

@@ -9,10 +9,12 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from .._fit.accumulation import n_rows
 from . import local_batches
+from .array_rows import ArrayRows, array_rows
 from .group import Group, pack
 
 #: From the keys of some batches to those batches.
@@ -32,6 +34,9 @@ class BatchSharder:
     counts
         How many rows each process has of the batch that was last yielded. The reader sets this to
         None after each batch, and it stays None if the next batch is whole.
+    whole_y
+        The y of all processes' rows of that batch, if it is known without a message. The reader
+        sets this to None too.
     own_stream
         Returns a scope in which the global generators are this process's own. Loading draws from
         those, because the processes would otherwise fall out of step on the shared generators.
@@ -40,6 +45,7 @@ class BatchSharder:
     def __init__(self, group: Group) -> None:
         self.group = group
         self.counts: list[int] | None = None
+        self.whole_y: torch.Tensor | None = None
         self.own_stream: Callable[[], AbstractContextManager[object]] = nullcontext
         #: The loader that reads chosen batches, for each loader of the user's.
         self._local_loaders: dict[DataLoader[Any], DataLoader[Any]] = {}
@@ -61,8 +67,15 @@ class BatchSharder:
             counts, own_keys = self.own_rows(keys)
             counts_of_batches.append(counts)
             own_keys_of_batches.append(own_keys)
-        batches = self._local_loader(loader, own_keys_of_batches)
-        return self.counted(counts_of_batches, self._with_own_stream(batches))
+
+        arrays = array_rows(loader, keys_of_batches)
+        if arrays is None:
+            batches = self._with_own_stream(self._local_loader(loader, own_keys_of_batches))
+        else:
+            batches = self._from_arrays(
+                arrays, keys_of_batches, own_keys=own_keys_of_batches, pin_memory=loader.pin_memory
+            )
+        return self.counted(counts_of_batches, batches)
 
     def own_rows(self, keys: Any) -> tuple[list[int], Any]:
         """Return how many of a batch's rows each process takes, and the keys of this one's."""
@@ -128,6 +141,19 @@ class BatchSharder:
         except (TypeError, ValueError, RuntimeError):
             return None
         return messages
+
+    def _from_arrays(
+        self, arrays: ArrayRows, keys: list[Any], *, own_keys: list[Any], pin_memory: bool
+    ) -> Iterator[Any]:
+        """Yield this process's rows, and set `whole_y`. Both lists have an item for each batch."""
+        dataset: Any = arrays
+        loader = DataLoader(dataset, sampler=own_keys, batch_size=None, pin_memory=pin_memory)
+        with self.own_stream():  # A loader draws a seed as it starts. Indexing draws nothing.
+            batches = iter(loader)
+
+        for keys_of_batch, batch in zip(keys, batches, strict=True):
+            self.whole_y = arrays.targets(keys_of_batch)
+            yield batch
 
     def _with_own_stream(self, batches: Iterable[Any]) -> Iterator[Any]:
         """Load each batch under `own_stream`, but yield it outside that scope."""

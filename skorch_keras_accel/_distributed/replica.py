@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch.nn.parameter import is_lazy
@@ -18,6 +18,9 @@ StandIn = Callable[..., AbstractContextManager[object]]
 
 class Replica:
     """One process's copy of a model of torch modules. `KerasReplica` is that of a Keras model."""
+
+    #: Whether the model's `loss_divisor` reads only the y of a batch, and the length of its X.
+    has_divisor_of_y: ClassVar[bool] = True
 
     def __init__(self, model: FittedModel) -> None:
         self.model = model

@@ -15,6 +15,8 @@ from pathlib import Path
 from unittest import mock
 
 from skorch_keras_accel import KerasNet
+from skorch_keras_accel._distributed import shared_sum
+from skorch_keras_accel._distributed.group import Group
 from skorch_keras_accel.callbacks import EMA, ResumeCheckpoint
 
 import cloudpickle
@@ -44,7 +46,7 @@ from keras import layers
 from sklearn.metrics import accuracy_score
 from sklearn.model_selection import KFold, cross_val_score
 from skorch import callbacks
-from skorch.dataset import ValidSplit
+from skorch.dataset import Dataset, ValidSplit
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -131,6 +133,21 @@ class Routed(TorchMLP):
     def forward(self, x):
         y_pred, is_rare = super().forward(x), x[:, :1] > 3.5
         return y_pred + is_rare * self.rare(x) if is_rare.any() else y_pred
+
+
+class Aliased(TorchMLP):
+    """Has two parameters whose gradients share their memory, and some of unusual forms."""
+
+    def __init__(self):
+        super().__init__()
+        self.left, self.right = (torch.nn.Parameter(torch.rand(18)) for _ in range(2))
+        self.scale = torch.nn.Parameter(torch.ones((), dtype=torch.float64))
+        self.transposed = torch.nn.Parameter(torch.rand(3, 6).T)
+        self.empty = torch.nn.Parameter(torch.ones(0, 3))
+
+    def forward(self, x):
+        weight = self.left.view(6, 3) + self.right.view(6, 3)
+        return super().forward(x) + x @ weight * self.scale.float() + x @ self.transposed
 
 
 class Adversarial(keras.Model):
@@ -293,6 +310,10 @@ EQUAL = {
     "torch clipping": lambda: plain(cls=Clipping, accelerator=Accelerator()).fit(X, y),
     "torch two passes": lambda: plain(cls=TwoPasses).fit(X, y),
     "torch unused": lambda: plain(module=Routed, optimizer=torch.optim.AdamW, lr=0.01).fit(X, y),
+    "torch aliased": lambda: plain(module=Aliased).fit(X, y),
+    "torch aliased buckets": lambda: plain(
+        module=Aliased, accelerator=with_ddp(bucket_cap_mb=1e-5)
+    ).fit(X, y),
     "torch buckets": lambda: plain(
         accelerator=with_ddp(bucket_cap_mb=1e-5, gradient_as_bucket_view=True),
         gradient_accumulation_steps=2,
@@ -315,6 +336,18 @@ EQUAL = {
         optimizer=torch.optim.LBFGS, optimizer__max_iter=2, max_epochs=1
     ).fit(X[:80], y[:80]),
 }
+
+#: The cases that run again as if the processes were on several machines.
+APART = ["weights", "torch sparse", "torch clipping", "torch two passes", "torch unused"]
+
+
+@contextlib.contextmanager
+def machines_apart():
+    """Let the second process miss the file in which the first one offers shared memory."""
+    with mock.patch.object(shared_sum, "FOLDER", os.devnull if RANK == 1 else shared_sum.FOLDER):
+        yield
+
+
 HALF = {
     "bf16": lambda: net(mixed_precision="bf16").fit(X, y),
     "compressed": lambda: net(accelerator=with_ddp(comm_hook=DDPCommunicationHookType.FP16)).fit(
@@ -482,6 +515,7 @@ def calls_of(owner, name, function):
     return spy.call_count
 
 
+@machines_apart()
 def syncs(folder):
     fits = (
         net(gradient_accumulation_steps=4, metrics=["acc"], engine=e) for e in ("auto", "eager")
@@ -489,9 +523,39 @@ def syncs(folder):
     return [calls_of(dist, "all_reduce", partial(each.fit, X, y, **VALID)) for each in fits]
 
 
+@machines_apart()
 def wrapped(folder):
     fits = net(), net(engine="eager"), plain(), plain(gradient_accumulation_steps=3)
     return [calls_of(DistributedDataParallel, "forward", partial(each.fit, X, y)) for each in fits]
+
+
+def shared(folder):
+    """Count the all-reduces and the signals of each batch, and look for what a fit leaves."""
+    fits = net(), net(engine="eager"), plain(train_split=ValidSplit(0.2))
+    all_reduces = [calls_of(dist, "all_reduce", partial(each.fit, X, y)) for each in fits]
+    five, ten = (
+        calls_of(Group, "signal", partial(plain(batch_size=size, max_epochs=1).fit, X[:80], y[:80]))
+        for size in (16, 8)
+    )
+    return {
+        "all-reduces": all_reduces,
+        "signals": (ten - five) / 5,
+        "is_mapped": "skorch-gradients" in Path("/proc/self/maps").read_text(),
+    }
+
+
+class RowByRow(Dataset):
+    pass
+
+
+def by_rows_and_by_batches(folder):
+    """Fit with dropout, once on a dataset that must be read by rows. Count the rows so read."""
+    found = []
+    for dataset in (RowByRow, Dataset):
+        fitted = plain(dataset=dataset, module=torch_norm, train_split=ValidSplit(0.2))
+        n_reads = calls_of(Dataset, "__getitem__", partial(fitted.fit, X, y))
+        found.append(summary(fitted) | {"reads": n_reads})
+    return found
 
 
 def pickled(folder):
@@ -554,10 +618,16 @@ def failing(folder):
         def forward(self, x):
             return self.last(Failing.apply(self.first(x)))
 
-    error = outcome(
-        lambda: plain(module=Module, accelerator=with_ddp(bucket_cap_mb=1e-5)).fit(X, y)
-    )
-    return error, summary(EQUAL["torch"]())
+    errors = []
+    for accelerator in (with_ddp(bucket_cap_mb=1e-5), None):
+        Failing.calls = 0
+        errors.append(outcome(partial(plain(module=Module, accelerator=accelerator).fit, X, y)))
+
+    # The last process fails as it adds up the gradients in shared memory.
+    failure = OSError("out of memory") if dist.get_world_size() - 1 == RANK else None
+    with mock.patch.object(torch, "add", wraps=torch.add, side_effect=failure):
+        errors.append(outcome(partial(plain().fit, X, y)))
+    return errors, summary(EQUAL["torch"]())
 
 
 class ByHand(keras.Sequential):
@@ -613,6 +683,9 @@ def main(folder):
         name: outcome(lambda f=f: summary(f())) for name, f in {**EQUAL, **HALF, **AGREED}.items()
     }
     results.update({name: str(outcome(function)) for name, function in REFUSED.items()})
+    with machines_apart():
+        for name in APART:
+            results[f"{name} apart"] = outcome(lambda f=EQUAL[name]: summary(f()))
     for function in (
         masks,
         predictions,
@@ -621,6 +694,8 @@ def main(folder):
         resuming,
         syncs,
         wrapped,
+        shared,
+        by_rows_and_by_batches,
         pickled,
         overlap,
         reads,

@@ -79,6 +79,7 @@ class BucketedSum:
 
     def send_rest(self) -> None:
         """Send all remaining buckets, with zeros for a parameter that has no gradient."""
+        _separate_gradients([param for bucket in self._unsent for param in bucket])
         while self._unsent:
             self._send_next()
 
@@ -122,6 +123,21 @@ def sum_in_one_bucket(
     for total, local, kind in zip(_unflatten(flat, dense), dense, kinds, strict=True):
         sums.append(None if kind == NO_GRADIENT else total.to(local.dtype))
     return sums
+
+
+def _separate_gradients(params: Tensors) -> None:
+    """Copy gradients that share memory, because a sum in place would change all of them.
+
+    Autograd makes such gradients if views of two parameters are added, as in `a.T + b.T`.
+    """
+    addresses = set()
+    for param in params:
+        if param.grad is None or param.grad.is_sparse:
+            continue
+        address = param.grad.untyped_storage().data_ptr()
+        if address in addresses:
+            param.grad = param.grad.clone()
+        addresses.add(address)
 
 
 def _as_dense(gradient: torch.Tensor | None, param: torch.Tensor) -> torch.Tensor:

@@ -131,7 +131,9 @@ class DataParallel(Strategy):
 
         for batch in super().batches(source, training):
             counts = sharder.counts
+            whole_y = sharder.whole_y
             sharder.counts = None
+            sharder.whole_y = None
             if counts is None:  # This process has loaded the whole batch.
                 yield batch
             elif self._needs.whole_batches:
@@ -139,10 +141,12 @@ class DataParallel(Strategy):
                 n_ranks_with_rows = sum(1 for count in counts if count)
                 yield local_batches.rebuilt(parts[:n_ranks_with_rows], batch)
             else:
-                divisors = self._divisors(batch, counts)
+                divisors = self._divisors(batch, counts, whole_y)
                 yield LocalBatch(batch, counts, divisors, f"{sum(counts)} rows")
 
-    def _divisors(self, own_rows: Any, counts: list[int]) -> tuple[float, float] | None:
+    def _divisors(
+        self, own_rows: Any, counts: list[int], whole_y: torch.Tensor | None
+    ) -> tuple[float, float] | None:
         """Return the divisors of this process's rows and of the whole batch; None for a sum."""
         n_own_rows = counts[self.group.data_parallel_rank]
         if self._counts_rows:
@@ -153,6 +157,9 @@ class DataParallel(Strategy):
             return None
         if not n_own_rows:
             own_divisor = 0
+        if whole_y is not None and self.replica.has_divisor_of_y:
+            # The targets stand in for X, which has the same length.
+            return own_divisor, self.model.loss_divisor((whole_y, whole_y)) or 0
         signals = self.group.signal("a divisor", own_divisor)
         return own_divisor, sum(divisor for (divisor,) in signals)
 
@@ -229,7 +236,9 @@ class DataParallel(Strategy):
         if not ends_window:
             return None
         trained = [param for param in self._learnable if param.requires_grad]
-        self._gradients.begin(trained, is_recorded=self._all_replay)
+        self._gradients.begin(
+            trained, is_recorded=self._all_replay, is_read_in_step=self.has_own_step_single()
+        )
         return self._gradients
 
     def _row_share(self, local: LocalBatch) -> float:

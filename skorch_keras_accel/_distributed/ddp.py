@@ -25,6 +25,12 @@ FORWARDED_OPTIONS = ("bucket_cap_mb", "gradient_as_bucket_view")
 CommHook = Callable[[dist.GradBucket], Future[torch.Tensor]]
 
 
+def asks_for_ddp(settings: DistributedDataParallelKwargs) -> bool:
+    """Tell whether the user has set an option that is passed on to DDP."""
+    has_option = not settings.to_kwargs().keys().isdisjoint(FORWARDED_OPTIONS)
+    return has_option or _comm_hook_of(settings) is not None
+
+
 class DDPSum:
     """`DistributedDataParallel` around the trained parameters, whichever modules they are in.
 

@@ -35,6 +35,13 @@ def test_several_processes_give_the_result_of_one(run, name):
         assert 1 < len(ours["history"]) < 30
 
 
+@pytest.mark.parametrize("name", launched.APART)
+def test_processes_without_shared_memory_give_the_result_of_one(run, name):
+    ours, expected = agreed(run, f"{name} apart"), one_process(name)
+    assert_same_weights(ours["weights"], expected["weights"], 1e-5)
+    assert_same_history(ours["history"], expected["history"], 1e-5)
+
+
 @pytest.mark.parametrize("name", launched.HALF)
 def test_half_precision(run, name):
     ours = agreed(run, name)["weights"]
@@ -117,9 +124,21 @@ def test_gradients_are_sent_once_per_update(run):
         assert counts == [4 * 2] * 2
 
 
-def test_eager_updates_after_the_first_run_under_distributed_data_parallel(run):
+def test_across_machines_eager_updates_after_the_first_run_under_ddp(run):
     for counts in results(run, "wrapped()"):
         assert counts == [0, 4 * 6 - 1, 4 * 6 - 1, 4 * 2 - 1]
+
+
+def test_processes_of_one_machine_sum_in_shared_memory_and_give_it_back(run):
+    for found in results(run, "shared()"):
+        assert found == {"all-reduces": [0, 0, 0], "signals": 1, "is_mapped": False}
+
+
+def test_arrays_are_read_by_batches_with_the_same_seeded_result(run):
+    for by_rows, by_batches in results(run, "by_rows_and_by_batches()"):
+        assert by_rows["reads"] > 81 > by_batches["reads"]
+        assert_same_weights(by_batches["weights"], by_rows["weights"])
+        assert_same_history(by_batches["history"], by_rows["history"], 0)
 
 
 def test_a_recorded_step_sends_gradients_before_it_has_computed_all(run):
@@ -139,9 +158,10 @@ def test_the_rows_of_a_lazy_dataset_are_read_about_once_an_epoch_in_all(run, nam
     assert 1 <= (six - one) / (5 * 81) <= 1.05
 
 
-def test_a_failure_in_a_backward_pass_reaches_all_and_the_next_fit_is_right(run):
-    for error, after in results(run, "failing()"):
-        assert "OSError: out of memory" in error
+def test_a_failure_in_a_backward_pass_or_a_sum_reaches_all_and_the_next_fit_is_right(run):
+    for errors, after in results(run, "failing()"):
+        for error in errors:
+            assert "OSError: out of memory" in error
         assert_same_weights(after["weights"], one_process("torch")["weights"], 1e-5)
 
 

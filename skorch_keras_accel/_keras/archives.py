@@ -9,7 +9,7 @@ import keras
 
 from .._utils.disk_folder import own_folder
 from .._utils.files import PathLike
-from .garbage import TrimmingHeap
+from .new_variables import WatchingVariables
 
 #: A smaller file is not worth unpacking.
 LARGE_ARCHIVE_BYTES = 2**24
@@ -24,7 +24,7 @@ def load_model(path: PathLike) -> keras.Model:
                 with zipfile.ZipFile(path) as archive:
                     archive.extractall(directory)
                 path = directory
-                cleanup.enter_context(TrimmingHeap())
+                cleanup.enter_context(WatchingVariables())
         except (OSError, zipfile.BadZipFile):
             # Keras needs no room on disk, and has its own errors for a missing or broken file.
             cleanup.close()

@@ -17,7 +17,7 @@ from .._storage.keras_model.blueprint import Recipe
 from .._storage.keras_model.serialization import duplicate
 from .._utils.types import Params
 from . import sources
-from .garbage import TrimmingHeap
+from .new_variables import WatchingVariables
 from .object_graph import walk
 from .offload import is_offloaded
 
@@ -59,7 +59,7 @@ def build_model(module: Any, given: Params, shapes: Params) -> BuiltModel:
             f"{module!r}. For a torch module, combine AccelerateMixin with a skorch net."
         )
     arguments = _builder_arguments(module, given=given, shapes=shapes)
-    with TrimmingHeap():
+    with WatchingVariables():
         return _call_builder(module, arguments)
 
 

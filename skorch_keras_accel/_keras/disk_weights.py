@@ -17,9 +17,10 @@ from .._compat.torch import is_sole_user_of_memory
 from .._utils import disk
 from .._utils.types import Tensors
 from . import variables
+from .new_variables import WatchingVariables
 
 
-class VariablesToDisk(torch.overrides.TorchFunctionMode):
+class VariablesToDisk(WatchingVariables):
     """A scope in which large variables go to disk as they are created, and as they are assigned.
 
     A variable gets other memory by that, which a view of it would miss. So one that has a view is
@@ -40,51 +41,31 @@ class VariablesToDisk(torch.overrides.TorchFunctionMode):
         self._is_blank = is_blank
         self._created: list[weakref.ref[torch.Tensor]] = []
         self._in_memory: list[weakref.ref[torch.Tensor]] = []
-        #: The storage of the last plain tensor that torch has returned.
-        self._last_storage: weakref.ref[torch.UntypedStorage] | None = None
 
     def created(self) -> Tensors:
         """Return the tensors of the large variables that were created in the scope."""
         tensors = [reference() for reference in self._created]
         return [tensor for tensor in tensors if tensor is not None]
 
-    def __torch_function__(self, func: Any, _: object, args: Any = (), kwargs: Any = None) -> Any:
-        first = args[0] if args else None
-        if type(first) is torch.nn.Parameter:
-            # Keras creates a variable in three steps: it converts the initial value to a tensor,
-            # wraps that in a parameter, and calls the parameter's `to`.
-            if func is torch.Tensor.to and self._is_new(first):
-                self._add(first)
-            elif func is torch.Tensor.copy_ and _replaces_all(first, args[1:]):
-                disk.assign(first, args[1])
-                trim_heap()
-                return first
-
-        result = func(*args, **kwargs or {})
-        is_large = type(result) is torch.Tensor and result.is_cpu and disk.is_large(result)
-        # A view does not count, since it may be one of a weight of the user's.
-        if is_large and is_sole_user_of_memory(result):
-            self._last_storage = weakref.ref(result.untyped_storage())
-        return result
-
-    def _is_new(self, parameter: torch.Tensor) -> bool:
-        """Tell a variable that Keras is creating from one that exists, such as the user's own."""
-        if self._last_storage is None or not disk.is_large(parameter):
-            return False
-        return parameter.untyped_storage() is self._last_storage()
-
-    def __exit__(self, error_type: Any, error: Any, traceback: Any) -> None:
-        super().__exit__(error_type, error, traceback)
-        if error is None:
-            self._move(despite_views=True)
-
-    def _add(self, parameter: torch.Tensor) -> None:
-        self._last_storage = None
+    def on_created(self, parameter: torch.Tensor) -> None:
         self._bytes_left -= parameter.nbytes
         # The new variable must wait, since Keras still has its initial tensor.
         self._move(despite_views=False)
         self._created.append(weakref.ref(parameter))
         self._in_memory.append(weakref.ref(parameter))
+
+    def assign(self, parameter: torch.Tensor, value: object) -> bool:
+        if not isinstance(value, torch.Tensor) or value.shape != parameter.shape:
+            return False
+        if not disk.is_on_disk(parameter) or not is_sole_user_of_memory(parameter):
+            return False
+        disk.assign(parameter, value)
+        return True
+
+    def __exit__(self, error_type: Any, error: Any, traceback: Any) -> None:
+        super().__exit__(error_type, error, traceback)
+        if error is None:
+            self._move(despite_views=True)
 
     def _move(self, *, despite_views: bool) -> None:
         """Move the variables that were created so far to disk, if the model is large by now."""
@@ -101,15 +82,6 @@ class VariablesToDisk(torch.overrides.TorchFunctionMode):
 
 def _is_in_memory(tensor: torch.Tensor | None) -> bool:
     return tensor is not None and not disk.is_on_disk(tensor)
-
-
-def _replaces_all(target: torch.Tensor, arguments: tuple[Any, ...]) -> bool:
-    """Tell whether `target.copy_(*arguments)` may give a tensor on disk another file."""
-    if not arguments or not isinstance(arguments[0], torch.Tensor):
-        return False
-    if not disk.is_on_disk(target) or not is_sole_user_of_memory(target):
-        return False
-    return arguments[0].shape == target.shape
 
 
 def building(*, to_disk: bool) -> AbstractContextManager[object]:

@@ -1,11 +1,10 @@
-"""Frees what building models leaves behind: discarded models, and initializers' scratch memory.
+"""Frees the discarded models that building new ones leaves behind.
 
 A Keras model is full of reference cycles, and Python's collector counts objects, not bytes. Left to
 it, a search would hold the weights of many finished fits.
 """
 
 import gc
-from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
@@ -33,17 +32,3 @@ def collect_if_large() -> None:
 def _living_weights() -> Tensors:
     weights = [reference() for reference in _weights_by_id.valuerefs()]
     return [weight for weight in weights if weight is not None]
-
-
-class TrimmingHeap(torch.overrides.TorchFunctionMode):
-    """A scope that gives freed memory back whenever Keras creates or assigns a large variable.
-
-    The C library would keep about as much as the weights take.
-    """
-
-    def __torch_function__(self, func: Any, _: object, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **kwargs or {})
-        is_weight = type(result) is torch.nn.Parameter and disk.is_large(result)
-        if is_weight and func in (torch.Tensor.to, torch.Tensor.copy_):
-            trim_heap()
-        return result

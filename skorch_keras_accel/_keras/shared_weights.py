@@ -6,18 +6,16 @@ copy of a tensor that is in memory anyway.
 
 import weakref
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
-from .._compat.libc import trim_heap
-from .._compat.torch import is_copy_on_write, is_sole_user_of_memory
-from .._utils import disk
+from .._compat.torch import is_copy_on_write
 from .._utils.cheap_copies import are_identical, cheap_copy
 from .._utils.types import Tensors
+from .new_variables import WatchingVariables
 
 
-class SharingVariables(torch.overrides.TorchFunctionMode):
+class SharingVariables(WatchingVariables):
     """A scope in which each large new variable becomes a cheap copy of another tensor.
 
     `find_source` takes the variable's tensor. It returns that other tensor, or None for no change.
@@ -27,38 +25,17 @@ class SharingVariables(torch.overrides.TorchFunctionMode):
         super().__init__()
         self._find_source = find_source
         self._replaced: list[weakref.ref[torch.Tensor]] = []
-        #: The storage of the last large tensor that torch has allocated.
-        self._newest_storage: weakref.ref[torch.UntypedStorage] | None = None
 
     def replaced(self) -> Tensors:
         """Return the tensors of the variables that have lost their initial values."""
         tensors = [reference() for reference in self._replaced]
         return [tensor for tensor in tensors if tensor is not None]
 
-    def __torch_function__(self, func: Any, _: object, args: Any = (), kwargs: Any = None) -> Any:
-        # Keras converts the initial value to a tensor, wraps that in a parameter, and calls `to`.
-        if func is torch.Tensor.to and self._is_new_parameter(args[0]):
-            self._replace(args[0])
-
-        result = func(*args, **kwargs or {})
-        is_large = type(result) is torch.Tensor and result.is_cpu and disk.is_large(result)
-        # A view does not count, since it may be one of a weight of the user's.
-        if is_large and is_sole_user_of_memory(result):
-            self._newest_storage = weakref.ref(result.untyped_storage())
-        return result
-
-    def _is_new_parameter(self, tensor: torch.Tensor) -> bool:
-        if type(tensor) is not torch.nn.Parameter or self._newest_storage is None:
-            return False
-        return disk.is_large(tensor) and tensor.untyped_storage() is self._newest_storage()
-
-    def _replace(self, parameter: torch.Tensor) -> None:
-        self._newest_storage = None
+    def on_created(self, parameter: torch.Tensor) -> None:
         source = self._find_source(parameter)
         if source is not None:
             parameter.data = cheap_copy(source)
             self._replaced.append(weakref.ref(parameter))
-            trim_heap()
 
 
 def with_placeholders(values: Tensors) -> SharingVariables:

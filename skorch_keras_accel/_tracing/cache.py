@@ -27,6 +27,8 @@ MOST_CONSTANT_BYTES = 2**22
 #: differ between clones but do not matter, because a step draws from a generator's state.
 SEEDED_CLASSES = (keras.Initializer, keras.random.SeedGenerator)
 SEED_ATTRIBUTES = {"seed", "_init_seed", "_initial_seed"}
+#: Equal values of one of these types are the same to any code. That is not so of 0.0 and -0.0.
+_EXACT_ATOMS = {type(None), bool, int, str}
 
 
 class _Entry(NamedTuple):
@@ -99,9 +101,12 @@ class _Describer:
 
     def describe(self, nodes: Iterable[Node]) -> Hashable:
         reference = self._reference
-        description = []
+        description: list[tuple[object, ...]] = []
         for node in nodes:
             obj = node.obj
+            if type(obj) in PLAIN_CONTAINERS and not node.contents:  # Most objects are like this.
+                description.append((self._serial_number(obj), type(obj)))
+                continue
             entry = [reference(obj), reference(type(obj)), self._details(obj)]
 
             has_seed = isinstance(obj, SEEDED_CLASSES) and is_library(obj)
@@ -117,11 +122,20 @@ class _Describer:
 
     def _reference(self, value: Any) -> Hashable:
         """Return what stands for a value wherever the description mentions it."""
+        cls: Any = type(value)
+        if cls in _EXACT_ATOMS:
+            return cls, value
+        if cls in PLAIN_CONTAINERS:
+            return self._serial_number(value)
+
         if is_atom(value):
             return value.__class__, repr(value)
         if isinstance(value, type) and is_library(value):
             return value
-        return self._serial_numbers.setdefault(id(value), len(self._serial_numbers))
+        return self._serial_number(value)
+
+    def _serial_number(self, obj: object) -> int:
+        return self._serial_numbers.setdefault(id(obj), len(self._serial_numbers))
 
     def _details(self, obj: object) -> Hashable:
         """Return what an object's contents leave out, such as a tensor's shape."""

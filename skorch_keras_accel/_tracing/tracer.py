@@ -6,6 +6,8 @@ For batches of one shape, the calls of a step usually go like this:
 2. The next call is recorded. Only a hash of that recording is kept, as a draft.
 3. The next call is recorded too. If it matches the draft, the recording becomes a `Replay`.
 4. All later calls are replayed, until the guards notice a change and the recordings start again.
+
+Once a step is replayed, one recording is enough for a further shape, such as a short last batch.
 """
 
 import math
@@ -84,7 +86,8 @@ class _Recordings:
     drafts
         The signature of each first recording, which a second one has yet to confirm.
     n_calls
-        How many calls have finished. After `RECORDINGS` of them, there is always a replay.
+        How many calls have finished, as `count` counts them. After `RECORDINGS` of them, there is
+        always a replay.
     mode_switching
         The variants in which the step itself calls `train` or `eval`. They run eagerly, because a
         replay would not switch the layers.
@@ -108,6 +111,15 @@ class _Recordings:
     def has_repeated(self, key: Key) -> bool:
         """Tell whether a step has a draft for this shape, or a replay for any shape."""
         return key in self.drafts or any(other.variant == key.variant for other in self.replays)
+
+    def count(self, key: Key) -> None:
+        """Count a call. It is all that a shape needs if the step is replayed for another one."""
+        # The counts decide this and not `replays`, which depends on what was in the cache.
+        is_confirmed = any(
+            other.variant == key.variant and n_calls >= RECORDINGS
+            for other, n_calls in self.n_calls.items()
+        )
+        self.n_calls[key] += RECORDINGS if is_confirmed else 1
 
     def has_all_variables_of(self, recording: Recording) -> bool:
         return all(id(variable) in self.cache.positions for variable in recording.variables())
@@ -221,7 +233,7 @@ class Tracer:
         # The replay is ready before the step has been called `RECORDINGS` times. A plain replay has
         # the bits of the eager step and can run at once. A compiled replay must wait.
         recordings.replays[key] = replay
-        recordings.n_calls[key] += 1
+        recordings.count(key)
         if self.compile_options is not None:
             return None
         self._needs_check = False
@@ -303,4 +315,4 @@ class Tracer:
         else:
             recordings.replays[key] = replay
             self._changed_state.discard(key)
-        recordings.n_calls[key] += 1
+        recordings.count(key)

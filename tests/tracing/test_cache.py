@@ -3,6 +3,8 @@
 import gc
 import weakref
 
+from skorch_keras_accel._tracing.tracer import Tracer
+
 import keras
 import numpy as np
 import pytest
@@ -47,6 +49,24 @@ def test_a_compiled_step_is_compiled_once(recordings):
     second = classifier(compile=True, compile__backend=backend).fit(X, y)
     assert len(graphs) == 1
     assert_same_weights(first, second)
+
+
+def calls_until_ready(tracer, weight, x):
+    for n_calls in range(10):
+        if tracer.ready_replay("step", [x]) is not None:
+            return n_calls
+        tracer.run("step", lambda: ([x * weight], None), [x])
+    return None
+
+
+def test_what_is_cached_does_not_change_when_a_replay_is_ready(recordings):
+    weight = torch.ones(3)
+    for _ in range(2):
+        tracer = Tracer(roots=lambda: [weight])
+        # The first shape takes an eager call and two recordings, and a further shape one.
+        assert calls_until_ready(tracer, weight, torch.ones(4, 3)) == 3
+        assert calls_until_ready(tracer, weight, torch.ones(2, 3)) == 1
+        assert len(recordings) == 3
 
 
 def test_no_model_is_kept_alive():

@@ -502,7 +502,9 @@ torch_load_kwargs
     def _examine(self, train: Given, classes: Data | None, is_new: bool) -> tuple[AnyDataset, Any]:
         """Return a dataset and its targets. For a new model, note what they are like."""
         model = self._fitted_model
-        with seeded(0):  # Looking into a dataset may draw random numbers.
+        # Looking into a dataset, or tokenizing text, may draw random numbers.
+        is_array = type(train.X) is np.ndarray and not text.is_text(train.X)
+        with nullcontext() if is_array and self.dataset is Dataset else seeded(0):
             if is_new:
                 model.inputs = InputSpec()
                 forget_features(self)
@@ -599,6 +601,9 @@ torch_load_kwargs
     def _split(self, data: AnyDataset, y: Data, valid: Given, groups: Params, seed: int) -> Split:
         """Return the training and the validation dataset of a fit, which may have `X_val`."""
         split.check_validation_data(valid, self.train_split, groups)
+        if valid.X is None and not groups and self._trains_on_all_rows(data):
+            return data, None  # Seeding would take longer than all else here.
+
         with seeded(seed, Stream.SPLIT):
             if valid.X is not None:
                 given = self._read(valid, suffix="_val")
@@ -620,6 +625,12 @@ torch_load_kwargs
                 )
             as_part = partial(split.as_part, dataset=data, train_split=self.train_split)
             return as_part(train), as_part(held_out)
+
+    def _trains_on_all_rows(self, data: AnyDataset) -> bool:
+        """Tell whether `get_split_datasets` is sure to hold out no rows, and none are needed."""
+        if type(data) is not Rows or self._overridden(["get_split_datasets", "get_dataset"]):
+            return False
+        return self.train_split in ("auto", None, False) and not self._needing_validation()
 
     def _needing_validation(self) -> list[str]:
         """Return the names of the user's callbacks that need validation scores."""
@@ -764,7 +775,8 @@ torch_load_kwargs
         -------
         tensor, or list or dict of tensors
         """
-        return probe.call(self.module_, x, self._fitted_model.training, **fit_params)
+        call = probe.call if self.engine == "eager" else probe.call_quickly
+        return call(self.module_, x, self._fitted_model.training, **fit_params)
 
     def get_loss(self, y_pred: Any, y_true: Any, X: Any = None, training: bool = False) -> Any:
         """Return the loss of one batch, with its sample weights and the model's penalties.

@@ -1,14 +1,15 @@
-"""Private API of Keras for running a layer's call a second time, as rematerialization does."""
+"""Private API of Keras around a layer's call, to run it a second time or to do without it."""
 
 import copy
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import torch
 from keras.src.backend.common import global_state
 from keras.src.backend.common.remat import RematMode
+from keras.src.models.functional import Functional
 
 from .._utils.modules import replaced
 
@@ -72,3 +73,61 @@ def _copied(state: dict[str, Any]) -> dict[str, Any]:
         scope.state_mapping = dict(scope.state_mapping)
         scope.losses = list(scope.losses)
     return copied
+
+
+# Doing without `__call__`
+
+
+class Chain(NamedTuple):
+    """A model's only input, and layers of which each takes nothing but the output of the last."""
+
+    input: keras.KerasTensor
+    layers: list[keras.Operation]
+
+
+def chain_of(model: keras.Model) -> Chain | None:
+    """Return what a Sequential or functional model consists of, if that is a single chain."""
+    graph = model._functional if type(model) is keras.Sequential else model
+    if type(graph) is not Functional or "call" in vars(graph):
+        return None
+
+    layers = []
+    tensor = graph._inputs_struct
+    for depth in sorted(graph._nodes_by_depth, reverse=True):
+        node, *others = graph._nodes_by_depth[depth]
+        if others or len(node.outputs) != 1:
+            return None
+        if node.is_input:
+            continue
+        args = node.arguments.args
+        if len(args) != 1 or args[0] is not tensor or node.arguments.kwargs:
+            return None
+        layers.append(node.operation)
+        tensor = node.outputs[0]
+    return Chain(graph._inputs_struct, layers) if tensor is graph._outputs_struct else None
+
+
+def is_plain_outermost_call(model: keras.Model) -> bool:
+    """Tell whether a call of a model would inherit nothing, and check only its declared inputs."""
+    return (
+        global_state.get_global_attribute("current_call_ctx") is None
+        and keras.distribution.distribution() is None
+        and "_manual_input_spec" not in vars(model)
+        and _is_from_keras(Functional.call)  # A Sequential model goes on to this method.
+    )
+
+
+def has_unpatched_class(layer: keras.Layer) -> bool:
+    """Tell whether the methods that a call of a layer goes through are those that Keras defines."""
+    cls = type(layer)
+    return all(map(_is_from_keras, (cls.__call__, cls.forward, cls.call)))
+
+
+def _is_from_keras(function: object) -> bool:
+    # `__module__` would not do, since `functools.wraps` copies it to a patch.
+    return getattr(function, "__globals__", {}).get("__name__", "").startswith("keras.")
+
+
+def mark_called(model: keras.Model) -> None:
+    """Note that a model has been called. Keras refuses to export one that has not."""
+    vars(model)["_called"] = True

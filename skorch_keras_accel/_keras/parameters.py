@@ -63,25 +63,26 @@ def check_parameters(net: NeuralNet, names: Names, extra: Names) -> None:
 
 
 def _check_names(net: NeuralNet, names: Names, extra: Names) -> None:
-    module_parameters = named_parameters(net.module)
-    is_builder = callable(net.module) and not isinstance(net.module, keras.Layer)
-    has_kwargs = any(
-        parameter.kind is parameter.VAR_KEYWORD for parameter in module_parameters.values()
-    )
-    # Only the signature of a build function or class can show that an argument is misspelled.
-    module_takes_any = not is_builder or has_kwargs
-
     for name in names:
         prefix, _, argument = name.partition("__")
         if not argument:
             is_valid = name not in extra
         elif prefix == "module":
-            is_valid = module_takes_any or argument in module_parameters
+            is_valid = _may_take(net.module, argument)
         else:
             is_valid = prefix in net.prefixes_
 
         if not is_valid:
             raise invalid_parameter(net, name, names=names, extra=extra)
+
+
+def _may_take(module: object, argument: str) -> bool:
+    # Only the signature of a build function or class can show that an argument is misspelled.
+    if not callable(module) or isinstance(module, keras.Layer):
+        return True
+    parameters = named_parameters(module)
+    has_kwargs = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    return has_kwargs or argument in parameters
 
 
 def _check_rates_agree(net: NeuralNet) -> None:
@@ -139,7 +140,6 @@ def check_fit_params(
 
     `takes_any` tells that an overridden method of the net gets the arguments before the model.
     """
-    accepted = inspect.signature(module.call).parameters
     for name, value in fit_params.items():
         if name == "epochs":
             if value is not None:
@@ -147,7 +147,7 @@ def check_fit_params(
             continue
 
         is_reserved = name in ("training", "mask")
-        is_accepted = name in accepted or takes_any
+        is_accepted = takes_any or name in inspect.signature(module.call).parameters
         if is_reserved or not is_accepted:
             raise TypeError(
                 f"fit got the argument {name!r}, which the model's call does not take."

@@ -14,6 +14,7 @@ from .._data import from_torch, map_arrays
 from .._utils.devices import accelerator_type
 from .._utils.overrides import overrides
 from .._utils.types import Arrays, NestedTensors, Tensors
+from . import mlp
 from .adapting import with_placeholder_boundaries
 from .constants import CopyAcrossDevices
 from .kernels import using_lora_kernels
@@ -112,6 +113,14 @@ def call(model: keras.Model, x: NestedTensors, training: bool, **kwargs: object)
     return model(x, **kwargs)
 
 
+def call_quickly(model: keras.Model, x: NestedTensors, training: bool, **kwargs: object) -> Any:
+    """Like `call`, but a multilayer perceptron is spared Keras's work around each layer."""
+    layers = None if kwargs else mlp.layers_of(model, x)
+    if layers is None:
+        return call(model, x, training, **kwargs)
+    return mlp.run(model, layers, x, training=training)
+
+
 def call_anywhere(model: keras.Model, x: NestedTensors, **kwargs: object) -> Any:
     """Call a model in inference mode: on the accelerator, if it cannot run where it is.
 
@@ -119,7 +128,7 @@ def call_anywhere(model: keras.Model, x: NestedTensors, **kwargs: object) -> Any
     """
     accelerator = accelerator_type()
     if accelerator is None:
-        return call(model, x, training=False, **kwargs)
+        return call_quickly(model, x, training=False, **kwargs)
 
     with CopyAcrossDevices():
         try:

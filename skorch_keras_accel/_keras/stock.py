@@ -12,6 +12,7 @@ import torch
 from .._compat import keras as keras_compat
 from .._compat.keras_objects import KNOWN
 from .._compat.torch import call_hooks
+from .._utils.introspection import per_class
 from .object_graph import home
 from .substitutes import Substitute
 
@@ -57,8 +58,13 @@ def has_hooks(module: torch.nn.Module) -> bool:
 
 def has_replaced_methods(model: torch.nn.Module) -> bool:
     """Tell whether an attribute of a model hides a method that may affect the model's output."""
-    names = vars(model).keys() - keras_compat.MODEL_BOOKKEEPING
-    return any(isinstance(getattr(type(model), name, None), FunctionType) for name in names)
+    return not _method_names(type(model)).isdisjoint(vars(model))
+
+
+@per_class
+def _method_names(cls: type) -> set[str]:
+    names = set(dir(cls)) - keras_compat.MODEL_BOOKKEEPING
+    return {name for name in names if isinstance(getattr(cls, name, None), FunctionType)}
 
 
 @functools.lru_cache(maxsize=256)

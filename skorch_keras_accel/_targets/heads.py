@@ -70,14 +70,14 @@ def detect(model: keras.Model, x: NestedTensors, y_pred: torch.Tensor) -> Guess:
 
 def _evident_head(y_pred: torch.Tensor, tolerance: float) -> Head | None:
     """Return the head if an output's values and operations show it, and else None."""
-    rows = _as_rows(y_pred.detach())
-    if _sums_to_one(rows.exp(), tolerance) and (rows < 0).all():
-        return "log_softmax"
-
     last = autograd_graph.last_operations(y_pred, skipping=MOVES)
     for operation, head in HEAD_OPERATIONS.items():
         if last == {operation}:
             return head
+
+    rows = _as_rows(y_pred.detach())
+    if _sums_to_one(rows.exp(), tolerance) and (rows < 0).all():
+        return "log_softmax"
 
     nonlinear = autograd_graph.last_operations(y_pred, skipping=LINEAR)
     ends_in_products = bool(nonlinear) and nonlinear <= PRODUCTS

@@ -16,6 +16,9 @@ MISSING_LABELS = "Input y contains NaN or missing labels. Drop those rows."
 
 def check_labels(y: Any, ignored: object = None) -> np.ndarray:
     """Return a label for each row or position, or a matrix of indicators or probabilities."""
+    if ignored is None and _is_plain_column(y):
+        return y
+
     y = from_torch(_unwrapped(y))
     y = check_array(y, dtype=None, ensure_2d=False, allow_nd=True, input_name="y")
     if y.ndim == 2 and y.shape[1] == 1:
@@ -30,6 +33,16 @@ def check_labels(y: Any, ignored: object = None) -> np.ndarray:
         if isinstance(ignored, str) != has_text:
             raise ValueError(f"ignore_label={ignored!r} cannot occur in a y of the type {y.dtype}.")
     return y
+
+
+def _is_plain_column(y: Any) -> bool:
+    """Tell whether scikit-learn's checks, which take longer than a small step, would just pass y.
+
+    They warn of a y that has more classes than half of its rows.
+    """
+    if type(y) is not np.ndarray or y.ndim != 1 or y.dtype.kind not in "biuU":
+        return False
+    return 0 < len(np.unique(y)) <= len(y) // 2
 
 
 def _unwrapped(y: Any) -> Any:
@@ -98,7 +111,7 @@ def class_indices(y: np.ndarray, classes: np.ndarray) -> np.ndarray:
         candidates = classes.astype(object)
 
     try:
-        indices = np.searchsorted(candidates, y).clip(max=len(candidates) - 1)
+        indices = np.minimum(candidates.searchsorted(y), len(candidates) - 1)
         is_unknown = candidates[indices] != y
     except TypeError:  # Numbers cannot be compared with text labels.
         is_unknown = np.ones(y.shape, bool)

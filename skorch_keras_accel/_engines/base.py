@@ -46,6 +46,10 @@ class Engine:
         """Make a step through the model's own method, which in training includes the update."""
         raise NotImplementedError
 
+    def call_model(self, call: Callable[[], Any], x: Any, options: Params) -> Any:
+        """Return what `call` does, which is a Keras net's `infer` on `x` with some `options`."""
+        return call()
+
     def around_user_step(self) -> AbstractContextManager[None]:
         """Return the scope of a step method that the user has written, with its backward pass."""
         return nullcontext()

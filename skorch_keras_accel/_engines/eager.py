@@ -1,7 +1,7 @@
 """`EagerEngine`: runs a Keras model's Python on every batch. It is the reference for the others."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -101,7 +101,8 @@ class EagerEngine(Engine):
         with self.stepping():
             loss, y_pred = self.forward(batch, options, training=True)
             if self.is_trainable(loss):
-                objective = self.objective(loss, self.loss_factors())
+                factors = self.loss_factors()
+                objective = loss if factors == [1] else self.objective(loss, factors)
                 self.precision.backward(objective, self.progress.window)
         return {"loss": loss.detach(), "y_pred": for_callbacks(y_pred)}
 
@@ -115,22 +116,23 @@ class EagerEngine(Engine):
         with self._using_lora_kernels(), self.remat.step():
             yield
 
+    def _using_kernels(self) -> AbstractContextManager[None]:
+        return using_kernels(self.module)
+
     def _using_lora_kernels(self) -> AbstractContextManager[None]:
         return nullcontext() if self.plan.step.is_reference else using_lora_kernels(self.module)
 
     @contextmanager
     def stepping(self) -> Iterator[None]:
         """Span a step, with its backward pass."""
-        with ExitStack() as scopes:
-            if self.plan.engine.has_kernels:
-                scopes.enter_context(using_kernels(self.module))
-            else:
-                scopes.enter_context(self._using_lora_kernels())
-            if self.plan.step.device.type != "cpu":
-                scopes.enter_context(_with_safe_recurrence(self.module))
-            scopes.enter_context(self.remat.step())
-            scopes.enter_context(self.model.fetching())
-            scopes.enter_context(self.precision.safe_losses())
+        is_on_cpu = self.plan.step.device.type == "cpu"
+        with (
+            self._using_kernels() if self.plan.engine.has_kernels else self._using_lora_kernels(),
+            nullcontext() if is_on_cpu else _with_safe_recurrence(self.module),
+            self.remat.step(),
+            self.model.fetching(),
+            self.precision.safe_losses(),
+        ):
             yield
 
     def forward(self, batch: Batch, options: Params, training: bool) -> tuple[torch.Tensor, Any]:
@@ -225,6 +227,8 @@ def _call_with_safe_recurrence(layer: keras.Layer, /, *args: object, **kwargs: o
 
 def for_callbacks(y_pred: Nested[torch.Tensor]) -> Nested[torch.Tensor]:
     """Detach an output and widen it to float32, since NumPy and so every scorer lacks bfloat16."""
+    if isinstance(y_pred, torch.Tensor) and y_pred.dtype == torch.float32:
+        return y_pred.detach()
     return convert_to_fp32(keras.tree.map_structure(torch.Tensor.detach, y_pred))
 
 

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -10,12 +11,15 @@ from .._fit.methods import LoopMethods
 from .._fit.plan import FitPlan
 from .._keras.optimizer import KerasOptimizer
 from .._targets import WideRegression
+from .._tracing.forward import assemble_forward, record_forward
 from .._tracing.tracer import MANY_OPERATORS, Tracer
 from .._utils.types import Params
 from .base import Engine, Engines
 from .chunks import ChunkRunner
 from .custom_step import CustomStepEngine
 from .eager import EagerEngine
+from .forward_replay import ForwardReplayEngine
+from .step_replay import StepReplayEngine
 from .traced import TracedEngine
 
 
@@ -49,7 +53,9 @@ def make_engines(
         tracer.give_up(plan.engine.eager_reason)  # It raises if the user has ruled out eager steps.
     else:
         chunks = ChunkRunner(plan, eager.model, eager.progress, loop_methods, why_not_interleaved)
-        usual = TracedEngine(eager, tracer, chunks)
+        traced = TracedEngine(eager, tracer, chunks)
+        has_override = plan.engine.override_reason is not None
+        usual = _engine_for_overrides(make_engine, traced, options) if has_override else traced
 
     if not (plan.engine.model_trains or plan.engine.model_tests):
         return Engines(train=usual, valid=usual)
@@ -58,6 +64,27 @@ def make_engines(
         train=custom if plan.engine.model_trains else usual,
         valid=custom if plan.engine.model_tests else usual,
     )
+
+
+def _engine_for_overrides(
+    make_engine: Callable[[type[EagerEngine]], EagerEngine], traced: TracedEngine, options: Params
+) -> Engine:
+    """Return the engine that replays as much of a step as the net's own methods leave to us."""
+    plan = traced.eager.plan
+    has_whole_steps = not plan.overridden("infer", "get_loss")
+    engine = make_engine(StepReplayEngine if has_whole_steps else ForwardReplayEngine)
+    assert isinstance(engine, ForwardReplayEngine)
+
+    roots = [engine.module, options, {"settings": dict(vars(plan.step))}]
+    forward_tracer = replace(
+        traced.tracer, roots=lambda: roots, record=record_forward, assemble=assemble_forward
+    )
+    engine.replay_calls_with(forward_tracer, options)
+
+    if isinstance(engine, StepReplayEngine):
+        traced.tracer.required_by = None  # Replays of the forward pass will do.
+        engine.replay_steps_with(traced)
+    return engine
 
 
 def _recording_roots(eager: EagerEngine, options: Params) -> list[object]:

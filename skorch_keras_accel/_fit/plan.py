@@ -71,6 +71,8 @@ class EnginePlan:
     ----------
     eager_reason
         Why the fit does not try to replay a recording of its step, or None if it does.
+    override_reason
+        Which step method the user has replaced, if any. Its Python then runs in every step.
     required_by
         The setting that rules out eager steps, if any.
     compile_options
@@ -88,6 +90,7 @@ class EnginePlan:
     """
 
     eager_reason: str | None = None
+    override_reason: str | None = None
     required_by: str | None = None
     compile_options: Params | None = None
     is_short: bool = False
@@ -221,6 +224,12 @@ class FitPlan:
     @cached_property
     def per_batch_callbacks(self) -> list[str]:
         return [name for name, traits in self.callbacks.items() if traits.acts_per_batch]
+
+    @cached_property
+    def has_batch_hooks(self) -> bool:
+        """Whether the hooks of a batch do more than add a row to history and collect outputs."""
+        has_own_history = self.history_class is not History
+        return bool(self.per_batch_callbacks or self.overridden(*BATCH_METHODS) or has_own_history)
 
     @cached_property
     def work_between_batches(self) -> str | None:

@@ -62,17 +62,21 @@ class Updater:
         window = self.progress.window
         assert window is not None
         self.progress.updated = False
-        is_prepared = self.plan.prepared_mode is not None
+        accelerator = self.precision.accelerator
+        if accelerator is None:
+            return self._step_in_window(window, batch, options)
+        with in_step(accelerator, window.at_end, is_prepared=self.plan.prepared_mode is not None):
+            return self._step_in_window(window, batch, options)
 
-        with in_step(self.precision.accelerator, window.at_end, is_prepared=is_prepared):
-            if not window.at_end:
-                return self._add_gradient(window, batch, options)
-            try:
-                if self.precision.scaler is None:
-                    return self._update_with_closure(window, batch, options)
-                return self._update_with_scaler(window, batch, options)
-            finally:
-                self.methods.zero_grad()
+    def _step_in_window(self, window: Window, batch: object, options: Params) -> Step:
+        if not window.at_end:
+            return self._add_gradient(window, batch, options)
+        try:
+            if self.precision.scaler is None:
+                return self._update_with_closure(window, batch, options)
+            return self._update_with_scaler(window, batch, options)
+        finally:
+            self.methods.zero_grad()
 
     def _update_with_closure(self, window: Window, batch: object, options: Params) -> Step:
         """Let the optimizer compute the gradient through a closure, as often as it needs one."""
@@ -144,6 +148,8 @@ class Updater:
         The global generators are the same in all processes here. So a random edit keeps whole
         gradients alike, but would repeat itself on each shard of a sharded one.
         """
+        if not self.plan.has_batch_hooks:
+            return
         named_parameters = TeeGenerator(self.methods.get_all_learnable_params())
         self.methods.notify(
             "on_grad_computed", named_parameters=named_parameters, batch=batch, training=True

@@ -19,6 +19,14 @@ from .savepoint import local_part
 def user_step(window: Window, precision: Precision, model: FittedModel) -> Iterator[None]:
     """Span the user's method. It sees true gradients after a backward pass, and may clip them."""
     strategy_sync = window.sync
+    is_whole_loss = window.share == 1 and strategy_sync is None
+    is_plain_precision = precision.name == "no" and precision.scaler is None
+    if is_whole_loss and is_plain_precision and precision.accelerator is None:
+        # A backward pass needs no help, and the mode would slow down each torch call in the method.
+        with precision.safe_losses():
+            yield
+        return
+
     backward = _WeightedBackward(model, precision, window.share, strategy_sync or GradientSync())
     window.sync = backward
     try:

@@ -125,6 +125,7 @@ def plan_engine(
     runs_dataset_code = getattr(batches, "batch_size", None) is None
     engine = EnginePlan(
         eager_reason=eager_reason,
+        override_reason=_override_reason(plan),
         required_by=required_by,
         compile_options=compile_options,
         is_short=n_steps < MANY_STEPS and not in_search,  # The fits of a search share a recording.
@@ -157,6 +158,11 @@ def _can_compile(options: Params, plan: FitPlan, required_by: str | None) -> boo
     return not missing
 
 
+def _override_reason(plan: FitPlan) -> str | None:
+    overridden = plan.overridden(*STEP_METHODS)
+    return f"{plan.net_name} overrides {overridden[0]}" if overridden else None
+
+
 def _why_not_traced(
     plan: FitPlan, accelerator: Accelerator | None, model: FittedKerasModel
 ) -> str | None:
@@ -166,9 +172,15 @@ def _why_not_traced(
         return "the model was compiled with run_eagerly=True"
     if model.has_own("train_step"):
         return f"{type(model.module).__name__} overrides train_step"
-    overridden = plan.overridden(*STEP_METHODS)
-    if overridden:
-        return f"{plan.net_name} overrides {overridden[0]}"
+    override_reason = _override_reason(plan)
+    if override_reason is not None:
+        # The user's code then runs around a replay of the model alone, which does not cover these.
+        if plan.compile_options is not None:
+            return f"{override_reason}, which cannot be compiled with the model"
+        if plan.is_distributed:
+            return f"{override_reason}, and trains on several processes"
+        if plan.step.mixed_precision != "no":
+            return f"{override_reason}, and uses mixed precision"
     if accelerator is not None and overrides(accelerator, "backward", Accelerator):
         return "the accelerator overrides backward"
 

@@ -52,4 +52,4 @@ def test_the_module_that_a_class_claims_does_not_matter():
         infer.__module__ = KerasNet.__module__
 
     net = Disguised(v1.build, batch_size=4, verbose=0).fit(v1.X, v1.y)
-    assert (net.engine_, net.engine_reason_) == ("eager", "Disguised overrides infer")
+    assert net.engine_reason_.startswith("Disguised overrides infer")

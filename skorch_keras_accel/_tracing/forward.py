@@ -129,6 +129,7 @@ def record_forward(
 
     tensors, spec, recording = record(watched_step, inputs, limit=limit, detaches=False)
     operators = [node for node in recording.graph.nodes if node.op == "call_function"]
+    kernel_calls = [node for node in operators if _is_kernel(node.target)]
 
     reasons = [recording.fallback_reason, spec.fallback_reason, watch.fallback_reason]
     if any(map(version_of, watch.data_aliases)):
@@ -139,12 +140,13 @@ def record_forward(
         reasons.append("the model has a backward function or a backward hook in Python")
     if any(node.target in GPU_RECURRENT_OPERATORS for node in operators):
         reasons.append("the model has a recurrent layer that runs in cuDNN")
+    if len(kernel_calls) != len(watch.grad_modes_of_kernels):
+        reasons.append("the model calls a kernel from inside another torch function")
     recording.fallback_reason = next(filter(None, reasons), None)
 
     if recording.fallback_reason is None:
         for node in cast("list[fx.Node]", recording.graph.output_node().args[0]):
             node.meta["memory"].returned = True
-        kernel_calls = [node for node in operators if _is_kernel(node.target)]
         for node, grad_mode in zip(kernel_calls, watch.grad_modes_of_kernels, strict=True):
             node.meta["grad_mode"] = grad_mode
     return tensors, spec, recording

@@ -764,7 +764,9 @@ torch_load_kwargs
         -------
         tensor, or list or dict of tensors
         """
-        return probe.call(self.module_, x, self._fitted_model.training, **fit_params)
+        call = partial(probe.call, self.module_, x, self._fitted_model.training, **fit_params)
+        fit = self._running_fit
+        return call() if fit is None else fit.engine.call_model(call, x, fit_params)
 
     def get_loss(self, y_pred: Any, y_true: Any, X: Any = None, training: bool = False) -> Any:
         """Return the loss of one batch, with its sample weights and the model's penalties.

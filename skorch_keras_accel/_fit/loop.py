@@ -13,6 +13,7 @@ from skorch.history import History
 from .._distributed.base import Strategy
 from .._engines.base import Engine
 from .._utils.history import batch_rows
+from .._utils.seeding import share_rng_lock
 from .._utils.types import Params, Step
 from . import accelerator_hooks
 from .accumulation import Window, n_rows, windows
@@ -59,6 +60,8 @@ class Pass:
         self.sizes: list[int] = []
         self.uses_net_method = self.owner in (StepOwner.PACKAGE, StepOwner.SUBCLASS)
         self.is_own_training_step = self.training and self.owner is StepOwner.PACKAGE
+        collects_outputs = self.plan.collects_outputs(self.training)
+        self.notifies_batch_end = self.plan.has_batch_hooks or collects_outputs
         if self.owner is StepOwner.MODEL:
             self.step_fn = partial(self.engine.whole_step, training=self.training)
             if self.training:
@@ -111,7 +114,10 @@ class Pass:
                     raise self.updater().divergence(outcome.symptom)
 
     def _begin_batch(self, batch: object) -> None:
-        self.methods.notify("on_batch_begin", batch=batch, training=self.training)
+        if self.plan.has_batch_hooks:
+            self.methods.notify("on_batch_begin", batch=batch, training=self.training)
+        else:
+            batch_rows(self.methods.history()).append({})
         self.engine.before_batch()
 
     def _step(self, window: Window, batch: object) -> Outcome:
@@ -156,9 +162,11 @@ class Pass:
         updated = self.progress.updated
         if updated:
             self.progress.n_updates += 1
-        with accelerator_hooks.after_step(
-            self.precision.accelerator, window.at_end, updated=updated
-        ):
+        accelerator = self.precision.accelerator
+        if accelerator is None:
+            self._record_batch(-1, batch, outcome.step, outcome.loss)
+            return
+        with accelerator_hooks.after_step(accelerator, window.at_end, updated=updated):
             self._record_batch(-1, batch, outcome.step, outcome.loss)
 
     # Steps on a GPU whose results nobody waits for
@@ -220,7 +228,11 @@ class Pass:
         else:
             for name, value in figures.items():
                 history.record_batch(name, value)
-        self.methods.notify("on_batch_end", batch=batch, training=self.training, **step)
+        if self.notifies_batch_end:
+            self.methods.notify("on_batch_end", batch=batch, training=self.training, **step)
+        else:
+            share_rng_lock()
+            self.progress.stopping = self.model.wants_stop()
 
     def _record_chunk(self, losses: list[float], size: int) -> None:
         self.losses += losses

@@ -37,6 +37,8 @@ class Program:
         Plain data that the recorded step returned to describe its outputs.
     compile_options
         The options of `torch.compile`, or None if `function` is not compiled.
+    uses_autograd
+        Whether the step is only a forward pass, whose replay autograd is to differentiate.
     """
 
     graph: fx.Graph
@@ -45,6 +47,7 @@ class Program:
     written: list[bool]
     output_spec: Any
     compile_options: dict[str, Any] | None
+    uses_autograd: bool = False
 
     @cached_property
     def reporting_function(self) -> Function:
@@ -101,6 +104,8 @@ class Replay:
         Unless the step is compiled, `report` gets each output as soon as that is ready.
         """
         program = self.program
+        if program.uses_autograd:
+            return program.function(*inputs, *self.variables, *program.constants)
         if self._written_on_device:
             # `FusedUpdate` notices changes by a tensor's version, which a replay does not advance.
             torch.autograd.graph.increment_version(self._written_on_device)
@@ -124,18 +129,7 @@ def assemble(
     """
     graph = recording.graph
     captured = simplify(recording)
-
-    inputs = []
-    variables = []
-    constants = []
-    for argument in graph.find_nodes(op="placeholder"):
-        if argument not in captured:
-            inputs.append(argument)
-        elif argument.meta["memory"].external:
-            variables.append(argument)
-        else:
-            constants.append(argument)
-    _move_to_front(graph, [*inputs, *variables, *constants])
+    variables, constants = sort_arguments(graph, captured)
 
     if compile_options is None:
         function = as_function(with_in_place_operators(graph))
@@ -150,6 +144,24 @@ def assemble(
         compile_options=compile_options,
     )
     return Replay(program, variables=[captured[node] for node in variables])
+
+
+def sort_arguments(
+    graph: fx.Graph, captured: Mapping[fx.Node, torch.Tensor]
+) -> tuple[list[fx.Node], list[fx.Node]]:
+    """Give a graph the order of arguments of a `Program`. Return its variables and constants."""
+    inputs = []
+    variables = []
+    constants = []
+    for argument in graph.find_nodes(op="placeholder"):
+        if argument not in captured:
+            inputs.append(argument)
+        elif argument.meta["memory"].external:
+            variables.append(argument)
+        else:
+            constants.append(argument)
+    _move_to_front(graph, [*inputs, *variables, *constants])
+    return variables, constants
 
 
 def _move_to_front(graph: fx.Graph, arguments: list[fx.Node]) -> None:

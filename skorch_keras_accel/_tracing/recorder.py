@@ -57,7 +57,12 @@ MASK_DTYPES = (torch.bool, torch.uint8)
 
 
 def record(
-    step: Step, inputs: Sequence[torch.Tensor], *, trusted: bool = False, limit: float = math.inf
+    step: Step,
+    inputs: Sequence[torch.Tensor],
+    *,
+    trusted: bool = False,
+    limit: float = math.inf,
+    detaches: bool = True,
 ) -> tuple[list[torch.Tensor], Any, Recording]:
     """Run a step once, and record its operators.
 
@@ -71,6 +76,8 @@ def record(
         Whether the step is known to take no values out of a tensor, so that the check is skipped.
     limit
         The recording is given up after this many operators. The step still runs to its end.
+    detaches
+        If False, the outputs are the step's very tensors, and keep their place in autograd's graph.
 
     Returns
     -------
@@ -86,7 +93,7 @@ def record(
     escape_watch = nullcontext() if trusted else _EscapeWatch(recorder)
     with escape_watch, recorder:
         outputs, output_spec = step()
-        outputs = [recorder.as_output(tensor) for tensor in outputs]
+        outputs = [recorder.as_output(tensor) if detaches else tensor for tensor in outputs]
 
     recording = recorder.recording
     if recording.fallback_reason is None:

@@ -14,7 +14,7 @@ RESHAPES = {aten.view.default, aten._unsafe_view.default}
 
 def simplify(recording: Recording) -> dict[fx.Node, torch.Tensor]:
     """Simplify a recording's graph in place. Return its captured tensors and its new constants."""
-    captured = recording.captured | _fold_constants(recording)
+    captured = recording.captured | fold_constants(recording)
     _remove_aliases(recording.graph)
     prune(recording.graph, optional=captured)
     _merge_sums_with_views(recording.graph)
@@ -29,7 +29,7 @@ def prune(graph: fx.Graph, optional: Container[fx.Node]) -> None:
             graph.erase_node(node)
 
 
-def _fold_constants(recording: Recording) -> dict[fx.Node, torch.Tensor]:
+def fold_constants(recording: Recording) -> dict[fx.Node, torch.Tensor]:
     """Replace results that are the same on every step by new arguments, and return their values.
 
     A result that is later changed in place, or returned to the caller, must still be computed anew.

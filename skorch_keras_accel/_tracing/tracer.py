@@ -127,6 +127,8 @@ class Tracer:
         The options of `torch.compile`, or None if replays are not compiled.
     most_operators
         The tracer gives up on a step that has more operators than this.
+    record, assemble
+        The functions that record a step, and that turn the recording into a replay.
     fallback_reason
         Why the tracer has given up, if it has.
     """
@@ -135,6 +137,8 @@ class Tracer:
     required_by: str | None = None
     compile_options: dict[str, Any] | None = None
     most_operators: float = math.inf
+    record: Callable[..., Any] = field(default_factory=lambda: record)
+    assemble: Callable[..., Replay] = field(default_factory=lambda: assemble)
 
     def __post_init__(self) -> None:
         self.fallback_reason: str | None = None
@@ -250,7 +254,7 @@ class Tracer:
     ) -> tuple[list[torch.Tensor], Any]:
         """Run the step while recording it, and keep the recording if it can be trusted."""
         generators_before = generator_states()
-        outputs, output_spec, recording = record(step, inputs, limit=self.most_operators)
+        outputs, output_spec, recording = self.record(step, inputs, limit=self.most_operators)
         change = recordings.guards.change()
         modes_after = recordings.guards.modes()
 
@@ -295,7 +299,7 @@ class Tracer:
 
         replay = recordings.cache.get(cache_key, signature)
         if replay is None and recordings.has_repeated(key):
-            replay = assemble(recording, output_spec, self.compile_options)
+            replay = self.assemble(recording, output_spec, self.compile_options)
             recordings.cache.put(cache_key, replay, signature)
 
         if replay is None:

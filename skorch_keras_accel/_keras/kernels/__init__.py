@@ -59,6 +59,10 @@ def using_kernels(model: keras.Model) -> AbstractContextManager[None]:
 
     The block must include the backward pass, in which a checkpointed layer is called again.
     """
+    return substituted(kernel_substitutes(model))
+
+
+def kernel_substitutes(model: keras.Model) -> list[Substitute]:
     substitutes = []
     for layer in keras_compat.all_layers(model):
         if type(layer) in KERNELS:
@@ -66,7 +70,7 @@ def using_kernels(model: keras.Model) -> AbstractContextManager[None]:
             substitutes.append(Substitute(layer, method, partial(_run_if_stock, kernel)))
         elif _has_lora_kernel(layer):
             substitutes.append(_lora_substitute(layer))
-    return substituted(substitutes)
+    return substitutes
 
 
 def using_lora_kernels(model: keras.Model) -> AbstractContextManager[None]:

@@ -166,7 +166,9 @@ HARMLESS = (
 
 def _is_sklearn_scoring(scoring: object) -> bool:
     """Tell whether a scoring is scikit-learn's. A scorer of the user's gets the whole net."""
-    return isinstance(scoring, str) or package_of(scoring) == "sklearn"
+    if scoring is None or isinstance(scoring, str):  # None stands for the net's own `score`.
+        return True
+    return hasattr(scoring, "__module__") and package_of(scoring) == "sklearn"
 
 
 def _hooks_that_predict(scorer: ScoringBase) -> frozenset[str]:

@@ -53,7 +53,7 @@ class FusedUpdate:
         if type(optimizer) in RULES and self._kernels_accept_variables():
             self.rule = RULES[type(optimizer)](optimizer, self.device)
 
-        self._counter: torch.Tensor = optimizer.iterations.value
+        self._iterations: keras.Variable = optimizer.iterations
         self._operands_by_slot_names: dict[tuple[str, ...], Operands] = {}
         self._readings_by_id: dict[int, _Reading] = {}
 
@@ -160,13 +160,13 @@ class FusedUpdate:
 
     def count(self) -> int:
         """Return the number of steps that the optimizer has made."""
-        return self._read(self._counter)
+        return self._read(self._iterations.value)
 
     def advance(self, n_steps: int) -> None:
         """Add to Keras's step counter."""
-        counter = self._counter
+        counter = self._iterations.value
         if counter.is_cpu:
-            counter.fill_(counter.item() + n_steps)  # This takes a third of the time of `add_`.
+            counter.add_(n_steps)
             return
 
         # The new value is noted, so that the next `count()` need not wait for the device.

@@ -128,13 +128,15 @@ def _empty_product(bias: Tensor | None, x: Tensor, kernel: Tensor) -> Tensor:
     return x.new_empty(len(x), kernel.shape[1])
 
 
-def _plain_product(bias: Tensor | None, x: Tensor, kernel: Tensor) -> Tensor:
-    return x @ kernel if bias is None else x @ kernel + bias
-
-
 def _vmap_product(info: object, in_dims: Any, *operands: Any) -> tuple[Tensor, int]:
     """Multiply for a stack of nets with torch's own operators. The nets are the result's axis 0."""
-    return torch.vmap(_plain_product, in_dims)(*operands), 0
+    # A nested `vmap` would do too, but torch fails an internal assertion on that.
+    bias, x, kernel = (
+        operand if axis is None else operand.movedim(axis, 0)
+        for operand, axis in zip(operands, in_dims, strict=True)
+    )
+    product = x @ kernel
+    return (product if bias is None else product + bias.unsqueeze(-2)), 0
 
 
 _product.register_autograd(_backward, setup_context=_save_for_backward)

@@ -72,6 +72,10 @@ def batched_step(program: Program, device: torch.device) -> BatchedStep:
     draws = rewrites.lift_draws(graph, device)
     prune(graph, ())
 
+    work = cost.average_work(graph)
+    if device.type == "cpu":
+        rewrites.transpose_narrow_matrices(graph)
+
     options = program.compile_options
     key = (_structure_key(graph, device), repr(options))
     step = BatchedStep(
@@ -81,7 +85,7 @@ def batched_step(program: Program, device: torch.device) -> BatchedStep:
         constants=[*program.constants, *numbers],
         draws=draws,
         n_bytes=cost.total_bytes(graph),
-        work=cost.average_work(graph),
+        work=work,
         fallback_reason=_fallback_reason(graph),
     )
     _batched_steps[program] = step
@@ -118,21 +122,22 @@ def _fallback_reason(graph: fx.Graph) -> str | None:
 
 
 class _VmappedFunction:
-    """Calls `vmap` of a function, or a faster recording of that for a stack size that recurs."""
+    """Calls `vmap` of a function, or a faster recording of that for a form of stack that recurs."""
 
     def __init__(self, function: Function) -> None:
         self.vmapped = torch.vmap(function)
-        self.calls_by_size: Counter[int] = Counter()
-        self.replays_by_size: dict[int, Function] = {}
+        self.calls_by_form: Counter[Hashable] = Counter()
+        self.replays_by_form: dict[Hashable, Function] = {}
 
     def __call__(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
-        size = len(inputs[0])
-        self.calls_by_size[size] += 1
-        if self.calls_by_size[size] != CALLS_BEFORE_RECORDING:
-            function = self.replays_by_size.get(size, self.vmapped)
+        # A recording holds for one number of nets, and for one distance between their values.
+        form = (len(inputs[0]), *[tensor.stride(0) for tensor in inputs])
+        self.calls_by_form[form] += 1
+        if self.calls_by_form[form] != CALLS_BEFORE_RECORDING:
+            function = self.replays_by_form.get(form, self.vmapped)
             return function(*inputs)
 
         outputs, _, recording = record(lambda: (self.vmapped(*inputs), None), inputs, trusted=True)
         if recording.fallback_reason is None:
-            self.replays_by_size[size] = assemble(recording, output_spec=None, compile_options=None)
+            self.replays_by_form[form] = assemble(recording, output_spec=None, compile_options=None)
         return outputs

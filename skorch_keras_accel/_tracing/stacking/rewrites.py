@@ -32,6 +32,17 @@ TENSOR_OVERLOADS = {
 }
 
 
+#: The operators of a softmax over a matrix's rows, and how many matrices each takes.
+SOFTMAX_OPERATORS = {
+    aten._softmax.default: 1,
+    aten._log_softmax.default: 1,
+    aten._softmax_backward_data.default: 2,
+    aten._log_softmax_backward_data.default: 2,
+}
+#: A row with fewer values than this does not fill one SIMD vector.
+FEWEST_COLUMNS = 16
+
+
 def forget_layouts(graph: fx.Graph) -> None:
     """Remove a graph's assumptions about memory layout, because `vmap` changes the layout."""
     for node in graph.nodes:
@@ -81,6 +92,41 @@ def _replace_by_masking(
 def _dropout_mask(like: torch.Tensor, rate: float) -> torch.Tensor:
     _, mask = torch.native_dropout(like, rate, train=True)
     return mask
+
+
+def transpose_narrow_matrices(graph: fx.Graph) -> None:
+    """Compute narrow matrices, such as the scores of ten classes, as their transposes.
+
+    A CPU kernel is vectorized along the rows, so it takes several times as long on short ones.
+    """
+    for node in graph.nodes:
+        if not _is_narrow_matrix(node):
+            continue
+        if node.target is aten.mm.default:
+            node.target = _product_as_transpose
+        elif node.target in SOFTMAX_OPERATORS:
+            n_matrices = SOFTMAX_OPERATORS[node.target]
+            axis, option = node.args[n_matrices:]
+            if axis in (1, -1):
+                node.args = (node.target, list(node.args[:n_matrices]), option)
+                node.target = _softmax_as_transpose
+
+
+def _is_narrow_matrix(node: fx.Node) -> bool:
+    layout = node.meta.get("layout")
+    if layout is None or len(layout.shape) != 2 or "memory" not in node.meta:
+        return False
+    n_rows, n_columns = layout.shape
+    # A tensor that is written to may also be viewed in ways that depend on its strides.
+    return n_columns < FEWEST_COLUMNS <= n_rows and not node.meta["memory"].written
+
+
+def _product_as_transpose(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    return torch.mm(right.t(), left.t()).t()
+
+
+def _softmax_as_transpose(operator: Any, matrices: list[torch.Tensor], option: object) -> Any:
+    return operator(*[matrix.t() for matrix in matrices], 0, option).t()
 
 
 def lift_numbers(graph: fx.Graph, device: torch.device) -> list[torch.Tensor]:

@@ -14,7 +14,7 @@ from ..._utils.types import Tensors
 from ..codegen import Function
 from .member import Member, PassResult
 from .segments import Segment, segments_of
-from .update import StackedUpdate, stack_across_nets, update_key
+from .update import StackedUpdate, update_key
 
 
 class Stack:
@@ -45,12 +45,13 @@ class Stack:
         first = self.members[0]
         self.device = first.device
 
-        self.copies = stack_across_nets([member.tensors for member in self.members])
+        self.copies = _stack_across_nets([member.tensors for member in self.members])
         self.written = set(first.totals)
         self.update: StackedUpdate | None = None
         if first.fused is not None:
-            weights = [self.copies[position] for position in first.first.weights]
-            self.update = StackedUpdate(self.members, weights)
+            self.update = StackedUpdate(self.members)
+            for position, stack in zip(first.first.weights, self.update.weights, strict=True):
+                self.copies[position] = stack
 
         self.rows: list[Tensors] = []
         for index in range(len(first.passes)):
@@ -130,7 +131,7 @@ class Stack:
         stackables = [position.stackable for position in segment.positions]
         first = stackables[0]
         variables = [self.copies[position][nets] for position in first.variables]
-        constants = stack_across_nets([stackable.step.constants for stackable in stackables])
+        constants = _stack_across_nets([stackable.step.constants for stackable in stackables])
         self.written.update(compress(first.variables, first.chunk.replay.program.written))
 
         is_training = first.chunk.update is not None
@@ -183,7 +184,7 @@ class Stack:
                 self.random_states[net] = torch_state(self.device)
         finally:
             set_torch_state(generator_before, self.device)
-        return stack_across_nets(noise_of_nets)
+        return _stack_across_nets(noise_of_nets)
 
     def _update_in_nets(self, segment: Segment, gradients: Tensors) -> None:
         """Let each net's own optimizer make an update. It may read and change any tensor."""
@@ -238,6 +239,11 @@ def _with_like_nets_adjacent(members: list[Member]) -> list[Member]:
         groups.setdefault(key, []).append(member)
     by_update = [member for group in groups.values() for member in group]
     return sorted(by_update, key=Member.schedule, reverse=True)
+
+
+def _stack_across_nets(tensors_of_nets: list[Tensors]) -> Tensors:
+    """Turn a list of tensors for each net into one list of stacks."""
+    return [torch.stack(tensors) for tensors in zip(*tensors_of_nets, strict=True)]
 
 
 def _empty_result(member: Member, index: int) -> PassResult:

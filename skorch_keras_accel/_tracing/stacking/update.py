@@ -1,6 +1,6 @@
 """The fused updates of many nets, with one kernel call for all that have the same settings."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from itertools import compress, groupby
 
 import torch
@@ -10,9 +10,6 @@ from ..._keras.fused import FusedUpdate
 from ..._keras.update_rules import Operands
 from ..._utils.types import Tensors
 from .member import Member, PassResult
-
-#: The most values that a CPU kernel processes in one SIMD vector.
-SIMD_WIDTH = 32
 
 
 def update_key(update: FusedUpdate) -> Hashable:
@@ -29,28 +26,42 @@ def update_key(update: FusedUpdate) -> Hashable:
 
 
 class StackedUpdate:
-    """Updates stacked copies of the nets' weights, and copies of their optimizers' state.
+    """Updates copies of the nets' weights, and copies of their optimizers' state.
 
-    `members` are in the order of the rows of `weights`, and all have a fused update.
+    A kernel spends time on each tensor that it is given. So the weights are kept in one matrix,
+    with a row for each net, and so are the gradients and each kind of state.
+
+    Attributes
+    ----------
+    weights
+        A stack for each weight. These are views of the matrix, for the step to read.
     """
 
-    def __init__(self, members: Sequence[Member], weights: Tensors) -> None:
-        # Each step's gradients are copied here, so that the groups can keep views of their rows.
-        self.gradients = [torch.empty_like(stack) for stack in weights]
+    def __init__(self, members: Sequence[Member]) -> None:
+        updates = [member.fused for member in members if member.fused is not None]
+        self._shapes = [param.shape for param in updates[0].params]
+        weight_matrix = _as_matrix([update.params for update in updates])
+        self._gradient_matrix = torch.empty_like(weight_matrix)
+        self.weights = _as_stacks(weight_matrix, self._shapes)
 
-        self.groups: list[_UpdateGroup] = []
+        self._groups: list[_UpdateGroup] = []
         start = 0
         for _, neighbours in groupby(members, _group_key):
-            updates = [member.fused for member in neighbours if member.fused is not None]
-            nets = range(start, start + len(updates))
-            self.groups.append(_UpdateGroup(nets, updates, weights, self.gradients))
+            nets = slice(start, start + len(list(neighbours)))
+            group = _UpdateGroup(
+                nets,
+                updates[nets],
+                weights=weight_matrix[nets],
+                gradients=self._gradient_matrix[nets],
+            )
+            self._groups.append(group)
             start = nets.stop
 
     def of_nets(self, nets: range) -> Callable[[Tensors], None]:
         """Return a function that takes the stacked gradients of some nets, and updates those."""
-        buffers = [stack[nets.start : nets.stop] for stack in self.gradients]
+        buffers = _as_stacks(self._gradient_matrix[nets.start : nets.stop], self._shapes)
         groups_by_key: dict[Hashable, list[_UpdateGroup]] = {}
-        for group in self.groups:
+        for group in self._groups:
             if group.nets.start in nets:
                 groups_by_key.setdefault((group.key, group.count), []).append(group)
         kernel_calls = [_kernel_call(groups) for groups in groups_by_key.values()]
@@ -63,17 +74,15 @@ class StackedUpdate:
         return update
 
     def save_state(self, results: list[PassResult]) -> Tensors:
-        """Add the optimizers' present state to the first nets' results, and return its stacks."""
+        """Add the optimizers' present state to the first nets' results, and return those copies."""
         saved = []
-        for group in self.groups:
-            group_results = results[group.nets.start : group.nets.stop]
-            for slot, stacks in enumerate(group.state):
-                for index, stack in enumerate(stacks):
-                    saved.append(stack.clone())
-                    rows = zip(group_results, group.states_of_nets, saved[-1], strict=False)
-                    for result, state, value in rows:
-                        result.tensors.append(state[slot][index])
-                        result.values.append(value)
+        for group in self._groups:
+            for slot, matrix in enumerate(group.state):
+                saved.append(matrix.clone())
+                stacks = _as_stacks(saved[-1], self._shapes)
+                for row, result in enumerate(results[group.nets]):
+                    result.tensors += group.states_of_nets[row][slot]
+                    result.values += [stack[row] for stack in stacks]
         return saved
 
 
@@ -90,12 +99,21 @@ class _UpdateGroup:
     ----------
     count
         The number of steps that each of their optimizers has made.
+    weights, gradients
+        Their rows of the stack's matrices.
+    decaying
+        The parts of `weights` that weight decay applies to.
     state
-        Stacked copies of the optimizers' state: for each kind of state, a stack for each weight.
+        A matrix for each kind of state that their optimizers have.
     """
 
     def __init__(
-        self, nets: range, updates: list[FusedUpdate], weights: Tensors, gradients: Tensors
+        self,
+        nets: slice,
+        updates: list[FusedUpdate],
+        *,
+        weights: torch.Tensor,
+        gradients: torch.Tensor,
     ) -> None:
         first = updates[0]
         assert first.rule is not None
@@ -105,32 +123,24 @@ class _UpdateGroup:
         self.rate = first.rate()
         self.count = first.count()
 
-        self.states_of_nets = [update.operands().state for update in updates]
-        self.state: list[Tensors] = []
-        for slot in range(len(self.rule.slot_names())):
-            self.state.append(stack_across_nets([state[slot] for state in self.states_of_nets]))
+        self.weights = weights
+        self.gradients = gradients
+        stacks = _as_stacks(weights, [param.shape for param in first.params])
+        self.decaying = list(compress(stacks, first.decays))
 
-        weights = [stack[nets.start : nets.stop] for stack in weights]
-        decaying = compress(weights, first.decays) if first.optimizer.weight_decay else ()
-        self.gradients = _split_for_rounding(stack[nets.start : nets.stop] for stack in gradients)
-        self.operands = Operands(
-            weights=_split_for_rounding(weights),
-            decaying=_split_for_rounding(decaying),
-            state=[_split_for_rounding(stacks) for stacks in self.state],
-        )
+        self.states_of_nets = [update.operands().state for update in updates]
+        self.state = [_as_matrix(slots) for slots in zip(*self.states_of_nets, strict=True)]
 
 
 def _kernel_call(groups: list[_UpdateGroup]) -> Callable[[], None]:
     """Return a function that updates groups with equal settings and counts in one call."""
     first = groups[0]
-    gradients: Tensors = []
-    operands = Operands(weights=[], decaying=[], state=[[] for _ in first.state])
-    for group in groups:
-        gradients += group.gradients
-        operands.weights.extend(group.operands.weights)
-        operands.decaying.extend(group.operands.decaying)
-        for joined, tensors in zip(operands.state, group.operands.state, strict=True):
-            joined += tensors
+    gradients = [group.gradients for group in groups]
+    operands = Operands(
+        weights=[group.weights for group in groups],
+        decaying=[stack for group in groups for stack in group.decaying],
+        state=[[group.state[slot] for group in groups] for slot in range(len(first.state))],
+    )
 
     def call() -> None:
         for group in groups:
@@ -140,21 +150,13 @@ def _kernel_call(groups: list[_UpdateGroup]) -> Callable[[], None]:
     return call
 
 
-def stack_across_nets(tensors_of_nets: Sequence[Tensors]) -> Tensors:
-    """Turn a list of tensors for each net into one list of stacks."""
-    return [torch.stack(tensors) for tensors in zip(*tensors_of_nets, strict=True)]
+def _as_matrix(tensors_of_nets: Sequence[Tensors]) -> torch.Tensor:
+    """Return a matrix with a row for each net, which has the values of all its tensors in turn."""
+    flat = [tensor.flatten() for tensors in tensors_of_nets for tensor in tensors]
+    return torch.cat(flat).view(len(tensors_of_nets), -1)
 
 
-def _split_for_rounding(stacks: Iterable[torch.Tensor]) -> Tensors:
-    """Split into single nets the stacks that a CPU kernel would round differently as a whole.
-
-    A kernel handles the values after a tensor's last full SIMD vector with other code, which can
-    round differently. At a high learning rate, one such bit soon grows into a different result.
-    """
-    parts: Tensors = []
-    for stack in stacks:
-        if stack.is_cpu and stack.shape[1:].numel() % SIMD_WIDTH != 0:
-            parts.extend(stack.unbind())
-        else:
-            parts.append(stack)
-    return parts
+def _as_stacks(matrix: torch.Tensor, shapes: list[torch.Size]) -> Tensors:
+    """Return views of such a matrix: for each of the nets' tensors, one with an axis of nets."""
+    columns = matrix.split([shape.numel() for shape in shapes], dim=1)
+    return [part.view(len(matrix), *shape) for part, shape in zip(columns, shapes, strict=True)]

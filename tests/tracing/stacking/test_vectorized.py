@@ -162,6 +162,8 @@ SETTINGS = {
     "constraint": {"module": around(constrained)},
     "metrics": {"metrics": ["accuracy", keras.metrics.SparseTopKCategoricalAccuracy(2)]},
     "validation": {"train_split": 0.3, "module__norm": True},
+    "narrow layers": {"batch_size": 16, "module__hidden": 3},
+    "narrow logits": {"batch_size": 16, "module__head": None},
     "one batch": {"batch_size": -1, "max_epochs": 20, "count": 5},
     "train scores": {"callbacks": [EpochScoring("neg_log_loss", on_train=True, name="score")]},
     "skorch schedule": {"callbacks": [LRScheduler("StepLR", step_size=1, gamma=0.5)]},

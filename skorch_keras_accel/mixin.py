@@ -1162,7 +1162,6 @@ class AccelerateMixin(NetBase):
             infer=method_of(self, "infer"),
             get_loss=method_of(self, "get_loss"),
             evaluation_step=method_of(self, "evaluation_step"),
-            has_own_infer_or_loss=lambda: bool(self._overridden(["infer", "get_loss"])),
         )
 
     def _loop_methods(self, callbacks: CallbackDispatcher) -> LoopMethods:

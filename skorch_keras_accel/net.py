@@ -492,7 +492,7 @@ torch_load_kwargs
         plan: FitPlan,
         precision: Precision,
         progress: Progress,
-        cls: type[EagerEngine] = EagerEngine,
+        cls: Callable[..., EagerEngine] = EagerEngine,
     ) -> EagerEngine:
         return cls(
             plan=plan,
@@ -781,7 +781,7 @@ torch_load_kwargs
         -------
         tensor, or list or dict of tensors
         """
-        call_model = probe.call if self.engine == "eager" else probe.call_quickly
+        call_model = probe.call if self.engine == "eager" else probe.call_bypassing_keras
         call = partial(call_model, self.module_, x, self._fitted_model.training, **fit_params)
         fit = self._running_fit
         return call() if fit is None else fit.engine.call_model(call, x, fit_params)

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
 
 import keras
@@ -22,27 +22,45 @@ from .base import EngineOutcome
 from .eager import EagerEngine
 
 
+@dataclass(eq=False)
 class ForwardReplayEngine(EagerEngine):
     """Runs the user's Python in every step, and replays each call of `infer` within it.
 
     Nothing is assumed about that Python. So the guards are checked before each call, and the model
     itself is called whenever the arguments or the scope are of a kind that no recording covers.
+
+    Attributes
+    ----------
+    tracer
+        Records and replays the model's call. Its guards watch the model and the `options`.
+    options
+        The fit's arguments for the model's `call`.
     """
 
-    def replay_calls_with(self, tracer: Tracer, options: Params) -> None:
-        """Take the tracer, whose guards watch the model and the fit's `options` for its `call`."""
-        self.tracer = tracer
-        self.options = options
-        #: Why no call with gradients has been fit for a replay so far, or None once one has.
-        self._unreplayed_reason: str | None = "its steps do not call infer"
+    tracer: Tracer
+    options: Params
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        # What has become of the calls with gradients. They alone decide the outcome.
+        self._has_used_tracer = False
+        self._has_replayed = False
+        self._last_refusal: str | None = None
 
     @property
     def outcome(self) -> EngineOutcome:
         override = self.plan.engine.override_reason
-        reason = self.tracer.fallback_reason or self._unreplayed_reason
+        reason = self.tracer.fallback_reason or self._why_tracer_is_unused()
+        if reason is None and not self._has_replayed:
+            reason = "no call of the model was repeated often enough to be replayed"
         if reason is not None:
             return EngineOutcome("eager", f"{override}, and {reason}")
-        return EngineOutcome("traced", f"{override}, which runs around a replay of the model")
+        return EngineOutcome("traced", f"{override}; the model's call inside it is replayed")
+
+    def _why_tracer_is_unused(self) -> str | None:
+        if self._has_used_tracer:
+            return None
+        return self._last_refusal or "its steps do not call infer"
 
     def survey(self) -> None:
         super().survey()
@@ -59,7 +77,7 @@ class ForwardReplayEngine(EagerEngine):
 
     def after_step(self, batch: Batch, step: Step) -> None:
         super().after_step(batch, step)
-        if self.tracer.required_by is not None and self.outcome.name == "eager":
+        if self.tracer.required_by is not None and not self._has_used_tracer:
             self.tracer.give_up(str(self.outcome.reason))
 
     def _using_kernels(self) -> AbstractContextManager[None]:
@@ -68,50 +86,47 @@ class ForwardReplayEngine(EagerEngine):
         return substituted(self._kernels)
 
     def call_model(self, call: Callable[[], Any], x: Any, options: Params) -> Any:
-        tracer = self.tracer
-        if tracer.fallback_reason is not None or not self._is_in_step():
+        if self.tracer.fallback_reason is not None or not self._is_in_step():
             return call()
 
         inputs = leaves(x)
-        reason = self._why_not_replayed(inputs, options)
-        if self._unreplayed_reason is not None and torch.is_grad_enabled():
-            self._unreplayed_reason = reason
-        if reason is not None:
+        refusal = self._why_not_replayable(inputs, options)
+        if refusal is not None:
+            if torch.is_grad_enabled():
+                self._last_refusal = refusal
             return call()
 
-        tracer.check()
-        kind = self._kind(x, inputs, options)
-        replay = tracer.ready_replay(kind, inputs)
+        self._has_used_tracer |= torch.is_grad_enabled()
+        return self._replay_or_record(call, x, inputs, options)
+
+    def _replay_or_record(
+        self, call: Callable[[], Any], x: Any, inputs: Tensors, options: Params
+    ) -> Any:
+        self.tracer.check()
+        key = self._recording_key(x, inputs, options)
+        replay = self.tracer.ready_replay(key, inputs)
         if replay is not None:
             with scopes.without_function_modes():  # The recording has what our own modes did.
                 tensors = replay(*inputs)
-            return replay.program.output_spec.restore(tensors, keras_compat.all_layers(self.module))
+            return self._replayed_output(tensors, replay.program.output_spec)
 
-        outputs: list[Any] = []
-        result = tracer.run(kind, partial(self._recordable_call, call, inputs, outputs), x)
-        if outputs:
-            return outputs[0]
-        if result is None:
+        recordable = _RecordableCall(call, inputs, self.module, self.tracer)
+        result = self.tracer.run(key, recordable, x)
+        if result is None:  # The tracer has left this call to us.
             return call()
-        tensors, spec = result
+        if recordable.has_run:
+            return recordable.output
+        tensors, spec = result  # The tracer has found a replay in its cache.
+        return self._replayed_output(tensors, spec)
+
+    def _replayed_output(self, tensors: Tensors, spec: CallSpec) -> Any:
+        self._has_replayed |= torch.is_grad_enabled()
         return spec.restore(tensors, keras_compat.all_layers(self.module))
 
     def _is_in_step(self) -> bool:
         return self.progress.window is not None and threading.get_ident() == self._thread
 
-    def _recordable_call(
-        self, call: Callable[[], Any], inputs: Tensors, outputs: list[Any]
-    ) -> tuple[Tensors, CallSpec]:
-        """Call the model, and append its output, which the caller needs even if it is refused."""
-        outputs.append(call())
-        tensors, spec = flatten_call(outputs[0], keras_compat.all_layers(self.module))
-
-        assert self.tracer.guards is not None
-        if conditions.are_any_among(inputs, self.tracer.guards.tensors):
-            spec = spec._replace(fallback_reason="the model is called on one of its own tensors")
-        return tensors, spec
-
-    def _kind(self, x: Any, inputs: Tensors, options: Params) -> Hashable:
+    def _recording_key(self, x: Any, inputs: Tensors, options: Params) -> Hashable:
         """Return what decides the operators of a call, beside the model and the inputs' shapes."""
         return (
             "forward",
@@ -123,10 +138,35 @@ class ForwardReplayEngine(EagerEngine):
             *[tensor.requires_grad for tensor in inputs],
         )
 
-    def _why_not_replayed(self, inputs: list[Any], options: Params) -> str | None:
+    def _why_not_replayable(self, inputs: list[Any], options: Params) -> str | None:
         """Say what is special about this call, if a recording cannot stand in for it."""
         if self.model.module is not self.module:
             return "its model has been replaced"
         if options and not conditions.are_same_options(options, self.options):
             return "it passes arguments of its own to the model"
         return conditions.why_not_replayable(inputs, self.plan.step.device)
+
+
+@dataclass(eq=False)
+class _RecordableCall:
+    """One call of the model, in the form that a tracer records.
+
+    It keeps the model's own output, which the user's code needs even if the recording is refused.
+    """
+
+    call: Callable[[], Any]
+    inputs: Tensors
+    module: keras.Model
+    tracer: Tracer
+    has_run: bool = False
+    output: Any = None
+
+    def __call__(self) -> tuple[Tensors, CallSpec]:
+        self.output = self.call()
+        self.has_run = True
+        tensors, spec = flatten_call(self.output, keras_compat.all_layers(self.module))
+
+        assert self.tracer.guards is not None
+        if conditions.are_any_among(self.inputs, self.tracer.guards.tensors):
+            spec = spec._replace(fallback_reason="the model is called on one of its own tensors")
+        return tensors, spec

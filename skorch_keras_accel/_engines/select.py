@@ -1,8 +1,8 @@
 """Makes the engines that the plan of a Keras net names."""
 
+import math
 import warnings
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -19,20 +19,20 @@ from .chunks import ChunkRunner
 from .custom_step import CustomStepEngine
 from .eager import EagerEngine
 from .forward_replay import ForwardReplayEngine
-from .step_replay import StepReplayEngine
 from .traced import TracedEngine
 
 
 def make_engines(
     plan: FitPlan,
-    make_engine: Callable[[type[EagerEngine]], EagerEngine],
+    make_engine: Callable[[Callable[..., EagerEngine]], EagerEngine],
     loop_methods: LoopMethods,
     options: Params,
     why_not_interleaved: Callable[[], str | None],
 ) -> Engines:
     """Return the engines for training and validation.
 
-    `make_engine` makes an eager engine of some class. `options` go to the model's `call`.
+    `make_engine` calls a constructor with the arguments of `EagerEngine`. `options` go to the
+    model's `call`.
     """
     eager = make_engine(EagerEngine)
     if not eager.params:
@@ -40,22 +40,16 @@ def make_engines(
     if isinstance(eager.model.optimizer, KerasOptimizer):
         eager.model.optimizer.fuse = not plan.step.is_reference
 
-    tracer = Tracer(
-        roots=partial(_recording_roots, eager, options),
-        required_by=plan.engine.required_by,
-        compile_options=plan.engine.compile_options,
-    )
-    if plan.engine.is_short:
-        tracer.most_operators = MANY_OPERATORS
-
     usual: Engine = eager
     if plan.engine.eager_reason is not None:
-        tracer.give_up(plan.engine.eager_reason)  # It raises if the user has ruled out eager steps.
+        # This raises if the user has ruled out eager steps.
+        _step_tracer(eager, options).give_up(plan.engine.eager_reason)
+    elif plan.engine.override_reason is not None:
+        tracer = _forward_tracer(eager, options)
+        usual = make_engine(partial(ForwardReplayEngine, tracer=tracer, options=options))
     else:
         chunks = ChunkRunner(plan, eager.model, eager.progress, loop_methods, why_not_interleaved)
-        traced = TracedEngine(eager, tracer, chunks)
-        has_override = plan.engine.override_reason is not None
-        usual = _engine_for_overrides(make_engine, traced, options) if has_override else traced
+        usual = TracedEngine(eager, _step_tracer(eager, options), chunks)
 
     if not (plan.engine.model_trains or plan.engine.model_tests):
         return Engines(train=usual, valid=usual)
@@ -66,25 +60,30 @@ def make_engines(
     )
 
 
-def _engine_for_overrides(
-    make_engine: Callable[[type[EagerEngine]], EagerEngine], traced: TracedEngine, options: Params
-) -> Engine:
-    """Return the engine that replays as much of a step as the net's own methods leave to us."""
-    plan = traced.eager.plan
-    has_whole_steps = not plan.overridden("infer", "get_loss")
-    engine = make_engine(StepReplayEngine if has_whole_steps else ForwardReplayEngine)
-    assert isinstance(engine, ForwardReplayEngine)
-
-    roots = [engine.module, options, {"settings": dict(vars(plan.step))}]
-    forward_tracer = replace(
-        traced.tracer, roots=lambda: roots, record=record_forward, assemble=assemble_forward
+def _step_tracer(eager: EagerEngine, options: Params) -> Tracer:
+    """Return a tracer of whole steps, with their loss, metrics and backward pass."""
+    return Tracer(
+        roots=partial(_recording_roots, eager, options),
+        required_by=eager.plan.engine.required_by,
+        compile_options=eager.plan.engine.compile_options,
+        most_operators=_most_operators(eager.plan),
     )
-    engine.replay_calls_with(forward_tracer, options)
 
-    if isinstance(engine, StepReplayEngine):
-        traced.tracer.required_by = None  # Replays of the forward pass will do.
-        engine.replay_steps_with(traced)
-    return engine
+
+def _forward_tracer(eager: EagerEngine, options: Params) -> Tracer:
+    """Return a tracer of the model's call alone."""
+    roots = [eager.module, options, {"settings": dict(vars(eager.plan.step))}]
+    return Tracer(
+        roots=lambda: roots,
+        required_by=eager.plan.engine.required_by,
+        most_operators=_most_operators(eager.plan),
+        record=record_forward,
+        assemble=assemble_forward,
+    )
+
+
+def _most_operators(plan: FitPlan) -> float:
+    return MANY_OPERATORS if plan.engine.is_short else math.inf
 
 
 def _recording_roots(eager: EagerEngine, options: Params) -> list[object]:

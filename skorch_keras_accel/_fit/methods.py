@@ -14,19 +14,12 @@ Closure = Callable[[], torch.Tensor]
 
 @dataclass(frozen=True)
 class ForwardMethods:
-    """The methods with which an engine computes a batch's output and loss.
-
-    Attributes
-    ----------
-    has_own_infer_or_loss
-        Tells whether the user has replaced `infer` or `get_loss`, which may happen in any step.
-    """
+    """The methods with which an engine computes a batch's output and loss."""
 
     set_training: Callable[[bool], None]
     infer: Callable[..., Any]
     get_loss: Callable[..., torch.Tensor]
     evaluation_step: Callable[..., Any]
-    has_own_infer_or_loss: Callable[[], bool]
 
 
 @dataclass(frozen=True)

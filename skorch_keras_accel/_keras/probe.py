@@ -113,8 +113,10 @@ def call(model: keras.Model, x: NestedTensors, training: bool, **kwargs: object)
     return model(x, **kwargs)
 
 
-def call_quickly(model: keras.Model, x: NestedTensors, training: bool, **kwargs: object) -> Any:
-    """Like `call`, but a multilayer perceptron is spared Keras's work around each layer."""
+def call_bypassing_keras(
+    model: keras.Model, x: NestedTensors, training: bool, **kwargs: object
+) -> Any:
+    """Like `call`, but bypass Keras's `__call__` if the model is a plain multilayer perceptron."""
     layers = None if kwargs else mlp.layers_of(model, x)
     if layers is None:
         return call(model, x, training, **kwargs)
@@ -128,7 +130,7 @@ def call_anywhere(model: keras.Model, x: NestedTensors, **kwargs: object) -> Any
     """
     accelerator = accelerator_type()
     if accelerator is None:
-        return call_quickly(model, x, training=False, **kwargs)
+        return call_bypassing_keras(model, x, training=False, **kwargs)
 
     with CopyAcrossDevices():
         try:

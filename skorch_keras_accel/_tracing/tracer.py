@@ -86,8 +86,8 @@ class _Recordings:
     drafts
         The signature of each first recording, which a second one has yet to confirm.
     n_calls
-        How many calls have finished, as `count` counts them. After `RECORDINGS` of them, there is
-        always a replay.
+        How many calls have finished, as `note_call` counts them. After `RECORDINGS` of them, there
+        is always a replay.
     mode_switching
         The variants in which the step itself calls `train` or `eval`. They run eagerly, because a
         replay would not switch the layers.
@@ -112,7 +112,7 @@ class _Recordings:
         """Tell whether a step has a draft for this shape, or a replay for any shape."""
         return key in self.drafts or any(other.variant == key.variant for other in self.replays)
 
-    def count(self, key: Key) -> None:
+    def note_call(self, key: Key) -> None:
         """Count a call. It is all that a shape needs if the step is replayed for another one."""
         # The counts decide this and not `replays`, which depends on what was in the cache.
         is_confirmed = any(
@@ -237,7 +237,7 @@ class Tracer:
         # The replay is ready before the step has been called `RECORDINGS` times. A plain replay has
         # the bits of the eager step and can run at once. A compiled replay must wait.
         recordings.replays[key] = replay
-        recordings.count(key)
+        recordings.note_call(key)
         if replay.program.compile_options is not None:
             return None
         self._needs_check = False
@@ -319,4 +319,4 @@ class Tracer:
         else:
             recordings.replays[key] = replay
             self._changed_state.discard(key)
-        recordings.count(key)
+        recordings.note_call(key)

@@ -37,7 +37,7 @@ def test_an_overridden_step_method_runs_on_every_batch(method):
     cls = type("Net", (KerasClassifier,), {method: counted})
     params = {"batch_size": 8, "max_epochs": 4, "verbose": 0, "random_state": 0}
     net = cls(mlp, **params).fit(X, y, X_val=X, y_val=y)
-    assert net.engine_reason_.startswith(f"Net overrides {method},")
+    assert net.engine_reason_.startswith(f"Net overrides {method};")
     assert len(calls) == (48 if method in ("infer", "get_loss") else 24)
     assert_same_weights(net, classifier(**params).fit(X, y), 1e-6)
 

@@ -169,7 +169,7 @@ def stateless_call(net, y_pred, X):
 def test_get_loss_may_use_the_output_and_the_model_freely(term, replays):
     net = fit_like_eager(with_term(term), module__dropout=0.2, module__norm=True, atol=2e-5)
     assert net.engine_ == "traced"
-    assert net.engine_reason_ == "Net overrides get_loss, which runs around a replay of the model"
+    assert net.engine_reason_ == "Net overrides get_loss; the model's call inside it is replayed"
     assert replays["forward"] >= N_REPLAYED
 
 
@@ -328,11 +328,11 @@ def twice(self, batch):
 
 
 @pytest.mark.parametrize("method", [noisy, twice])
-def test_the_step_behind_super_is_replayed_whole(method, replays):
+def test_the_call_behind_super_is_replayed(method, replays):
     net = fit_like_eager({"train_step_single": method}, metrics=["acc"], module__dropout=0.2)
     assert net.engine_ == "traced"
-    assert net.engine_reason_.endswith("which runs around a replay of the step")
-    assert replays["step"] >= N_REPLAYED
+    assert net.engine_reason_.endswith("the model's call inside it is replayed")
+    assert replays["forward"] >= N_REPLAYED
 
 
 def adversarial(self, batch):
@@ -367,7 +367,7 @@ def as_in_skorch(self, batch):
 @pytest.mark.parametrize(
     "method", [adversarial, with_other_loss_at_times, freezing_for_a_while, as_in_skorch]
 )
-def test_a_step_that_needs_more_than_gradients_has_its_forward_pass_replayed(method, replays):
+def test_a_step_may_do_more_than_call_super(method, replays):
     assert fit_like_eager({"train_step_single": method}).engine_ == "traced"
     assert replays["forward"] > 0
 
@@ -385,7 +385,6 @@ def test_the_losses_of_the_layers_can_be_read_after_super(replays):
     build = around(partial(layers.ActivityRegularization, l2=0.1))
     fit_like_eager({"train_step_single": reading}, build)
     assert replays["forward"] > 8
-    assert replays["step"] == 0
 
 
 def under_autocast(self, batch):
@@ -410,6 +409,31 @@ def test_a_fit_without_any_replay_says_so(method, reason, replays):
 
     with pytest.raises(ValueError, match=f"engine='traced' cannot be honoured.*{reason}"):
         net.set_params(engine="traced").fit(X, y)
+
+
+def test_a_fit_that_ends_before_its_first_replay_says_so(replays):
+    def of_its_own(x):  # No earlier fit can have left a recording of this model.
+        return x * 1.25
+
+    build = around(applying(of_its_own))
+    net = fit_like_eager(
+        {"train_step_single": noisy}, build, engine="traced", max_epochs=1, batch_size=16
+    )
+    assert (net.engine_, replays) == ("eager", {})
+    assert net.engine_reason_.endswith("often enough to be replayed")
+
+
+def test_a_hook_that_comes_and_goes_in_each_step_is_reported_as_eager(replays):
+    def with_activations(self, batch):
+        seen = []
+        layer = self.module_.get_layer("hidden")
+        with layer.register_forward_hook(lambda layer, args, output: seen.append(output)):
+            step = KerasClassifier.train_step_single(self, batch)
+        assert len(seen) == 1
+        return step
+
+    net = fit_like_eager({"train_step_single": with_activations})
+    assert (net.engine_, replays) == ("eager", {})
 
 
 # Settings

@@ -35,7 +35,7 @@ def test_a_method_that_a_callback_replaces_counts_from_the_next_pass():
     net = classifier(max_epochs=4, lr=0.0, callbacks=[On("on_epoch_begin", double_the_loss)])
     losses = net.fit(X, y).history[:, "train_loss"]
     assert losses[3] == pytest.approx(2 * losses[2], rel=1e-5)
-    assert net.engine_reason_.startswith("KerasClassifier overrides get_loss,")
+    assert net.engine_reason_.startswith("KerasClassifier overrides get_loss")
 
 
 def test_the_epochs_of_a_class_after_the_mixin_are_run():

@@ -46,7 +46,7 @@ def output_and_gradients(call, model, x, training):
 def test_outputs_and_gradients_have_the_bits_of_keras(build, x, training):
     model = build()
     assert mlp_calls.layers_of(model, x) is not None
-    ours = output_and_gradients(probe.call_quickly, model, x, training)
+    ours = output_and_gradients(probe.call_bypassing_keras, model, x, training)
     expected = output_and_gradients(probe.call, model, x, training)
     assert all(map(torch.equal, ours, expected))
 

@@ -15,7 +15,7 @@ from .._compat import keras as keras_compat
 from .._compat import keras_calls
 from .._compat.torch import call_hooks
 from .kernels import dense
-from .kernels.operands import computes_in_float32, read_variable
+from .kernels.operands import computes_in_float32, is_cast, read_variable
 from .stock import has_replaced_methods, is_stock
 
 LAYERS = (keras.layers.Dense, keras.layers.Dropout)
@@ -65,7 +65,13 @@ def _is_plain_layer(layer: keras.Layer, x: torch.Tensor) -> bool:
 
     # An activation of the user's may add a loss, set a mask or change the dtype.
     has_keras_activation = id(layer.activation) in _ACTIVATION_IDS
-    return has_keras_activation and not layer.lora_enabled and layer.kernel.dtype == "float32"
+    if not has_keras_activation or layer.lora_enabled:
+        return False
+    return _is_float32(layer.kernel) and (layer.bias is None or _is_float32(layer.bias))
+
+
+def _is_float32(variable: keras.Variable) -> bool:
+    return variable.dtype == "float32" and not is_cast(variable)
 
 
 def _only_passes_on(layer: keras.Layer, x: Any) -> bool:

@@ -116,6 +116,30 @@ def test_keras_gets_what_it_would_convert_or_pass_on():
         assert mlp_calls.layers_of(mlp((6,), 3, dropout=0.5), ROWS) is None
 
 
+@pytest.mark.parametrize("name", ["kernel", "bias"])
+def test_keras_calls_a_model_with_a_weight_that_torch_has_cast(name):
+    model = mlp((6,), 3)
+    weight = getattr(model.layers[0], name).value
+    weight.data = weight.data.double()
+    assert mlp_calls.layers_of(model, ROWS) is None
+
+
+@pytest.mark.parametrize(
+    "hidden",
+    [
+        lambda: [layers.Dense(4)],
+        lambda: [layers.LayerNormalization()],
+        lambda: [layers.Reshape((2, 3)), layers.GRU(3)],
+    ],
+)
+def test_a_net_predicts_the_same_after_its_weights_are_cast_to_double(hidden):
+    net = classifier(lambda: functional(*hidden())).fit(X, y)
+    expected = [net.predict_proba(X) for _ in range(4)][-1]
+    net.module_.double()
+    for _ in range(4):  # The later calls are replayed.
+        assert net.predict_proba(X) == pytest.approx(expected, abs=1e-6)
+
+
 def test_the_eager_engine_lets_keras_make_each_step():
     net = classifier(engine="eager").initialize(X, y)
     with mock.patch.object(mlp_calls, "run") as run:

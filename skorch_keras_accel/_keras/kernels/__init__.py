@@ -28,6 +28,7 @@ from . import (
     pooling,
     recurrent,
 )
+from .operands import has_cast_weights
 
 #: For each exact class, the method that is replaced and its kernel. A subclass may do anything.
 KERNELS: dict[type, tuple[str, Kernel]] = {
@@ -101,6 +102,6 @@ def _run_if_call_is_stock(
 
 def _run_if_stock(kernel: Kernel, layer: keras.Layer, /, *args: object, **kwargs: object) -> object:
     # A hook may change the layer before any call, so the layer is checked on every call.
-    if not is_stock(layer):
+    if not is_stock(layer) or has_cast_weights(layer):
         return NotImplemented
     return kernel(layer, *args, **kwargs)

@@ -6,6 +6,9 @@ from typing import Any
 import keras
 import torch
 
+from ..._compat.keras import source_of
+from ..._compat.keras_calls import stored_value
+
 #: The types that Keras normalizes in float32.
 FLOAT32_OR_HALF = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -24,6 +27,18 @@ def computes_in_float32(layer: keras.Layer, x: Any) -> bool:
         and layer.dtype_policy.name == "float32"
         and not torch.is_autocast_enabled(x.device.type)
     )
+
+
+def has_cast_weights(layer: keras.Layer) -> bool:
+    """Tell whether torch has cast a weight, as in `module.double()`, without Keras's knowledge."""
+    return any(map(is_cast, layer.weights))
+
+
+def is_cast(variable: keras.Variable) -> bool:
+    """Tell whether a variable's tensor has another dtype than the variable declares."""
+    if source_of(variable) is not None:  # Reading it would fetch the weight.
+        return False
+    return stored_value(variable).dtype is not getattr(torch, variable.dtype, None)
 
 
 def read_variable(variable: object) -> Any:

@@ -41,6 +41,7 @@ from ._data import (
     arrays,
     as_dataset,
     fit_checks,
+    replacements,
     split,
     text,
 )
@@ -52,7 +53,7 @@ from ._distributed.group import Group, find_group
 from ._distributed.keras_replica import KerasReplica
 from ._distributed.sharded.plan import check_distribution
 from ._distributed.sharded.request import may_shard
-from ._engines.base import Engines
+from ._engines.base import Engine, Engines
 from ._engines.custom_step import CustomStepEngine
 from ._engines.eager import EagerEngine
 from ._engines.select import make_engines
@@ -76,7 +77,7 @@ from ._keras import (
     sources,
     variables,
 )
-from ._keras.batch_loss import batch_loss, weight_in_step
+from ._keras.batch_loss import batch_loss, batch_of_loop, weight_in_step
 from ._keras.building import ModelRecipe
 from ._keras.model import FittedKerasModel
 from ._keras.optimizer import KerasOptimizer
@@ -721,9 +722,7 @@ torch_load_kwargs
         dict
             The batch's "loss", and the model's output as "y_pred".
         """
-        fit = self._any_fit()
-        with self._stepping_on(batch, fit, training=True) as converted:
-            return fit.engine.train_step(converted, fit_params)
+        return self._step_on(batch, fit_params, training=True)
 
     def validation_step(self, batch: object, **fit_params: Any) -> Step:
         """Compute the loss of one validation batch.
@@ -738,34 +737,49 @@ torch_load_kwargs
         dict
             The batch's "loss", and the model's output as "y_pred".
         """
+        return self._step_on(batch, fit_params, training=False)
+
+    def _step_on(self, given: Any, options: Params, training: bool) -> Step:
+        """Have the engine make a step on the loop's batch, or on what an override passes for it."""
         fit = self._any_fit()
-        with self._stepping_on(batch, fit, training=False) as converted:
-            return fit.engine.eval_step(converted, fit_params)
+        batch = self._as_batch(given, training=training)
+        original = batch_of_loop(fit.progress.window)
+        if original is None or batch is original:
+            return self._engine_step(fit.engine, batch, options, training=training)
 
-    @contextmanager
-    def _stepping_on(self, given: Any, fit: RunningFit, training: bool) -> Iterator[Batch]:
-        """Yield a batch in the form that an engine takes, and let `get_loss` find its weights."""
+        replacement = original.add_replacement(batch)
+        step = self._engine_step(fit.engine, replacement, options, training=training)
+        replacement.y_pred = step["y_pred"]
+        return step
+
+    def _engine_step(self, engine: Engine, batch: Batch, options: Params, training: bool) -> Step:
+        """Make a step, in which `get_loss` can find the batch's weights."""
         model = self._fitted_model
-        window = fit.progress.window
-        # An overridden step method may have unpacked the loop's batch, and so dropped its weights.
-        is_unpacked = window is not None and not isinstance(given, Batch) and len(given) == 2
-        batch = self._as_batch(given, training=training and not is_unpacked)
-        if is_unpacked:
-            batch.weight = weight_in_step(model, window)
-
+        make_step = engine.train_step if training else engine.eval_step
         outer_batch = model.batch_in_step
         model.batch_in_step = batch
         try:
-            yield batch
+            return make_step(batch, options)
         finally:
             model.batch_in_step = outer_batch
 
     def _as_batch(self, batch: Any, training: bool) -> Batch:
-        return (
-            batch
-            if isinstance(batch, Batch)
-            else self._feeder().convert_foreign_batch(batch, training=training)
-        )
+        if isinstance(batch, Batch):
+            return batch
+        fit = self._running_fit
+        original = None if fit is None else batch_of_loop(fit.progress.window)
+        if original is None:
+            return self._feeder().convert_foreign_batch(batch, training=training)
+
+        # An overridden step method may have unpacked the loop's batch, and so dropped its weights.
+        is_unpacked = len(batch) == 2
+        is_class_weight_due = training and not is_unpacked
+        converted = self._feeder().convert_foreign_batch(batch, training=is_class_weight_due)
+        if is_unpacked:
+            unpacked = self._fitted_model.batch_in_step or original
+            converted.weight = replacements.inherited_weight(converted, unpacked)
+        converted.measured = original.measured
+        return converted
 
     def infer(self, x: Any, **fit_params: Any) -> Any:
         """Run the model on one batch.

@@ -17,6 +17,7 @@ from .arrays import leaves, map_arrays
 from .inputs import InputSpec
 from .loading import Batch, Loader, to_tensor
 from .reader import TARGETS, WEIGHTS, Convert, Purpose, Reader
+from .replacements import with_gradients
 
 #: Returns the class weight of each of some labels.
 WeighLabels = Callable[[np.ndarray], np.ndarray]
@@ -112,7 +113,15 @@ class Feeder:
             )
 
         x, y, weight = next(datasets.unpack([batch], dataset=None))
-        return self.features(x) if len(batch) == 1 else self.batch(x, y, weight)
+        converted = self.features(x) if len(batch) == 1 else self.batch(x, y, weight)
+
+        given = [*batch, None, None] if isinstance(batch, tuple | list) else [batch, None, None]
+        return Batch(
+            with_gradients(converted[0], given[0], "x"),
+            converted[1],
+            target=with_gradients(converted.target, given[1], "y"),
+            weight=with_gradients(converted.weight, given[2], "sample_weight"),
+        )
 
     def _aligned_with_loss(self, weight: np.ndarray, inputs: Any, target: Any) -> np.ndarray:
         """Give weights as many axes as the loss has before it is averaged.

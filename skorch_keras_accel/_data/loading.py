@@ -32,11 +32,16 @@ class Batch(tuple[Any, Any]):
     What the loss needs is kept in attributes: `target` is the encoded y, and `weight` holds the
     sample weights. `measured` tells whether the metrics have seen the batch, since an optimizer's
     closure may run it several times.
+
+    `replacements` are the batches that an override has passed on in this one's step so far. After
+    the step, `rows_of_output` is set if the output that it has returned belongs to other rows.
     """
 
     target: Any
     weight: torch.Tensor | None
     measured = False
+    replacements: tuple["Replacement", ...] = ()
+    rows_of_output: "Batch | None" = None
 
     def __new__(
         cls, x: object, y: object, target: object = None, weight: torch.Tensor | None = None
@@ -48,6 +53,12 @@ class Batch(tuple[Any, Any]):
 
     def __getnewargs__(self) -> tuple[Any, ...]:
         return tuple(self)
+
+    def add_replacement(self, rows: "Batch") -> "Replacement":
+        """Note that some rows are computed in this batch's step."""
+        replacement = Replacement(rows[0], rows[1], rows.target, rows.weight)
+        self.replacements += (replacement,)
+        return replacement
 
     def rows(self, start: int, stop: int | None) -> "Batch":
         """Return a batch of views of some consecutive rows."""
@@ -68,6 +79,17 @@ class Batch(tuple[Any, Any]):
         targets = _split(self.target, size, n_rows)
         weights = _split(self.weight, size, n_rows)
         return map(Batch, xs, ys, targets, weights)
+
+
+class Replacement(Batch):
+    """A batch that an override has passed to `super()` in place of the loop's.
+
+    `y_pred` is what the override got back. `output` is the model's own output, with its mask.
+    """
+
+    measured = True  # The metrics wait to see which output the override returns.
+    y_pred: Any = None
+    output: Any = None
 
 
 def _split(data: object, size: int, n_rows: int) -> Iterable[Any]:

@@ -206,12 +206,14 @@ class DataParallel(Strategy):
         if self._needs.running_metrics:
             self._add_up_metrics()
         step = {key: value for key, value in step.items() if key != "loss"}
+        window = self.progress.window
         if self._needs.outputs:
             step = self._with_all_outputs(step, local)
+            if self._needs.whole_batches and window is not None:
+                self._note_rows_of_output(step, local, given=batch, original=window.batch)
 
-        window = self.progress.window
         if window is not None:  # Each process has updated the metrics with its own rows.
-            _mark_measured(window.batches[window.position])
+            _mark_measured(window.batch)
         return {"y_pred": None, **step, "loss": torch.full((), loss, device=self.plan.step.device)}
 
     def whole_step(self, step_fn: StepFunction, batch: Any) -> Step:
@@ -326,8 +328,9 @@ class DataParallel(Strategy):
     def _with_all_outputs(self, step: Step, local: LocalBatch) -> Step:
         """Return a step with the outputs for all rows, and give the local batch all targets."""
         group = self.group
-        n_own_rows = 0 if group.repeats_rows else local.counts[group.data_parallel_rank]
-        own_y = None if self._needs.whole_batches else local.own[1]
+        rows = local_batches.rows_of_output(local.own)
+        n_own_rows = n_rows(rows) if self._has_own_rows(local) else 0
+        own_y = None if self._needs.whole_batches else rows[1]
         own_message = [n_own_rows, local_batches.tensors_in(step), own_y] if n_own_rows else None
         messages = [message for message in group.all_gather("the outputs", own_message) if message]
 
@@ -335,6 +338,27 @@ class DataParallel(Strategy):
         outputs = [tensors for _, tensors, _ in messages]
         local[1] = local_batches.concatenated([y for _, _, y in messages], own_y)
         return local_batches.joined(step, outputs, counts)
+
+    def _note_rows_of_output(
+        self, step: Step, local: LocalBatch, given: Any, original: Any
+    ) -> None:
+        """Tell the loop's whole batch which rows an override has passed on in its place."""
+        has_override = self.plan.overridden("train_step", "train_step_single", "validation_step")
+        if not (has_override and hasattr(original, "add_replacement")):
+            return
+
+        rows = local_batches.rows_of_output(local.own)
+        is_replaced = given is not original or rows is not local.own
+        if not any(self.group.all_gather_object("whether rows were replaced", is_replaced)):
+            return
+
+        own_part = local_batches.contents(rows) if self._has_own_rows(local) else None
+        parts = [part for part in self.group.all_gather("the replaced rows", own_part) if part]
+        replacement = original.add_replacement(local_batches.rebuilt(parts, rows))
+        replacement.y_pred = step.get("y_pred")
+
+    def _has_own_rows(self, local: LocalBatch) -> bool:
+        return local.counts[self.group.data_parallel_rank] > 0 and not self.group.repeats_rows
 
 
 @contextmanager

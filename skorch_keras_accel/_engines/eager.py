@@ -11,7 +11,7 @@ import torch
 from accelerate.utils import convert_to_fp32
 
 from .._compat import keras as keras_compat
-from .._data import Batch
+from .._data import Batch, Replacement, replacements
 from .._fit.methods import ForwardMethods
 from .._fit.plan import FitPlan
 from .._fit.precision import Precision
@@ -142,7 +142,11 @@ class EagerEngine(Engine):
         with self.precision.autocast():
             y_pred = self.methods.infer(x, **options)
             loss = self.methods.get_loss(y_pred, batch.target, X=x, training=training)
-        self._update_metrics(batch, y_pred)
+        if isinstance(batch, Replacement):
+            batch.output = y_pred
+        if self.has_metrics and not batch.measured:  # An optimizer's closure may repeat a batch.
+            self._update_metrics(batch, y_pred)
+            batch.measured = True
         return loss, y_pred
 
     def loss_factors(self) -> list[float]:
@@ -180,9 +184,19 @@ class EagerEngine(Engine):
             self.module.reset_metrics()
 
     def after_step(self, batch: Batch, step: Step) -> None:
-        if self.has_metrics and not batch.measured:  # The user has written the step.
-            with self.stepping():
-                self._update_metrics(batch, step.get("y_pred"))
+        """Measure the output of a step that the user has written, against the rows it is for."""
+        y_pred = step.get("y_pred")
+        source = None
+        if isinstance(batch, Batch) and batch.replacements:
+            source = replacements.settle(batch, y_pred)
+        if not self.has_metrics or batch.measured:
+            return
+
+        if source is not None and source.output is not None:
+            y_pred = source.output
+        with self.stepping():
+            self._update_metrics(source or batch, y_pred)
+        batch.measured = True
 
     def metrics(self) -> Params:
         results = scalars(self.module.get_metrics_result()) if self.has_metrics else {}
@@ -198,15 +212,11 @@ class EagerEngine(Engine):
         )
 
     def _update_metrics(self, batch: Batch, y_pred: Any) -> None:
-        """Update the metrics, unless an optimizer's closure has run this batch before."""
-        if not self.has_metrics or batch.measured:
-            return
         targets = self.model.targets
         with torch.no_grad(), self.serving_metrics(converted=True):
             target, y_pred, weight = targets.for_metrics(batch.target, y_pred, batch.weight)
             weight = keras_compat.maskable(weight, y_pred)
             self.module.compute_metrics(batch[0], target, y_pred, weight)
-        batch.measured = True
 
 
 def _with_safe_recurrence(model: keras.Model) -> AbstractContextManager[None]:

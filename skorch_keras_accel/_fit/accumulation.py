@@ -53,6 +53,10 @@ class Window:
     losses: list[torch.Tensor] = field(default_factory=list)
 
     @property
+    def batch(self) -> Any:
+        return self.batches[self.position]
+
+    @property
     def at_end(self) -> bool:
         return self.position == len(self.batches) - 1
 

@@ -229,7 +229,9 @@ class Pass:
             for name, value in figures.items():
                 history.record_batch(name, value)
         if self.notifies_batch_end:
-            self.methods.notify("on_batch_end", batch=batch, training=self.training, **step)
+            # Scoring callbacks pair the output with the labels of the batch that they are given.
+            rows = getattr(batch, "rows_of_output", None) or batch
+            self.methods.notify("on_batch_end", batch=rows, training=self.training, **step)
         else:
             share_rng_lock()
             self.progress.stopping = self.model.wants_stop()

@@ -61,12 +61,28 @@ class Updater:
         """Add the gradient of one batch, and update the weights if its window ends here."""
         window = self.progress.window
         assert window is not None
+        has_had_step = len(window.losses) > window.position
+        if has_had_step:
+            self._begin_further_update(window)
+
         self.progress.updated = False
         accelerator = self.precision.accelerator
         if accelerator is None:
             return self._step_in_window(window, batch, options)
         with in_step(accelerator, window.at_end, is_prepared=self.plan.prepared_mode is not None):
             return self._step_in_window(window, batch, options)
+
+    def _begin_further_update(self, window: Window) -> None:
+        """Get ready for an override's next call of `super().train_step` on the same batch."""
+        if self.plan.accumulation > 1:
+            raise ValueError(
+                f"{self.plan.net_name}.train_step calls super().train_step more than once for a "
+                "batch, so it cannot be combined with gradient_accumulation_steps. To add up "
+                "several gradients, call super().train_step_single in train_step_single instead."
+            )
+        window.losses.clear()
+        if self.progress.updated:  # The loop counts only the last update of a batch.
+            self.progress.n_updates += 1
 
     def _step_in_window(self, window: Window, batch: object, options: Params) -> Step:
         if not window.at_end:

@@ -12,11 +12,15 @@ from . import compiling, losses
 from .model import FittedKerasModel
 
 
+def batch_of_loop(window: Window | None) -> Batch | None:
+    """Return the batch that the running step has been given, if a step is running."""
+    return window.batch if window is not None and isinstance(window.batch, Batch) else None
+
+
 def weight_in_step(model: FittedKerasModel, window: Window | None) -> torch.Tensor | None:
     """Return the sample weights of the batch whose step is running."""
-    if model.batch_in_step is not None:
-        return model.batch_in_step.weight
-    return window.batches[window.position].weight if window else None
+    batch = model.batch_in_step or batch_of_loop(window)
+    return None if batch is None else batch.weight
 
 
 def batch_loss(

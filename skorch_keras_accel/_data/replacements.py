@@ -1,0 +1,99 @@
+"""Rows that an overridden step method passes to `super()` in place of the loop's batch.
+
+The override may have reordered or dropped rows, and may make several calls. So the output that it
+returns is traced back to its rows, before any metric or callback compares it with labels.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from .arrays import from_torch, leaves, map_arrays
+from .loading import Batch, Replacement
+
+
+def inherited_weight(batch: Batch, original: Batch) -> Any:
+    """Return the sample weights for `(x, y)` that an override has made of the `original`."""
+    if original.weight is None or has_same_rows(batch, original):
+        return original.weight
+    raise ValueError(
+        "The batch has sample weights, but a step method passes other rows to super(), so the "
+        "weights cannot be matched to them. Pass (x, y, batch.weight[rows]), and give class "
+        "weights as sample_weight."
+    )
+
+
+def has_same_rows(first: Batch, second: Batch) -> bool:
+    """Tell whether two batches differ in their features alone, or in their labels alone."""
+    return _are_equal(first[1], second[1]) or _are_equal(first[0], second[0])
+
+
+def settle(batch: Batch, y_pred: Any) -> Replacement | None:
+    """End a batch's step, and return the replacement that has given `y_pred`, if there is one."""
+    found = _source_of(y_pred, batch.replacements)
+    batch.replacements = ()
+
+    batch.rows_of_output = None
+    if found is not None and not has_same_rows(found, batch):
+        batch.rows_of_output = Batch(found[0], found[1], found.target, found.weight)
+    return found
+
+
+def _source_of(y_pred: Any, replacements: tuple[Replacement, ...]) -> Replacement | None:
+    for replacement in replacements:
+        if replacement.y_pred is y_pred:
+            return replacement
+    for replacement in replacements:  # The override may have copied or moved the output.
+        if _are_equal(replacement.y_pred, y_pred):
+            return replacement
+    return None
+
+
+def _are_equal(first: object, second: object) -> bool:
+    first_arrays = leaves(first)
+    second_arrays = leaves(second)
+    if len(first_arrays) != len(second_arrays):
+        return False
+    return all(map(_are_equal_arrays, first_arrays, second_arrays))
+
+
+def _are_equal_arrays(first: Any, second: Any) -> bool:
+    if first is second:
+        return True
+    first = np.asarray(from_torch(first))
+    second = np.asarray(from_torch(second))
+    are_floats = first.dtype.kind == second.dtype.kind == "f"
+    return np.array_equal(first, second, equal_nan=are_floats)
+
+
+def with_gradients(converted: Any, given: object, name: str) -> Any:
+    """Put back those of the `given` tensors that need a gradient, which a conversion cuts off."""
+    originals = leaves(given)
+    if not any(map(_needs_gradient, originals)):
+        return converted
+
+    tensors = leaves(converted)
+    if len(tensors) != len(originals):
+        raise _lost_gradient(name)
+
+    kept = {}
+    for tensor, original in zip(tensors, originals, strict=True):
+        if not (_needs_gradient(original) and tensor.is_floating_point()):
+            continue
+        cast = original.to(tensor.device, tensor.dtype)
+        if not _are_equal_arrays(cast.flatten(), tensor.flatten()):
+            raise _lost_gradient(name)
+        kept[id(tensor)] = cast if cast.shape == tensor.shape else cast.reshape(tensor.shape)
+    return map_arrays(lambda tensor: kept.get(id(tensor), tensor), converted)
+
+
+def _needs_gradient(array: object) -> bool:
+    return isinstance(array, torch.Tensor) and array.requires_grad
+
+
+def _lost_gradient(name: str) -> ValueError:
+    return ValueError(
+        f"The batch's {name} needs a gradient, but the net has to rearrange it for the model, "
+        "which would lose that. Pass it in the form that the model takes, or detach it."
+    )

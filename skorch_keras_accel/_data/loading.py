@@ -183,7 +183,7 @@ def joined(outputs: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Table:
+class InMemoryRows:
     """The rows of a small dataset, and the order in which an epoch takes them."""
 
     data: Rows
@@ -211,7 +211,7 @@ class Loader:
         The size of the batches that each block is cut into. With None, a block is one batch.
     parts
         Yields only this process's rows of the batches.
-    table
+    in_memory
         The rows, if they are in arrays and an epoch is one block.
     """
 
@@ -219,7 +219,7 @@ class Loader:
     count: Callable[[], int]
     batch_size: int | None = None
     parts: Callable[[BatchSharder], Iterable[Batch]] | None = None
-    table: Table | None = None
+    in_memory: InMemoryRows | None = None
 
     def sharded(self, sharder: BatchSharder) -> Iterable[Batch]:
         """Return this process's rows of the batches, or whole batches if there is no `parts`."""

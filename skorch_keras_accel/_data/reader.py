@@ -166,12 +166,14 @@ class Reader:
                 underlying, batch_size=batch_size, added_width=output_width, on_device=on_device
             ),
         )
-        table = loading.Table(underlying, rows, order, convert) if order.is_one_block else None
+        in_memory = (
+            loading.InMemoryRows(underlying, rows, order, convert) if order.is_one_block else None
+        )
         if on_device and is_constant and len(dataset) > 0:
             resident = Resident(underlying, rows, order, convert, device)
             if resident.fits():
                 return Loader(
-                    blocks=resident.blocks, count=count, batch_size=batch_size, table=table
+                    blocks=resident.blocks, count=count, batch_size=batch_size, in_memory=in_memory
                 )
 
         def converted_blocks() -> Iterator[Batch]:
@@ -183,7 +185,7 @@ class Reader:
             count=count,
             batch_size=batch_size,
             parts=own_batches,
-            table=table,
+            in_memory=in_memory,
         )
 
     def _iterator_loader(

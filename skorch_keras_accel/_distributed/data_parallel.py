@@ -157,7 +157,7 @@ class DataParallel(Strategy):
             return None
         if not n_own_rows:
             own_divisor = 0
-        if whole_y is not None and self.replica.has_divisor_of_y:
+        if whole_y is not None and self.replica.divisor_depends_only_on_y:
             # The targets stand in for X, which has the same length.
             return own_divisor, self.model.loss_divisor((whole_y, whole_y)) or 0
         signals = self.group.signal("a divisor", own_divisor)

@@ -25,7 +25,7 @@ class KerasReplica(Replica):
     """Does for Keras's seeds, batch norms, penalties and metrics what torch's do not need."""
 
     model: FittedKerasModel
-    has_divisor_of_y = False
+    divisor_depends_only_on_y = False
 
     def check_shareable(self) -> None:
         super().check_shareable()

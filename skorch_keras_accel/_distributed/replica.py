@@ -20,7 +20,7 @@ class Replica:
     """One process's copy of a model of torch modules. `KerasReplica` is that of a Keras model."""
 
     #: Whether the model's `loss_divisor` reads only the y of a batch, and the length of its X.
-    has_divisor_of_y: ClassVar[bool] = True
+    divisor_depends_only_on_y: ClassVar[bool] = True
 
     def __init__(self, model: FittedModel) -> None:
         self.model = model

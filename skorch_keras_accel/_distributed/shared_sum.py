@@ -69,7 +69,10 @@ class SharedSum:
         self._is_sent = True
 
     def wait(self) -> None:
-        """Give each parameter its sum, dense even if it had none. Call this after a signal."""
+        """Give each parameter its sum, dense even if it had none.
+
+        The waiting is done by the signal that must come before, so this only adds up the rows.
+        """
         if not self._is_sent:
             return
         # All processes add in the same order, so they get the same bits.

@@ -24,9 +24,9 @@ from .stacked import StackRequests
 
 #: Limits on what a net asks for in one turn. The work after an early stop is lost, and is measured
 #: by the size of the steps' tensors. Each epoch's result keeps the weights and optimizer's state.
-MOST_EPOCHS = 10
-MOST_STEP_BYTES = 2**27
-MOST_SAVED_BYTES = 2**21
+MAX_EPOCHS = 10
+MAX_STEP_BYTES = 2**27
+MAX_SAVED_BYTES = 2**21
 
 
 class ReadyPass(NamedTuple):
@@ -53,8 +53,8 @@ class EpochsAhead:
     def has_ready_passes(self) -> bool:
         return bool(self._ready)
 
-    def expect(self, batches: Iterable[Batch], training: bool) -> None:
-        """Take note of a pass that is about to begin. One that was not foreseen voids the rest."""
+    def before_pass(self, batches: Iterable[Batch], training: bool) -> None:
+        """Note the validation batches, and discard the results if they are for another pass."""
         if not training:
             self._valid_batches = batches
         if self._ready and self._ready[0].batches is not batches:
@@ -70,23 +70,23 @@ class EpochsAhead:
         self,
         train_batches: Loader,
         steps_on: Callable[..., PassSteps | None],
-        totals: Callable[[], Tensors],
+        metric_variables: Callable[[], Tensors],
     ) -> None:
         """At the start of an epoch, have a stack make it and the next ones, if that is possible.
 
         `steps_on` takes some rows, their `Order` and `training`. It returns the steps of that pass,
-        if all are recorded. `totals` returns the variables of the model's metrics.
+        if all are recorded. `metric_variables` returns those that each pass resets.
         """
         loaders = self._loaders(train_batches)
-        if loaders is None or train_batches.table is None:
+        if loaders is None or train_batches.in_memory is None:
             return
 
         all_rows = []
         passes = []
         for loader in loaders:
-            assert loader.table is not None
-            all_rows.append(loader.table.read())
-            steps = steps_on(all_rows[-1], loader.table.order, training=loader is train_batches)
+            assert loader.in_memory is not None
+            all_rows.append(loader.in_memory.read())
+            steps = steps_on(all_rows[-1], loader.in_memory.order, training=loader is train_batches)
             if steps is None:
                 return
             passes.append(steps)
@@ -94,8 +94,8 @@ class EpochsAhead:
         member = Member(
             passes,
             self.plan.step.device,
-            start_epoch=partial(self._start_epoch, train_batches.table.order),
-            totals=totals(),
+            start_epoch=partial(self._start_epoch, train_batches.in_memory.order),
+            metric_variables=metric_variables(),
         )
         if member.has_own_update or not self.stacks.may_offer(member):
             return
@@ -114,10 +114,10 @@ class EpochsAhead:
         if valid_batches is None:
             return [train_batches]
 
-        if type(valid_batches) is not Loader or valid_batches.table is None:
+        if type(valid_batches) is not Loader or valid_batches.in_memory is None:
             return None
         # The order of shuffled validation rows would depend on what the training steps draw.
-        return None if valid_batches.table.order.shuffle else [train_batches, valid_batches]
+        return None if valid_batches.in_memory.order.shuffle else [train_batches, valid_batches]
 
     def _start_epoch(self, order: Order, index: int) -> EpochStart:
         """Draw what the fit would at the start of an epoch, `index` epochs from the current one."""
@@ -132,7 +132,7 @@ class EpochsAhead:
 
 
 def _affordable_epochs(member: Member) -> int:
-    step_bytes = member.first.chunk.n_steps * member.first.step.n_bytes
+    step_bytes = member.main.chunk.n_steps * member.main.step.n_bytes
     saved_bytes = sum(tensor.nbytes for tensor in member.tensors)
-    within_limits = min(MOST_STEP_BYTES // step_bytes, MOST_SAVED_BYTES // saved_bytes, MOST_EPOCHS)
+    within_limits = min(MAX_STEP_BYTES // step_bytes, MAX_SAVED_BYTES // saved_bytes, MAX_EPOCHS)
     return max(1, within_limits)

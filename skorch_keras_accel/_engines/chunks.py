@@ -166,7 +166,7 @@ class ChunkRunner:
     def accept(
         self, result: PassResult, block: Batch, record: RecordLosses, *, training: bool
     ) -> None:
-        """Take the steps that a stack has made on a block for the net's own."""
+        """Apply a stack's result for a block to the net, and record its losses and outputs."""
         result.apply(self.plan.step.device)
         _record_losses(result.chunks, record)
         self._show_outputs(result.chunks, block, training=training)
@@ -229,7 +229,7 @@ class ChunkRunner:
         spec = chunks[0].replay.program.output_spec
         steps = [tensors for chunk in chunks for tensors in chunk.outputs or ()]
         n_rows = sum(len(chunk.losses) * chunk.batch_size for chunk in chunks)
-        if self.plan.scores_by_predicting and _have_rows(chunks):
+        if self.plan.may_join_outputs and _have_rows(chunks):
             joined = download([torch.cat(parts) for parts in zip(*steps, strict=True)])
             self.methods.show_outputs(block.rows(0, n_rows), spec.pack(joined), training=training)
             return

@@ -54,7 +54,7 @@ class StackRequests:
         task = SearchTask.current()
         if task is None:
             return []
-        batch_bytes = sum(tensor[0].nbytes for tensor in member.first.chunk.data)
+        batch_bytes = sum(tensor[0].nbytes for tensor in member.main.chunk.data)
         model_bytes = sum(tensor.nbytes for tensor in member.tensors)
         task.offer(member, epoch_length * batch_bytes + model_bytes)
 

@@ -148,7 +148,7 @@ class TracedEngine(Engine):
     # Chunks
 
     def runs_chunks(self, batches: Iterable[Batch], training: bool) -> bool:
-        self.ahead.expect(batches, training)
+        self.ahead.before_pass(batches, training)
         if self.tracer.fallback_reason is None and self.chunks.can_take(batches, training):
             return True
         self.ahead.forget()

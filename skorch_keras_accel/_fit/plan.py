@@ -273,7 +273,7 @@ class FitPlan:
         return any(traits.collects(training) for traits in self.callbacks.values())
 
     @cached_property
-    def scores_by_predicting(self) -> bool:
+    def may_join_outputs(self) -> bool:
         """Whether the collected outputs only go to scikit-learn's scorers, which join them."""
         return not any(
             traits.steers_training and (traits.collects_outputs or traits.collects_valid_outputs)
@@ -309,7 +309,7 @@ class FitPlan:
 
     @cached_property
     def only_observes_epochs(self) -> bool:
-        """Whether all callbacks and methods that run between two passes only look on or stop."""
+        """Whether all callbacks and methods that run between two passes only record or stop."""
         if self.overrides - {"on_train_end"} or self.engine.model_tests:
             return False
         return not any(

@@ -10,7 +10,7 @@ import skorch_keras_accel._keras  # noqa: F401  It selects the backend, before K
 from joblib import ParallelBackendBase, parallel_config
 
 from ..._compat.joblib import FallbackToBackend
-from .collection import collecting_seldom
+from .garbage_collection import collecting_seldom
 from .report import Progress, Report
 from .schedule import MAX_LIVE_TASKS, Schedule, SearchTask
 

@@ -9,7 +9,7 @@ from torch import fx
 from ..codegen import Function, as_function
 
 #: How many compiled steps are kept.
-MOST_STEPS = 32
+MAX_STEPS = 32
 
 _functions: dict[Hashable, Function] = {}
 
@@ -17,7 +17,7 @@ _functions: dict[Hashable, Function] = {}
 def compiled_step(key: Hashable, graph: fx.Graph, options: dict[str, Any], n_nets: int) -> Function:
     """Return the compiled `vmap` of one net's graph. Graphs with the same `key` share it."""
     if (key, n_nets) not in _functions:
-        if len(_functions) == MOST_STEPS:
+        if len(_functions) == MAX_STEPS:
             del _functions[next(iter(_functions))]
         _functions[key, n_nets] = as_function(_calling_vmap(graph), options)
     return _functions[key, n_nets]

@@ -56,7 +56,7 @@ class StackableChunk(NamedTuple):
 
     Attributes
     ----------
-    variables, weights
+    variable_positions, weight_positions
         Where the step's variables and its trained weights are among `Member.tensors`.
     key
         Equal for the chunks of different nets whose steps can run as one.
@@ -64,8 +64,8 @@ class StackableChunk(NamedTuple):
 
     chunk: Chunk
     step: BatchedStep
-    variables: tuple[int, ...]
-    weights: tuple[int, ...]
+    variable_positions: tuple[int, ...]
+    weight_positions: tuple[int, ...]
     key: Hashable
 
 
@@ -109,14 +109,15 @@ class PassResult:
 class Member:
     """One net's next steps, offered for stacking with those of similar nets.
 
-    The steps are `passes`, which are repeated in each of `n_epochs`. `start_epoch` takes the index
-    of one of those epochs. `totals` are the variables of metrics, which each pass starts at zero.
+    The steps are `passes`: one pass, or the training and then the validation pass. They are
+    repeated in each of `n_epochs`. `start_epoch` takes the index of one of those epochs. Each pass
+    starts with the `metric_variables` at zero.
 
     Attributes
     ----------
     tensors
         All the net's tensors that the steps read.
-    chunks
+    stackable_chunks
         The chunks of each pass.
     fused
         The update that a stack can make for the net, if there is one.
@@ -140,7 +141,7 @@ class Member:
         *,
         start_epoch: Callable[[int], EpochStart],
         n_epochs: int = 1,
-        totals: Iterable[torch.Tensor] = (),
+        metric_variables: Iterable[torch.Tensor] = (),
     ) -> None:
         self.passes = passes
         self.device = device
@@ -149,17 +150,19 @@ class Member:
 
         self.tensors: Tensors = []
         self._positions_by_id: dict[int, int] = {}
-        self.chunks = [[self._stackable(chunk) for chunk in steps.chunks] for steps in passes]
-        self.totals = self._positions_of(totals)
+        self.stackable_chunks = [
+            [self._stackable(chunk) for chunk in steps.chunks] for steps in passes
+        ]
+        self.metric_positions = self._positions_of(metric_variables)
 
-        first = self.first.chunk
+        first = self.main.chunk
         self.fused = first.fused if self._has_one_fused_update() else None
         self.has_own_update = first.update is not None and self.fused is None
         self.key: Hashable = (
-            self.first.key,
+            self.main.key,
             first.settings,
             self.has_own_update,
-            self.totals,
+            self.metric_positions,
             tuple([(tensor.shape, tensor.dtype) for tensor in self.tensors]),
             tuple([_row_layouts(steps.rows) for steps in passes]),
         )
@@ -169,9 +172,9 @@ class Member:
         self.reason = "too few nets with its architecture and batch size were training"
 
     @property
-    def first(self) -> StackableChunk:
-        """The first chunk. It has nearly all of the steps, and so decides how to stack."""
-        return self.chunks[0][0]
+    def main(self) -> StackableChunk:
+        """The very first chunk. It has nearly all of the steps, and so decides how to stack."""
+        return self.stackable_chunks[0][0]
 
     def _stackable(self, chunk: Chunk) -> StackableChunk:
         step = batched_step(chunk.replay.program, self.device)
@@ -192,21 +195,22 @@ class Member:
     def _has_one_fused_update(self) -> bool:
         """Tell whether all chunks of the first pass update the same weights with bare kernels."""
         return all(
-            stackable.chunk.fused is not None and stackable.weights == self.first.weights
-            for stackable in self.chunks[0]
+            stackable.chunk.fused is not None
+            and stackable.weight_positions == self.main.weight_positions
+            for stackable in self.stackable_chunks[0]
         )
 
     def schedule(self) -> tuple[object, ...]:
         """Return how many steps of which size the net makes, as a key to sort by."""
         shapes = [
             tuple([(stackable.chunk.n_steps, stackable.chunk.batch_size) for stackable in chunks])
-            for chunks in self.chunks
+            for chunks in self.stackable_chunks
         ]
         return self.n_epochs, *shapes
 
     def fallback_reason(self) -> str | None:
         """Return why this net should train alone, or None if it can stack."""
-        for chunks in self.chunks:
+        for chunks in self.stackable_chunks:
             for stackable in chunks:
                 if stackable.step.fallback_reason is not None:
                     return stackable.step.fallback_reason
@@ -216,7 +220,7 @@ class Member:
         if frozen_bytes > MAX_FROZEN_BYTES:
             return "its frozen weights are too large to copy into a stack"
 
-        step = self.first.step
+        step = self.main.step
         has_much_work = self.device.type == "cpu" and step.work > MAX_NET_WORK
         two_nets_fit = 2 * step.n_bytes <= MAX_STACK_BYTES
         if has_much_work or not two_nets_fit:

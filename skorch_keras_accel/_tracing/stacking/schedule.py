@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from .collection import FinishedFits
+from .garbage_collection import FinishedFits
 from .greenlets import Call, Task
 from .member import Member
 from .report import Progress, Report

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from .member import StackableChunk
 
 
-class Position(NamedTuple):
+class Cursor(NamedTuple):
     """Where one net stands in a pass.
 
     Attributes
@@ -34,13 +34,13 @@ class Segment(NamedTuple):
     ----------
     nets
         The nets' indices in the stack.
-    positions
+    cursors
         Where each of those nets stands at the start.
     """
 
     nets: range
     n_steps: int
-    positions: list[Position]
+    cursors: list[Cursor]
 
 
 def segments_of(chunks_of_nets: Sequence[list[StackableChunk]]) -> Iterator[Segment]:
@@ -51,29 +51,29 @@ def segments_of(chunks_of_nets: Sequence[list[StackableChunk]]) -> Iterator[Segm
         boundaries.update(accumulate(stackable.chunk.n_steps for stackable in chunks))
 
     for start, stop in pairwise(sorted(boundaries)):
-        positions = [_position_at(start, chunks) for chunks in chunks_of_nets]
+        cursors = [_cursor_at(start, chunks) for chunks in chunks_of_nets]
         first_net = 0
-        for _, neighbours in groupby(positions, _key):
+        for _, neighbours in groupby(cursors, _key):
             group = list(neighbours)
             nets = range(first_net, first_net + len(group))
             first_net = nets.stop
 
-            unfinished = [position for position in group if position is not None]
+            unfinished = [cursor for cursor in group if cursor is not None]
             if unfinished:
-                yield Segment(nets, n_steps=stop - start, positions=unfinished)
+                yield Segment(nets, n_steps=stop - start, cursors=unfinished)
 
 
-def _position_at(step: int, chunks: list[StackableChunk]) -> Position | None:
+def _cursor_at(step: int, chunks: list[StackableChunk]) -> Cursor | None:
     """Return where a net stands after some steps, or None if it has finished the pass."""
     first_row = 0
     for index, stackable in enumerate(chunks):
         chunk = stackable.chunk
         if step < chunk.n_steps:
-            return Position(index, stackable, first_row + step * chunk.batch_size)
+            return Cursor(index, stackable, first_row + step * chunk.batch_size)
         step -= chunk.n_steps
         first_row += chunk.n_steps * chunk.batch_size
     return None
 
 
-def _key(position: Position | None) -> Hashable:
-    return None if position is None else position.stackable.key
+def _key(cursor: Cursor | None) -> Hashable:
+    return None if cursor is None else cursor.stackable.key

@@ -46,11 +46,13 @@ class Stack:
         self.device = first.device
 
         self.copies = _stack_across_nets([member.tensors for member in self.members])
-        self.written = set(first.totals)
+        self.written = set(first.metric_positions)
         self.update: StackedUpdate | None = None
         if first.fused is not None:
             self.update = StackedUpdate(self.members)
-            for position, stack in zip(first.first.weights, self.update.weights, strict=True):
+            for position, stack in zip(
+                first.main.weight_positions, self.update.weights, strict=True
+            ):
                 self.copies[position] = stack
 
         self.rows: list[Tensors] = []
@@ -65,12 +67,15 @@ class Stack:
         n_passes = len(self.rows)
 
         # The members are sorted by their number of epochs, so those that go on are the first ones.
-        for epoch in range(self.members[1].n_epochs):
+        # A stack needs two nets, so it ends with the second one.
+        n_shared_epochs = self.members[1].n_epochs
+        for epoch in range(n_shared_epochs):
             members = [member for member in self.members if member.n_epochs > epoch]
             starts = [member.start_epoch(epoch) for member in members]
             self.random_states = [start.random_state for start in starts]
 
             for index in range(n_passes):
+                # Only the first pass of an epoch is shuffled.
                 orders = [start.order if index == 0 else None for start in starts]
                 results = self._run_pass(members, index, orders)
                 if not torch.equal(generator_before, torch_state(self.device)):
@@ -88,12 +93,12 @@ class Stack:
         self, members: list[Member], index: int, orders: list[torch.Tensor | None]
     ) -> list[PassResult | None]:
         """Return each net's result of a pass, or None for a net whose training has diverged."""
-        for position in members[0].totals:
+        for position in members[0].metric_positions:
             self.copies[position].zero_()
 
         results = [_empty_result(member, index) for member in members]
         row_numbers = self._row_numbers(members, index, orders)
-        for segment in segments_of([member.chunks[index] for member in members]):
+        for segment in segments_of([member.stackable_chunks[index] for member in members]):
             batches = _batches(segment, self.rows[index], row_numbers)
             self._run_segment(segment, batches, results)
 
@@ -107,7 +112,7 @@ class Stack:
         are_values_finite = math.isfinite(total_norm(saved))
         return [
             result
-            if _has_finite_losses(result) and (are_values_finite or _is_sound(result))
+            if _has_finite_losses(result) and (are_values_finite or _stayed_finite(result))
             else None
             for result in results
         ]
@@ -128,16 +133,16 @@ class Stack:
     ) -> None:
         """Make the steps of a segment, and add their losses and outputs to the nets' results."""
         nets = slice(segment.nets.start, segment.nets.stop)
-        stackables = [position.stackable for position in segment.positions]
+        stackables = [cursor.stackable for cursor in segment.cursors]
         first = stackables[0]
-        variables = [self.copies[position][nets] for position in first.variables]
+        variables = [self.copies[position][nets] for position in first.variable_positions]
         constants = _stack_across_nets([stackable.step.constants for stackable in stackables])
-        self.written.update(compress(first.variables, first.chunk.replay.program.written))
+        self.written.update(compress(first.variable_positions, first.chunk.replay.program.written))
 
         is_training = first.chunk.update is not None
         fused = self.update.of_nets(segment.nets) if self.update and is_training else None
         wants_outputs = any(stackable.chunk.outputs is not None for stackable in stackables)
-        n_weights = len(first.weights)
+        n_weights = len(first.weight_positions)
         step = self._step_function(segment)
 
         losses = []
@@ -154,33 +159,33 @@ class Stack:
                 outputs.append(others[n_weights:])
 
         losses_of_nets = torch.stack(losses, dim=1).flatten(1).tolist()
-        for row, position in enumerate(segment.positions):
+        for row, cursor in enumerate(segment.cursors):
             result = results[segment.nets[row]]
-            result.losses[position.index_of_chunk] += losses_of_nets[row]
+            result.losses[cursor.index_of_chunk] += losses_of_nets[row]
             for step_outputs in outputs:
-                result.outputs[position.index_of_chunk].append([out[row] for out in step_outputs])
+                result.outputs[cursor.index_of_chunk].append([out[row] for out in step_outputs])
 
     def _step_function(self, segment: Segment) -> Function:
         """Return a segment's step. Compiling takes so long that it pays only for the main one."""
-        position = segment.positions[0]
-        step = position.stackable.step
-        is_training = position.stackable.chunk.update is not None
-        is_main_step = is_training and position.index_of_chunk == 0
+        cursor = segment.cursors[0]
+        step = cursor.stackable.step
+        is_training = cursor.stackable.chunk.update is not None
+        is_main_step = is_training and cursor.index_of_chunk == 0
         if step.compiled is not None and is_main_step and len(segment.nets) == self.compiled_size:
             return step.compiled(self.compiled_size)
         return step.function
 
     def _draw_noise(self, segment: Segment) -> Tensors:
         """Make one step's random draws, each net's from its own stream, and stack them."""
-        if not segment.positions[0].stackable.step.draws:
+        if not segment.cursors[0].stackable.step.draws:
             return []
 
         noise_of_nets = []
         generator_before = torch_state(self.device)
         try:
-            for net, position in zip(segment.nets, segment.positions, strict=True):
+            for net, cursor in zip(segment.nets, segment.cursors, strict=True):
                 set_torch_state(self.random_states[net], self.device)
-                noise_of_nets.append([draw() for draw in position.stackable.step.draws])
+                noise_of_nets.append([draw() for draw in cursor.stackable.step.draws])
                 self.random_states[net] = torch_state(self.device)
         finally:
             set_torch_state(generator_before, self.device)
@@ -189,14 +194,14 @@ class Stack:
     def _update_in_nets(self, segment: Segment, gradients: Tensors) -> None:
         """Let each net's own optimizer make an update. It may read and change any tensor."""
         written = self._find_written()
-        for row, position in enumerate(segment.positions):
+        for row, cursor in enumerate(segment.cursors):
             net = segment.nets[row]
             tensors = self.members[net].tensors
             copies = [stack[net] for stack in self.copies]
             for index in written:
                 tensors[index].copy_(copies[index])
 
-            update = position.stackable.chunk.update
+            update = cursor.stackable.chunk.update
             assert update is not None
             update([gradient[row].contiguous() for gradient in gradients])
             foreach_copy_(copies, tensors)
@@ -217,7 +222,7 @@ class Stack:
         """Put the present values of all that a pass changes into its results. Return the stacks."""
         positions = set(self._find_written())
         if is_training:
-            positions.update(self.members[0].first.weights)
+            positions.update(self.members[0].main.weight_positions)
 
         saved = []
         for position in positions:
@@ -254,17 +259,17 @@ def _empty_result(member: Member, index: int) -> PassResult:
         outputs=[[] for _ in chunks],
         tensors=[],
         values=[],
-        fused=member.fused if index == 0 else None,
+        fused=None if chunks[0].update is None else member.fused,
         random_state=torch.empty(0),
     )
 
 
 def _batches(segment: Segment, rows: Tensors, row_numbers: Tensors) -> Iterator[Tensors]:
     """Yield the inputs of each step of a segment, with an axis of nets and then one of rows."""
-    size = segment.positions[0].stackable.chunk.batch_size
+    size = segment.cursors[0].stackable.chunk.batch_size
     numbers_of_nets = []
-    for net, position in zip(segment.nets, segment.positions, strict=True):
-        numbers = row_numbers[net].narrow(0, position.first_row, segment.n_steps * size)
+    for net, cursor in zip(segment.nets, segment.cursors, strict=True):
+        numbers = row_numbers[net].narrow(0, cursor.first_row, segment.n_steps * size)
         numbers_of_nets.append(numbers.view(segment.n_steps, size))
 
     shapes = [(len(segment.nets), size, *tensor.shape[1:]) for tensor in rows]
@@ -279,7 +284,7 @@ def _has_finite_losses(result: PassResult) -> bool:
     return math.isfinite(sum(map(sum, result.losses)))
 
 
-def _is_sound(result: PassResult) -> bool:
+def _stayed_finite(result: PassResult) -> bool:
     """Tell whether all values that were finite still are. A mask may always have been infinite."""
     for tensor, value in zip(result.tensors, result.values, strict=True):
         if (tensor.isfinite() & ~value.isfinite()).any():

@@ -50,7 +50,7 @@ class Stacker:
     def _train_stack(self, key: Hashable, members: list[Member]) -> None:
         for member in members:
             member.was_in_stack = True
-        first_size = self.first_sizes.setdefault(members[0].first.step.key, len(members))
+        first_size = self.first_sizes.setdefault(members[0].main.step.key, len(members))
         try:
             with torch.no_grad(), quiet_vmap_fallback():
                 Stack(members, compiled_size=first_size).train()
@@ -62,7 +62,7 @@ class Stacker:
 
 def _split_into_stacks(group: list[Member]) -> list[list[Member]]:
     """Deal the members of a group evenly into as few stacks as the limits on a stack allow."""
-    step = group[0].first.step
+    step = group[0].main.step
     share_of_a_stack = step.n_bytes / MAX_STACK_BYTES
     if group[0].device.type == "cpu":
         share_of_a_stack = max(share_of_a_stack, step.work / MAX_STACK_WORK)
@@ -76,5 +76,5 @@ def _is_worth_stacking(members: list[Member]) -> bool:
     n_nets = len(members)
     if members[0].has_own_update:
         return n_nets >= MIN_NETS_WITH_OWN_UPDATES
-    n_steps = min(member.n_epochs * member.first.chunk.n_steps for member in members)
+    n_steps = min(member.n_epochs * member.main.chunk.n_steps for member in members)
     return n_nets >= 2 and n_nets * n_steps >= MIN_TOTAL_STEPS

@@ -88,7 +88,7 @@ class StackedUpdate:
 
 def _group_key(member: Member) -> Hashable:
     assert member.fused is not None
-    keys_of_steps = tuple(stackable.key for stackable in member.chunks[0])
+    keys_of_steps = tuple(stackable.key for stackable in member.stackable_chunks[0])
     return update_key(member.fused), member.schedule(), keys_of_steps
 
 

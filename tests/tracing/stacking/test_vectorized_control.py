@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from skorch_keras_accel import vectorized
 from skorch_keras_accel._fit.running import running_fit
-from skorch_keras_accel._tracing.stacking import collection, schedule
+from skorch_keras_accel._tracing.stacking import garbage_collection, schedule
 from skorch_keras_accel._tracing.stacking.stack import Stack
 
 import joblib
@@ -222,7 +222,7 @@ def test_the_garbage_collector_is_left_as_it_was(was_frozen):
 
 
 def test_finished_fits_are_freed_during_a_search(monkeypatch):
-    monkeypatch.setattr(collection, "SECONDS_PER_COLLECTION", 0)
+    monkeypatch.setattr(garbage_collection, "SECONDS_PER_COLLECTION", 0)
     alive = weakref.WeakSet()
     counts = []
 

@@ -67,6 +67,7 @@ def _step_tracer(eager: EagerEngine, options: Params) -> Tracer:
         required_by=eager.plan.engine.required_by,
         compile_options=eager.plan.engine.compile_options,
         most_operators=_most_operators(eager.plan),
+        in_search=eager.plan.engine.in_search,
     )
 
 

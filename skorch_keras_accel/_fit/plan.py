@@ -79,6 +79,8 @@ class EnginePlan:
         The arguments with which `torch.compile` is applied to a recording, if it is.
     is_short
         Whether the fit is too short for the recording of a very large step to pay.
+    in_search
+        Whether the fit is inside `vectorized`.
     has_kernels
         Whether Keras's layers use our kernels.
     recheck_each_batch
@@ -94,6 +96,7 @@ class EnginePlan:
     required_by: str | None = None
     compile_options: Params | None = None
     is_short: bool = False
+    in_search: bool = False
     has_kernels: bool = False
     recheck_each_batch: bool = False
     single_steps_reason: str | None = None

@@ -135,6 +135,7 @@ def plan_engine(
         required_by=required_by,
         compile_options=compile_options,
         is_short=n_steps < MANY_STEPS and not in_search,  # The fits of a search share a recording.
+        in_search=in_search,
         has_kernels=not plan.step.is_reference and plan.sharding is None,
         recheck_each_batch=runs_dataset_code or plan.may_change_model_between_batches(),
         single_steps_reason=plan.work_between_batches or _why_optimizer_needs_loop(model),

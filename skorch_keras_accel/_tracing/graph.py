@@ -6,7 +6,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, cast
 
@@ -51,6 +51,11 @@ class Program:
     uses_autograd: bool = False
 
     @cached_property
+    def uncompiled(self) -> "Program":
+        function = as_function(with_in_place_operators(self.graph))
+        return replace(self, function=function, compile_options=None)
+
+    @cached_property
     def reporting_function(self) -> Function:
         """A form of `function` that takes a `Report` as one more argument.
 
@@ -88,6 +93,12 @@ class Replay:
             for variable, is_written in zip(self.variables, self.program.written, strict=True)
             if is_written and not variable.is_cpu
         ]
+
+    def uncompiled(self) -> "Replay":
+        """Return the same step without the compiler, which may round differently."""
+        if self.program.compile_options is None:
+            return self
+        return Replay(self.program.uncompiled, self.variables)
 
     def positions(self, tensors: Iterable[torch.Tensor]) -> tuple[int, ...]:
         """Return where each tensor is among the variables, or -1 if the step does not read it."""

@@ -139,6 +139,8 @@ class Tracer:
         The options of `torch.compile`, or None if replays are not compiled.
     most_operators
         The tracer gives up on a step that has more operators than this.
+    in_search
+        Whether the net is one of many in a search.
     record, assemble
         The functions that record a step, and that turn the recording into a replay.
     fallback_reason
@@ -149,6 +151,7 @@ class Tracer:
     required_by: str | None = None
     compile_options: dict[str, Any] | None = None
     most_operators: float = math.inf
+    in_search: bool = False
     record: Callable[..., Any] = field(default_factory=lambda: record)
     assemble: Callable[..., Replay] = field(default_factory=lambda: assemble)
 
@@ -162,8 +165,9 @@ class Tracer:
         # Whether the model's Python has run, or failed, since the guards were last checked.
         self._needs_check = False
         # Keras builds losses and metrics in the first step, so a recording of that step would be
-        # thrown away. It is made only if tracing is required, so that a refusal comes early.
-        self._skip_next = self.required_by is None
+        # thrown away. It is made only if tracing is required, so that a refusal comes early. In a
+        # search, that is not worth a recording for each net.
+        self._skip_next = self.required_by is None or self.in_search
 
     @property
     def guards(self) -> Guards | None:
@@ -234,14 +238,12 @@ class Tracer:
         if replay is None:
             return self._record(recordings, step, inputs, key=key, cache_key=cache_key)
 
-        # The replay is ready before the step has been called `RECORDINGS` times. A plain replay has
-        # the bits of the eager step and can run at once. A compiled replay must wait.
+        # The replay is ready before the step has been called `RECORDINGS` times. Uncompiled, it has
+        # the bits of the eager step and so can run at once.
         recordings.replays[key] = replay
         recordings.note_call(key)
-        if replay.program.compile_options is not None:
-            return None
         self._needs_check = False
-        return replay(*inputs), replay.program.output_spec
+        return replay.uncompiled()(*inputs), replay.program.output_spec
 
     def _current_recordings(self) -> _Recordings | None:
         """Return the recordings for the model as it is now, or None if it cannot be traced."""

@@ -19,7 +19,7 @@ from . import cost, rewrites
 from .compiled import compiled_step
 
 #: By this many calls, the overhead of `vmap` has cost about as much as recording it will.
-CALLS_BEFORE_RECORDING = 40
+CALLS_BEFORE_RECORDING = 16
 
 
 @dataclass(eq=False)

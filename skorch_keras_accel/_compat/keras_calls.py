@@ -37,6 +37,11 @@ def stored_value(variable: keras.Variable) -> torch.Tensor:
     return variable._value
 
 
+def stored_dtype(variable: keras.Variable) -> str:
+    """Return the dtype that a variable was made with. In an autocast scope, `dtype` is another."""
+    return variable._dtype
+
+
 def global_seed_variables() -> list[keras.Variable]:
     """Return the state of the generator behind `keras.random` calls without a seed, if any."""
     generator = global_state.get_global_attribute("global_seed_generator")

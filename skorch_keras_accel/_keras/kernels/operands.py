@@ -7,7 +7,7 @@ import keras
 import torch
 
 from ..._compat.keras import source_of
-from ..._compat.keras_calls import stored_value
+from ..._compat.keras_calls import stored_dtype, stored_value
 
 #: The types that Keras normalizes in float32.
 FLOAT32_OR_HALF = (torch.float32, torch.float16, torch.bfloat16)
@@ -38,7 +38,7 @@ def is_cast(variable: keras.Variable) -> bool:
     """Tell whether a variable's tensor has another dtype than the variable declares."""
     if source_of(variable) is not None:  # Reading it would fetch the weight.
         return False
-    return stored_value(variable).dtype is not getattr(torch, variable.dtype, None)
+    return stored_value(variable).dtype is not getattr(torch, stored_dtype(variable), None)
 
 
 def read_variable(variable: object) -> Any:

@@ -20,7 +20,7 @@ FUNCTIONS = {
     "eq", "ne", "ge", "gt", "le", "lt", "where", "sum", "mean", "relu", "sigmoid", "tanh",
     "_softmax", "_log_softmax", "_softmax_backward_data", "_log_softmax_backward_data",
     "mm", "bmm", "addmm", "t", "transpose", "permute", "unsqueeze", "select", "cat", "stack",
-    "gather", "scatter_add", "squeeze", "var", "clone", "empty_like",
+    "gather", "scatter_add", "squeeze", "var", "clone", "empty_like", "lerp", "native_batch_norm",
 }  # fmt: skip
 #: Operators whose method on a tensor takes the same arguments, and is also cheaper to call.
 METHODS = {

@@ -8,7 +8,15 @@ from torch import fx
 from .recording import Recording, aten
 
 #: Operators that return their input as it is when shape, strides and type stay the same.
-VIEWS = {aten.detach, aten.alias, aten.view, aten._unsafe_view, aten.expand, aten.slice}
+VIEWS = {
+    aten.detach,
+    aten.alias,
+    aten.view,
+    aten._unsafe_view,
+    aten.expand,
+    aten.slice,
+    aten.permute,
+}
 RESHAPES = {aten.view.default, aten._unsafe_view.default}
 
 

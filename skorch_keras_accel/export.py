@@ -206,7 +206,7 @@ def _add_net(net: NeuralNet, flow: "Flow") -> list[str]:
     net._set_training(False)
     input_names = nets.features(flow, spec, isinstance(x, dict))
     if isinstance(net, KerasNet):
-        nets.check_features(flow, x, input_names, allow_nan=net.allow_nan)
+        nets.check_features(flow, x, input_names, allow_nan=bool(net.allow_nan))
 
     outputs = nets.through_model(flow.graph, predict, _modules_of(net), x, input_names)
     if not is_classifier(net):

@@ -138,8 +138,9 @@ class KerasNet(AccelerateMixin, NeuralNet):
     train_split : "auto", None, float, splitter or callable, default="auto"
         "auto" holds out 20% of the rows if a callback needs validation scores, else none. Of a
         scikit-learn splitter, the last split is used.
-    allow_nan : bool, default=False
-        Whether X and a numeric y may have NaN, for a model or a loss that handles it.
+    allow_nan : bool or "X", default=False
+        Whether X and a numeric y may have NaN, for a model or a loss that handles it. "X" allows
+        it in the features alone.
     callbacks : list or None, default=None
         skorch and Keras callbacks.
     engine : {"auto", "eager", "traced"}, default="auto"
@@ -218,7 +219,7 @@ torch_load_kwargs
         max_epochs: int = 10,
         batch_size: int = 128,
         train_split: str | float | BaseCrossValidator | Callable[..., object] | None = "auto",
-        allow_nan: bool = False,
+        allow_nan: bool | str = False,
         callbacks: list[object] | str | None = None,
         engine: str = "auto",
         compile: bool = False,
@@ -430,10 +431,25 @@ torch_load_kwargs
         model = self._fitted_model
         train, _ = fit.data.split(fit.seed())
         self._note_trained_codes(train, is_first=model.is_new)
-        if model.is_new and adapting.unadapted(self.module_):
-            self._set_training(False)
-            components.adapt_layers(model, lambda: self._feeder().prediction_loader(train))
+        if model.is_new:
+            self.adapt_module(train)
         model.is_new = False
+
+    def adapt_module(self, dataset: AnyDataset) -> None:
+        """Let a new model learn its scaling from the training rows, before its first step.
+
+        This adapts `Normalization` and `Discretization` layers. Override it to set other variables
+        from the data, such as a layer of your own or the scale of the target.
+
+        Parameters
+        ----------
+        dataset : torch.utils.data.Dataset
+            The training rows, without the validation rows. `get_iterator` gives their batches.
+        """
+        if adapting.unadapted(self.module_):
+            self._set_training(False)
+            load_batches = partial(self._feeder().prediction_loader, dataset)
+            components.adapt_layers(self._fitted_model, load_batches)
 
     def _datasets_of_fit(
         self, fit: RunningFit, X: Data, y: Data | None, fit_params: Params
@@ -670,7 +686,7 @@ torch_load_kwargs
     def _reader(self) -> Reader:
         return Reader(
             loader_options=self._loader_options,
-            allow_nan=self.allow_nan,
+            allow_nan=bool(self.allow_nan),
             in_group=self._is_in_group(),
             peers=self._reading_peers,
         )
@@ -1511,7 +1527,10 @@ torch_load_kwargs
 
     def _check_y(self, y: Data | None) -> Any:
         """Return y as checked arrays."""
-        return None if y is None else arrays.check_targets(y, "y", self.allow_nan)
+        return None if y is None else arrays.check_targets(y, "y", self._allows_nan_in_y())
+
+    def _allows_nan_in_y(self) -> bool:
+        return bool(self.allow_nan) and self.allow_nan != "X"
 
     def _require_y(self, y: Data | None) -> None:
         if y is None:
@@ -1541,7 +1560,7 @@ torch_load_kwargs
         """Refuse a dataset, whose targets are like `y`, if the built net cannot train on it."""
         targets = self._fitted_model.targets
         targets.check(y)
-        if self.allow_nan and isinstance(targets, Values):
+        if self._allows_nan_in_y() and isinstance(targets, Values):
             compiled_metrics = self._fitted_model.compiled_metrics()
             fit_checks.check_missing_targets(dataset, compiled_metrics, targets, self._reader())
 

@@ -56,6 +56,8 @@ def check_parameters(net: NeuralNet, names: Names, extra: Names) -> None:
     if net.batch_size != -1:
         check_count("batch_size", net.batch_size, 1)
     check_train_split(net.train_split)
+    if isinstance(net.allow_nan, str) and net.allow_nan != "X":
+        raise ValueError(f"allow_nan must be True, False or 'X', got {net.allow_nan!r}.")
     _check_rates_agree(net)
     _check_callbacks(net.callbacks)
     if not isinstance(net.engine, str) or net.engine not in ENGINES:

@@ -69,7 +69,8 @@ def to_onnx(estimator: BaseEstimator, X: Data) -> "onnx.ModelProto":
     Parameters
     ----------
     estimator : estimator
-        A net, a pipeline, a `TransformedTargetRegressor` or a refitted search. It is not changed.
+        A net, a pipeline, a vote, a `TransformedTargetRegressor` or a refitted search. It is not
+        changed.
     X : array-like, dict of arrays or data frame
         Some rows, of which the first 1,024 are used. The graph takes their dtypes, and any number
         of rows. Its input is "X" for an array; else there is one for each key or column.
@@ -77,8 +78,8 @@ def to_onnx(estimator: BaseEstimator, X: Data) -> "onnx.ModelProto":
     Returns
     -------
     onnx.ModelProto
-        A classifier's outputs are "label" and "probabilities". Other estimators have "variable",
-        or one output for each of the model's.
+        A classifier's outputs are "label" and "probabilities"; a hard vote has only "label". Other
+        estimators have "variable", or one output for each of the model's.
 
     Raises
     ------

@@ -33,7 +33,10 @@ def predictions(estimator: Any, X: Any) -> Outputs:
         return getattr(estimator, method)(copy.deepcopy(X))  # A step may have copy=False.
 
     if is_classifier(estimator):
-        return {"label": plain(call("predict")), "probabilities": plain(call("predict_proba"))}
+        outputs = {"label": plain(call("predict"))}
+        if hasattr(estimator, "predict_proba"):  # A hard vote has no probabilities.
+            outputs["probabilities"] = plain(call("predict_proba"))
+        return outputs
 
     result = call("predict" if hasattr(estimator, "predict") else "transform")
     if isinstance(result, list):
@@ -112,8 +115,7 @@ class Comparison:
         actual = dict(zip(expected, self._run_graph(rows), strict=True))
 
         # A label is judged last, since it follows from the probabilities.
-        names = ["probabilities", "label"] if is_classifier(self.estimator) else list(expected)
-        for name in names:
+        for name in sorted(expected, key=lambda name: name == "label"):
             if not self._is_right(name, rows, actual=actual, expected=expected):
                 raise ValueError(
                     f"The exported graph's output {name!r} differs from the estimator's, for "
@@ -133,7 +135,9 @@ class Comparison:
         if actual[name].shape != expected[name].shape:
             return False
         if name == "label" and is_classifier(self.estimator):
-            return _are_labels_right(actual=actual, expected=expected)
+            if "probabilities" in expected:
+                return _are_labels_right(actual=actual, expected=expected)
+            return self._is_hard_vote_right(rows, actual=actual[name], expected=expected[name])
         if expected[name].dtype == object:
             return bool((actual[name] == expected[name]).all())
 
@@ -145,6 +149,14 @@ class Comparison:
         when_nudged = [outputs[name] for outputs in self._predict_nudged(rows)]
         allowed = allowed + tolerance.allowed_by_rounding(expected[name], when_nudged=when_nudged)
         return bool((errors <= allowed).all())
+
+    def _is_hard_vote_right(self, rows: Any, *, actual: np.ndarray, expected: np.ndarray) -> bool:
+        """Tell whether each label is the estimator's, for its row or for one within rounding."""
+        is_right = actual == expected
+        if not is_right.all():
+            for outputs in self._predict_nudged(rows):
+                is_right |= actual == outputs["label"]
+        return bool(is_right.all())
 
     def _predict_nudged(self, rows: Any) -> Iterator[Outputs]:
         """Yield the estimator's results for rows that differ from these as if by rounding."""

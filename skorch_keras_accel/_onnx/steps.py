@@ -19,14 +19,16 @@ from skorch import NeuralNet
 
 from .._targets import Labels
 from .._utils.overrides import overrides
-from . import nets, supported
+from . import nets, supported, unions, votes
 from .arithmetic import Numbers
 from .data import Flow, as_text
-from .graph import Graph
 from .support import Support, find_converter
 
 #: How many characters of an error's cause are repeated in its message.
 LONGEST_CAUSE = 400
+
+#: The result of each transformer in a union, by its name.
+Branches = dict[str, Flow]
 
 
 class ExportError(ValueError):
@@ -44,10 +46,11 @@ class Converter:
         """Add a final step and return its tensors.
 
         These are a classifier's label and probabilities, a prediction, or the transformed rows.
+        A hard vote has only a label.
         """
         step = _unwrapped(step)
         if not hasattr(step, "predict"):
-            return [self.transform(step, flow).as_tensor()]
+            return [_as_output(self.transform(step, flow))]
 
         with _naming_in_errors(step):
             if isinstance(step, NeuralNet):
@@ -70,25 +73,46 @@ class Converter:
                     flow = self.transform(inner_step, flow)
                 return flow
 
-            tensor = self._transformed_tensor(step, flow)
-            example = step.transform(copy.deepcopy(flow.example))  # A step may have copy=False.
-            after = Flow.from_tensor(flow.graph, example, tensor)
+            if isinstance(step, tuple(UNIONS)):
+                after = self._union(step, flow)
+            else:
+                tensor = self._transformed_tensor(step, flow)
+                after = Flow.from_tensor(flow.graph, _transformed_example(step, flow), tensor)
 
-            after.is_imputed = type(step) is SimpleImputer and as_text(step.missing_values) == ""
+            if type(step) is SimpleImputer:
+                after.is_imputed = as_text(step.missing_values) == ""
             is_approximate = isinstance(step, (NeuralNet, *supported.APPROXIMATE))
             after.is_approximate = flow.is_approximate or is_approximate
             return after
+
+    def _union(self, union: Any, flow: Flow) -> Flow:
+        convert = find_converter(UNIONS, union)
+        branches = convert(self, union, flow)
+        example = _transformed_example(union, flow)
+        return unions.join(flow.graph, branches, union.transformer_weights or {}, example)
 
     def _transformed_tensor(self, step: Any, flow: Flow) -> str:
         if isinstance(step, NeuralNet):
             (tensor,) = self.add_net(step, flow)
             return tensor
-        if isinstance(step, tuple(META_TRANSFORMERS)):
-            convert = find_converter(META_TRANSFORMERS, step)
-            return convert(self, step, flow)
         convert = find_converter(supported.TRANSFORMERS, step)
         result = convert(step, flow)
         return result.name if isinstance(result, Numbers) else result  # An imputer may give text.
+
+
+def _transformed_example(step: Any, flow: Flow) -> Any:
+    return step.transform(copy.deepcopy(flow.example))  # A step may have copy=False.
+
+
+def _as_output(flow: Flow) -> str:
+    """Return the result of a final transformer as one tensor."""
+    is_text = [array.dtype == object for array in flow.arrays.values()]
+    if any(is_text) and not all(is_text):
+        raise ValueError(
+            "The last step gives both text and numbers, which one output of a graph cannot hold. "
+            "Encode the text, or drop it."
+        )
+    return flow.as_tensor()
 
 
 def _unwrapped(step: Any) -> Any:
@@ -131,23 +155,13 @@ def _pipeline(converter: Converter, pipeline: Pipeline, flow: Flow) -> list[str]
 
 
 def _voting(converter: Converter, vote: Any, flow: Flow) -> list[str]:
-    if getattr(vote, "voting", "soft") != "soft":
-        raise ValueError("voting='hard' gives no probabilities. Use 'soft'.")
+    outputs_of_members = [converter.outputs(member, flow) for member in vote.estimators_]
+    if is_classifier(vote) and vote.voting == "hard":
+        labels = [outputs[0] for outputs in outputs_of_members]
+        return [votes.majority(flow.graph, vote, labels)]
 
-    # `weights` also has entries for dropped members, and `estimators_` does not.
-    is_used = np.array([member != "drop" for _, member in vote.estimators])
-    weights = np.ones(len(is_used)) if vote.weights is None else np.asarray(vote.weights)
-    shares = weights[is_used] / weights[is_used].sum()
-
-    graph = flow.graph
-    n_columns = len(vote.classes_) if is_classifier(vote) else 1
-    shape = graph.constant([-1, n_columns])
-    terms = []
-    for member, share in zip(vote.estimators_, shares, strict=True):
-        prediction = converter.outputs(member, flow)[-1]  # A classifier's label comes first.
-        matrix = graph.add("Reshape", prediction, shape)
-        terms.append(Numbers.cast(graph, matrix) * share)
-    return _with_label(vote, sum(terms[1:], start=terms[0]))
+    predictions = [outputs[-1] for outputs in outputs_of_members]
+    return _with_label(vote, votes.average(flow.graph, vote, predictions))
 
 
 def _transformed_target(converter: Converter, regressor: Any, flow: Flow) -> list[str]:
@@ -170,14 +184,15 @@ def _inverse_transform(transformer: Any, prediction: Numbers) -> Numbers:
         return convert(transformer, prediction)
 
 
-def _column_transformer(converter: Converter, union: ColumnTransformer, flow: Flow) -> str:
+def _column_transformer(converter: Converter, union: ColumnTransformer, flow: Flow) -> Branches:
     branches = {}
     for name, step, columns in union.transformers_:
         output_columns = union.output_indices_[name]
         if output_columns.stop > output_columns.start:
             selected = flow.select(_columns_by_name(columns, union, flow))
+            selected.is_imputed = flow.is_imputed
             branches[name] = converter.transform(step, selected)
-    return _join_branches(flow.graph, branches, union.transformer_weights or {})
+    return branches
 
 
 def _columns_by_name(columns: Any, union: ColumnTransformer, flow: Flow) -> Any:
@@ -189,32 +204,12 @@ def _columns_by_name(columns: Any, union: ColumnTransformer, flow: Flow) -> Any:
     return np.asarray(union.feature_names_in_[columns]).tolist()
 
 
-def _feature_union(converter: Converter, union: FeatureUnion, flow: Flow) -> str:
-    branches = {
+def _feature_union(converter: Converter, union: FeatureUnion, flow: Flow) -> Branches:
+    return {
         name: converter.transform(step, flow)
         for name, step in union.transformer_list
         if step != "drop"
     }
-    return _join_branches(flow.graph, branches, union.transformer_weights or {})
-
-
-def _join_branches(graph: Graph, branches: dict[str, Flow], weights: dict[str, float]) -> str:
-    """Put the weighted results of a union's transformers side by side."""
-    tensors = []
-    dtypes = []
-    for name, branch in branches.items():
-        example = branch.as_array()
-        if example.dtype == object:
-            raise ValueError(f"its part {name!r} gives text. Encode the text in that part.")
-
-        tensor = branch.as_tensor()
-        if name in weights:
-            example = example * weights[name]  # NumPy decides the dtype of the product.
-            weighted = Numbers.cast(graph, tensor) * weights[name]
-            tensor = weighted.rounded_to(example.dtype).name
-        tensors.append(tensor)
-        dtypes.append(example.dtype)
-    return graph.hstack(tensors, np.result_type(*dtypes))
 
 
 # The steps that hold other steps. Each function takes the converter, the step and a flow.
@@ -227,7 +222,7 @@ META_PREDICTORS: dict[type, Support] = {
     VotingRegressor: Support(_voting, "estimators weights"),
 }
 _UNION = "transformer_weights verbose_feature_names_out"
-META_TRANSFORMERS: dict[type, Support] = {
+UNIONS: dict[type, Support] = {
     ColumnTransformer: Support(
         _column_transformer, f"{_UNION} transformers remainder sparse_threshold"
     ),

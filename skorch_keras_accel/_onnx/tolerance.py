@@ -6,6 +6,7 @@
    So a row may also be off by twice as much as the estimator's result moves when its input is
    changed in the last digits.
 3. A label may differ where the probabilities are so close to a tie that their error decides it.
+   A hard vote has no probabilities, so its label may be any that it gives under rule 2's changes.
 """
 
 from collections.abc import Sequence

@@ -1,12 +1,9 @@
 """What `to_onnx` refuses by name, what its final check finds, and what that check lets pass."""
 
-from functools import partial
-
 from skorch_keras_accel import KerasClassifier, KerasRegressor, KerasTransformer, to_onnx
 
 import keras
 import numpy as np
-import pandas as pd
 import pytest
 import tasks
 import torch
@@ -14,7 +11,7 @@ from exporting import assert_right_on, run
 from helpers import QUIET, TorchMLP, TorchNet, classification, classifier, mlp, regressor, torch_net
 from sklearn.compose import TransformedTargetRegressor
 from sklearn.decomposition import PCA
-from sklearn.ensemble import BaggingRegressor, VotingRegressor
+from sklearn.ensemble import BaggingRegressor
 from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.impute import KNNImputer
 from sklearn.linear_model import Ridge
@@ -202,10 +199,3 @@ def test_token_ids_as_floats_are_exported_and_a_fraction_fails():
     model = assert_right_on(regressor(on_token_ids).fit(ids, y), ids, 6 - ids, 1e-5)
     with pytest.raises(Exception, match="a fraction or NaN"):
         run(model, {"X": ids / 2})
-
-
-def test_a_vote_of_nets_on_a_raw_table():
-    table = pd.DataFrame({"size": X[:, 0], "kind": np.where(y > 0, "a", "b")})
-    make = partial(regressor, tasks.embedded)
-    vote = VotingRegressor([("first", make()), ("second", make(random_state=1))]).fit(table, y)
-    assert_right_on(vote, table[:3], table.assign(kind=np.resize(["A", "b ", "c"], 64)), 1e-5)

@@ -12,7 +12,7 @@ import torch
 from accelerate.utils import DistributedDataParallelKwargs
 from skorch.history import History
 
-from .._fit.accumulation import GradientSync, Window, n_rows
+from .._fit.accumulation import GradientSync, Window, n_rows, rows_of_output
 from .._fit.model import FittedModel
 from .._fit.plan import FitPlan, PassNeeds, StepOwner
 from .._fit.progress import Progress
@@ -328,7 +328,7 @@ class DataParallel(Strategy):
     def _with_all_outputs(self, step: Step, local: LocalBatch) -> Step:
         """Return a step with the outputs for all rows, and give the local batch all targets."""
         group = self.group
-        rows = local_batches.rows_of_output(local.own)
+        rows = rows_of_output(local.own)
         n_own_rows = n_rows(rows) if self._has_own_rows(local) else 0
         own_y = None if self._needs.whole_batches else rows[1]
         own_message = [n_own_rows, local_batches.tensors_in(step), own_y] if n_own_rows else None
@@ -347,7 +347,7 @@ class DataParallel(Strategy):
         if not (has_override and hasattr(original, "add_replacement")):
             return
 
-        rows = local_batches.rows_of_output(local.own)
+        rows = rows_of_output(local.own)
         is_replaced = given is not original or rows is not local.own
         if not any(self.group.all_gather_object("whether rows were replaced", is_replaced)):
             return

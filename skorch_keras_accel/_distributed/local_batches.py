@@ -102,11 +102,6 @@ def _slice_rows(data: Any, rows: slice, n_rows: int) -> Any:
 # Joining
 
 
-def rows_of_output(batch: Any) -> Any:
-    """Return the rows that a step's output is for. A Keras net's override may have changed them."""
-    return getattr(batch, "rows_of_output", None) or batch
-
-
 def contents(batch: Any) -> Any:
     """Return a batch as plain containers, from which `rebuilt` makes it again."""
     if _is_keras_batch(batch):

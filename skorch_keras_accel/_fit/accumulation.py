@@ -90,6 +90,11 @@ def n_rows(batch: object) -> int:
     return x.shape[0] if isinstance(x, torch.Tensor) else get_len(x)
 
 
+def rows_of_output(batch: Any) -> Any:
+    """Return the rows that a step's output is for. A Keras net's override may have changed them."""
+    return getattr(batch, "rows_of_output", None) or batch
+
+
 def windows(batches: Iterable[Any], size: int, divisor: Divisor) -> Iterator[Window]:
     """Group batches into windows of `size`; the last may be shorter."""
     batches = iter(batches)

@@ -16,7 +16,7 @@ from .._utils.history import batch_rows
 from .._utils.seeding import share_rng_lock
 from .._utils.types import Params, Step
 from . import accelerator_hooks
-from .accumulation import Window, n_rows, windows
+from .accumulation import Window, n_rows, rows_of_output, windows
 from .deferred import DeferredSteps
 from .methods import LoopMethods
 from .model import FittedModel
@@ -230,7 +230,7 @@ class Pass:
                 history.record_batch(name, value)
         if self.notifies_batch_end:
             # Scoring callbacks pair the output with the labels of the batch that they are given.
-            rows = getattr(batch, "rows_of_output", None) or batch
+            rows = rows_of_output(batch)
             self.methods.notify("on_batch_end", batch=rows, training=self.training, **step)
         else:
             share_rng_lock()

@@ -10,7 +10,6 @@ import skorch_keras_accel._keras  # noqa: F401  It selects the backend, before K
 import numpy as np
 import torch
 from sklearn.base import ClassifierMixin
-from sklearn.metrics import accuracy_score
 from sklearn.utils import Tags
 from skorch.callbacks import Callback, EpochScoring
 from skorch.utils import to_numpy
@@ -23,6 +22,7 @@ from ._keras.parameters import extends
 from ._targets import Labels
 from ._targets.class_weights import class_weights
 from ._targets.label_checks import check_labels, counted_labels, exact_array
+from ._utils.accuracy import quick_accuracy
 from ._utils.overrides import overrides
 from ._utils.types import AnyDataset, Data, Nested
 from .net import KerasNet
@@ -145,10 +145,7 @@ class KerasClassifier(ClassifierMixin, KerasNet):
         targets = self._fitted_model.targets
         if not targets.is_one_per_row():
             return targets.accuracy(truth, predicted, sample_weight)
-        if sample_weight is None and _are_alike_columns(truth, predicted):
-            # scikit-learn's checks of the labels would take longer than a small prediction.
-            return float(np.mean(truth == predicted))
-        return accuracy_score(truth, predicted, sample_weight=sample_weight)
+        return quick_accuracy(truth, predicted, sample_weight)
 
     def _get_predict_nonlinearity(self) -> Callable[[Any], Any]:
         self.check_is_fitted()
@@ -226,10 +223,3 @@ class KerasClassifier(ClassifierMixin, KerasNet):
         tags = super().__sklearn_tags__()
         tags.classifier_tags.multi_label = True
         return tags
-
-
-def _are_alike_columns(truth: np.ndarray, predicted: object) -> bool:
-    """Tell whether two sets of labels are vectors of one length, both of integers or of text."""
-    if type(predicted) is not np.ndarray or truth.ndim != 1 or truth.shape != predicted.shape:
-        return False
-    return truth.dtype.kind == predicted.dtype.kind and truth.dtype.kind in "biuU"

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from sklearn.metrics import accuracy_score
 from skorch import NeuralNet
 from skorch.callbacks import Callback, EpochScoring, PassthroughScoring
 from skorch.history import History
 
+from .._utils.accuracy import quick_accuracy
 from .._utils.history import batch_rows
 from .._utils.introspection import viewed_as
 
@@ -61,13 +61,4 @@ class _QuickAccuracy(EpochScoring):
         accuracy = self.own_accuracy()
         if accuracy is not None:
             return accuracy(np.asarray(y_test), net.predict(X_test))
-
-        is_labels = type(y_test) is np.ndarray and y_test.ndim == 1 and y_test.dtype.kind in "biuU"
-        if not is_labels:
-            return super()._scoring(net, X_test, y_test)
-
-        predicted = net.predict(X_test)
-        is_array = type(predicted) is np.ndarray
-        if is_array and predicted.shape == y_test.shape and predicted.dtype == y_test.dtype:
-            return float(np.count_nonzero(predicted == y_test) / len(predicted))
-        return accuracy_score(y_test, predicted)
+        return quick_accuracy(y_test, net.predict(X_test))

@@ -48,12 +48,11 @@ class Savepoint:
         if math.isfinite(total_norm([*tensors.values(), *optimizer_tensors])):
             return False
 
-        # A norm that is not finite proves nothing: a mask, say, may always have been infinite.
+        # A norm that is not finite proves nothing, since some values may never have been finite.
         for name, tensor in tensors.items():
             saved = self.values.get(name)
             if saved is not None and saved.shape == tensor.shape:
-                was_finite = saved.isfinite().to(tensor.device)
-                if (was_finite & ~tensor.isfinite()).any():
+                if has_diverged(before=saved, after=tensor):
                     return True
             elif counts_new and not tensor.isfinite().all():
                 return True
@@ -72,6 +71,12 @@ class Savepoint:
         for optimizer, state in self._optimizer_states:
             optimizer.state.clear()
             optimizer.state.update(state)
+
+
+def has_diverged(*, before: torch.Tensor, after: torch.Tensor) -> bool:
+    """Tell whether a value that was finite is no longer. A mask may always have been infinite."""
+    was_finite = before.isfinite().to(after.device)
+    return bool((was_finite & ~after.isfinite()).any())
 
 
 def local_part(tensor: Any) -> torch.Tensor:

@@ -15,7 +15,7 @@ from .._keras.update_rules import Formula, decay_formula
 from .._utils.devices import upload
 from .._utils.types import Tensors
 from .codegen import NEEDS_GRAD_MODE, Function, as_function, is_default_compiler
-from .graph import Program, Replay, new_argument
+from .graph import Program, Replay, any_share_memory, new_argument
 
 #: In a graph of up to this many nodes, most of the time goes into calls, which are cheaper from
 #: C++. For a larger graph, that C++ takes too long to compile.
@@ -53,7 +53,7 @@ _functions: WeakKeyDictionary[Program, dict[_Variant, Function]] = WeakKeyDictio
 
 def can_compile_update(replay: Replay, fused: FusedUpdate) -> bool:
     """Tell whether a step is compiled, and reads each trained weight without aliases."""
-    if replay.program.compile_options is None or replay.shares_memory():
+    if replay.program.compile_options is None or any_share_memory(replay.variables):
         return False
     return -1 not in replay.positions(fused.params)
 

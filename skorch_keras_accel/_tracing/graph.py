@@ -105,11 +105,6 @@ class Replay:
         positions = {id(variable): position for position, variable in enumerate(self.variables)}
         return tuple(positions.get(id(tensor), -1) for tensor in tensors)
 
-    def shares_memory(self) -> bool:
-        """Tell whether two of the variables are views of one storage."""
-        storages = {memory_id(variable) for variable in self.variables}
-        return len(storages) < len(self.variables)
-
     def __call__(self, *inputs: torch.Tensor, report: Report | None = None) -> list[torch.Tensor]:
         """Run the step and return its outputs.
 
@@ -130,6 +125,12 @@ class Replay:
             if report is None:
                 return program.function(*inputs, *self.variables, *program.constants)
             return program.reporting_function(*inputs, *self.variables, *program.constants, report)
+
+
+def any_share_memory(tensors: list[torch.Tensor]) -> bool:
+    """Tell whether two of the tensors are views of one storage."""
+    storages = {memory_id(tensor) for tensor in tensors}
+    return len(storages) < len(tensors)
 
 
 def assemble(

@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 import torch
 
-from ..._compat.torch import foreach_copy_, memory_id
+from ..._compat.torch import foreach_copy_
 from ..._keras.fused import FusedUpdate
 from ..._utils.seeding import set_torch_state
 from ..._utils.types import Tensors
 from ..chunk import Chunk
+from ..graph import any_share_memory
 from .batching import BatchedStep, batched_step
 
 #: On a CPU, operators with more work than this are no slower one net at a time.
@@ -214,7 +215,7 @@ class Member:
             for stackable in chunks:
                 if stackable.step.fallback_reason is not None:
                     return stackable.step.fallback_reason
-        if len(set(map(memory_id, self.tensors))) < len(self.tensors):
+        if any_share_memory(self.tensors):
             return "two of its tensors share their memory, which their copies in a stack would not"
         frozen_bytes = sum(tensor.nbytes for tensor in self.tensors if not tensor.requires_grad)
         if frozen_bytes > MAX_FROZEN_BYTES:

@@ -7,7 +7,7 @@ from itertools import accumulate, compress
 import torch
 
 from ..._compat.torch import foreach_copy_
-from ..._fit.savepoint import total_norm
+from ..._fit.savepoint import has_diverged, total_norm
 from ..._utils.devices import upload
 from ..._utils.seeding import set_torch_state, torch_state
 from ..._utils.types import Tensors
@@ -285,8 +285,6 @@ def _has_finite_losses(result: PassResult) -> bool:
 
 
 def _stayed_finite(result: PassResult) -> bool:
-    """Tell whether all values that were finite still are. A mask may always have been infinite."""
-    for tensor, value in zip(result.tensors, result.values, strict=True):
-        if (tensor.isfinite() & ~value.isfinite()).any():
-            return False
-    return True
+    """Tell whether all values that were finite still are."""
+    pairs = zip(result.tensors, result.values, strict=True)
+    return not any(has_diverged(before=tensor, after=value) for tensor, value in pairs)

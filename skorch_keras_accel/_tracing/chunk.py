@@ -49,6 +49,10 @@ class Chunk:
     losses: list[float] = field(default_factory=list)
 
     @property
+    def is_training(self) -> bool:
+        return self.update is not None
+
+    @property
     def n_steps(self) -> int:
         return self.data[0].shape[0]
 

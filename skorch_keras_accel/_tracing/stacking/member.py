@@ -158,7 +158,7 @@ class Member:
 
         first = self.main.chunk
         self.fused = first.fused if self._has_one_fused_update() else None
-        self.has_own_update = first.update is not None and self.fused is None
+        self.has_own_update = first.is_training and self.fused is None
         self.key: Hashable = (
             self.main.key,
             first.settings,

@@ -45,21 +45,30 @@ class Stack:
         first = self.members[0]
         self.device = first.device
 
-        self.copies = _stack_across_nets([member.tensors for member in self.members])
+        self.update = None if first.fused is None else StackedUpdate(self.members)
+        self.copies = self._stack_tensors()
         self.written = set(first.metric_positions)
-        self.update: StackedUpdate | None = None
-        if first.fused is not None:
-            self.update = StackedUpdate(self.members)
-            for position, stack in zip(
-                first.main.weight_positions, self.update.weights, strict=True
-            ):
-                self.copies[position] = stack
 
         self.rows: list[Tensors] = []
         for index in range(len(first.passes)):
             rows_of_nets = [member.passes[index].rows for member in self.members]
             self.rows.append([torch.cat(parts) for parts in zip(*rows_of_nets, strict=True)])
         self.random_states: Tensors = []
+
+    def _stack_tensors(self) -> Tensors:
+        """Return a stack for each of `Member.tensors`. Those of the weights are the update's."""
+        first = self.members[0]
+        weights = {}
+        if self.update is not None:
+            weights = dict(zip(first.main.weight_positions, self.update.weights, strict=True))
+
+        stacks = []
+        for position in range(len(first.tensors)):
+            if position in weights:
+                stacks.append(weights[position])
+            else:
+                stacks.append(torch.stack([member.tensors[position] for member in self.members]))
+        return stacks
 
     def train(self) -> None:
         """Make the members' passes, epoch by epoch, for as long as two nets have epochs left."""
@@ -102,7 +111,7 @@ class Stack:
             batches = _batches(segment, self.rows[index], row_numbers)
             self._run_segment(segment, batches, results)
 
-        is_training = results[0].chunks[0].update is not None
+        is_training = results[0].chunks[0].is_training
         saved = self._save_values(results, is_training)
         for result, random_state in zip(results, self.random_states, strict=True):
             result.random_state = random_state
@@ -139,7 +148,7 @@ class Stack:
         constants = _stack_across_nets([stackable.step.constants for stackable in stackables])
         self.written.update(compress(first.variable_positions, first.chunk.replay.program.written))
 
-        is_training = first.chunk.update is not None
+        is_training = first.chunk.is_training
         fused = self.update.of_nets(segment.nets) if self.update and is_training else None
         wants_outputs = any(stackable.chunk.outputs is not None for stackable in stackables)
         n_weights = len(first.weight_positions)
@@ -169,8 +178,7 @@ class Stack:
         """Return a segment's step. Compiling takes so long that it pays only for the main one."""
         cursor = segment.cursors[0]
         step = cursor.stackable.step
-        is_training = cursor.stackable.chunk.update is not None
-        is_main_step = is_training and cursor.index_of_chunk == 0
+        is_main_step = cursor.stackable.chunk.is_training and cursor.index_of_chunk == 0
         if step.compiled is not None and is_main_step and len(segment.nets) == self.compiled_size:
             return step.compiled(self.compiled_size)
         return step.function
@@ -259,7 +267,7 @@ def _empty_result(member: Member, index: int) -> PassResult:
         outputs=[[] for _ in chunks],
         tensors=[],
         values=[],
-        fused=None if chunks[0].update is None else member.fused,
+        fused=member.fused if chunks[0].is_training else None,
         random_state=torch.empty(0),
     )
 

@@ -134,7 +134,7 @@ class ForwardReplayEngine(EagerEngine):
             torch.is_grad_enabled(),
             all(kernel.method in vars(kernel.owner) for kernel in self._kernels),
             bool(options),
-            conditions.form_of(x, inputs),
+            conditions.nesting_and_devices(x, inputs),
             *[tensor.requires_grad for tensor in inputs],
         )
 

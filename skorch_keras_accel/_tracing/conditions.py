@@ -26,7 +26,7 @@ def why_not_replayable(inputs: list[Any], device: torch.device) -> str | None:
     return None
 
 
-def form_of(data: object, inputs: Tensors) -> Hashable:
+def nesting_and_devices(data: object, inputs: Tensors) -> Hashable:
     """Describe what a tracer's key leaves out: the nesting of some data, and the devices."""
     nesting = None if isinstance(data, torch.Tensor) else repr(map_arrays(lambda _: 0, data))
     return nesting, keras_compat.current_device(), *[tensor.device for tensor in inputs]

@@ -25,8 +25,8 @@ from .._utils.screen import has_screen
 from .._utils.seeding import share_rng_lock
 from .._utils.types import Params, Tensors
 from . import best_checkpoint, directions, states
+from .accuracy import with_quick_accuracy
 from .monitors import monitoring
-from .quick_scores import with_quick_scores
 from .snapshots import CheaplyCopied
 from .traits import BATCH_HOOKS, NamedCallbacks, OwnCallback, Traits, given_object, traits_of
 from .whole_files import with_whole_files
@@ -196,7 +196,7 @@ class CallbackDispatcher:
             getattr(callback, hook)(net, **kwargs)
 
     def _mended(self, callback: Callback) -> Callback:
-        return with_quick_scores(with_whole_files(callback), self.model.own_accuracy)
+        return with_quick_accuracy(with_whole_files(callback), self.model.own_accuracy)
 
     def _net_for(self, callback: Callback, net: NeuralNet) -> NeuralNet:
         """Return the net, as `EarlyStopping` needs it: with all weights in `module_.state_dict`."""

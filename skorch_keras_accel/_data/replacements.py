@@ -4,6 +4,8 @@ The override may have reordered or dropped rows, and may make several calls. So 
 returns is traced back to its rows, before any metric or callback compares it with labels.
 """
 
+from collections import Counter
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -24,9 +26,16 @@ def inherited_weight(batch: Batch, original: Batch) -> Any:
     )
 
 
-def has_same_rows(first: Batch, second: Batch) -> bool:
-    """Tell whether two batches differ in their features alone, or in their labels alone."""
-    return _are_equal(first[1], second[1]) or _are_equal(first[0], second[0])
+def has_same_rows(batch: Batch, original: Batch) -> bool:
+    """Tell whether a batch differs from the `original` in its features alone, or in its labels."""
+    if not _are_equal(batch[1], original[1]):
+        return _are_equal(batch[0], original[0])
+
+    # Equal labels do not prove that no row has moved: there may be no labels, or rows of one class
+    # may have changed places. With labels and without weights, such a move changes no result.
+    if original[1] is not None and original.weight is None:
+        return True
+    return not _have_features_moved(batch[0], original[0])
 
 
 def settle(batch: Batch, y_pred: Any) -> Replacement | None:
@@ -48,6 +57,33 @@ def _source_of(y_pred: Any, replacements: tuple[Replacement, ...]) -> Replacemen
         if _are_equal(replacement.y_pred, y_pred):
             return replacement
     return None
+
+
+def _have_features_moved(x: object, original: object) -> bool:
+    """Tell whether some features are more or fewer than the `original` rows, or those reordered."""
+    rows = _as_rows(x)
+    original_rows = _as_rows(original)
+    if len(rows) != len(original_rows):
+        return True
+
+    # Where rows repeat, as those of a few binary features do, noise may look like a new order.
+    are_distinct = len(set(original_rows)) == len(original_rows)
+    return are_distinct and _is_new_order(rows, original_rows)
+
+
+def _is_new_order(rows: list[Hashable], original_rows: list[Hashable]) -> bool:
+    return rows != original_rows and Counter(rows) == Counter(original_rows)
+
+
+def _as_rows(data: object) -> list[Hashable]:
+    """Return a value for each row of some arrays, which is equal for equal rows."""
+    rows_of_arrays = []
+    for leaf in leaves(data):
+        array = np.atleast_1d(from_torch(leaf))
+        if array.dtype == object:  # Its bytes would be addresses.
+            array = array.astype(str)
+        rows_of_arrays.append([row.tobytes() for row in array])
+    return list(zip(*rows_of_arrays, strict=False))
 
 
 def _are_equal(first: object, second: object) -> bool:

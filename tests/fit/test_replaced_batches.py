@@ -1,6 +1,6 @@
 """An overridden step method may pass other rows to `super()`, and may call it more than once."""
 
-from skorch_keras_accel import KerasClassifier, KerasRegressor
+from skorch_keras_accel import KerasClassifier, KerasRegressor, KerasTransformer
 
 import keras
 import numpy as np
@@ -173,6 +173,36 @@ def test_sample_weights_stay_with_their_rows(method, override):
 def test_other_rows_without_their_weights_are_refused(override):
     with pytest.raises(ValueError, match=r"Pass \(x, y, batch.weight\[rows\]\)"):
         net_with({"train_step_single": override}).fit(X, y, sample_weight=WEIGHTS)
+
+
+def within_classes(call_super, batch):
+    x, labels = batch
+    rows = np.arange(len(x))
+    rows[labels == 0] = rows[labels == 0][::-1]
+    return call_super((x[rows], labels[rows]))
+
+
+def test_reordered_rows_with_equal_labels_need_their_weights():
+    with pytest.raises(ValueError, match="weights cannot be matched"):
+        net_with({"train_step_single": within_classes}).fit(X, y, sample_weight=WEIGHTS)
+
+
+@pytest.mark.parametrize("change", [lambda x: x.flip(0), lambda x: x[:1]])
+def test_other_rows_without_labels_need_their_weights(change):
+    def autoencoder():
+        return keras.Sequential([keras.Input(X.shape[1:]), layers.Dense(X.shape[1])])
+
+    methods = {"train_step_single": lambda call_super, batch: call_super((change(batch[0]), None))}
+    net = net_with(methods, base=KerasTransformer, module=autoencoder)
+    with pytest.raises(ValueError, match="weights cannot be matched"):
+        net.fit(X, sample_weight=WEIGHTS)
+
+
+def test_sample_weights_stay_with_changed_features():
+    params = {"max_epochs": 2, "optimizer": "sgd", "lr": 0.1}
+    methods = {"train_step_single": lambda call_super, batch: call_super((-batch[0], batch[1]))}
+    net = net_with(methods, **params).fit(X, y, sample_weight=WEIGHTS)
+    assert_same_weights(net, classifier(**params).fit(-X, y, sample_weight=WEIGHTS), atol=1e-6)
 
 
 # Two updates for a batch

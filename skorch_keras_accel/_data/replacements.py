@@ -26,8 +26,46 @@ def inherited_weight(batch: Batch, original: Batch) -> Any:
     )
 
 
+def check_rows(batch: Any) -> None:
+    """Refuse a selection of rows that is empty, or whose labels have become a scalar."""
+    parts = batch if isinstance(batch, tuple | list) else [batch]
+    if any(getattr(array, "shape", ())[:1] == (0,) for array in leaves(parts[0])):
+        raise ValueError(
+            "A step method passes a batch with no rows to super(), which has no mean loss. Keep at "
+            "least one row, or pass all rows as (x, y, weight) with a weight of 0 for the others."
+        )
+    if len(parts) > 1 and np.isscalar(parts[1]):
+        raise ValueError(
+            "A step method passes a single label to super(), in place of an array. NumPy "
+            "takes a tensor of one index for a number, so write labels[rows.cpu().numpy()]."
+        )
+
+
+def check_weights_apply(original: Batch, x: object, target: object) -> None:
+    """Refuse a step method's own call of `get_loss` if it is plainly for other rows.
+
+    `x` is None if the call leaves it out. New values, such as smoothed targets, keep the weights.
+    """
+    if original.weight is None:
+        return
+    if x is not None and _are_equal(x, original[0]):
+        return
+
+    targets = _as_rows(target)
+    original_targets = _as_rows(original.target)
+    is_other_count = bool(targets and original_targets) and len(targets) != len(original_targets)
+    have_targets_moved = is_other_count or _is_new_order(targets, original_targets)
+    if have_targets_moved or (x is not None and _have_features_moved(x, original[0])):
+        raise ValueError(
+            "The batch has sample or class weights, but a step method passes other rows to "
+            "get_loss, so the weights cannot be matched to them. Pass (x, y, batch.weight[rows]) "
+            "to the step method of super() instead, and give class weights as sample_weight. If "
+            "you have changed only the labels, pass the batch's features to get_loss as X."
+        )
+
+
 def has_same_rows(batch: Batch, original: Batch) -> bool:
-    """Tell whether a batch differs from the `original` in its features alone, or in its labels."""
+    """Tell whether a batch differs from the `original` only in x, or only in y."""
     if not _are_equal(batch[1], original[1]):
         return _are_equal(batch[0], original[0])
 

@@ -123,7 +123,7 @@ class KerasNet(AccelerateMixin, NeuralNet):
     module : callable, keras.Model subclass or keras.Model
         A function or class is called with the `module__*` parameters, and with `input_shape`,
         `target_shape`, `n_features_in`, `n_outputs`, `n_classes` and `n_categories` where it names
-        them. The last asks for a data frame as numbers and codes. A model is copied.
+        them. The last asks for a raw table as numbers and codes. A model is copied.
     criterion : str, class, instance, function or None, default=None
         A Keras loss or a torch criterion. None takes the compiled one, else the task's default.
     optimizer : str, class, instance or None, default=None
@@ -175,6 +175,8 @@ torch_load_kwargs
     n_features_in_ : int
     feature_names_in_ : ndarray of str
         The columns of X, if it was a table.
+    categories_ : dict
+        For a raw table, the values of each text or categorical column.
 
     Examples
     --------
@@ -257,6 +259,20 @@ torch_load_kwargs
             value = self.__dict__[name]
             if not value and not isinstance(value, list):
                 del self.__dict__[name]
+
+    @property
+    def categories_(self) -> dict[str | int, list[str]]:
+        """The values of each text or categorical column, as text, in the order of codes from 1.
+
+        The columns of an array are named by their positions.
+        """
+        found = self._fitted_model.inputs.categories_by_column(self) if self.initialized_ else None
+        if found is None:
+            raise AttributeError(
+                f"This {type(self).__name__} has no categories_, since it has not been fitted on "
+                "a raw table."
+            )
+        return found
 
     # Fitting
 
@@ -1527,7 +1543,7 @@ torch_load_kwargs
 
     def _check_y(self, y: Data | None) -> Any:
         """Return y as checked arrays."""
-        return None if y is None else arrays.check_targets(y, "y", self._allows_nan_in_y())
+        return None if y is None else arrays.check_targets(y, "y", self.allow_nan)
 
     def _allows_nan_in_y(self) -> bool:
         return bool(self.allow_nan) and self.allow_nan != "X"

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from decimal import Decimal
 from itertools import islice
 from typing import Any
 
@@ -94,6 +95,22 @@ def unmasked(data: Any) -> Any:
     return np.ma.filled(floats, np.nan)
 
 
+def is_missing(value: object) -> bool:
+    """Tell whether a Python object is None, a NaN, or pandas's or NumPy's NA or NaT."""
+    if isinstance(value, float | np.generic | Decimal):
+        return bool(value != value)
+    return value is None or type(value).__name__ in ("NAType", "NaTType")
+
+
+def are_missing(array: np.ndarray) -> np.ndarray:
+    """Tell for each value of an array whether it `is_missing`."""
+    if array.dtype != object:
+        return array != array
+    if set(map(type, array.flat)) == {str}:  # This test is far quicker than the loop.
+        return np.zeros(array.shape, bool)
+    return np.fromiter(map(is_missing, array.flat), bool, array.size).reshape(array.shape)
+
+
 def numpy_typed(column: nw.Series[Any]) -> nw.Series[Any]:
     """Cast a column of numbers to a type that NumPy has, which excludes 128-bit integers."""
     if column.dtype not in (nw.Int128, nw.UInt128):
@@ -137,6 +154,8 @@ def check_numeric(data: Any, name: str, ensure_2d: bool = True, allow_nan: bool 
     if isinstance(frame, nw.DataFrame):
         data = _frame_values(frame, name, allow_nan)
     data = unmasked(from_column(data))
+    if type(data) is np.ndarray and data.dtype == object:
+        data = np.where(are_missing(data), np.nan, data)  # pandas's NA cannot become a float.
     with explaining(data, name):
         array = check_array(
             from_torch(data),
@@ -151,12 +170,13 @@ def check_numeric(data: Any, name: str, ensure_2d: bool = True, allow_nan: bool 
     if values.dtype.kind == "O":  # The data were a list with None in it, which becomes NaN.
         values = values.astype(float)
         array = values
-    check_finite(values, name, allow_nan)
-    _check_fits_float32(values, name)
+    check_values(values, name, allow_nan)
     return array
 
 
-def _check_fits_float32(values: np.ndarray, name: str) -> None:
+def check_values(values: np.ndarray, name: str, allow_nan: bool) -> None:
+    """Raise for a value that float32 cannot hold, and for NaN unless it is allowed."""
+    check_finite(values, name, allow_nan)
     if values.dtype.kind != "f" or values.dtype.itemsize <= 4 or values.size == 0:
         return
     # Unlike `max` and `min`, `fmax` and `fmin` ignore NaN.
@@ -219,6 +239,8 @@ def _frame_values(frame: nw.DataFrame[Any], name: str, allow_nan: bool) -> np.nd
     convertible = (nw.Boolean, nw.Object, nw.Unknown)
     schema = frame.collect_schema().items()
     text = [column for column, dtype in schema if not (dtype.is_numeric() or dtype in convertible)]
+    # A reader of files cannot know the type of a column without values, and may take it for text.
+    text = [column for column in text if frame.get_column(column).null_count() < len(frame)]
     if text:
         raise ValueError(
             f"{name} has columns that are not numeric: {text}. Let the build function name "
@@ -240,7 +262,8 @@ def as_floats(column: Any) -> np.ndarray:
     """Return a column of numbers with NaN for each missing value, however its library marks it."""
     is_missing = column.is_null()
     values = np.full(len(column), np.nan)
-    values[~is_missing.to_numpy()] = numpy_typed(column).filter(~is_missing).to_numpy()
+    if not is_missing.all():
+        values[~is_missing.to_numpy()] = numpy_typed(column).filter(~is_missing).to_numpy()
     return values
 
 
@@ -263,8 +286,11 @@ def _check_input(data: Any, name: str, allow_nan: bool) -> Any:
     return array[:, None] if array.ndim == 1 else array
 
 
-def check_targets(y: object, name: str = "y", allow_nan: bool = False) -> Any:
-    """Return numeric targets as one dense array, or as a dict with one for each output."""
+def check_targets(y: object, name: str = "y", allow_nan: bool | str = False) -> Any:
+    """Return numeric targets as one dense array, or as a dict with one for each output.
+
+    `allow_nan` is the net's parameter, which may be "X".
+    """
     named = named_arrays(y)
     if named is not None:
         return {
@@ -272,8 +298,45 @@ def check_targets(y: object, name: str = "y", allow_nan: bool = False) -> Any:
             for key, targets in named.items()
         }
 
-    y = check_numeric(y, name, ensure_2d=False, allow_nan=allow_nan)
-    return y.toarray() if sparse.issparse(y) else y
+    try:
+        targets = check_numeric(y, name, ensure_2d=False, allow_nan=True)
+    except (ValueError, TypeError):
+        _refuse_text_targets(y, name)
+        raise
+
+    targets = targets.toarray() if sparse.issparse(targets) else targets
+    if not allow_nan or allow_nan == "X":
+        _refuse_missing_targets(targets, name, is_x_alone_allowed=allow_nan == "X")
+    return targets
+
+
+def _refuse_missing_targets(y: np.ndarray, name: str, *, is_x_alone_allowed: bool) -> None:
+    if y.dtype.kind != "f" or not np.isnan(y.min(initial=0)):  # One NaN makes the minimum NaN.
+        return
+    rows = np.flatnonzero(np.isnan(y).reshape(len(y), -1).any(axis=1))
+    other_way = "" if is_x_alone_allowed else ", or set allow_nan=True if the loss handles them"
+    raise ValueError(
+        f"Input {name} contains NaN: {len(rows)} of its rows are empty or lack a target, the first "
+        f"at position {rows[0]}. Drop those rows from both X and y{other_way}."
+    )
+
+
+def _refuse_text_targets(y: Any, name: str) -> None:
+    """Raise if targets have text, and show one that is no number if there is any."""
+    try:
+        values = np.asarray(from_column(y), dtype=object).ravel()
+    except (ValueError, TypeError, RuntimeError):
+        return
+    texts = [value for value in values if isinstance(value, str)]
+    if not texts:
+        return
+
+    example = min(texts, key=lambda text: text.lstrip("-").replace(".", "", 1).isdecimal())
+    raise ValueError(
+        f"{name} has text, such as {example!r}, but the model takes numbers. For decimal commas, "
+        "read the file with decimal=',' in pandas or decimal_comma=True in polars. Remove units, "
+        "and drop rows that lack a target. For class labels, use a classifier."
+    )
 
 
 def check_weights(weights: Any, shape: tuple[int, ...], name: str = "sample_weight") -> np.ndarray:

@@ -29,10 +29,26 @@ def frames_in(data: object, name: str) -> ColumnNames:
     return frames
 
 
+def check_spelling(known: list[str], given: list[str], name: str) -> None:
+    """Raise if a frame lacks a column of the fit, but has it in another case or with spaces."""
+    new = {label.strip().casefold(): label for label in set(given) - set(known)}
+    if not new:
+        return
+    given_labels = set(given)
+    for label in known:
+        respelled = new.get(label.strip().casefold())
+        if respelled is not None and label not in given_labels:
+            raise ValueError(
+                f"{name} has the column {respelled!r}, which was {label!r} in fit. The names "
+                "differ in letter case or in surrounding spaces. Rename the columns as in fit."
+            )
+
+
 def check_names(known: list[str], given: list[str], name: str) -> None:
     """Raise unless a frame has the columns that it had in fit, in their order."""
     if given == known:
         return
+    check_spelling(known, given, name)
     if sorted(given) == sorted(known):
         raise ValueError(
             f"The columns of {name} must be in the same order as they were in fit: "

@@ -1,5 +1,7 @@
 """Checks of a fit's data that need more than one array: the built model, or the other rows."""
 
+from typing import Any
+
 import keras
 import numpy as np
 
@@ -7,6 +9,7 @@ from .._targets import Reconstruction, Regression, Targets, Values, metrics
 from .._utils.types import AnyDataset, Arrays, Data
 from . import rounding, scales, tables
 from .arrays import leaves
+from .columns import column_names
 from .datasets import Rows
 from .inputs import InputSpec
 from .reader import TARGETS, Reader
@@ -21,7 +24,15 @@ def check_values(
     if isinstance(dataset, Rows):
         rounding.check_ids(inputs, module, dataset.X)
         if is_new:
-            rounding.check_spread(inputs, dataset.X)
+            rounding.check_spread(inputs, dataset.X, _number_labels(X, inputs))
+
+
+def _number_labels(X: Data, inputs: InputSpec) -> list[Any] | None:
+    """Return the table's column behind each column of numbers, if the model gets those as one."""
+    names = column_names(X)
+    if inputs.categories is not None:
+        return tables.number_labels(inputs.categories, names or list(range(len(inputs.categories))))
+    return names if inputs.input_columns is None else None
 
 
 def check_validation_rows(

@@ -28,7 +28,8 @@ _MOST_PLAIN_VALUES = 2**13
 class InputSpec:
     """What is known of the inputs of one model. A new model gets a new spec.
 
-    A "raw table" is a data frame that the net itself splits into numbers and category codes.
+    A "raw table" is a data frame, or an array with text or dates, that the net itself turns into
+    numbers and category codes.
 
     Attributes
     ----------
@@ -37,7 +38,7 @@ class InputSpec:
     column_labels
         The columns of X as text, if X was a table whose names scikit-learn does not check.
     categories
-        For a raw table, the categories that `tables.learn` has found.
+        For a raw table, the categories or other encoding that `tables.learn` found for each column.
     input_columns
         For a table that feeds several inputs, the position of each input's column, by name.
     float_dtype
@@ -54,7 +55,7 @@ class InputSpec:
 
     like: Any = None
     column_labels: list[str] | None = None
-    categories: tables.Categories | None = None
+    categories: tables.Encodings | None = None
     input_columns: dict[str, int] | None = None
     float_dtype: str = "float32"
     dtypes: dict[str | int | None, str] = field(default_factory=dict)
@@ -67,8 +68,11 @@ class InputSpec:
     def learn(self, net: BaseEstimator, X: Any, y: object) -> Any:
         """Return X as checked arrays, and set the `SKLEARN_ATTRIBUTES` on the net."""
         self.frames = columns.frames_in(y, "y")
-        if hasattr(X, "columns"):
-            self.categories = tables.learn(X) if _wants_raw_table(net, X) else None
+        table = _raw_table(net, X)
+        if table is not None:
+            X = table
+            self.categories = tables.learn(table)
+        if table is not None or hasattr(X, "columns"):
             validate_data(net, X, skip_check_array=True)
             sklearn_checks_names = hasattr(net, "feature_names_in_")
             self.column_labels = None if sklearn_checks_names else columns.column_names(X)
@@ -94,9 +98,10 @@ class InputSpec:
 
         is_table = hasattr(X, "columns")
         if is_table:
+            self._check_columns(net, X, name)
+        elif self.categories is not None and not isinstance(X, dict):
+            X = _array_as_table(X, self.categories, name)
             validate_data(net, X, reset=False, skip_check_array=True)
-            if self.column_labels is not None:
-                columns.check_names(self.column_labels, columns.column_names(X) or [], name)
         elif self.frames:
             self.check_frames(X, name)
 
@@ -115,16 +120,32 @@ class InputSpec:
             validate_data(net, features, reset=False, skip_check_array=True)
         return features
 
+    def _check_columns(self, net: BaseEstimator, frame: Any, name: str) -> None:
+        """Raise unless a data frame has the columns of the fit."""
+        given = columns.column_names(frame) or []
+        try:
+            validate_data(net, frame, reset=False, skip_check_array=True)
+        except ValueError:
+            # scikit-learn lists the names that differ, but these two checks know why they do.
+            columns.check_spelling(list(getattr(net, "feature_names_in_", ())), given, name)
+            if _takes_categories(net):
+                tables.check_file(frame, name)
+            raise
+        if self.column_labels is not None:
+            columns.check_names(self.column_labels, given, name)
+
     def _as_arrays(self, net: BaseEstimator, X: Any, name: str) -> Any:
         # Callbacks hand a raw table back as the dict of two inputs that was made of it.
-        if self.categories is None or isinstance(X, dict):
-            return arrays.check_features(X, name, net.allow_nan)
+        if self.categories is not None and not isinstance(X, dict):
+            return tables.encode(X, self.categories, name, net.allow_nan)
 
-        if not hasattr(X, "columns"):
-            raise TypeError(
-                f"{name} must be a data frame, since the net was fitted on a raw table."
-            )
-        return tables.encode(X, self.categories, name, net.allow_nan)
+        try:
+            return arrays.check_features(X, name, net.allow_nan)
+        except ValueError:
+            # The usual message would advise a build function that the net already has.
+            if hasattr(X, "columns") and _takes_categories(net):
+                tables.encode(X, [None] * len(X.columns), name, net.allow_nan)
+            raise
 
     def check_frames(self, data: object, name: str) -> None:
         """Raise unless the frames in X or y have their columns of the fit.
@@ -140,6 +161,17 @@ class InputSpec:
             if len(known) == len(given) == 1:
                 continue
             columns.check_names(known, given, place)
+
+    def categories_by_column(self, net: BaseEstimator) -> dict[str | int, list[str]] | None:
+        """Return the categories of each text column, or None if X was no table to look for any."""
+        labels: list[Any] = list(getattr(net, "feature_names_in_", ()))
+        if self.column_labels is not None:  # These are stored as text, which none of them was.
+            labels = [_as_integer_if_possible(label) for label in self.column_labels]
+        if self.categories is None:
+            return {} if labels and _takes_categories(net) else None
+
+        pairs = zip(labels or range(len(self.categories)), self.categories, strict=True)
+        return {label: list(known) for label, known in pairs if isinstance(known, list)}
 
     # Building and training a model
 
@@ -310,15 +342,44 @@ def _by_column(frame: Any) -> dict[Any, Any]:
     return {column.name: column.to_native() for column in tables.columns_of(frame, "X")}
 
 
-def _wants_raw_table(net: BaseEstimator, X: Any) -> bool:
+def _as_integer_if_possible(label: str) -> str | int:
+    return int(label) if label.removeprefix("-").isdecimal() else label
+
+
+def _takes_categories(net: BaseEstimator) -> bool:
     """Tell whether the build function asks for category codes, by taking `n_categories`."""
+    return "n_categories" in named_parameters(net.module)
+
+
+def _raw_table(net: BaseEstimator, X: Any) -> Any:
+    """Return X as a data frame or a 2-D array if a new model gets it as a raw table, else None."""
+    table = tables.as_table(X)
+    is_array = isinstance(table, np.ndarray)
+    if table is None or (is_array and not tables.has_text_or_dates(table)):
+        return None
     parameter = named_parameters(net.module).get("n_categories")
     if parameter is None:
-        return False
+        return None
 
     # A function that gets a value from elsewhere may have its own use for the name.
     has_value = parameter.default is not parameter.empty or hasattr(net, "module__n_categories")
-    return not has_value or tables.has_text(X)
+    if has_value and not is_array and tables.has_only_numbers(table):
+        if len(table.columns) <= 1:  # A wrong separator may leave one column of numbers.
+            tables.check_file(table, "X")
+        return None
+    return table
+
+
+def _array_as_table(X: Any, encodings: tables.Encodings, name: str) -> np.ndarray:
+    """Return rows that are no data frame as a 2-D array, if they can hold a raw table's values."""
+    array = tables.as_table(X)
+    is_numeric = array is not None and array.dtype.kind in "biuf"
+    if array is None or (is_numeric and not tables.takes_numeric_array(encodings)):
+        raise TypeError(
+            f"{name} must be a data frame, or rows with its text and dates, since the net was "
+            "fitted on a raw table."
+        )
+    return array
 
 
 def _wants_sizes(net: BaseEstimator) -> bool:

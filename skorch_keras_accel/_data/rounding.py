@@ -35,13 +35,22 @@ def check_ids(spec: InputSpec, model: keras.Model, x: Any) -> None:
         spec.amounts.add((key, column))
 
 
-def check_spread(spec: InputSpec, x: Any) -> None:
-    """Raise if rounding blurs the differences between the training rows of a column."""
+def check_spread(spec: InputSpec, x: Any, labels: list[Any] | None = None) -> None:
+    """Raise if rounding blurs the differences between the training rows of a column.
+
+    `labels` names the columns of the one input of numbers that a table has become.
+    """
     for key, column, values in _rounded_columns(spec, x, skipped=set()):
         spread = np.ptp(values)
         error = abs(values - values.astype(np.float32)).max()
         if spread and error > MOST_ERROR * spread:
-            raise _error(key, column, "rounding would blur their differences")
+            if labels is None:
+                raise _error(key, column, "rounding would blur their differences")
+            raise ValueError(
+                f"The column {labels[column]!r} of X has integers that are too large for float32, "
+                "and rounding would blur their differences. Drop an id, convert timestamps to "
+                "dates, or subtract an offset."
+            )
 
 
 def _error(key: object, column: int, harm: str) -> ValueError:

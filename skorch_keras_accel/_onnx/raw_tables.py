@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 
 from .._data.stand_ins import CodeTables
-from .._data.tables import Categories
+from .._data.tables import Encodings as Categories
 from . import strings
 from .data import Flow
 from .graph import Graph

@@ -10,6 +10,7 @@ from .. import _targets
 from .._callbacks import sharing
 from .._callbacks.traits import given_object
 from .._compat import keras as keras_compat
+from .._data import tables
 from .._data.inputs import InputSpec
 from .._keras import probe
 from .._keras.model import FittedKerasModel, Structure
@@ -21,6 +22,7 @@ from .._utils.types import Params
 from . import equal_weights, pickles
 from .keras_model import serialization
 from .keras_model.references import ByValue
+from .versions import CONVERSIONS_VERSION
 
 #: The fields of `InputSpec` and `FittedKerasModel` that are stored under their own names.
 INPUT_FIELDS = (
@@ -73,7 +75,7 @@ def encode(
     stored = equal_weights.stored_once(stored, callbacks)
 
     linked = [(obj, None) for obj in sharing.linked_objects(vars(net), links)]
-    return pickles.encode(
+    encoded = pickles.encode(
         net,
         stored,
         model,
@@ -81,6 +83,9 @@ def encode(
         in_fit=in_fit,
         substitutes=[*_substitutes(net), *linked],
     )
+    if tables.has_conversions(model.inputs.categories):
+        encoded["_format_version"] = CONVERSIONS_VERSION
+    return encoded
 
 
 def _encode_built(model: FittedKerasModel, given_criterion: object) -> Params:

@@ -95,7 +95,7 @@ def decode(stored: Params, net: NeuralNet, model: FittedModel) -> Params:
 
     A Keras net has "_keras" among the attributes.
     """
-    check_version(stored["_format_version"], PICKLE_VERSION)
+    check_version(stored["_format_version"])
     if stored["_format_version"] == 1:
         attributes = _from_format_1(stored)
     else:

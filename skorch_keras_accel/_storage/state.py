@@ -49,7 +49,7 @@ def dump_state(net: NeuralNet, stored: StoredModel, *, seed: int | None, in_fit:
         **to_plain(stored.further_state()),
     }
     if frozen:
-        state["version"] = STATE_VERSION
+        state["version"] = max(state["version"], STATE_VERSION)
         state["frozen"] = frozen
         state["callbacks"] = left_out.without_copies(state["callbacks"], stored, frozen)
     return state

@@ -10,7 +10,7 @@ import torch
 
 from .. import _targets
 from .._compat import keras as keras_compat
-from .._data import leaves
+from .._data import leaves, tables
 from .._data.inputs import SKLEARN_ATTRIBUTES, InputSpec
 from .._keras import adapting, disk_weights, variables
 from .._keras.model import FittedKerasModel
@@ -26,6 +26,7 @@ from .keras_model.optimizers import optimizers_of
 from .keras_model.params_file import ParamsFile
 from .plain import from_plain
 from .stored_model import StoredModel
+from .versions import CONVERSIONS_VERSION
 
 NAMED_OBJECTS = keras.Layer | keras.Optimizer | keras.Loss | keras.Metric
 
@@ -81,6 +82,8 @@ class StoredKerasModel(StoredModel):
         adaptations = self.adaptations()
         if adaptations:
             state["adaptations"] = adaptations
+        if tables.has_conversions(model.inputs.categories):
+            return {"keras": state, "version": CONVERSIONS_VERSION}
         return {"keras": state}
 
     def adaptations(self) -> list[Params]:

@@ -4,12 +4,16 @@ PICKLE_VERSION = 2
 #: A state has this format if it leaves out frozen weights, so that earlier releases refuse it.
 STATE_VERSION = 2
 WHOLE_STATE_VERSION = 1
+#: A pickle or a state has this format if its raw table has dates or columns that are left out.
+#: Earlier releases would take what is stored of such a column for its categories.
+CONVERSIONS_VERSION = 3
+NEWEST_VERSION = CONVERSIONS_VERSION
 
 
-def check_version(version: int, newest: int = STATE_VERSION) -> None:
-    """Refuse a stored net whose format is later than the `newest` that this release reads."""
-    if version > newest:
+def check_version(version: int) -> None:
+    """Refuse a stored net whose format is later than those that this release reads."""
+    if version > NEWEST_VERSION:
         raise ValueError(
             f"This net was stored in format {version}, but this release reads formats up to "
-            f"{newest}. Upgrade skorch_keras_accel."
+            f"{NEWEST_VERSION}. Upgrade skorch_keras_accel."
         )

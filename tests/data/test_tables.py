@@ -1,7 +1,6 @@
 """A build function that names `n_categories` gets a raw table as numbers and codes."""
 
 import numpy as np
-import pandas as pd
 import polars as pl
 import pytest
 from helpers import assert_same_weights, classifier
@@ -68,11 +67,7 @@ def test_a_table_may_have_only_one_kind_of_column(columns):
 
 
 BAD = {
-    "empty numbers": np.nan,
-    "empty text": None,
-    "blank text": " ",
     "mixed": [1.5, "?"] * 48,
-    "dates": pd.Timestamp("2020-01-01"),
     "lists": [[1]] * 96,
     "gaps": [1.0, None] * 48,
     "infinite": np.inf,
@@ -89,7 +84,7 @@ def test_other_mistakes_are_named(net):
     with pytest.raises(ValueError, match="several columns named 'size'"):
         fit(TABLE[["size", "colour", "size"]])
     with pytest.warns(UserWarning, match="'odd' has categories that differ only in case"):
-        fit(TABLE.assign(odd=["Male", "male"] * 48))
+        fit(TABLE.assign(odd=["Aa", "aa"] * 48))
     with pytest.raises(ValueError, match="'size' of X has text"):
         net.predict(TABLE.assign(size="large"))
     with pytest.raises(ValueError, match="same order"):

@@ -1,0 +1,110 @@
+"""The categories of a text column, and the codes of its values.
+
+Codes count from 1. Code 0 stands for a value that is missing or was not seen in training.
+"""
+
+import warnings
+from collections import Counter
+from contextlib import suppress
+
+import numpy as np
+
+from .reading import TEMPORAL, Column, Kind, as_text, factorize
+
+#: A text with this many letters is a word, whose letter case has no meaning. A shorter one may be
+#: a code, as the genotypes "Aa" and "aa" are.
+FEWEST_LETTERS = 3
+
+
+def learn(column: Column) -> list[str]:
+    """Return the values that a column has or that its dtype declares, in sorted order."""
+    names = sorted({*column.texts, *(column.declared or ())})
+    by_folded: dict[str, list[str]] = {}
+    for name in names:
+        by_folded.setdefault(name.casefold(), []).append(name)
+    alike = [spellings for spellings in by_folded.values() if len(spellings) > 1]
+    if not alike:
+        return names
+
+    if column.declared is None and _are_words(alike):
+        n_rows = dict(zip(column.texts, np.bincount(column.values), strict=True))
+        return sorted(max(spellings, key=n_rows.__getitem__) for spellings in by_folded.values())
+
+    warnings.warn(
+        f"The column {column.label!r} has categories that differ only in case, such as "
+        f"{alike[0][:4]}. Each gets its own code. If they mean the same, spell them alike.",
+        stacklevel=2,
+    )
+    return names
+
+
+def _are_words(alike: list[list[str]]) -> bool:
+    """Tell whether texts that differ only in case are words, like "No" and "no" beside "YES"."""
+    names = [name for spellings in alike for name in spellings]
+    n_letters = [sum(map(str.isalpha, name)) for name in names]
+    if min(n_letters) == 1 or max(n_letters) < FEWEST_LETTERS:
+        return False
+    # Capitals within a word, as in "AaBb", are a sign that they matter.
+    words = [word for name in names for word in name.split()]
+    return all(
+        word in (word.lower(), word.upper(), word.title(), word.capitalize()) for word in words
+    )
+
+
+def codes(column: Column, known: list[str]) -> np.ndarray:
+    """Return the code of each row."""
+    positions, names = _distinct_names(column, known)
+    return column.for_all_rows(_look_up(names, known)[positions], missing=0).astype(np.int64)
+
+
+def unknown(column: Column, known: list[str]) -> list[str]:
+    """Return the values of a column that have no code."""
+    _, names = _distinct_names(column, known)
+    pairs = zip(names, _look_up(names, known), strict=True)
+    return sorted({name for name, code in pairs if name and code == 0})
+
+
+def _distinct_names(column: Column, known: list[str]) -> tuple[np.ndarray, list[str]]:
+    """Return the position of each present value among the distinct ones, and those as text."""
+    assert column.kind not in TEMPORAL
+    if column.kind == Kind.OTHER:
+        return factorize([as_text(value) for value in column.values])
+    if column.kind != Kind.NUMBERS:
+        return column.values, column.texts
+
+    positions, numbers = factorize(column.values.tolist())
+    return positions, _spelled_as_known([as_text(number) for number in numbers], known, column)
+
+
+def _spelled_as_known(numbers: list[str], known: list[str], column: Column) -> list[str]:
+    """Give each number the spelling that it had in fit, such as "007".
+
+    A reader of files makes numbers of a column whenever the rows at hand have only digits.
+    """
+    spellings: dict[str, list[str]] = {}
+    for name in known:
+        with suppress(ValueError):
+            value = int(name) if name.isdecimal() else float(name)
+            spellings.setdefault(as_text(value), []).append(name)
+
+    for number in numbers:
+        if len(spellings.get(number, ())) > 1:
+            raise ValueError(
+                f"The column {column.label!r} had text in fit, but now has numbers, and {number} "
+                f"may be any of {spellings[number]}. Read the column as text."
+            )
+    return [spellings.get(number, [number])[0] for number in numbers]
+
+
+def _look_up(names: list[str], known: list[str]) -> np.ndarray:
+    """Return the code of each name. Case is ignored, unless it tells two categories apart."""
+    exact_codes = {category: code for code, category in enumerate(known, start=1)}
+    n_spellings = Counter(category.casefold() for category in known)
+    caseless_codes = {
+        category.casefold(): code
+        for category, code in exact_codes.items()
+        if n_spellings[category.casefold()] == 1
+    }
+
+    found = [exact_codes.get(name) or caseless_codes.get(name.casefold(), 0) for name in names]
+    return np.array(found, np.int64)

@@ -1,0 +1,176 @@
+"""Learns what each column of a table is, and turns the table into the model's two inputs."""
+
+from typing import Any
+
+import numpy as np
+
+from ..._utils.types import Params
+from .. import arrays
+from . import categories, dates, file_checks, text_checks
+from .reading import TEMPORAL, Column, Kind, as_table, columns_of, read_series, read_table
+
+#: What is learnt of a column, as plain data. It is None for numbers, and the categories for text.
+#: For any other column it is a "conversion": a dict with its "kind", and what `dates` adds.
+Encoding = list[str] | Params | None
+Encodings = list[Encoding]
+
+
+def kind_of(encoding: Encoding) -> Kind:
+    """Return what a column held in fit."""
+    if encoding is None:
+        return Kind.NUMBERS
+    return Kind.TEXT if isinstance(encoding, list) else Kind(encoding["kind"])
+
+
+def n_categories(encodings: Encodings) -> list[int]:
+    """Return the number of codes of each categorical column, including code 0."""
+    return [len(known) + 1 for known in encodings if isinstance(known, list)]
+
+
+def has_conversions(encodings: Encodings | None) -> bool:
+    """Tell whether a table has columns that are neither numbers nor text."""
+    return any(isinstance(encoding, dict) for encoding in encodings or ())
+
+
+def takes_numeric_array(encodings: Encodings) -> bool:
+    """Tell whether an array of numbers can hold all that the model gets of a table."""
+    return all(kind_of(encoding) in (Kind.NUMBERS, Kind.EMPTY) for encoding in encodings)
+
+
+def number_labels(encodings: Encodings, labels: list[Any]) -> list[Any]:
+    """Return the label of the table's column that each numeric column comes from."""
+    sources = []
+    for label, encoding in zip(labels, encodings, strict=True):
+        if encoding is None:
+            sources.append(label)
+        elif isinstance(encoding, dict) and kind_of(encoding) in TEMPORAL:
+            sources += [label] * dates.width(encoding)
+    return sources
+
+
+# Learning
+
+
+def has_only_numbers(frame: Any) -> bool:
+    """Tell whether each column of a data frame holds numbers, and none is empty."""
+    kinds = (read_series(series).kind for series in columns_of(frame, "X"))
+    return all(kind == Kind.NUMBERS for kind in kinds)
+
+
+def check_file(table: Any, name: str) -> None:
+    """Raise if a table has no values, or shows that its file was read wrongly."""
+    columns = read_table(table, name)
+    _check_shape(columns, name)
+    file_checks.check(columns, name)
+
+
+def learn(table: Any) -> Encodings:
+    """Return the encoding of each column, or raise an error that names a column or a cause."""
+    columns = read_table(table, "X")
+    _check_shape(columns, "X")
+    if all(column.kind == Kind.EMPTY for column in columns):
+        raise file_checks.no_columns_error("X")
+    file_checks.check(columns, "X")
+    return [_learn_column(column) for column in columns]
+
+
+def _learn_column(column: Column) -> Encoding:
+    column = text_checks.with_numbers_restored(column, keep_codes=True)
+    if column.kind == Kind.NUMBERS:
+        return None
+    if column.kind == Kind.TEXT:
+        text_checks.check(column)
+        return categories.learn(column)
+    if column.kind in TEMPORAL:
+        return dates.learn(column)
+    if column.kind == Kind.EMPTY:
+        return {"kind": column.kind.value}
+
+    examples = {type(value).__name__: value for value in column.values}
+    described = ", ".join(f"{name} ({value!r:.40})" for name, value in sorted(examples.items()))
+    raise ValueError(
+        f"The column {column.label!r} of X has values of the types {described}, so it is neither "
+        "numeric nor categorical. Convert it to numbers, to text or to dates, or drop it."
+    )
+
+
+def _check_shape(columns: list[Column], name: str) -> None:
+    if not columns:
+        raise file_checks.no_columns_error(name)
+    if len(columns[0].is_present) == 0:
+        raise ValueError(f"{name} has no rows.")
+
+
+# Encoding
+
+
+def encode(table: Any, encodings: Encodings, name: str, allow_nan: bool) -> dict[str, np.ndarray]:
+    """Return the two inputs of the model: the numeric columns, and the codes of the others."""
+    columns = read_table(table, name)
+    _check_shape(columns, name)
+
+    numbers = []
+    codes = []
+    for column, encoding in zip(columns, encodings, strict=True):
+        kind = kind_of(encoding)
+        if kind == Kind.EMPTY:
+            continue  # The model has learnt nothing of this column.
+        if kind == Kind.NUMBERS:
+            column = text_checks.with_numbers_restored(column, keep_codes=False)
+        if not _may_stand_for(column.kind, kind_in_fit=kind):
+            file_checks.check(columns, name)
+            raise _other_kind_error(column, kind, name)
+
+        if isinstance(encoding, list):
+            codes.append(categories.codes(column, encoding))
+            continue
+        if not allow_nan and not column.is_present.all():
+            _check_no_empty_rows(columns, name)
+        parts = [column.floats()] if encoding is None else dates.convert(column, encoding, name)
+        for part in parts:
+            arrays.check_values(part, f"{name}[{column.label!r}]", allow_nan)
+        numbers += parts
+
+    # The empty arrays give an input its rows and its dtype if the table has no column for it.
+    n_rows = len(columns[0].is_present)
+    return {
+        "numeric": np.column_stack([np.empty((n_rows, 0)), *numbers]),
+        "categorical": np.column_stack([np.empty((n_rows, 0), np.int64), *codes]),
+    }
+
+
+def check_known(X: Any, encodings: Encodings) -> None:
+    """Refuse to train on a category that has no code, and so would be taken for a missing value."""
+    for column, known in zip(read_table(as_table(X), "X"), encodings, strict=True):
+        unknown = categories.unknown(column, known) if isinstance(known, list) else []
+        if unknown:
+            raise ValueError(
+                f"The column {column.label!r} has categories that the model has no weights for, "
+                f"such as {unknown[:4]}. Declare all of them in the column's categorical dtype in "
+                "the first call, set the new ones to missing, or call fit to start anew."
+            )
+
+
+def _may_stand_for(kind: Kind, *, kind_in_fit: Kind) -> bool:
+    if kind_in_fit == Kind.TEXT:
+        return kind not in TEMPORAL  # A category may come as a number.
+    return kind in (kind_in_fit, Kind.EMPTY)
+
+
+def _other_kind_error(column: Column, kind_in_fit: Kind, name: str) -> ValueError:
+    texts = column.texts or [value for value in column.values if isinstance(value, str)]
+    odd = text_checks.least_like_a_number(texts)
+    example = "" if odd is None else f", such as {odd[:60]!r}"
+    return ValueError(
+        f"The column {column.label!r} of {name} has {column.kind}{example}, but had "
+        f"{kind_in_fit} in fit. Read or convert it as you did then."
+    )
+
+
+def _check_no_empty_rows(columns: list[Column], name: str) -> None:
+    is_empty = ~np.any([column.is_present for column in columns], axis=0)
+    if len(columns) > 1 and is_empty.any():
+        raise ValueError(
+            f"Input {name} contains NaN, since {is_empty.sum()} of its rows are empty, the first "
+            f"at position {is_empty.argmax()}. Drop those rows."
+        )

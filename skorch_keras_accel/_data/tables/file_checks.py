@@ -1,0 +1,105 @@
+"""Refuses a table whose file was read wrongly, which shows in several columns at once."""
+
+import re
+
+import numpy as np
+
+from . import spellings
+from .reading import Column, Kind
+
+#: The names that pandas and polars give to a later column whose cell in the header is blank.
+PLACEHOLDER = re.compile(r"Unnamed: [1-9]\d*|_duplicated_\d+")
+#: No column's name has one of these by intention,
+SURE_SEPARATORS = ";\t"
+#: but it may have one of these.
+LIKELY_SEPARATORS = ",|"
+
+SKIP_TITLE = "skip the lines above the header, with skiprows= in pandas or skip_rows= in polars"
+
+
+def check(columns: list[Column], name: str) -> None:
+    """Raise if the columns show a wrong separator, or a header among the rows."""
+    filled = [column for column in columns if column.kind != Kind.EMPTY]
+    if len(filled) == 1:
+        _check_separator(filled[0], name)
+
+    # A header among the rows makes text of every column. In a large file, pandas makes text of
+    # that part of the rows alone.
+    if filled and all(column.kind in (Kind.TEXT, Kind.OTHER) for column in filled):
+        _check_no_repeated_header(filled, name)
+        _check_no_title(filled, name)
+        _check_no_header_in_rows(filled, name)
+
+
+def no_columns_error(name: str) -> ValueError:
+    return ValueError(
+        f"{name} has no columns with values. If it is from a file, check the separator, and "
+        f"{SKIP_TITLE}."
+    )
+
+
+def _check_separator(column: Column, name: str) -> None:
+    label = str(column.label)
+    for separator in SURE_SEPARATORS + LIKELY_SEPARATORS:
+        is_in_values = bool(column.texts) and all(separator in text for text in column.texts)
+        is_sure = separator in SURE_SEPARATORS or (is_in_values and column.declared is None)
+        if separator in label and is_sure:
+            raise ValueError(
+                f"{name} has the one column {label!r}, so its file was read with the wrong "
+                f"separator. Pass sep={separator!r} in pandas or separator={separator!r} in polars."
+            )
+
+
+def _check_no_repeated_header(columns: list[Column], name: str) -> None:
+    repeating = [column.label for column in columns if _has_own_label(column)]
+    if len(repeating) > max(1, len(columns) / 2):
+        raise ValueError(
+            f"The header of {name} is repeated in its rows, as when files are joined: the column "
+            f"{repeating[0]!r} has its own name as a value. Remove those lines, and read the file "
+            "again."
+        )
+
+
+def _has_own_label(column: Column) -> bool:
+    if not isinstance(column.label, str):
+        return False
+    texts = column.texts if column.kind == Kind.TEXT else map(str, column.values)
+    return column.label.strip() in texts
+
+
+def _check_no_title(columns: list[Column], name: str) -> None:
+    unnamed = [column.label for column in columns if PLACEHOLDER.fullmatch(str(column.label))]
+    # The title names one column, and polars names the next one "".
+    if unnamed and len(unnamed) >= (len(columns) - 1) / 2:
+        raise ValueError(
+            f"{name} has columns without names, such as {unnamed[0]!r}, so its file seems to have "
+            f"a title above the header. Read it again, and {SKIP_TITLE}."
+        )
+
+
+def _check_no_header_in_rows(columns: list[Column], name: str) -> None:
+    """Raise if a row has the only word of each column that otherwise holds numbers."""
+    found = [place for place in map(_only_word, columns) if place is not None]
+    rows = {row for row, _ in found}
+    # In one column alone, such a word may be a category, unless it stands where a header would.
+    if len(rows) == 1 and (len(found) > 1 or rows == {0}):
+        raise ValueError(
+            f"Row {rows.pop()} of {name} has words where the other rows have numbers, such as "
+            f"{found[0][1]!r}, so it seems to be a header. If the file has a title, {SKIP_TITLE}. "
+            "Else remove that line, and read the file again."
+        )
+
+
+def _only_word(column: Column) -> tuple[int, str] | None:
+    """Return the row and the text of the only value that is no number, if there is just one."""
+    if column.declared is not None or len(column.texts) < 3:
+        return None
+    words = [
+        position
+        for position, text in enumerate(column.texts)
+        if not (spellings.NUMBER.fullmatch(text) or spellings.MISSING_MARK.fullmatch(text))
+    ]
+    if len(words) != 1:
+        return None
+    rows = np.flatnonzero(column.is_present)[column.values == words[0]]
+    return (int(rows[0]), column.texts[words[0]]) if len(rows) == 1 else None

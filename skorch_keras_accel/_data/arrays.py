@@ -106,8 +106,6 @@ def are_missing(array: np.ndarray) -> np.ndarray:
     """Tell for each value of an array whether it `is_missing`."""
     if array.dtype != object:
         return array != array
-    if set(map(type, array.flat)) == {str}:  # This test is far quicker than the loop.
-        return np.zeros(array.shape, bool)
     return np.fromiter(map(is_missing, array.flat), bool, array.size).reshape(array.shape)
 
 
@@ -331,12 +329,17 @@ def _refuse_text_targets(y: Any, name: str) -> None:
     if not texts:
         return
 
-    example = min(texts, key=lambda text: text.lstrip("-").replace(".", "", 1).isdecimal())
+    example = least_like_a_number(texts)
     raise ValueError(
         f"{name} has text, such as {example!r}, but the model takes numbers. For decimal commas, "
         "read the file with decimal=',' in pandas or decimal_comma=True in polars. Remove units, "
         "and drop rows that lack a target. For class labels, use a classifier."
     )
+
+
+def least_like_a_number(texts: list[str]) -> str:
+    """Return the first text that is no plain number, or the very first if all are."""
+    return min(texts, key=lambda text: text.lstrip("-").replace(".", "", 1).isdecimal())
 
 
 def check_weights(weights: Any, shape: tuple[int, ...], name: str = "sample_weight") -> np.ndarray:

@@ -141,7 +141,7 @@ class InputSpec:
 
         try:
             return arrays.check_features(X, name, net.allow_nan)
-        except ValueError:
+        except (ValueError, TypeError):
             # The usual message would advise a build function that the net already has.
             if hasattr(X, "columns") and _takes_categories(net):
                 tables.encode(X, [None] * len(X.columns), name, net.allow_nan)
@@ -353,17 +353,18 @@ def _takes_categories(net: BaseEstimator) -> bool:
 
 def _raw_table(net: BaseEstimator, X: Any) -> Any:
     """Return X as a data frame or a 2-D array if a new model gets it as a raw table, else None."""
-    table = tables.as_table(X)
-    is_array = isinstance(table, np.ndarray)
-    if table is None or (is_array and not tables.has_text_or_dates(table)):
-        return None
     parameter = named_parameters(net.module).get("n_categories")
     if parameter is None:
         return None
+    table = tables.as_table(X)
+    if table is None:
+        return None
+    if isinstance(table, np.ndarray):
+        return table if tables.has_text_or_dates(table) else None
 
     # A function that gets a value from elsewhere may have its own use for the name.
     has_value = parameter.default is not parameter.empty or hasattr(net, "module__n_categories")
-    if has_value and not is_array and tables.has_only_numbers(table):
+    if has_value and tables.has_only_numbers(table):
         if len(table.columns) <= 1:  # A wrong separator may leave one column of numbers.
             tables.check_file(table, "X")
         return None

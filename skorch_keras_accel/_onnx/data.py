@@ -1,10 +1,12 @@
 """The data between two steps, both as the user's example and as tensors of the graph.
 
 The graph has dense tensors of numbers or of strings. In NumPy, its strings have the dtype `object`.
-A missing number is NaN, and a missing text is the empty string.
+A missing number is NaN, and a missing text is the empty string. A date is the float64 number of
+seconds since 1970, and a duration or a time of day is in seconds too.
 """
 
 from dataclasses import dataclass
+from decimal import Decimal
 from functools import cached_property
 from typing import Any
 
@@ -14,6 +16,8 @@ from scipy import sparse
 from sklearn.utils import _safe_indexing, get_tags  # Both are public, despite the underscore.
 
 from .._data import arrays, as_dataset
+from .._data.tables import reading
+from .._data.tables.column import TEMPORAL
 from .arithmetic import Numbers
 from .graph import Graph
 
@@ -81,7 +85,7 @@ class Flow:
         parts = []
         for name, tensor in self.tensors.items():
             is_text = self.arrays[name].dtype == object  # A categorical of numbers comes as text.
-            parts.append(_parse_numbers(self.graph, tensor) if is_text else tensor)
+            parts.append(parse_numbers(self.graph, tensor) if is_text else tensor)
         return Numbers(self.graph, self.graph.hstack(parts, float))
 
     def checked_numbers(self, step: Any) -> Numbers:
@@ -115,13 +119,15 @@ class Flow:
 
         # An array with both text and numbers enters the graph as text.
         if self.arrays[ARRAY_KEY].dtype == object and plain(selected).dtype != object:
-            tensor = _parse_numbers(self.graph, tensor)
+            tensor = parse_numbers(self.graph, tensor)
         return Flow.from_tensor(self.graph, selected, tensor)
 
 
-def _parse_numbers(graph: Graph, strings: str) -> str:
-    is_missing = graph.add("Equal", strings, graph.constant(""))
-    strings = graph.add("Where", is_missing, graph.constant("nan"), strings)
+def parse_numbers(graph: Graph, strings: str) -> str:
+    """Return the float64 numbers that strings spell, which may also be blank or booleans."""
+    for text, number in {"": "nan", "False": "0", "True": "1"}.items():
+        is_that_text = graph.add("Equal", strings, graph.constant(text))
+        strings = graph.add("Where", is_that_text, graph.constant(number), strings)
     return graph.cast(strings, float)
 
 
@@ -151,7 +157,22 @@ def as_arrays(X: Any) -> dict[str, np.ndarray]:
     named = arrays.named_arrays(X)
     if named is not None:
         return {str(key): plain(array) for key, array in named.items()}
-    return {ARRAY_KEY: plain(X)}
+    return {ARRAY_KEY: plain(_with_seconds(X))}
+
+
+def _with_seconds(X: Any) -> Any:
+    """Return rows that have text or dates as an array of objects, with seconds for the dates."""
+    table = reading.as_table(X)
+    if table is None or not reading.has_text_or_dates(table):
+        return X
+
+    objects = table.astype(object)
+    objects[arrays.are_missing(table)] = np.nan
+    for position, vector in enumerate(table.T):
+        column = reading.read_vector(position, vector)
+        if column.kind in TEMPORAL:
+            objects[:, position] = column.floats()
+    return objects
 
 
 def plain(data: Any) -> np.ndarray:
@@ -161,6 +182,8 @@ def plain(data: Any) -> np.ndarray:
         if any(isinstance(value, str) for value in array.flat):
             return np.frompyfunc(as_text, 1, 1)(array)
         array = np.array(array.tolist())  # NumPy finds the dtype that holds these numbers.
+        if array.dtype == object and any(isinstance(value, Decimal) for value in array.flat):
+            array = np.where(arrays.are_missing(array), np.nan, array).astype(float)
 
     if array.dtype.kind in "USO":
         return array.astype(str).astype(object)
@@ -168,6 +191,10 @@ def plain(data: Any) -> np.ndarray:
 
 
 def _plain_column(column: nw.Series[Any]) -> np.ndarray:
+    read = reading.read_series(column)
+    if read.kind in TEMPORAL or column.dtype.is_temporal():
+        return read.floats()
+
     present = column.drop_nulls().to_list()
     is_categorical = column.dtype in (nw.Categorical, nw.Enum)
     if is_categorical or any(isinstance(value, str) for value in present):

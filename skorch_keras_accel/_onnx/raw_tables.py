@@ -1,40 +1,55 @@
-"""A net's own encoding of a data frame with text, which `_data` does for `predict`."""
+"""A net's own encoding of a raw table, which `_data/tables` does for `predict`."""
 
 from collections import Counter
 
 import numpy as np
 
 from .._data.stand_ins import CodeTables
-from .._data.tables import Encodings as Categories
-from . import strings
-from .data import Flow
+from .._data.tables.column import Kind
+from .._data.tables.encoding import Encodings, kind_of
+from . import dates, strings
+from .arithmetic import Numbers
+from .data import Flow, parse_numbers
 from .graph import Graph
 
 #: The code of a category that is missing or unknown.
 UNKNOWN = 0
 
 
-def encode(flow: Flow, categories: Categories, code_tables: CodeTables | None) -> dict[str, str]:
+def encode(flow: Flow, encodings: Encodings, code_tables: CodeTables | None) -> dict[str, str]:
     """Return the model's two inputs: the numbers, and the codes of the categories.
 
-    `categories` has the known categories of each column, or None for a column of numbers.
     `code_tables` replaces the codes that training never saw by their stand-ins.
     """
     graph = flow.graph
+    is_frame = hasattr(flow.example, "columns")
+    labels = list(flow.tensors) if is_frame else range(len(encodings))
     numbers = []
     texts = []
-    for (name, tensor), known in zip(flow.tensors.items(), categories, strict=True):
-        is_text = flow.arrays[name].dtype == object
-        was_text = known is not None
-        if is_text != was_text:
-            kind = "text or a categorical" if was_text else "numbers"
-            raise ValueError(f"the column {name!r} must be {kind} in the example, as it was in fit")
-        if is_text:
+    for label, (tensor, dtype), encoding in zip(
+        labels, flow.split_columns(), encodings, strict=True
+    ):
+        kind = kind_of(encoding)
+        if kind == Kind.EMPTY:
+            continue
+
+        is_text = dtype == np.dtype(object)
+        if is_text and kind != Kind.TEXT and not is_frame:  # An array is text throughout, or not.
+            tensor = parse_numbers(graph, tensor)
+        elif is_text != (kind == Kind.TEXT):
+            held = "text or a categorical" if kind == Kind.TEXT else kind
+            raise ValueError(
+                f"the column {label!r} must be {held} in the example, as it was in fit"
+            )
+
+        if encoding is None:
+            numbers.append(tensor)
+        elif isinstance(encoding, list):
             texts.append(tensor)
         else:
-            numbers.append(tensor)
+            numbers += [part.name for part in dates.convert(Numbers.cast(graph, tensor), encoding)]
 
-    categories_of_texts = [known for known in categories if known is not None]
+    categories_of_texts = [known for known in encodings if isinstance(known, list)]
     codes = _codes(graph, texts, categories_of_texts, code_tables) if texts else []
 
     # If the table lacks one kind of column, that input is a matrix with rows but no columns.

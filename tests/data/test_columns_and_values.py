@@ -176,9 +176,9 @@ def test_a_code_that_no_row_has_trained_predicts_as_the_most_average_category(tm
         np.testing.assert_allclose(found, 10, atol=0.3)
 
 
-def test_a_text_column_with_a_new_value_in_every_row_is_named():
+def test_a_text_column_of_timestamps_is_named():
     stamps = pd.date_range("2020-01-01", periods=80, freq="37min").astype(str)
     frame = pd.DataFrame({"size": X[:, 0], "pickup": stamps})
-    with pytest.raises(ValueError, match="'pickup' of X has a new text in nearly every row"):
+    with pytest.raises(ValueError, match="'pickup' of X has dates that are still text"):
         table_net().fit(frame, y)
     assert isinstance(table_net().fit(frame.astype({"pickup": "category"}), y), KerasRegressor)

@@ -1,8 +1,8 @@
 """Raw tables: a data frame or an array of mixed values becomes numbers and category codes.
 
-`reading` gives the columns of every library one form, and `encoding` turns them into the model's
-two inputs, with the help of `categories` and `dates`. `text_checks` and `file_checks` refuse text
-that holds no categories.
+`reading` gives the columns of every library as `Column`s, and `encoding` turns them into the
+model's two inputs, with the help of `categories` and `dates`. `text_checks` and `file_checks`
+refuse text that holds no categories.
 """
 
 from .encoding import (

@@ -9,7 +9,8 @@ from contextlib import suppress
 
 import numpy as np
 
-from .reading import TEMPORAL, Column, Kind, as_text, factorize
+from .column import Column, Kind
+from .reading import as_text, factorize
 
 #: A text with this many letters is a word, whose letter case has no meaning. A shorter one may be
 #: a code, as the genotypes "Aa" and "aa" are.
@@ -66,7 +67,6 @@ def unknown(column: Column, known: list[str]) -> list[str]:
 
 def _distinct_names(column: Column, known: list[str]) -> tuple[np.ndarray, list[str]]:
     """Return the position of each present value among the distinct ones, and those as text."""
-    assert column.kind not in TEMPORAL
     if column.kind == Kind.OTHER:
         return factorize([as_text(value) for value in column.values])
     if column.kind != Kind.NUMBERS:

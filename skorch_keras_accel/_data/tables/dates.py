@@ -8,7 +8,7 @@ import numpy as np
 
 from ..._utils.types import Params
 from . import zones
-from .reading import Column, Kind
+from .column import Column, Kind
 from .zones import DAY
 
 HOUR = 3600

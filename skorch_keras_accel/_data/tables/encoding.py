@@ -7,7 +7,8 @@ import numpy as np
 from ..._utils.types import Params
 from .. import arrays
 from . import categories, dates, file_checks, text_checks
-from .reading import TEMPORAL, Column, Kind, as_table, columns_of, read_series, read_table
+from .column import TEMPORAL, Column, Kind
+from .reading import as_table, columns_of, read_series, read_table
 
 #: What is learnt of a column, as plain data. It is None for numbers, and the categories for text.
 #: For any other column it is a "conversion": a dict with its "kind", and what `dates` adds.
@@ -86,11 +87,10 @@ def _learn_column(column: Column) -> Encoding:
     if column.kind == Kind.EMPTY:
         return {"kind": column.kind.value}
 
-    examples = {type(value).__name__: value for value in column.values}
-    described = ", ".join(f"{name} ({value!r:.40})" for name, value in sorted(examples.items()))
+    types = sorted({type(value).__name__ for value in column.values})
     raise ValueError(
-        f"The column {column.label!r} of X has values of the types {described}, so it is neither "
-        "numeric nor categorical. Convert it to numbers, to text or to dates, or drop it."
+        f"The column {column.label!r} of X has values of the types {types}{_such_as(column)}, so "
+        "it is neither numeric nor categorical. Convert it to numbers, text or dates, or drop it."
     )
 
 
@@ -158,13 +158,16 @@ def _may_stand_for(kind: Kind, *, kind_in_fit: Kind) -> bool:
 
 
 def _other_kind_error(column: Column, kind_in_fit: Kind, name: str) -> ValueError:
-    texts = column.texts or [value for value in column.values if isinstance(value, str)]
-    odd = text_checks.least_like_a_number(texts)
-    example = "" if odd is None else f", such as {odd[:60]!r}"
     return ValueError(
-        f"The column {column.label!r} of {name} has {column.kind}{example}, but had "
+        f"The column {column.label!r} of {name} has {column.kind}{_such_as(column)}, but had "
         f"{kind_in_fit} in fit. Read or convert it as you did then."
     )
+
+
+def _such_as(column: Column) -> str:
+    """Return a phrase with the text that best shows why a column was not read as numbers."""
+    texts = column.texts or [value for value in column.values if isinstance(value, str)]
+    return f", such as {arrays.least_like_a_number(texts)[:60]!r}" if texts else ""
 
 
 def _check_no_empty_rows(columns: list[Column], name: str) -> None:

@@ -5,7 +5,7 @@ import re
 import numpy as np
 
 from . import spellings
-from .reading import Column, Kind
+from .column import Column, Kind
 
 #: The names that pandas and polars give to a later column whose cell in the header is blank.
 PLACEHOLDER = re.compile(r"Unnamed: [1-9]\d*|_duplicated_\d+")

@@ -1,11 +1,9 @@
-"""Reads the columns of a pandas, polars or pyarrow table, or of an array, into one form."""
+"""Reads the columns of a pandas, polars or pyarrow table, or of an array, as `Column`s."""
 
 import datetime as dt
 from collections import Counter
 from contextlib import suppress
-from dataclasses import dataclass, field
 from decimal import Decimal
-from enum import StrEnum
 from numbers import Real
 from typing import Any
 
@@ -15,68 +13,7 @@ import numpy as np
 from .. import arrays
 from ..columns import column_names
 from . import zones
-
-
-class Kind(StrEnum):
-    """What a column holds. The values appear in messages and in stored nets."""
-
-    NUMBERS = "numbers"
-    TEXT = "text"
-    DATES = "dates"
-    DURATIONS = "durations"
-    TIMES = "times of day"
-    EMPTY = "nothing"
-    OTHER = "mixed or unusable values"
-
-
-TEMPORAL = (Kind.DATES, Kind.DURATIONS, Kind.TIMES)
-
-
-@dataclass
-class Column:
-    """One column of a table.
-
-    Attributes
-    ----------
-    label
-        The name of a frame's column, or the position of an array's.
-    is_present
-        For each row, whether it has a value.
-    values
-        The values of those rows alone. Text is given as positions in `texts`. Dates are seconds
-        since 1970, in UTC if they have a zone. Durations and times of day are seconds too.
-    texts
-        The distinct texts, without surrounding spaces.
-    declared
-        The categories that a categorical dtype lists. It is None for any other dtype.
-    is_padded
-        Whether some text had surrounding spaces.
-    is_untyped
-        Whether the column is from an array of nothing but strings, whose numbers are text too.
-    zone
-        The time zone of dates, if they have one.
-    """
-
-    label: Any
-    kind: Kind
-    is_present: np.ndarray
-    values: np.ndarray
-    texts: list[str] = field(default_factory=list)
-    declared: set[str] | None = None
-    is_padded: bool = False
-    is_untyped: bool = False
-    zone: str | None = None
-
-    def for_all_rows(self, values: np.ndarray, missing: float) -> np.ndarray:
-        """Return values of the present rows, with `missing` put in for the other rows."""
-        result = np.full(len(self.is_present), missing)
-        result[self.is_present] = values
-        return result
-
-    def floats(self) -> np.ndarray:
-        """Return the numbers or the seconds of all rows, with NaN for a missing one."""
-        return self.for_all_rows(self.values, missing=np.nan)
-
+from .column import TEMPORAL, Column, Kind
 
 # Tables
 
@@ -85,11 +22,19 @@ def as_table(X: Any) -> Any:
     """Return a data frame as it is, and rows of values as a 2-D array. Anything else gives None."""
     if hasattr(X, "columns"):
         return X
-    if isinstance(X, list | tuple):
+    if isinstance(X, list | tuple) and X and _is_row(X[0]):
         with suppress(ValueError):  # The rows have different shapes.
             X = np.array(X, dtype=object)
     is_matrix = isinstance(X, np.ndarray) and X.ndim == 2 and X.dtype.names is None
     return np.asarray(arrays.unmasked(X)) if is_matrix else None
+
+
+def _is_row(item: object) -> bool:
+    """Tell a row of values from an image or the like, whose values must not become objects."""
+    sequences = (list, tuple, np.ndarray)
+    if not isinstance(item, sequences) or getattr(item, "ndim", 1) != 1:
+        return False
+    return not any(isinstance(value, sequences) for value in item)
 
 
 def has_text_or_dates(array: np.ndarray) -> bool:
@@ -167,6 +112,13 @@ def read_vector(label: Any, vector: np.ndarray) -> Column:
         # NumPy spells a missing number as "nan" when it puts one among strings.
         return _text_column(label, *factorize(np.where(vector == "nan", "", vector).tolist()))
 
+    # Text is the usual content of an array of objects, and its distinct values tell that quickest.
+    if vector.dtype == object and any(issubclass(cls, str) for cls in set(map(type, vector))):
+        with suppress(TypeError):  # A value such as a list cannot be hashed.
+            positions, distinct = factorize(vector.tolist())
+            if all(isinstance(value, str) or arrays.is_missing(value) for value in distinct):
+                return _text_column(label, positions, distinct)
+
     is_present = ~arrays.are_missing(vector)
     values = vector[is_present]
     types = set(map(type, values)) if vector.dtype == object else {vector.dtype.type}
@@ -177,8 +129,6 @@ def read_vector(label: Any, vector: np.ndarray) -> Column:
         return Column(label, Kind.OTHER, is_present, values)
 
     kind = kinds.pop()
-    if kind == Kind.TEXT:
-        return _text_column(label, *factorize(np.where(is_present, vector, "").tolist()))
     if kind not in TEMPORAL:
         return Column(label, kind, is_present, values)
 
@@ -257,7 +207,9 @@ def _declared(native: Any) -> set[str]:
 
 def _without_zones(dates: np.ndarray, label: Any) -> tuple[np.ndarray, str | None]:
     """Return date objects without their time zones, in UTC if they had one, and that zone."""
-    moments: list[Any] = [getattr(date, "start_time", date) for date in dates]  # A period has a start.
+    moments: list[Any] = [
+        getattr(date, "start_time", date) for date in dates
+    ]  # A period has a start.
     tzinfos = [getattr(moment, "tzinfo", None) for moment in moments]
     # Some kinds of time zones cannot be hashed.
     distinct = list({id(tzinfo): tzinfo for tzinfo in tzinfos}.values())

@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from . import spellings
-from .reading import Column, Kind
+from .column import Column, Kind
 
 #: A column is of one kind, with strays, if it has this many texts of that kind for each other one.
 MATCHES_PER_STRAY = 20
@@ -130,8 +130,3 @@ def _check_no_ids(column: Column) -> None:
 
 def _are_sentences(texts: list[str]) -> bool:
     return bool(np.median([len(text.split()) for text in texts]) >= FEWEST_WORDS)
-
-
-def least_like_a_number(texts: list[str]) -> str | None:
-    """Return the text that best shows why a column was not read as numbers, if it has any."""
-    return min(texts, key=lambda text: bool(spellings.PLAIN_NUMBER.fullmatch(text)), default=None)

@@ -1,0 +1,166 @@
+"""A CSV file as people save it gives the clean result, or a message that names the cause."""
+
+import io
+
+from skorch_keras_accel._data import tables
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+from helpers import assert_same_weights, classifier, regressor
+from tasks import embedded
+
+HEADER = "size;rooms;town;price"
+ROWS = [f"{50 + i * 1.5};{i % 4 + 1};{['Ulm', 'Bonn'][i % 2]};{i / 4}" for i in range(40)]
+
+
+def by_pandas(lines, separator):
+    frame = pd.read_csv(io.StringIO("\n".join(lines)), sep=separator)
+    return frame, lambda name: frame.drop(columns=name)
+
+
+def by_polars(lines, separator):
+    frame = pl.read_csv("\n".join(lines).encode(), separator=separator)
+    return frame, frame.drop
+
+
+@pytest.fixture(params=[by_pandas, by_polars])
+def fit(request):
+    def fit_file(lines, separator=";"):
+        frame, without = request.param(lines, separator)
+        net = regressor(embedded, allow_nan="X")
+        if len(frame.columns) == 1:
+            return net.fit(frame, np.zeros(len(frame)))
+        return net.fit(without(frame.columns[3]), frame[frame.columns[3]])
+
+    return fit_file
+
+
+def test_trailing_separators_and_spaces_change_nothing(fit):
+    messy = [line.replace("Ulm", " Ulm ") + ";;" for line in [HEADER, *ROWS]]
+    assert_same_weights(fit(messy), fit([HEADER, *ROWS]))
+
+
+def with_row(row):
+    return [HEADER, *ROWS[:9], row, *ROWS[9:]]
+
+
+FILES = {
+    "decimal commas": (
+        [HEADER, *(row.replace(".", ",") for row in ROWS)],
+        "'size' of X has numbers that are still text, such as '50,0'.*decimal=','",
+    ),
+    "decimal commas in y": (with_row("1;1;Ulm;2,5"), "y has text, such as '2,5'.*decimal=','"),
+    "question mark": (with_row("1;?;Ulm;1"), r"'rooms' of X has numbers .*\['\?'\].*na_values"),
+    "question mark in y": (with_row("1;1;Ulm;?"), r"y has text, such as '\?'"),
+    "empty row": (
+        with_row(";;;"),
+        r"1 of its rows are empty or lack a target, the first at position 9\. Drop .* X and y\.$",
+    ),
+    "title": (["Houses;;;", HEADER, *ROWS], "title above the header"),
+    "title and blank row": (["Houses;;;", ";;;", HEADER, *ROWS], "title above the header"),
+    "title in each cell": (["a;b;c;d", HEADER, *ROWS], "Row 0 .* seems to be a header.*title"),
+    "repeated header": (with_row(HEADER), "header of X is repeated in its rows"),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_the_cause_is_named(fit, name):
+    lines, message = FILES[name]
+    with pytest.raises(ValueError, match=message):
+        fit(lines)
+
+
+@pytest.mark.parametrize(("saved", "read"), [(";", ","), ("\t", ","), ("|", ","), (",", ";")])
+def test_a_wrong_separator_is_named(fit, saved, read):
+    lines = [line.replace(";", saved) for line in [HEADER, *ROWS]]
+    with pytest.raises(ValueError, match="wrong separator") as raised:
+        fit(lines, read)
+    assert f"sep={saved!r}" in str(raised.value)
+
+
+def test_a_file_to_predict_is_explained_too():
+    frame, without = by_pandas([HEADER, *ROWS], ";")
+    net = regressor(embedded).fit(without("price"), frame.price)
+    with pytest.raises(ValueError, match="wrong separator"):
+        net.predict(by_pandas([HEADER, *ROWS], ",")[0])
+    for row, message in {HEADER: "header of X is repeated", ";;;": "rows are empty"}.items():
+        with pytest.raises(ValueError, match=message):
+            net.predict(by_pandas(with_row(row), ";")[1]("price"))
+
+
+def learn(values, dtype=None):
+    return tables.learn(pd.DataFrame({"odd": list(values) * 3, "size": 1.0}).astype(dtype or {}))[0]
+
+
+DATE_FORMATS = [
+    *["%Y-%m-%d", "%Y/%m/%d %H:%M", "%Y-%m-%dT%H:%M:%S.%f%z", "%Y%m%d", "%Y-%m", "%m/%Y"],
+    *["%d.%m.%Y", "%d.%m.%y", "%m/%d/%Y %I:%M %p", "%d/%m/%y", "%d-%m-%Y", "%d-%b-%y", "%d%b%Y"],
+    *["%B %d, %Y", "%d %B %Y", "%b %Y", "%a, %d %b %Y %H:%M:%S GMT", "%a %b %d %H:%M:%S %Y"],
+]
+
+
+@pytest.mark.parametrize("spelling", DATE_FORMATS)
+def test_dates_that_are_still_text_are_refused_though_they_repeat(spelling):
+    days = pd.date_range("2021-01-01", periods=365, tz="UTC").strftime(spelling)
+    with pytest.raises(ValueError, match=r"'odd' of X has dates that are still text.*skrub"):
+        learn([*days, "n/a"])
+
+
+NUMBERS = [
+    ["1,5", "2"],
+    ["1,200", "950"],
+    ["1.200,50", "950,00"],
+    ["1\N{NO-BREAK SPACE}200", "950"],
+    ["$5.00", "($1,200.00)", "-$3"],
+    ["5 €", "12,50 €"],
+    ["5%", "12.5 %"],
+    ["1", "2", "N/A"],
+    ["1.5", "2"],
+    [" 1", " 2"],
+    [*map(str, range(30)), "unknown"],
+]
+
+
+@pytest.mark.parametrize("values", NUMBERS, ids=lambda values: values[-1])
+def test_numbers_that_are_still_text_are_refused_unless_they_are_categorical(values):
+    with pytest.raises(ValueError, match="'odd' of X has numbers that are still text"):
+        learn(values)
+    assert len(learn(values, {"odd": "category"})) == len(values)
+
+
+CODES = [
+    ["02134", "10001", "n/a"],
+    ["10001", "94103"],
+    ["0", "1", "2", "3+"],
+    ["1.2.10", "2.0.1"],
+    ["10.0.0.1", "192.168.100.200"],
+    ["18-24", "25-34"],
+    ["Jan", "May"],
+    ["08:00", "16:00"],
+    ["?", "-"],
+]
+
+
+@pytest.mark.parametrize("values", CODES, ids=str)
+def test_codes_stay_categories(values):
+    assert learn(values) == sorted(values)
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [[f"id{i}" for i in range(90)], [f"We waited for {i % 60} long minutes" for i in range(90)]],
+    ids=["ids", "sentences"],
+)
+def test_ids_and_free_text_are_refused(texts):
+    with pytest.raises(ValueError, match=r"'odd' of X has a new .*skrub's TableVectorizer"):
+        tables.learn(pl.DataFrame({"odd": texts}))
+
+
+@pytest.mark.parametrize("read", [by_pandas, by_polars])
+@pytest.mark.parametrize("target", ["town", "rooms"])
+def test_a_classifier_names_empty_rows(read, target):
+    frame, without = read(with_row(";;;"), ";")
+    with pytest.raises(ValueError, match="rows are empty or lack a target"):
+        classifier(embedded, allow_nan="X").fit(without(target), frame[target])

@@ -803,6 +803,8 @@ torch_load_kwargs
         if original is None:
             return self._feeder().convert_foreign_batch(batch, training=training)
 
+        replacements.check_rows(batch)
+
         # An overridden step method may have unpacked the loop's batch, and so dropped its weights.
         is_unpacked = len(batch) == 2
         is_class_weight_due = training and not is_unpacked
@@ -854,7 +856,11 @@ torch_load_kwargs
             y_true = self._feeder().target(X, y_true)
         model = self._fitted_model
         fit = self._running_fit
-        weight = weight_in_step(model, None if fit is None else fit.progress.window)
+        window = None if fit is None else fit.progress.window
+        original = batch_of_loop(window)
+        if original is not None and model.batch_in_step is None:  # A subclass's own step calls.
+            replacements.check_weights_apply(original, X, y_true)
+        weight = weight_in_step(model, window)
         batch = Batch(X, None, target=y_true, weight=weight)
         return batch_loss(
             model, batch, y_pred, training=training, is_reference=self.engine == "eager"

@@ -76,7 +76,7 @@ class KerasRegressor(MultiOutputMixin, RegressorMixin, KerasNet):
 
     def _check_y(self, y: Data | None) -> np.ndarray:
         self._require_y(y)
-        return check_targets(y, "y", self._allows_nan_in_y())
+        return check_targets(y, "y", self.allow_nan)
 
     def _bind_targets(self, x: Nested[torch.Tensor], y_pred: Any) -> None:
         self._fitted_model.targets = self._targets_for_output(y_pred)

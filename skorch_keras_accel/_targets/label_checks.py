@@ -9,9 +9,12 @@ from sklearn.utils import check_array, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 
 from .._data import exact_limit, from_torch
-from .._data.arrays import explaining, frame_to_numpy, from_column, unmasked
+from .._data.arrays import are_missing, explaining, frame_to_numpy, from_column, unmasked
 
-MISSING_LABELS = "Input y contains NaN or missing labels. Drop those rows."
+MISSING_LABELS = (
+    "Input y contains NaN or missing labels: some rows are empty or lack a target. Drop those rows "
+    "from both X and y."
+)
 
 
 def check_labels(y: Any, ignored: object = None) -> np.ndarray:
@@ -20,6 +23,8 @@ def check_labels(y: Any, ignored: object = None) -> np.ndarray:
         return y
 
     y = from_torch(_unwrapped(y))
+    if isinstance(y, np.ndarray) and y.dtype.kind in "fO" and are_missing(y).any():
+        raise ValueError(MISSING_LABELS)
     y = check_array(y, dtype=None, ensure_2d=False, allow_nd=True, input_name="y")
     if y.ndim == 2 and y.shape[1] == 1:
         y = column_or_1d(y, warn=True)

@@ -205,6 +205,49 @@ def test_sample_weights_stay_with_changed_features():
     assert_same_weights(net, classifier(**params).fit(-X, y, sample_weight=WEIGHTS), atol=1e-6)
 
 
+def with_own_loss(loss_of):
+    """Return a net whose step is a backward pass of `loss_of(net, x, labels)`."""
+
+    class Net(KerasClassifier):
+        def train_step_single(self, batch):
+            loss = loss_of(self, *batch)
+            loss.backward()
+            return {"loss": loss, "y_pred": None}
+
+    return Net(mlp, **{**QUIET, "max_epochs": 2, "optimizer": "sgd", "lr": 0.1})
+
+
+@pytest.mark.parametrize(
+    "loss_of",
+    [
+        lambda net, x, labels: net.get_loss(net.infer(x.flip(0)), labels[::-1]),
+        lambda net, x, labels: net.get_loss(net.infer(x.flip(0)), labels, X=x.flip(0)),
+        lambda net, x, labels: net.get_loss(net.infer(x[:1]), labels[:1]),
+    ],
+)
+def test_get_loss_refuses_weights_for_other_rows(loss_of):
+    with_own_loss(loss_of).fit(X, y)
+    with pytest.raises(ValueError, match="other rows to get_loss"):
+        with_own_loss(loss_of).fit(X, y, sample_weight=WEIGHTS)
+
+
+def test_get_loss_keeps_the_weights_of_changed_features():
+    net = with_own_loss(lambda net, x, labels: net.get_loss(net.infer(-x), labels, X=-x))
+    expected = classifier(max_epochs=2, optimizer="sgd", lr=0.1).fit(-X, y, sample_weight=WEIGHTS)
+    assert_same_weights(net.fit(X, y, sample_weight=WEIGHTS), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"), [(slice(0), "no rows"), (torch.tensor([0]), "single label")]
+)
+def test_a_selection_that_is_no_batch_is_explained(rows, message):
+    def select(call_super, batch):
+        return call_super((batch[0][rows], batch[1][rows]))
+
+    with pytest.raises(ValueError, match=message):
+        net_with({"train_step_single": select}).fit(X, y)
+
+
 # Two updates for a batch
 
 

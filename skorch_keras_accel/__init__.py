@@ -12,6 +12,8 @@ if _TYPE_CHECKING:
     from .mixin import AccelerateMixin as AccelerateMixin
     from .net import KerasNet as KerasNet
     from .regressor import KerasRegressor as KerasRegressor
+    from .tabular import TabularClassifier as TabularClassifier
+    from .tabular import TabularRegressor as TabularRegressor
     from .transformer import KerasTransformer as KerasTransformer
 
 __version__ = "0.1.0"
@@ -23,6 +25,8 @@ _HOMES = {
     "KerasNet": "net",
     "KerasRegressor": "regressor",
     "KerasTransformer": "transformer",
+    "TabularClassifier": "tabular",
+    "TabularRegressor": "tabular",
     "to_onnx": "export",
     "vectorized": "_tracing.stacking.backend",
 }

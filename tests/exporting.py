@@ -25,12 +25,15 @@ def feeds_of(X):
     """Give an array, or each column of a frame, as the manual says."""
     if not isinstance(X, pd.DataFrame):
         return {"X": dense(X)}
-    return {
-        str(name): column.to_numpy()[:, None]
-        if pd.api.types.is_numeric_dtype(column)
-        else column.astype("string").fillna("").to_numpy(object)[:, None]
-        for name, column in X.items()
-    }
+    return {str(name): values_of(column)[:, None] for name, column in X.items()}
+
+
+def values_of(column):
+    if pd.api.types.is_numeric_dtype(column):
+        return column.to_numpy()
+    if pd.api.types.is_datetime64_dtype(column):
+        return (column - pd.Timestamp(0)).dt.total_seconds().to_numpy()
+    return column.astype("string").fillna("").to_numpy(object)
 
 
 def dense(X):

@@ -52,7 +52,16 @@ def test_another_backend_is_refused_with_the_fix():
 
 
 @pytest.mark.parametrize(
-    "name", ["mixin", "net", "classifier", "regressor", "transformer", "_tracing.stacking.backend"]
+    "name",
+    [
+        "mixin",
+        "net",
+        "classifier",
+        "regressor",
+        "transformer",
+        "tabular.estimators",
+        "_tracing.stacking.backend",
+    ],
 )
 def test_docstring_examples(name):
     result = doctest.testmod(importlib.import_module(f"skorch_keras_accel.{name}"))
@@ -62,6 +71,7 @@ def test_docstring_examples(name):
 
 def test_the_public_names():
     estimators = ["KerasClassifier", "KerasNet", "KerasRegressor", "KerasTransformer"]
+    estimators += ["TabularClassifier", "TabularRegressor"]
     expected = {
         skorch_keras_accel: ["AccelerateMixin", *estimators, "to_onnx", "vectorized"],
         callbacks: ["EMA", "LivePlot", "ResumeCheckpoint"],

@@ -26,8 +26,9 @@ class EMA(OwnCallback):
 
     Parameters
     ----------
-    decay : float, default=0.999
-        The share of the old average that each update keeps.
+    decay : float or callable, default=0.999
+        The share of the old average that each update keeps. A function gets the number of earlier
+        updates, and returns that share.
 
     Attributes
     ----------
@@ -35,8 +36,11 @@ class EMA(OwnCallback):
         The averaged weights, or None before the first update. A frozen weight's entry is None.
     raw_ : list of torch.Tensor or None
         The raw weights, while the module holds the average. A frozen weight's entry is None.
+    n_updates_ : int
+        How often the average has moved.
     """
 
+    n_updates_ = 0
     average_: Copies | None
     raw_: Copies | None
     #: The positions of the weights that got their raw values back as this epoch began.
@@ -44,7 +48,7 @@ class EMA(OwnCallback):
     # EMA is called first, so that other callbacks see the averaged weights.
     _order = -1
 
-    def __init__(self, decay: float = 0.999) -> None:
+    def __init__(self, decay: float | Callable[[int], float] = 0.999) -> None:
         self.decay = decay
 
     def initialize(self) -> "EMA":
@@ -55,11 +59,17 @@ class EMA(OwnCallback):
         self : EMA
             This callback.
         """
-        if not isinstance(self.decay, float | int) or not 0 <= self.decay < 1:
-            raise ValueError(f"EMA's decay must be at least 0 and below 1, got {self.decay!r}.")
+        self.n_updates_ = 0
+        self._current_decay()
         self.average_ = None
         self.raw_ = None
         return self
+
+    def _current_decay(self) -> float:
+        decay = self.decay(self.n_updates_) if callable(self.decay) else self.decay
+        if not isinstance(decay, float | int) or not 0 <= decay < 1:
+            raise ValueError(f"EMA's decay must be at least 0 and below 1, got {decay!r}.")
+        return decay
 
     def state_dict(self) -> Params:
         """Return the state to save with the net.
@@ -67,9 +77,9 @@ class EMA(OwnCallback):
         Returns
         -------
         state : dict
-            `average_` under "average" and `raw_` under "raw". The tensors are not copied.
+            The attributes, under "average", "raw" and "n_updates". The tensors are not copied.
         """
-        return {"average": self.average_, "raw": self.raw_}
+        return {"average": self.average_, "raw": self.raw_, "n_updates": self.n_updates_}
 
     def load_state_dict(self, state: Params) -> None:
         """Restore the average and the raw weights.
@@ -81,6 +91,7 @@ class EMA(OwnCallback):
         """
         self.average_ = state.get("average")
         self.raw_ = state.get("raw")
+        self.n_updates_ = state.get("n_updates", 0)
 
     def __getstate__(self) -> Params:
         state = {name: value for name, value in vars(self).items() if name != "_params_"}
@@ -172,9 +183,11 @@ class EMA(OwnCallback):
         if self.average_ is None:
             self.average_ = [None] * len(self._params_)
         _start_averages(self.average_, self._params_)
+        decay = self._current_decay()
         for average, param in zip(self.average_, self._params_, strict=True):
             if average is not None:
-                average.lerp_(param, 1 - self.decay)
+                average.lerp_(param, 1 - decay)
+        self.n_updates_ += 1
 
     def on_epoch_end(self, net: NeuralNet, **kwargs: object) -> None:
         """Put the average into the module, if validation has not already done so.

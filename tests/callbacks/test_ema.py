@@ -41,6 +41,16 @@ class TestEMA:
             get_ema_multi_avg_fn(0.7)(average, update, None)
         torch.testing.assert_close(self.learnable(net(EMA(0.7))), average)
 
+    def test_a_function_gives_the_decay_of_each_update(self, make):
+        seen = []
+        record = On("on_batch_end", lambda net, **_: seen.append(self.learnable(net)))
+        make(callbacks=[record], max_epochs=4).fit(X, y)
+        mean_of_all = [torch.stack(values).mean(0) for values in zip(*seen, strict=True)]
+
+        net = make(callbacks=[EMA(lambda n_updates: n_updates / (n_updates + 1))]).fit(X, y)
+        net = pickle.loads(pickle.dumps(net)).partial_fit(X, y)
+        torch.testing.assert_close(self.learnable(net), mean_of_all)
+
     def test_validates_with_the_average_and_trains_on_from_the_raw_weights(self, make):
         params = {"train_split": ValidSplit(3), "lr": 0.1}
         plain = make(max_epochs=4, **params).fit(X, y)

@@ -1,0 +1,232 @@
+"""`TabularClassifier` and `TabularRegressor`: the Keras estimators, with a model for tables."""
+
+from functools import partial
+from numbers import Integral, Real
+from typing import Any, Self
+
+import numpy as np
+from sklearn.utils import check_scalar
+from skorch.callbacks import Callback, EarlyStopping
+from torch.utils.data import Dataset, Subset
+
+from .. import KerasClassifier, KerasNet, KerasRegressor
+from ..callbacks import EMA
+from . import model
+from .training_rows import TrainingRows, check_resolution, read_rows
+
+#: The parameters that go to `model.build`.
+MODEL_SETTINGS = ("n_members", "width", "depth", "dropout", "n_bins", "embedding_size")
+#: The parameters that the default callbacks are made from.
+CALLBACK_SETTINGS = ("patience", "ema_decay")
+#: Further parameters of `KerasNet` that have other defaults here.
+DEFAULTS: dict[str, Any] = {
+    "module": model.build,
+    "optimizer": "adamw",
+    "allow_nan": "X",
+    "predict_nonlinearity": model.prediction,
+    "verbose": 0,
+}
+#: So many validation rows are enough to stop by.
+ENOUGH_VALIDATION_ROWS = 300
+
+
+class TabularNet(KerasNet):
+    """What the classifier and the regressor have in common. The latter lists the parameters."""
+
+    def __init__(
+        self,
+        *,
+        n_members: int = 8,
+        width: int = 256,
+        depth: int = 2,
+        dropout: float = 0.1,
+        n_bins: int = 48,
+        embedding_size: int = 8,
+        lr: float = 0.004,
+        batch_size: int = 256,
+        max_epochs: int = 200,
+        patience: int | None = 12,
+        ema_decay: float | None = 0.98,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(lr=lr, batch_size=batch_size, max_epochs=max_epochs, **(DEFAULTS | kwargs))
+        self.n_members = n_members
+        self.width = width
+        self.depth = depth
+        self.dropout = dropout
+        self.n_bins = n_bins
+        self.embedding_size = embedding_size
+        self.patience = patience
+        self.ema_decay = ema_decay
+
+    def initialize_module(self) -> Self:
+        """Build the model from the settings."""
+        for name in ("n_members", "width", "depth", "n_bins", "embedding_size"):
+            check_scalar(getattr(self, name), name, Integral, min_val=1)
+        _check_share(self.dropout, "dropout")
+        return super().initialize_module()
+
+    def get_params_for(self, prefix: str) -> dict[str, Any]:
+        """Return the arguments for a part of the net. The model's are ordinary parameters."""
+        params = super().get_params_for(prefix)
+        if prefix != "module":
+            return params
+
+        for name in MODEL_SETTINGS:
+            if name in params:
+                raise ValueError(f"{type(self).__name__} takes {name}, not module__{name}.")
+            value = getattr(self, name)
+            # A search may pass NumPy's numbers, which Keras's layers refuse.
+            params[name] = value.item() if isinstance(value, np.generic) else value
+        return params
+
+    def get_default_callbacks(self) -> list[tuple[str, Callback]]:
+        """Add the average of the weights and early stopping to the usual callbacks."""
+        callbacks = list(super().get_default_callbacks())
+        if self.ema_decay is not None:
+            _check_share(self.ema_decay, "ema_decay")
+            decay = partial(warming_decay, final_decay=float(self.ema_decay))
+            callbacks.append(("ema", EMA(decay)))
+        if self.patience is not None:
+            check_scalar(self.patience, "patience", Integral, min_val=1)
+            stopping = EarlyStopping(patience=self.patience, load_best=True)
+            callbacks.append(("early_stopping", stopping))
+        return callbacks
+
+    def get_split_datasets(self, X: Any, y: Any = None, **fit_params: Any) -> tuple[Any, Any]:
+        """Split as usual, but let "auto" hold out a tenth of a large table in place of a fifth."""
+        train: Any
+        valid: Any
+        train, valid = super().get_split_datasets(X, y, **fit_params)
+        if self.train_split != "auto" or valid is None or len(valid) < 2 * ENOUGH_VALIDATION_ROWS:
+            return train, valid
+
+        train_rows = np.union1d(train.indices, valid.indices[1::2]).tolist()
+        valid_rows = valid.indices[::2].tolist()
+        return Subset(train.dataset, train_rows), Subset(valid.dataset, valid_rows)
+
+    def adapt_module(self, dataset: Dataset[Any]) -> None:
+        """Let the model learn its scales and its bins from the training rows."""
+        self._adapt_to(read_rows(self.get_iterator(dataset)))
+
+    def _adapt_to(self, rows: TrainingRows) -> None:
+        self.module_.get_layer("numbers").adapt(rows.numbers, rows.weights)
+
+    def set_params(self, **params: Any) -> Self:
+        """Set parameters. After a new setting of the model, training starts from new weights."""
+        if not self.initialized_:
+            return super().set_params(**params)
+
+        before = {name: getattr(self, name) for name in (*MODEL_SETTINGS, *CALLBACK_SETTINGS)}
+        super().set_params(**params)
+        changed = {name for name, value in before.items() if getattr(self, name) != value}
+        if not changed.isdisjoint(MODEL_SETTINGS):
+            self._mark_as_changed("module")
+        if not changed.isdisjoint(CALLBACK_SETTINGS):
+            self._mark_as_changed("callbacks")
+        return self
+
+    def _mark_as_changed(self, name: str) -> None:
+        """Have a part built again before the next training, as the net does for a changed one."""
+        value = getattr(self, name)
+        super().set_params(**{name: object()})
+        super().set_params(**{name: value})
+
+    def __repr__(self) -> str:
+        # scikit-learn would list every parameter that comes through `**kwargs`, changed or not.
+        defaults = TabularClassifier().get_params(deep=False)
+        changed = [
+            f"{name}={value!r}"
+            for name, value in sorted(self.get_params(deep=False).items())
+            if name not in defaults or repr(value) != repr(defaults[name])
+        ]
+        return f"{type(self).__name__}({', '.join(changed)})"
+
+
+class TabularClassifier(TabularNet, KerasClassifier):
+    """A classifier for a raw table: binary, multiclass or multilabel.
+
+    It has the model and the parameters of `TabularRegressor`, and `class_weight`, `classes_` and
+    the methods of `KerasClassifier`.
+
+    Examples
+    --------
+    >>> import pandas as pd
+    >>> table = pd.DataFrame({"size": [1.0, None, 3.0, 4.0], "color": ["red", "blue"] * 2})
+    >>> net = TabularClassifier(max_epochs=20, patience=None).fit(table, ["yes", "no"] * 2)
+    >>> net.predict(table).tolist()
+    ['yes', 'no', 'yes', 'no']
+    """
+
+
+class TabularRegressor(TabularNet, KerasRegressor):
+    """A regressor for a raw table, with text, dates and missing values, of one target or several.
+
+    The model is TabM: an MLP that is an ensemble of members with shared weights, on learnt
+    embeddings of the columns. It scales the numbers and the targets itself. Training stops early,
+    and keeps the best weights.
+
+    Parameters
+    ----------
+    n_members : int, default=8
+        The size of the ensemble. The time of an epoch grows in proportion.
+    width : int, default=256
+        The units in each hidden layer.
+    depth : int, default=2
+        The number of hidden layers.
+    dropout : float, default=0.1
+        The share of the hidden units that a training step drops.
+    n_bins : int, default=48
+        The most pieces in the embedding of a number. Fewer give a smoother model.
+    embedding_size : int, default=8
+        The length of the vector for each column.
+    lr : float, default=0.004
+        The learning rate of the optimizer, which is AdamW.
+    batch_size : int, default=256
+    max_epochs : int, default=200
+    patience : int or None, default=12
+        Stop after this many epochs without a better validation loss. Unless you pass `X_val` or
+        set `train_split`, a fifth of the rows are held out for that, or a tenth from 3,000 rows
+        on. None trains on all rows for `max_epochs` epochs.
+    ema_decay : float or None, default=0.98
+        The net validates and predicts with a moving average of its weights, of which each step
+        keeps this share. None turns that off, which lets `vectorized` stack nets.
+    **kwargs
+        The other parameters of `KerasNet`, such as `random_state` and `num_processes`. `verbose`
+        is 0 by default. A `criterion` must be a Keras loss. It gets the targets and each member's
+        predictions, divided by the targets' standard deviation.
+
+    Attributes
+    ----------
+    module_ : keras.Model
+        It takes the table's numbers and codes, and predicts in the unit of the targets.
+    categories_ : dict
+        The values of each text or categorical column, in the order of their codes from 1.
+
+    Examples
+    --------
+    >>> import pandas as pd
+    >>> table = pd.DataFrame({"day": pd.date_range("2024-01-01", periods=50)})
+    >>> TabularRegressor(max_epochs=2).fit(table, range(50)).predict(table).shape
+    (50,)
+    """
+
+    def _adapt_to(self, rows: TrainingRows) -> None:
+        super()._adapt_to(rows)
+        targets = rows.y.astype(float)
+        target_scale = self.module_.get_layer("target_scale")
+        check_resolution(targets, target_scale.variable_dtype)
+        target_scale.adapt(targets, rows.weights)
+
+
+def warming_decay(n_updates: int, final_decay: float) -> float:
+    """Return a decay with which the average covers about the last tenth of the updates so far.
+
+    A small table has only a few updates in an epoch. With the final decay from the start, the
+    average would stay near the untrained weights for dozens of epochs.
+    """
+    return min(final_decay, n_updates / (n_updates + 10))
+
+
+def _check_share(value: object, name: str) -> None:
+    check_scalar(value, name, Real, min_val=0, max_val=1, include_boundaries="left")

@@ -1,0 +1,114 @@
+"""The Keras model for tables: an MLP that is an ensemble of members with shared weights.
+
+This is the "mini" form of TabM, with piecewise-linear embeddings. See Gorishniy, Kotelnikov and
+Babenko, "TabM: Advancing Tabular Deep Learning with Parameter-Efficient Ensembling", ICLR 2025.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+from keras import KerasTensor, layers, ops
+from torch import Tensor
+
+from .columns import NumberEmbedding, TargetScale
+from .members import MemberFactors, MemberHeads, MemberMean, Shape, SharedDropout
+
+
+@keras.saving.register_keras_serializable("skorch_keras_accel")
+class Ensemble(keras.Model):
+    """A model that predicts the mean of its members, and trains each member on its own loss.
+
+    Its output has the shape (rows, outputs), but (rows, members, outputs) in training.
+    """
+
+    def compute_loss(
+        self,
+        x: Any = None,
+        y: Any = None,
+        y_pred: Any = None,
+        sample_weight: Any = None,
+        training: bool = True,
+    ) -> Tensor:
+        if y_pred.ndim == 3:  # Each member's prediction becomes a row of its own.
+            n_members = y_pred.shape[1]
+            y_pred = ops.reshape(y_pred, (-1, y_pred.shape[2]))
+            y = ops.repeat(y, n_members, axis=0)
+            if sample_weight is not None:
+                sample_weight = ops.repeat(sample_weight, n_members, axis=0)
+
+        # Errors are measured in standard deviations, so that training ignores the target's unit.
+        last_step = self.layers[-2]
+        if isinstance(last_step, TargetScale):
+            y = ops.reshape(y, y_pred.shape) / last_step.scale
+            y_pred = y_pred / last_step.scale
+        return super().compute_loss(x, y, y_pred, sample_weight, training)
+
+    def compute_metrics(self, x: Any, y: Any, y_pred: Any, sample_weight: Any = None) -> Any:
+        return super().compute_metrics(x, y, mean_of_members(y_pred), sample_weight)
+
+
+def mean_of_members(output: Tensor) -> Tensor:
+    """Return the ensemble's prediction from its output, whether or not that is from training."""
+    return output.mean(dim=1) if output.ndim == 3 else output
+
+
+def prediction(output: Tensor) -> Tensor:
+    """Return what an estimator predicts from the ensemble's output, in scikit-learn's float64.
+
+    A callback that scores the training rows passes the outputs of the training steps.
+    """
+    return mean_of_members(output).double()
+
+
+def build(
+    input_shape: Shape | dict[str, Shape],
+    n_outputs: int,
+    target_shape: Shape,
+    n_classes: int | None = None,
+    n_categories: Sequence[int] = (),
+    *,
+    n_members: int,
+    width: int,
+    depth: int,
+    dropout: float,
+    n_bins: int,
+    embedding_size: int,
+) -> Ensemble:
+    """Return a classifier if `n_classes` is given, and else a regressor."""
+    inputs, vectors = _embed_columns(input_shape, n_categories, size=embedding_size, n_bins=n_bins)
+
+    hidden = MemberFactors(n_members, name="factors")(vectors)
+    for _ in range(depth):
+        # This is the range that torch's linear layers start in, and so those of the paper.
+        initializer = keras.initializers.VarianceScaling(1 / 3, distribution="uniform")
+        hidden = layers.Dense(width, "relu", kernel_initializer=initializer)(hidden)
+        hidden = SharedDropout(dropout)(hidden)
+    scores = MemberHeads(n_outputs, name="heads")(hidden)
+
+    # Half precision would be too coarse for a target in its own unit, or for a probability.
+    dtype = keras.config.floatx()
+    if n_classes is None:
+        last_step = TargetScale(name="target_scale", dtype=dtype)
+    else:
+        is_multilabel = target_shape != ()
+        last_step = layers.Activation("sigmoid" if is_multilabel else "softmax", dtype=dtype)
+    output = MemberMean(name="mean", dtype=dtype)(last_step(scores))
+    return Ensemble(inputs, output, name="tabm")
+
+
+def _embed_columns(
+    input_shape: Shape | dict[str, Shape], n_categories: Sequence[int], *, size: int, n_bins: int
+) -> tuple[Any, KerasTensor]:
+    """Return the model's inputs, and a vector for each column, as (rows, columns, size)."""
+    embed_numbers = NumberEmbedding(size, n_bins, name="numbers", dtype=keras.config.floatx())
+    if not isinstance(input_shape, dict):
+        numbers = keras.Input(input_shape, name="numeric")
+        return numbers, embed_numbers(numbers)
+
+    numbers = keras.Input(input_shape["numeric"], name="numeric")
+    codes = keras.Input(input_shape["categorical"], name="categorical", dtype="int32")
+    vectors = [embed_numbers(numbers)]
+    for column, n_codes in enumerate(n_categories):
+        vectors.append(layers.Embedding(n_codes, size)(codes[:, column : column + 1]))
+    return {"numeric": numbers, "categorical": codes}, ops.concatenate(vectors, axis=1)

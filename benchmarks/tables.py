@@ -4,7 +4,8 @@
 
 Each seed splits a table into three quarters to fit and a quarter to test. The error is the log loss
 or the RMSE, averaged over the seeds. Our estimators and boosting get no argument but the seed. Each
-fit has one thread, and the three fits of a split follow one another in one process.
+fit has one thread, and the three fits of a split follow one another in one process. The
+times are those of the last seed.
 """
 
 import argparse
@@ -71,17 +72,21 @@ def main():
     parser.add_argument("--jobs", type=int, default=2)
     args = parser.parse_args()
 
-    splits = [(name, seed) for name in args.tables for seed in range(args.seeds)]
-    results = Parallel(args.jobs)(delayed(compare)(*split) for split in splits)
+    # The largest tables start first, so that the jobs end at about the same time.
+    splits = [(name, seed) for seed in range(args.seeds) for name in reversed(args.tables)]
+    results = pd.DataFrame(Parallel(args.jobs)(delayed(compare)(*split) for split in splits))
 
-    means = pd.DataFrame(results).drop(columns="seed").groupby("table", sort=False).mean()
+    by_table = results.drop(columns="seed").groupby("table")
+    errors = by_table[["boosting", "ours", "tabm"]].mean()
+    summary = by_table.last().sort_values("rows")
+    summary["boosting"] = errors["boosting"]
     for label in ("ours", "tabm"):
-        means[label] /= means["boosting"]
+        summary[label] = errors[label] / errors["boosting"]
     print("\nThe errors of the nets are relative to boosting's, and our epoch to one of tabm.")
-    print(means.round(3).to_string())
+    print(summary.round(3).to_string())
     for column in ("ours", "tabm", "epoch ratio"):
         print(
-            f"{column}: geometric mean {gmean(means[column]):.3f}, most {means[column].max():.3f}"
+            f"{column}: geometric mean {gmean(summary[column]):.3f}, most {summary[column].max():.3f}"
         )
 
 

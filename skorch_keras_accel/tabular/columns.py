@@ -14,7 +14,7 @@ from . import statistics
 #: A standardized number is squashed smoothly, so that it stays within this distance of zero.
 LARGEST_SCORE = 3.0
 #: All bins of a column learn at once. They are damped, or they would soon memorize a small table.
-BIN_DAMPING = 0.5
+BIN_DAMPING = 0.25
 
 
 @register_keras_serializable("skorch_keras_accel")

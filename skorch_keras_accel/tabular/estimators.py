@@ -5,6 +5,7 @@ from numbers import Integral, Real
 from typing import Any, Self
 
 import numpy as np
+from sklearn.base import is_classifier
 from sklearn.utils import check_scalar
 from skorch.callbacks import Callback, EarlyStopping
 from torch.utils.data import Dataset, Subset
@@ -23,7 +24,6 @@ DEFAULTS: dict[str, Any] = {
     "module": model.build,
     "optimizer": "adamw",
     "allow_nan": "X",
-    "predict_nonlinearity": model.prediction,
     "verbose": 0,
 }
 #: So many validation rows are enough to stop by.
@@ -32,6 +32,9 @@ ENOUGH_VALIDATION_ROWS = 300
 
 class TabularNet(KerasNet):
     """What the classifier and the regressor have in common. The latter lists the parameters."""
+
+    # A callback that scores the training rows predicts from the outputs of the training steps.
+    _default_nonlinearity = staticmethod(model.mean_of_members)
 
     def __init__(
         self,
@@ -42,14 +45,15 @@ class TabularNet(KerasNet):
         dropout: float = 0.1,
         n_bins: int = 48,
         embedding_size: int = 8,
-        lr: float = 0.004,
+        lr: float = 0.005,
         batch_size: int = 256,
         max_epochs: int = 200,
-        patience: int | None = 12,
+        patience: int | None = 16,
         ema_decay: float | None = 0.98,
         **kwargs: Any,
     ) -> None:
-        super().__init__(lr=lr, batch_size=batch_size, max_epochs=max_epochs, **(DEFAULTS | kwargs))
+        params = {**DEFAULTS, "predict_nonlinearity": self._default_nonlinearity, **kwargs}
+        super().__init__(lr=lr, batch_size=batch_size, max_epochs=max_epochs, **params)
         self.n_members = n_members
         self.width = width
         self.depth = depth
@@ -134,7 +138,8 @@ class TabularNet(KerasNet):
 
     def __repr__(self) -> str:
         # scikit-learn would list every parameter that comes through `**kwargs`, changed or not.
-        defaults = TabularClassifier().get_params(deep=False)
+        plain = TabularClassifier() if is_classifier(self) else TabularRegressor()
+        defaults = plain.get_params(deep=False)
         changed = [
             f"{name}={value!r}"
             for name, value in sorted(self.get_params(deep=False).items())
@@ -180,11 +185,11 @@ class TabularRegressor(TabularNet, KerasRegressor):
         The most pieces in the embedding of a number. Fewer give a smoother model.
     embedding_size : int, default=8
         The length of the vector for each column.
-    lr : float, default=0.004
+    lr : float, default=0.005
         The learning rate of the optimizer, which is AdamW.
     batch_size : int, default=256
     max_epochs : int, default=200
-    patience : int or None, default=12
+    patience : int or None, default=16
         Stop after this many epochs without a better validation loss. Unless you pass `X_val` or
         set `train_split`, a fifth of the rows are held out for that, or a tenth from 3,000 rows
         on. None trains on all rows for `max_epochs` epochs.
@@ -210,6 +215,8 @@ class TabularRegressor(TabularNet, KerasRegressor):
     >>> TabularRegressor(max_epochs=2).fit(table, range(50)).predict(table).shape
     (50,)
     """
+
+    _default_nonlinearity = staticmethod(model.mean_in_float64)
 
     def _adapt_to(self, rows: TrainingRows) -> None:
         super()._adapt_to(rows)

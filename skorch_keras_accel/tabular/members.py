@@ -28,11 +28,7 @@ class MemberFactors(keras.Layer):
     def build(self, input_shape: Shape) -> None:
         _, n_columns, size = input_shape
         shape = (self.n_members, 1, n_columns * size)
-        self.factors = self.add_weight(shape, "ones", name="factors")
-
-        # All components of a column's vector start with the same factor.
-        per_column = RandomNormal(stddev=1.0)((self.n_members, 1, n_columns))
-        self.factors.assign(ops.repeat(per_column, size, axis=-1))
+        self.factors = self.add_weight(shape, RandomNormal(stddev=1.0), name="factors")
 
     def call(self, vectors: Tensor) -> Tensor:
         return ops.reshape(vectors, (1, -1, self.factors.shape[-1])) * self.factors

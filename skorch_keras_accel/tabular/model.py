@@ -53,11 +53,8 @@ def mean_of_members(output: Tensor) -> Tensor:
     return output.mean(dim=1) if output.ndim == 3 else output
 
 
-def prediction(output: Tensor) -> Tensor:
-    """Return what an estimator predicts from the ensemble's output, in scikit-learn's float64.
-
-    A callback that scores the training rows passes the outputs of the training steps.
-    """
+def mean_in_float64(output: Tensor) -> Tensor:
+    """Return the ensemble's prediction in the dtype that scikit-learn expects of a regressor."""
     return mean_of_members(output).double()
 
 
@@ -110,5 +107,7 @@ def _embed_columns(
     codes = keras.Input(input_shape["categorical"], name="categorical", dtype="int32")
     vectors = [embed_numbers(numbers)]
     for column, n_codes in enumerate(n_categories):
-        vectors.append(layers.Embedding(n_codes, size)(codes[:, column : column + 1]))
+        # A category's vector starts in about the range of a number's.
+        embed_codes = layers.Embedding(n_codes, size, keras.initializers.RandomUniform(-0.3, 0.3))
+        vectors.append(embed_codes(codes[:, column : column + 1]))
     return {"numeric": numbers, "categorical": codes}, ops.concatenate(vectors, axis=1)

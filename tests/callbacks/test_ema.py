@@ -17,6 +17,10 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn
 X, y = classification(48)
 
 
+def decay_of_a_plain_mean(n_updates):
+    return n_updates / (n_updates + 1)
+
+
 @both_nets
 class TestEMA:
     def learnable(self, net):
@@ -47,7 +51,7 @@ class TestEMA:
         make(callbacks=[record], max_epochs=4).fit(X, y)
         mean_of_all = [torch.stack(values).mean(0) for values in zip(*seen, strict=True)]
 
-        net = make(callbacks=[EMA(lambda n_updates: n_updates / (n_updates + 1))]).fit(X, y)
+        net = make(callbacks=[EMA(decay_of_a_plain_mean)]).fit(X, y)
         net = pickle.loads(pickle.dumps(net)).partial_fit(X, y)
         torch.testing.assert_close(self.learnable(net), mean_of_all)
 

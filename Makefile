@@ -83,6 +83,7 @@ ifeq ($(DEVICE),cpu)
 	$(BIN)/python benchmarks/dense_kernel.py
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/activations.py
+	$(BIN)/python benchmarks/tables.py
 else
 	$(BIN)/python benchmarks/run.py --device $(DEVICE) --json build/speed-$(DEVICE).json \
 		--peers ours torch-loop --rounds 2

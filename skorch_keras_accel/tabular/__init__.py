@@ -1,6 +1,7 @@
 """Estimators for tables. They use only the public API, and so show how to write a subclass.
 
-Pickles and `.keras` files refer to the names in `model.py` and `layers.py`, so those must stay.
+Stored nets refer to the model's layers and functions, and to `warming_decay`, so their names and
+modules must stay.
 """
 
 # This import comes first, since it selects the backend before Keras loads.

@@ -85,9 +85,8 @@ def main():
     print("\nThe errors of the nets are relative to boosting's, and our epoch to one of tabm.")
     print(summary.round(3).to_string())
     for column in ("ours", "tabm", "epoch ratio"):
-        print(
-            f"{column}: geometric mean {gmean(summary[column]):.3f}, most {summary[column].max():.3f}"
-        )
+        ratios = summary[column]
+        print(f"{column}: geometric mean {gmean(ratios):.3f}, most {ratios.max():.3f}")
 
 
 if __name__ == "__main__":

@@ -190,6 +190,8 @@ class CallbackDispatcher:
                 best_checkpoint.keep_if_saved(callback, net, on_disk=self.model.is_on_disk())
         elif hook == "on_train_end" and self.traits(callback).loads_best:
             best_checkpoint.restore(callback, net)
+        elif hook == "on_train_end" and type(callback) is EarlyStopping and not net.history:
+            return  # No epoch has run, and skorch would fail as it looks up the last one.
         elif hook == "on_train_end":
             self._mended(callback).on_train_end(self._net_for(callback, net), **kwargs)
         else:

@@ -1,4 +1,4 @@
-"""Refuses integers that lose their meaning when they reach the model as float32.
+"""Refuses large values that lose their meaning when they reach the model as float32.
 
 Rounding does no harm to a large amount, such as a price. It does to an id, and to a column such as
 timestamps whose values differ only in their last digits.
@@ -29,9 +29,15 @@ REMAINDERS = {"remainder", "fmod", "__mod__"}
 
 def check_ids(spec: InputSpec, model: keras.Model, x: Any) -> None:
     """Raise if rounding changes integers that the model takes for ids."""
-    for key, column, _ in _rounded_columns(spec, x, skipped=spec.amounts):
+    for key, column, values in _rounded_columns(spec, x, skipped=spec.amounts):
+        are_integers = (values % 1 == 0).all()
+        if not are_integers:
+            continue
         if _is_read_as_integer(spec, model, key, column):
-            raise _error(key, column, "the model uses them as ids")
+            raise ValueError(
+                f"{_column_name(key, column)} has integers that are too large for float32, and the "
+                "model uses them as ids. Give ids a keras.Input of their own with dtype='int64'."
+            )
         spec.amounts.add((key, column))
 
 
@@ -44,27 +50,23 @@ def check_spread(spec: InputSpec, x: Any, labels: list[Any] | None = None) -> No
         spread = np.ptp(values)
         error = abs(values - values.astype(np.float32)).max()
         if spread and error > MOST_ERROR * spread:
-            if labels is None:
-                raise _error(key, column, "rounding would blur their differences")
+            name = _column_name(key, column, labels)
             raise ValueError(
-                f"The column {labels[column]!r} of X has integers that are too large for float32, "
-                "and rounding would blur their differences. Drop an id, convert timestamps to "
-                "dates, or subtract an offset."
+                f"{name} has values that are too large for float32, and rounding would blur their "
+                "differences. Drop an id, convert timestamps to dates, or subtract an offset."
             )
 
 
-def _error(key: object, column: int, harm: str) -> ValueError:
-    name = "X" if key is None else f"X[{key!r}]"
-    return ValueError(
-        f"Column {column} of {name} has integers that are too large for float32, and {harm}. Give "
-        "ids a keras.Input of their own with dtype='int64'. From other values, subtract an offset."
-    )
+def _column_name(key: object, column: int, labels: list[Any] | None = None) -> str:
+    if labels is not None:
+        return f"The column {labels[column]!r} of X"
+    return f"Column {column} of X" if key is None else f"Column {column} of X[{key!r}]"
 
 
 def _rounded_columns(
     spec: InputSpec, x: Any, skipped: set[tuple[Any, int]]
 ) -> Iterator[tuple[Any, int, np.ndarray]]:
-    """Yield the input, the position and the values of each column of integers that is rounded."""
+    """Yield the input, the position and the values of each large column that is rounded."""
     if spec.float_dtype != "float32":
         return
 
@@ -77,8 +79,7 @@ def _rounded_columns(
                 continue
             values = columns[..., column].astype(float)
             values = values[~np.isnan(values)]
-            are_integers = (values % 1 == 0).all()
-            if are_integers and (values != values.astype(np.float32)).any():
+            if (values != values.astype(np.float32)).any():
                 yield key, column, values
 
 

@@ -4,9 +4,10 @@ from functools import partial
 from numbers import Integral, Real
 from typing import Any, Self
 
+import keras
 import numpy as np
 from sklearn.base import is_classifier
-from sklearn.utils import check_scalar
+from sklearn.utils import Tags, check_scalar
 from skorch.callbacks import Callback, EarlyStopping
 from torch.utils.data import Dataset, Subset
 
@@ -28,6 +29,7 @@ DEFAULTS: dict[str, Any] = {
 }
 #: So many validation rows are enough to stop by.
 ENOUGH_VALIDATION_ROWS = 300
+WITHOUT_VALIDATION = "To train on all rows, without early stopping, set patience=None."
 
 
 class TabularNet(KerasNet):
@@ -65,6 +67,11 @@ class TabularNet(KerasNet):
 
     def initialize_module(self) -> Self:
         """Build the model from the settings."""
+        if self.module is not model.build:
+            raise ValueError(
+                f"{type(self).__name__} builds its own model, so it takes no module. Give yours to "
+                "KerasClassifier or KerasRegressor."
+            )
         for name in ("n_members", "width", "depth", "n_bins", "embedding_size"):
             check_scalar(getattr(self, name), name, Integral, min_val=1)
         _check_share(self.dropout, "dropout")
@@ -85,23 +92,45 @@ class TabularNet(KerasNet):
         return params
 
     def get_default_callbacks(self) -> list[tuple[str, Callback]]:
-        """Add the average of the weights and early stopping to the usual callbacks."""
+        """Add the average of the weights and early stopping, unless the user brings their own."""
         callbacks = list(super().get_default_callbacks())
-        if self.ema_decay is not None:
+        if self.ema_decay is not None and not self._has_callback(EMA):
             _check_share(self.ema_decay, "ema_decay")
             decay = partial(warming_decay, final_decay=float(self.ema_decay))
             callbacks.append(("ema", EMA(decay)))
-        if self.patience is not None:
+        if self._stops_by_patience():
             check_scalar(self.patience, "patience", Integral, min_val=1)
             stopping = EarlyStopping(patience=self.patience, load_best=True)
             callbacks.append(("early_stopping", stopping))
         return callbacks
 
+    def _stops_by_patience(self) -> bool:
+        has_own = self._has_callback(EarlyStopping, keras.callbacks.EarlyStopping)
+        return self.patience is not None and not has_own
+
+    def _has_callback(self, *classes: type) -> bool:
+        """Tell whether `callbacks` has one of these. An item may be a pair of a name and one."""
+        items = self.callbacks if isinstance(self.callbacks, list) else []
+        given = [item[-1] if isinstance(item, tuple | list) else item for item in items]
+        return any(isinstance(callback, classes) for callback in given)
+
     def get_split_datasets(self, X: Any, y: Any = None, **fit_params: Any) -> tuple[Any, Any]:
         """Split as usual, but let "auto" hold out a tenth of a large table in place of a fifth."""
         train: Any
         valid: Any
-        train, valid = super().get_split_datasets(X, y, **fit_params)
+        try:
+            train, valid = super().get_split_datasets(X, y, **fit_params)
+        except ValueError as error:  # For example, there is only one row.
+            error.add_note(WITHOUT_VALIDATION)
+            raise
+        if (
+            valid is None
+            and "early_stopping" in dict(self.callbacks_)
+            and self._stops_by_patience()
+        ):
+            raise ValueError(
+                f"train_split={self.train_split!r} leaves no rows to stop by. {WITHOUT_VALIDATION}"
+            )
         if self.train_split != "auto" or valid is None or len(valid) < 2 * ENOUGH_VALIDATION_ROWS:
             return train, valid
 
@@ -131,10 +160,18 @@ class TabularNet(KerasNet):
         return self
 
     def _mark_as_changed(self, name: str) -> None:
-        """Have a part built again before the next training, as the net does for a changed one."""
+        """Have a part built again before the next training.
+
+        The net does that only if the part's own parameter changes, so it is changed and restored.
+        """
         value = getattr(self, name)
         super().set_params(**{name: object()})
         super().set_params(**{name: value})
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.three_d_array = False
+        return tags
 
     def __repr__(self) -> str:
         # scikit-learn would list every parameter that comes through `**kwargs`, changed or not.
@@ -199,7 +236,8 @@ class TabularRegressor(TabularNet, KerasRegressor):
     **kwargs
         The other parameters of `KerasNet`, such as `random_state` and `num_processes`. `verbose`
         is 0 by default. A `criterion` must be a Keras loss. It gets the targets and each member's
-        predictions, divided by the targets' standard deviation.
+        predictions, divided by the targets' standard deviation, and must accept negative ones. An
+        `EarlyStopping` or an `EMA` among the `callbacks` replaces the net's own.
 
     Attributes
     ----------

@@ -38,7 +38,7 @@ class Ensemble(keras.Model):
                 sample_weight = ops.repeat(sample_weight, n_members, axis=0)
 
         # Errors are measured in standard deviations, so that training ignores the target's unit.
-        last_step = self.layers[-2]
+        last_step = self.layers[-2]  # Only `MemberMean` comes after it.
         if isinstance(last_step, TargetScale):
             y = ops.reshape(y, y_pred.shape) / last_step.scale
             y_pred = y_pred / last_step.scale
@@ -73,6 +73,7 @@ def build(
     embedding_size: int,
 ) -> Ensemble:
     """Return a classifier if `n_classes` is given, and else a regressor."""
+    _check_is_table(input_shape)
     inputs, vectors = _embed_columns(input_shape, n_categories, size=embedding_size, n_bins=n_bins)
 
     hidden = MemberFactors(n_members, name="factors")(vectors)
@@ -92,6 +93,18 @@ def build(
         last_step = layers.Activation("sigmoid" if is_multilabel else "softmax", dtype=dtype)
     output = MemberMean(name="mean", dtype=dtype)(last_step(scores))
     return Ensemble(inputs, output, name="tabm")
+
+
+def _check_is_table(input_shape: Shape | dict[str, Shape]) -> None:
+    if isinstance(input_shape, dict):
+        is_table = input_shape.keys() == {"numeric", "categorical"}
+    else:
+        is_table = len(input_shape) == 1
+    if not is_table:
+        raise ValueError(
+            f"X must be a data frame or a 2-D array, but its rows have the shape {input_shape}. "
+            "For other data, give a model of your own to KerasClassifier or KerasRegressor."
+        )
 
 
 def _embed_columns(

@@ -30,9 +30,11 @@ def read_rows(batches: Iterable[Any]) -> TrainingRows:
         weights.append(np.ones(len(y)) if batch.weight is None else batch.weight.cpu().numpy())
 
     all_weights = np.concatenate(weights).astype(float)
-    counts = all_weights > 0
+    has_weight = all_weights > 0
     return TrainingRows(
-        np.concatenate(numbers)[counts], np.concatenate(targets)[counts], all_weights[counts]
+        np.concatenate(numbers)[has_weight],
+        np.concatenate(targets)[has_weight],
+        all_weights[has_weight],
     )
 
 

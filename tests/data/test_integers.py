@@ -78,7 +78,7 @@ def test_uint64_does_not_wrap_around():
 
 def test_integers_whose_differences_a_float_input_would_blur_are_refused():
     frame = pd.DataFrame({"small": np.arange(24), "id": 10**8 + np.arange(24), "f": X[:, 0]})
-    with pytest.raises(ValueError, match="column 'id' of X has integers that are too large"):
+    with pytest.raises(ValueError, match="column 'id' of X has values that are too large"):
         regressor().fit(frame, y)
 
 

@@ -172,5 +172,5 @@ def test_names_in_another_case_are_explained(net):
 @pytest.mark.parametrize("columns", [["size"], ["colour", "when", "size"]], ids=str)
 def test_a_column_that_rounding_would_blur_is_named(columns):
     table = PLAIN.assign(when=pd.Timestamp("2020-01-01"))[columns]
-    with pytest.raises(ValueError, match="'stamp' of X has integers that are too large"):
+    with pytest.raises(ValueError, match="'stamp' of X has values that are too large"):
         fit(table.assign(stamp=1_700_000_000 + np.arange(96)))

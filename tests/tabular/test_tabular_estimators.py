@@ -13,11 +13,11 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
-from helpers import OLD_KERAS, assert_same_weights
+from helpers import OLD_KERAS, assert_same_weights, mlp
 from sklearn.base import clone
 from sklearn.metrics import accuracy_score, log_loss, mean_absolute_error, mean_squared_error
 from sklearn.utils import estimator_checks
-from skorch.callbacks import EpochScoring
+from skorch.callbacks import EarlyStopping, EpochScoring
 from small_tables import rides, table_classifier, table_regressor
 
 TABLE, FARES = rides()
@@ -186,12 +186,47 @@ def test_a_changed_setting_takes_effect_in_the_next_training():
         {"module__width": 8},
         {"widht": 8},
         {"allow_nan": "y"},
+        {"module": mlp},
     ],
-    ids=str,
+    ids=lambda params: next(iter(params)),
 )
 def test_a_bad_setting_is_refused_by_name(params):
     with pytest.raises((ValueError, TypeError), match=next(iter(params))):
-        table_regressor(**params).fit(TABLE, FARES)
+        table_regressor(**params).fit(TABLE[["distance"]], FARES)
+
+
+@pytest.mark.parametrize(
+    ("X", "message"),
+    [
+        (TABLE.assign(tip=TABLE["tip"] + 1e8), "'tip' .* subtract an offset"),
+        (1.7e9 + FARES[:, None], "Column 0 .* subtract an offset"),
+        (np.ones((len(FARES), 2, 2)), "a data frame or a 2-D array"),
+        ({"a": FARES, "b": FARES}, "a data frame or a 2-D array"),
+    ],
+)
+def test_unusable_features_are_refused(X, message):
+    with pytest.raises(ValueError, match=message):
+        table_regressor().fit(X, FARES)
+
+
+def test_a_fit_without_rows_to_stop_by_names_the_way_out():
+    with pytest.raises(ValueError, match="patience=None"):
+        table_regressor(train_split=None).fit(TABLE, FARES)
+    with pytest.raises(ValueError, match="patience=None"):
+        table_regressor().partial_fit(TABLE[:1], FARES[:1])
+
+
+def test_a_fit_of_no_epochs_predicts_the_mean():
+    net = table_regressor(max_epochs=0).fit(TABLE, FARES, X_val=NEW_TABLE, y_val=NEW_FARES)
+    np.testing.assert_allclose(net.predict(TABLE), FARES.mean(), rtol=1e-5)
+
+
+@pytest.mark.parametrize("cls", [EarlyStopping, keras.callbacks.EarlyStopping])
+def test_the_users_callbacks_replace_the_nets_own(cls):
+    callbacks = [("early_stopping", cls(patience=5)), EMA(0.5)]
+    net = table_regressor(lr=0.0, max_epochs=20, patience=1, callbacks=callbacks).fit(TABLE, FARES)
+    assert len(net.history) == 6
+    assert sum(isinstance(callback, EMA) for _, callback in net.callbacks_) == 1
 
 
 def test_the_repr_shows_what_was_set():

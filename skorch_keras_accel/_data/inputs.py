@@ -126,10 +126,12 @@ class InputSpec:
         try:
             validate_data(net, frame, reset=False, skip_check_array=True)
         except ValueError:
-            # scikit-learn lists the names that differ, but these two checks know why they do.
-            columns.check_spelling(list(getattr(net, "feature_names_in_", ())), given, name)
+            # scikit-learn lists the names that differ, but these checks know why they do.
+            known = list(getattr(net, "feature_names_in_", self.column_labels or ()))
+            columns.check_spelling(known, given, name)
             if _takes_categories(net):
                 tables.check_file(frame, name)
+                tables.check_no_new_empty_columns(frame, known, name)
             raise
         if self.column_labels is not None:
             columns.check_names(self.column_labels, given, name)
@@ -144,7 +146,7 @@ class InputSpec:
         except (ValueError, TypeError):
             # The usual message would advise a build function that the net already has.
             if hasattr(X, "columns") and _takes_categories(net):
-                tables.encode(X, [None] * len(X.columns), name, net.allow_nan)
+                tables.check_numbers(X, name, net.allow_nan)
             raise
 
     def check_frames(self, data: object, name: str) -> None:

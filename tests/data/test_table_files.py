@@ -54,6 +54,7 @@ FILES = {
     "decimal commas in y": (with_row("1;1;Ulm;2,5"), "y has text, such as '2,5'.*decimal=','"),
     "question mark": (with_row("1;?;Ulm;1"), r"'rooms' of X has numbers .*\['\?'\].*na_values"),
     "question mark in y": (with_row("1;1;Ulm;?"), r"y has text, such as '\?'"),
+    "total": ([HEADER, *ROWS, "Total;;;195"], r"'size' .*\['Total'\].*last row is a total"),
     "empty row": (
         with_row(";;;"),
         r"1 of its rows are empty or lack a target, the first at position 9\. Drop .* X and y\.$",
@@ -90,6 +91,35 @@ def test_a_file_to_predict_is_explained_too():
             net.predict(by_pandas(with_row(row), ";")[1]("price"))
 
 
+def test_decimal_commas_and_empty_columns_are_named_in_predict():
+    lines = [HEADER, *ROWS]
+    frame, _ = by_pandas(lines, ";")
+    net = regressor(embedded).fit(frame, frame.price)
+    with pytest.raises(ValueError, match=r"'size' of X has text.*decimal=','"):
+        net.predict(by_pandas([line.replace(".", ",") for line in lines], ";")[0])
+    with pytest.raises(ValueError, match=r"empty columns \['Unnamed: 4'\].*Drop them"):
+        net.predict(by_pandas([line + ";" for line in lines], ";")[0])
+
+
+@pytest.mark.parametrize("read", [by_pandas, by_polars])
+def test_a_wrong_separator_is_named_though_commas_split_the_lines(read):
+    frame, _ = read(["c;Price, EUR;k", *["a;1,5;u", "b;2,5;v"] * 9], ",")
+    with pytest.raises(ValueError, match=r"wrong separator.*sep=';'"):
+        tables.learn(frame)
+
+
+@pytest.mark.parametrize("rows", [["c,e", "a,x", "b,y"], ["c,d,e", "a,u,x", "b,v,y"]])
+def test_a_bare_title_above_text_is_named(rows):
+    frame, _ = by_pandas(["Survey", rows[0], *rows[1:] * 9], ",")
+    with pytest.raises(ValueError, match=r"index of X seems to hold columns.*skiprows="):
+        tables.learn(frame.sample(frac=1, random_state=0))
+
+
+@pytest.mark.parametrize("index", ["pqrs", "ppqq"])
+def test_an_index_of_text_is_no_sign_of_a_title(index):
+    assert tables.learn(pd.DataFrame({"c": list("abbb")}, list(index))) == [["a", "b"]]
+
+
 def learn(values, dtype=None):
     return tables.learn(pd.DataFrame({"odd": list(values) * 3, "size": 1.0}).astype(dtype or {}))[0]
 
@@ -98,6 +128,7 @@ DATE_FORMATS = [
     *["%Y-%m-%d", "%Y/%m/%d %H:%M", "%Y-%m-%dT%H:%M:%S.%f%z", "%Y%m%d", "%Y-%m", "%m/%Y"],
     *["%d.%m.%Y", "%d.%m.%y", "%m/%d/%Y %I:%M %p", "%d/%m/%y", "%d-%m-%Y", "%d-%b-%y", "%d%b%Y"],
     *["%B %d, %Y", "%d %B %Y", "%b %Y", "%a, %d %b %Y %H:%M:%S GMT", "%a %b %d %H:%M:%S %Y"],
+    *["%d-%b", "%b %d"],
 ]
 
 
@@ -106,6 +137,11 @@ def test_dates_that_are_still_text_are_refused_though_they_repeat(spelling):
     days = pd.date_range("2021-01-01", periods=365, tz="UTC").strftime(spelling)
     with pytest.raises(ValueError, match=r"'odd' of X has dates that are still text.*skrub"):
         learn([*days, "n/a"])
+
+
+def test_many_short_dates_are_no_versions():
+    with pytest.raises(ValueError, match="dates that are still text"):
+        learn([f"{day}.2.20" for day in range(1, 29)])
 
 
 NUMBERS = [
@@ -120,6 +156,9 @@ NUMBERS = [
     ["1.5", "2"],
     [" 1", " 2"],
     [*map(str, range(30)), "unknown"],
+    [*(str(i / 2) for i in range(5, 40)), "missing", "<0.5"],
+    [f"{i / 2} kg" for i in range(1, 40)],
+    [*(f"{i}km/h" for i in range(30)), "unmeasured"],
 ]
 
 
@@ -140,10 +179,17 @@ CODES = [
     ["Jan", "May"],
     ["08:00", "16:00"],
     ["?", "-"],
+    ["2009-10", "2010-11", "2011-12"],
+    ["36 months", "60 months"],
+    ["3.1.21", "3.2.10"],
+    [*map(str, range(10001, 10031)), "SW1A 1AA", "10001-1234"],
+    [f"{age}-{age + 3} years" for age in range(0, 100, 4)],
+    [f"{row}{seat}" for row in range(1, 31) for seat in "AB"],
+    [f"{floor}th" for floor in range(4, 30)],
 ]
 
 
-@pytest.mark.parametrize("values", CODES, ids=str)
+@pytest.mark.parametrize("values", CODES, ids=lambda values: values[-1])
 def test_codes_stay_categories(values):
     assert learn(values) == sorted(values)
 

@@ -9,6 +9,8 @@ from .encoding import (
     Encodings,
     check_file,
     check_known,
+    check_no_new_empty_columns,
+    check_numbers,
     encode,
     has_conversions,
     has_only_numbers,

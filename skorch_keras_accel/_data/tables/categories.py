@@ -3,13 +3,14 @@
 Codes count from 1. Code 0 stands for a value that is missing or was not seen in training.
 """
 
+import re
 import warnings
 from collections import Counter
 from contextlib import suppress
 
 import numpy as np
 
-from .column import Column, Kind
+from .column import TEMPORAL, Column, Kind
 from .reading import as_text, factorize
 
 #: A text with this many letters is a word, whose letter case has no meaning. A shorter one may be
@@ -27,8 +28,9 @@ def learn(column: Column) -> list[str]:
     if not alike:
         return names
 
-    if column.declared is None and _are_words(alike):
-        n_rows = dict(zip(column.texts, np.bincount(column.values), strict=True))
+    respelled = [name for spellings in alike for name in spellings]
+    if column.declared is None and not _case_may_matter(respelled):
+        n_rows = dict(zip(column.texts, np.bincount(column.positions), strict=True))
         return sorted(max(spellings, key=n_rows.__getitem__) for spellings in by_folded.values())
 
     warnings.warn(
@@ -39,23 +41,50 @@ def learn(column: Column) -> list[str]:
     return names
 
 
-def _are_words(alike: list[list[str]]) -> bool:
-    """Tell whether texts that differ only in case are words, like "No" and "no" beside "YES"."""
-    names = [name for spellings in alike for name in spellings]
+def _case_may_matter(names: list[str]) -> bool:
+    """Tell whether texts may be codes, like "Aa" and "aa", and not words, like "Yes" and "yes"."""
     n_letters = [sum(map(str.isalpha, name)) for name in names]
-    if min(n_letters) == 1 or max(n_letters) < FEWEST_LETTERS:
-        return False
-    # Capitals within a word, as in "AaBb", are a sign that they matter.
-    words = [word for name in names for word in name.split()]
-    return all(
-        word in (word.lower(), word.upper(), word.title(), word.capitalize()) for word in words
-    )
+    has_single_letter = min(n_letters) == 1
+    are_all_short = max(n_letters) < FEWEST_LETTERS
+    has_mixed_case = any(_is_mixed_case(word) for name in names for word in name.split())
+    return has_single_letter or are_all_short or has_mixed_case
 
 
-def codes(column: Column, known: list[str]) -> np.ndarray:
-    """Return the code of each row."""
+def _is_mixed_case(word: str) -> bool:
+    """Tell whether a word has capitals in unusual places, as "AaBb" has."""
+    return word not in (word.lower(), word.upper(), word.title(), word.capitalize())
+
+
+def codes(column: Column, known: list[str], name: str) -> np.ndarray:
+    """Return the code of each row of a column of the table `name`."""
     positions, names = _distinct_names(column, known)
-    return column.for_all_rows(_look_up(names, known)[positions], missing=0).astype(np.int64)
+    distinct_codes = _look_up(names, known)
+    if names and not distinct_codes.any():
+        _check_same_kind(column, names, known, name)
+    return column.for_all_rows(distinct_codes[positions], missing=0).astype(np.int64)
+
+
+def _check_same_kind(column: Column, unseen: list[str], known: list[str], name: str) -> None:
+    """Raise if booleans, numbers or dates stand where the categories of the fit were none."""
+    kind = column.category_kind or column.kind
+    if kind not in (Kind.NUMBERS, *TEMPORAL):
+        return
+    forms = set(map(_form, unseen))
+    if len(unseen) == 1 and forms == {"0"}:
+        return  # A reader of files makes a number of one unseen text such as "7".
+    if forms.isdisjoint(map(_form, known)):
+        raise ValueError(
+            f"The column {column.label!r} of {name} has {'booleans' if 'true' in forms else kind}, "
+            f"such as {unseen[0]!r}, which match none of its categories in fit, such as "
+            f"{known[:4]}. Read or convert it as you did then."
+        )
+
+
+def _form(text: str) -> str:
+    """Return what a text shares with its kind: each number becomes "0", and a boolean "true"."""
+    if text.casefold() in ("true", "false"):
+        return "true"
+    return re.sub(r"-?\d+(?:\.\d+)?", "0", text)
 
 
 def unknown(column: Column, known: list[str]) -> list[str]:
@@ -70,7 +99,7 @@ def _distinct_names(column: Column, known: list[str]) -> tuple[np.ndarray, list[
     if column.kind == Kind.OTHER:
         return factorize([as_text(value) for value in column.values])
     if column.kind != Kind.NUMBERS:
-        return column.values, column.texts
+        return column.positions, column.texts
 
     positions, numbers = factorize(column.values.tolist())
     return positions, _spelled_as_known([as_text(number) for number in numbers], known, column)

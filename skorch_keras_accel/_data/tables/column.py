@@ -22,9 +22,16 @@ class Kind(StrEnum):
 TEMPORAL = (Kind.DATES, Kind.DURATIONS, Kind.TIMES)
 
 
+def _no_values() -> np.ndarray:
+    return np.empty(0, np.intp)
+
+
 @dataclass
 class Column:
     """One column of a table.
+
+    Its kind decides which one of `values`, `seconds` and `positions` is filled. That array has an
+    entry for each present row.
 
     Attributes
     ----------
@@ -33,12 +40,17 @@ class Column:
     is_present
         For each row, whether it has a value.
     values
-        The values of those rows alone. Text is given as positions in `texts`. Dates are seconds
-        since 1970, in UTC if they have a zone. Durations and times of day are seconds too.
+        Numbers, or mixed values, as they came.
+    seconds
+        Durations, times of day, or dates. Dates count from 1970, in UTC if they have a zone.
+    positions
+        For text, where each row's text is in `texts`.
     texts
         The distinct texts, without surrounding spaces.
     declared
         The categories that a categorical dtype lists. It is None for any other dtype.
+    category_kind
+        What the values of a categorical dtype were before they became `texts`.
     is_padded
         Whether some text had surrounding spaces.
     is_untyped
@@ -50,9 +62,12 @@ class Column:
     label: Any
     kind: Kind
     is_present: np.ndarray
-    values: np.ndarray
+    values: np.ndarray = field(default_factory=_no_values)
+    seconds: np.ndarray = field(default_factory=_no_values)
+    positions: np.ndarray = field(default_factory=_no_values)
     texts: list[str] = field(default_factory=list)
     declared: set[str] | None = None
+    category_kind: Kind | None = None
     is_padded: bool = False
     is_untyped: bool = False
     zone: str | None = None
@@ -65,4 +80,5 @@ class Column:
 
     def floats(self) -> np.ndarray:
         """Return the numbers or the seconds of all rows, with NaN for a missing one."""
-        return self.for_all_rows(self.values, missing=np.nan)
+        present = self.seconds if self.kind in TEMPORAL else self.values
+        return self.for_all_rows(present, missing=np.nan)

@@ -24,8 +24,8 @@ def learn(column: Column) -> Params:
         return {"kind": column.kind.value}
 
     # float32 is finest near 0. Unlike the earliest date, the median ignores a stray year 1.
-    origin = float(np.median(column.values))
-    has_hours = bool((_wall_clock(column.values, column.zone) % DAY).any())
+    origin = float(np.median(column.seconds))
+    has_hours = bool((_wall_clock(column.seconds, column.zone) % DAY).any())
     return {"kind": column.kind.value, "origin": origin, "zone": column.zone, "hours": has_hours}
 
 
@@ -44,10 +44,10 @@ def convert(column: Column, conversion: Params, name: str) -> list[np.ndarray]:
         return [column.floats() / UNITS[column.kind]]
 
     _check_zone(column, conversion["zone"], name)
-    days, second_of_day = np.divmod(_wall_clock(column.values, conversion["zone"]), DAY)
+    days, second_of_day = np.divmod(_wall_clock(column.seconds, conversion["zone"]), DAY)
     date = days.astype(np.int64).astype("datetime64[D]")
     parts = [
-        (column.values - conversion["origin"]) / DAY,
+        (column.seconds - conversion["origin"]) / DAY,
         (date - date.astype("datetime64[Y]")).astype(np.int64) + 1,
         (days + FIRST_WEEKDAY) % 7,
     ]

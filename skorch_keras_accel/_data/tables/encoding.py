@@ -6,7 +6,7 @@ import numpy as np
 
 from ..._utils.types import Params
 from .. import arrays
-from . import categories, dates, file_checks, text_checks
+from . import categories, dates, file_checks, spellings, text_checks
 from .column import TEMPORAL, Column, Kind
 from .reading import as_table, columns_of, read_series, read_table
 
@@ -63,6 +63,18 @@ def check_file(table: Any, name: str) -> None:
     columns = read_table(table, name)
     _check_shape(columns, name)
     file_checks.check(columns, name)
+    file_checks.check_index(table, columns, name)
+
+
+def check_no_new_empty_columns(frame: Any, labels_in_fit: list[str], name: str) -> None:
+    """Raise if a data frame has empty columns that it did not have in fit, and no other new one."""
+    known = set(labels_in_fit)
+    new = [column for column in read_table(frame, name) if str(column.label) not in known]
+    if new and all(column.kind == Kind.EMPTY for column in new):
+        raise ValueError(
+            f"{name} has the empty columns {[column.label for column in new]}, which it did not "
+            "have in fit. Separators at the ends of a file's lines leave such columns. Drop them."
+        )
 
 
 def learn(table: Any) -> Encodings:
@@ -72,6 +84,7 @@ def learn(table: Any) -> Encodings:
     if all(column.kind == Kind.EMPTY for column in columns):
         raise file_checks.no_columns_error("X")
     file_checks.check(columns, "X")
+    file_checks.check_index(table, columns, "X")
     return [_learn_column(column) for column in columns]
 
 
@@ -117,15 +130,13 @@ def encode(table: Any, encodings: Encodings, name: str, allow_nan: bool) -> dict
             continue  # The model has learnt nothing of this column.
         if kind == Kind.NUMBERS:
             column = text_checks.with_numbers_restored(column, keep_codes=False)
-        if not _may_stand_for(column.kind, kind_in_fit=kind):
-            file_checks.check(columns, name)
-            raise _other_kind_error(column, kind, name)
+        _check_kind(column, kind, columns, name)
 
         if isinstance(encoding, list):
-            codes.append(categories.codes(column, encoding))
+            codes.append(categories.codes(column, encoding, name))
             continue
-        if not allow_nan and not column.is_present.all():
-            _check_no_empty_rows(columns, name)
+        if not allow_nan:
+            _check_no_empty_rows(column, columns, name)
         parts = [column.floats()] if encoding is None else dates.convert(column, encoding, name)
         for part in parts:
             arrays.check_values(part, f"{name}[{column.label!r}]", allow_nan)
@@ -137,6 +148,17 @@ def encode(table: Any, encodings: Encodings, name: str, allow_nan: bool) -> dict
         "numeric": np.column_stack([np.empty((n_rows, 0)), *numbers]),
         "categorical": np.column_stack([np.empty((n_rows, 0), np.int64), *codes]),
     }
+
+
+def check_numbers(frame: Any, name: str, allow_nan: bool) -> None:
+    """Raise an error that names the column, unless a data frame has only usable numbers."""
+    columns = read_table(frame, name)
+    _check_shape(columns, name)
+    for column in columns:
+        _check_kind(column, Kind.NUMBERS, columns, name)
+        if not allow_nan:
+            _check_no_empty_rows(column, columns, name)
+        arrays.check_values(column.floats(), f"{name}[{column.label!r}]", allow_nan)
 
 
 def check_known(X: Any, encodings: Encodings) -> None:
@@ -157,10 +179,20 @@ def _may_stand_for(kind: Kind, *, kind_in_fit: Kind) -> bool:
     return kind in (kind_in_fit, Kind.EMPTY)
 
 
-def _other_kind_error(column: Column, kind_in_fit: Kind, name: str) -> ValueError:
-    return ValueError(
+def _check_kind(column: Column, kind_in_fit: Kind, columns: list[Column], name: str) -> None:
+    """Raise unless one of a table's columns holds what it held in fit."""
+    if _may_stand_for(column.kind, kind_in_fit=kind_in_fit):
+        return
+    file_checks.check(columns, name)
+
+    held = "text or a categorical dtype" if kind_in_fit == Kind.TEXT else kind_in_fit
+    advice = "Read or convert it as you did then."
+    has_commas = any("," in text and spellings.NUMBER.fullmatch(text) for text in column.texts)
+    if kind_in_fit == Kind.NUMBERS and has_commas:
+        advice += f" {text_checks.IF_DECIMAL_COMMAS}"
+    raise ValueError(
         f"The column {column.label!r} of {name} has {column.kind}{_such_as(column)}, but had "
-        f"{kind_in_fit} in fit. Read or convert it as you did then."
+        f"{held} in fit. {advice}"
     )
 
 
@@ -170,8 +202,11 @@ def _such_as(column: Column) -> str:
     return f", such as {arrays.least_like_a_number(texts)[:60]!r}" if texts else ""
 
 
-def _check_no_empty_rows(columns: list[Column], name: str) -> None:
-    is_empty = ~np.any([column.is_present for column in columns], axis=0)
+def _check_no_empty_rows(column: Column, columns: list[Column], name: str) -> None:
+    """Raise if a column misses values because whole rows of its table are empty."""
+    if column.is_present.all():
+        return
+    is_empty = ~np.any([other.is_present for other in columns], axis=0)
     if len(columns) > 1 and is_empty.any():
         raise ValueError(
             f"Input {name} contains NaN, since {is_empty.sum()} of its rows are empty, the first "

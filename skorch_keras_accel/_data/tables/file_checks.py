@@ -1,11 +1,13 @@
 """Refuses a table whose file was read wrongly, which shows in several columns at once."""
 
 import re
+from typing import Any
 
 import numpy as np
 
 from . import spellings
 from .column import Column, Kind
+from .reading import read_vector
 
 #: The names that pandas and polars give to a later column whose cell in the header is blank.
 PLACEHOLDER = re.compile(r"Unnamed: [1-9]\d*|_duplicated_\d+")
@@ -22,6 +24,8 @@ def check(columns: list[Column], name: str) -> None:
     filled = [column for column in columns if column.kind != Kind.EMPTY]
     if len(filled) == 1:
         _check_separator(filled[0], name)
+    for column in filled:
+        _check_not_joined(column, name)
 
     # A header among the rows makes text of every column. In a large file, pandas makes text of
     # that part of the rows alone.
@@ -29,6 +33,34 @@ def check(columns: list[Column], name: str) -> None:
         _check_no_repeated_header(filled, name)
         _check_no_title(filled, name)
         _check_no_header_in_rows(filled, name)
+
+
+def check_index(table: Any, columns: list[Column], name: str) -> None:
+    """Raise if pandas has moved columns of text into the index, as it does below a bare title."""
+    index = getattr(table, "index", None)
+    if index is None or any(level_name is not None for level_name in index.names):
+        return
+    if any(column.kind != Kind.TEXT or column.declared is not None for column in columns):
+        return
+    levels = [read_vector(i, index.get_level_values(i).to_numpy()) for i in range(index.nlevels)]
+    if any(level.kind != Kind.TEXT for level in levels):
+        return
+
+    # Unlike the names of rows, categories repeat. The header's row shares no text with another.
+    has_categories = any(len(level.texts) < len(level.positions) for level in levels)
+    is_header = np.all([_is_unrepeated(column) for column in [*levels, *columns]], axis=0)
+    if has_categories and is_header.any():
+        raise ValueError(
+            f"The index of {name} seems to hold columns, with {index[is_header.argmax()]!r} as "
+            f"their header, so its file seems to have a title. Read it again, and {SKIP_TITLE}. If "
+            "the index is as you meant it, give it a name."
+        )
+
+
+def _is_unrepeated(column: Column) -> np.ndarray:
+    """Tell for each row whether it has a text that no other row has."""
+    counts = np.bincount(column.positions)
+    return column.for_all_rows(counts[column.positions], missing=0) == 1
 
 
 def no_columns_error(name: str) -> ValueError:
@@ -47,6 +79,19 @@ def _check_separator(column: Column, name: str) -> None:
             raise ValueError(
                 f"{name} has the one column {label!r}, so its file was read with the wrong "
                 f"separator. Pass sep={separator!r} in pandas or separator={separator!r} in polars."
+            )
+
+
+def _check_not_joined(column: Column, name: str) -> None:
+    """Raise if one of several columns has a separator in its name and in all its values."""
+    if column.declared is not None or not column.texts:
+        return
+    for separator in SURE_SEPARATORS:
+        if all(separator in text for text in [str(column.label), *column.texts]):
+            raise ValueError(
+                f"The column {column.label!r} of {name} has {separator!r} in its name and in all "
+                f"its values, so the file was read with the wrong separator. Pass "
+                f"sep={separator!r} in pandas or separator={separator!r} in polars."
             )
 
 
@@ -101,5 +146,5 @@ def _only_word(column: Column) -> tuple[int, str] | None:
     ]
     if len(words) != 1:
         return None
-    rows = np.flatnonzero(column.is_present)[column.values == words[0]]
+    rows = np.flatnonzero(column.is_present)[column.positions == words[0]]
     return (int(rows[0]), column.texts[words[0]]) if len(rows) == 1 else None

@@ -76,8 +76,10 @@ def read_series(series: nw.Series[Any]) -> Column:
     is_pandas = series.implementation.is_pandas_like()
 
     if dtype in (nw.Categorical, nw.Enum):
-        column = _text_column(label, *_factorize_series(series))
+        positions, distinct = _factorize_series(series)
+        column = _text_column(label, positions, distinct)
         column.declared = _declared(native)
+        column.category_kind = _kind_of_types({type(value) for value in distinct if as_text(value)})
         if column.declared:
             column.kind = Kind.TEXT  # A later `partial_fit` may bring the rows.
         return column
@@ -96,8 +98,10 @@ def read_series(series: nw.Series[Any]) -> Column:
     is_null = series.is_null()
     present = series.filter(~is_null) if is_null.any() else series
     column = read_vector(label, arrays.numpy_typed(present).to_numpy())
-    is_present = ~is_null.to_numpy()
-    is_present[is_present.copy()] = column.is_present  # In polars and pyarrow, NaN is not null.
+    # In polars and pyarrow, NaN is not null, so more rows may have turned out to be missing.
+    rows_read = np.flatnonzero(~is_null.to_numpy())
+    is_present = np.zeros(len(series), bool)
+    is_present[rows_read] = column.is_present
     column.is_present = is_present
 
     zone = getattr(dtype, "time_zone", None)
@@ -121,21 +125,23 @@ def read_vector(label: Any, vector: np.ndarray) -> Column:
 
     is_present = ~arrays.are_missing(vector)
     values = vector[is_present]
-    types = set(map(type, values)) if vector.dtype == object else {vector.dtype.type}
-    kinds = {_kind_of_type(cls) for cls in types}
     if len(values) == 0:
-        return Column(label, Kind.EMPTY, is_present, np.empty(0, int))
-    if len(kinds) > 1:
-        return Column(label, Kind.OTHER, is_present, values)
+        return Column(label, Kind.EMPTY, is_present)
 
-    kind = kinds.pop()
+    types = set(map(type, values)) if vector.dtype == object else {vector.dtype.type}
+    kind = _kind_of_types(types)
     if kind not in TEMPORAL:
         return Column(label, kind, is_present, values)
 
     zone = None
     if values.dtype == object and kind == Kind.DATES:
         values, zone = _without_zones(values, label)
-    return Column(label, kind, is_present, _seconds(values, kind), zone=zone)
+    return Column(label, kind, is_present, seconds=_seconds(values, kind), zone=zone)
+
+
+def _kind_of_types(types: set[type]) -> Kind:
+    kinds = {_kind_of_type(cls) for cls in types}
+    return kinds.pop() if len(kinds) == 1 else Kind.OTHER
 
 
 def _kind_of_type(cls: type) -> Kind:
@@ -190,7 +196,14 @@ def _text_column(label: Any, positions: np.ndarray, distinct: list[Any]) -> Colu
     pairs = zip(distinct, names, strict=True)
     is_padded = any(name and isinstance(value, str) and value != name for value, name in pairs)
     kind = Kind.TEXT if is_present.any() else Kind.EMPTY
-    return Column(label, kind, is_present, positions[is_present], texts[1:], is_padded=is_padded)
+    return Column(
+        label,
+        kind,
+        is_present,
+        positions=positions[is_present],
+        texts=texts[1:],
+        is_padded=is_padded,
+    )
 
 
 def _declared(native: Any) -> set[str]:

@@ -17,6 +17,8 @@ _AMOUNT = rf"(?:(?:{_THOUSANDS}|\d+)(?:[.,]\d+)?|[.,]\d+)(?:[eE][-+]\d+)?"
 NUMBER = re.compile(rf"\(?{_SIGN}(?:{_UNIT}\s?)?{_SIGN}{_AMOUNT}(?:\s?{_UNIT})?\)?")
 #: A number as Python writes it.
 PLAIN_NUMBER = re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?|-?inf")
+#: A number before a unit of measurement, which is the pattern's group. "4th" has no unit.
+QUANTITY = re.compile(rf"{_SIGN}{_AMOUNT}\s?(?!th$)(°?[^\W\d_]+(?:/[^\W\d_]+)?[23]?\.?)")
 #: Digits with a zero in front, such as a zip code, are a code and no amount.
 ZERO_PADDED = re.compile(r"0\d+(?:\.\d+)?")
 
@@ -48,4 +50,10 @@ _WEEKDAY = r"(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? "
 
 #: A date in any usual spelling, perhaps after a weekday and before a time.
 DATE = re.compile(rf"(?:{_WEEKDAY})?(?:{'|'.join(_DATES)})(?:(?:T|,? +){_CLOCK}.*)?", re.IGNORECASE)
+#: A date, or what may be one: 3.1.21 may be a version, and 9-May a spreadsheet's take on "5-9".
+POSSIBLE_DATE = re.compile(
+    rf"{DATE.pattern}|{_DAY}[-.]{_DAY}[-.]\d\d"
+    rf"|{_DAY}\.?[- /]{_ENGLISH_MONTH}|{_ENGLISH_MONTH}[- /]{_DAY}",
+    re.IGNORECASE,
+)
 TIME = re.compile(rf"(?:-?\d+ days?,? \+?)?{_CLOCK}", re.IGNORECASE)

@@ -8,6 +8,7 @@ import sys
 import format_v1_more_nets as more
 import format_v1_nets as v1
 import format_v2_nets as v2
+import format_v3_nets as v3
 import numpy as np
 import polars as pl
 import pytest
@@ -86,3 +87,17 @@ def test_a_pickle_keeps_local_code_trained_codes_and_a_later_compile():
     np.testing.assert_allclose(net.predict(pl.DataFrame(unseen)), stored, atol=1e-6)
     net.set_params(metrics=["mse"]).partial_fit(pl.DataFrame(table), target)
     np.testing.assert_allclose(net.predict(pl.DataFrame(table)), trained_on, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", v3.nets())
+@pytest.mark.parametrize("kind", [pytest.param("pickle", marks=needs_new_keras), "state"])
+def test_a_stored_estimator_for_tables_predicts_and_trains_on(name, kind):
+    net, y, method = v3.nets()[name]
+    if kind == "state":
+        net.load_state(v3.DIRECTORY / f"{name}.safetensors")
+    else:
+        net = pickle.loads((v3.DIRECTORY / f"{name}.pickle").read_bytes())
+    stored, trained_on = json.loads((v3.DIRECTORY / "expected.json").read_text())[name]
+    np.testing.assert_allclose(getattr(net, method)(v3.TABLE[:3]), stored, atol=1e-6)
+    net.partial_fit(v3.TABLE, y)
+    np.testing.assert_allclose(getattr(net, method)(v3.TABLE[:3]), trained_on, atol=1e-5)

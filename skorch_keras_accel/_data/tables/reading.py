@@ -220,9 +220,8 @@ def _declared(native: Any) -> set[str]:
 
 def _without_zones(dates: np.ndarray, label: Any) -> tuple[np.ndarray, str | None]:
     """Return date objects without their time zones, in UTC if they had one, and that zone."""
-    moments: list[Any] = [
-        getattr(date, "start_time", date) for date in dates
-    ]  # A period has a start.
+    # A period stands for its start.
+    moments: list[Any] = [getattr(date, "start_time", date) for date in dates]
     tzinfos = [getattr(moment, "tzinfo", None) for moment in moments]
     # Some kinds of time zones cannot be hashed.
     distinct = list({id(tzinfo): tzinfo for tzinfo in tzinfos}.values())

@@ -58,6 +58,9 @@ class TabM:
 
         with warnings.catch_warnings(action="ignore"):  # A binary column has only one bin.
             bins = compute_bins(numbers[train], settings["n_bins"])
+            embeddings = PiecewiseLinearEmbeddings(
+                bins, settings["embedding_size"], activation=False, version="B"
+            )
         self.model = tabm.TabM.make(
             n_num_features=numbers.shape[1],
             cat_cardinalities=[
@@ -65,9 +68,7 @@ class TabM:
                 for _, column in table.select_dtypes("category").items()
             ],
             d_out=len(classes) if self.is_classification else 1,
-            num_embeddings=PiecewiseLinearEmbeddings(
-                bins, settings["embedding_size"], activation=False, version="B"
-            ),
+            num_embeddings=embeddings,
             arch_type="tabm-mini",
             k=settings["n_members"],
             n_blocks=settings["depth"],

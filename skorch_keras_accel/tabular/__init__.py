@@ -5,7 +5,7 @@ modules must stay.
 """
 
 # This import comes first, since it selects the backend before Keras loads.
-from .. import KerasNet  # noqa: F401
+from ..net import KerasNet  # noqa: F401
 from .estimators import TabularClassifier, TabularRegressor
 
 __all__ = ["TabularClassifier", "TabularRegressor"]

@@ -11,8 +11,10 @@ from sklearn.utils import Tags, check_scalar
 from skorch.callbacks import Callback, EarlyStopping
 from torch.utils.data import Dataset, Subset
 
-from .. import KerasClassifier, KerasNet, KerasRegressor
 from ..callbacks import EMA
+from ..classifier import KerasClassifier
+from ..net import KerasNet
+from ..regressor import KerasRegressor
 from . import model
 from .training_rows import TrainingRows, check_resolution, read_rows
 

@@ -236,11 +236,12 @@ def test_the_repr_shows_what_was_set():
 
 
 def test_only_the_public_api_is_used():
+    public = {*skorch_keras_accel.__all__, *skorch_keras_accel.callbacks.__all__}
     inherited = {name for name in dir(skorch_keras_accel.KerasClassifier) if name[0] == "_"}
     for path in Path(tabular.__file__).parent.glob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom) and node.level > 1:
-                assert node.module in (None, "callbacks"), path
+                assert {alias.name for alias in node.names} <= public, path
             if isinstance(node, ast.Attribute) and not node.attr.endswith("__"):
                 assert node.attr not in inherited, path
 

@@ -1551,9 +1551,6 @@ torch_load_kwargs
         """Return y as checked arrays."""
         return None if y is None else arrays.check_targets(y, "y", self.allow_nan)
 
-    def _allows_nan_in_y(self) -> bool:
-        return bool(self.allow_nan) and self.allow_nan != "X"
-
     def _require_y(self, y: Data | None) -> None:
         if y is None:
             raise ValueError(
@@ -1582,7 +1579,8 @@ torch_load_kwargs
         """Refuse a dataset, whose targets are like `y`, if the built net cannot train on it."""
         targets = self._fitted_model.targets
         targets.check(y)
-        if self._allows_nan_in_y() and isinstance(targets, Values):
+        may_miss_targets = bool(self.allow_nan) and self.allow_nan != "X"
+        if may_miss_targets and isinstance(targets, Values):
             compiled_metrics = self._fitted_model.compiled_metrics()
             fit_checks.check_missing_targets(dataset, compiled_metrics, targets, self._reader())
 

@@ -153,7 +153,7 @@ class KerasTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KerasN
             return check_labels(y)
 
         is_integer_vector = kind in "iu" and values.ndim == 1
-        return check_targets(values if is_integer_vector else y, "y", self._allows_nan_in_y())
+        return check_targets(values if is_integer_vector else y, "y", self.allow_nan)
 
     def _targets_for_fitting(self, dataset: AnyDataset) -> Any:
         first_targets = super()._targets_for_fitting(dataset)

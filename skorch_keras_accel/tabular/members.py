@@ -43,7 +43,7 @@ class MemberFactors(keras.Layer):
 
 @register_keras_serializable("skorch_keras_accel")
 class SharedDropout(keras.layers.Dropout):
-    """Dropout with one mask for all members. On a CPU, a mask each would double a step's time."""
+    """Dropout with one mask for all members. On a CPU, drawing a mask for each is slow."""
 
     def call(self, hidden: Tensor, training: bool = False) -> Tensor:
         if not training:

@@ -18,7 +18,6 @@ import keras
 import numpy as np
 import torch
 from accelerate import Accelerator
-from accelerate.utils import convert_to_fp32
 from sklearn.base import BaseEstimator
 from sklearn.model_selection import BaseCrossValidator
 from sklearn.utils import Tags
@@ -53,7 +52,7 @@ from ._distributed.group import Group, find_group
 from ._distributed.keras_replica import KerasReplica
 from ._distributed.sharded.plan import check_distribution
 from ._distributed.sharded.request import may_shard
-from ._engines.base import Engine, Engines
+from ._engines.base import Engines
 from ._engines.custom_step import CustomStepEngine
 from ._engines.eager import EagerEngine
 from ._engines.select import make_engines
@@ -67,12 +66,14 @@ from ._fit.running import RunningFit
 from ._fit.summary import Facts
 from ._keras import (
     adapting,
+    batch_step,
     changes,
     compiling,
     components,
     disk_weights,
     offload,
     parameters,
+    prediction,
     probe,
     sources,
     variables,
@@ -107,9 +108,7 @@ class Given(NamedTuple):
     weight: Any
 
 
-#: `forward` may bypass these methods if none of them is overridden.
-PREDICTION_METHODS = ("forward_iter", "get_dataset", "get_iterator", "evaluation_step", "infer")
-_prediction_methods = attrgetter(*PREDICTION_METHODS)
+_prediction_methods = attrgetter(*prediction.METHODS)
 
 
 class KerasNet(AccelerateMixin, NeuralNet):
@@ -775,45 +774,17 @@ torch_load_kwargs
         """Have the engine make a step on the loop's batch, or on what an override passes for it."""
         fit = self._any_fit()
         batch = self._as_batch(given, training=training)
-        original = batch_of_loop(fit.progress.window)
-        if original is None or batch is original:
-            return self._engine_step(fit.engine, batch, options, training=training)
-
-        replacement = original.add_replacement(batch)
-        step = self._engine_step(fit.engine, replacement, options, training=training)
-        replacement.y_pred = step["y_pred"]
-        return step
-
-    def _engine_step(self, engine: Engine, batch: Batch, options: Params, training: bool) -> Step:
-        """Make a step, in which `get_loss` can find the batch's weights."""
-        model = self._fitted_model
-        make_step = engine.train_step if training else engine.eval_step
-        outer_batch = model.batch_in_step
-        model.batch_in_step = batch
-        try:
-            return make_step(batch, options)
-        finally:
-            model.batch_in_step = outer_batch
+        return batch_step.run(
+            fit.engine, self._fitted_model, fit.progress.window, batch, options, training=training
+        )
 
     def _as_batch(self, batch: Any, training: bool) -> Batch:
         if isinstance(batch, Batch):
             return batch
         fit = self._running_fit
-        original = None if fit is None else batch_of_loop(fit.progress.window)
-        if original is None:
-            return self._feeder().convert_foreign_batch(batch, training=training)
-
-        replacements.check_rows(batch)
-
-        # An overridden step method may have unpacked the loop's batch, and so dropped its weights.
-        is_unpacked = len(batch) == 2
-        is_class_weight_due = training and not is_unpacked
-        converted = self._feeder().convert_foreign_batch(batch, training=is_class_weight_due)
-        if is_unpacked:
-            unpacked = self._fitted_model.batch_in_step or original
-            converted.weight = replacements.inherited_weight(converted, unpacked)
-        converted.measured = original.measured
-        return converted
+        window = None if fit is None else fit.progress.window
+        feeder = self._feeder()
+        return batch_step.as_batch(batch, feeder, self._fitted_model, window, training=training)
 
     def infer(self, x: Any, **fit_params: Any) -> Any:
         """Run the model on one batch.
@@ -1007,30 +978,21 @@ torch_load_kwargs
         """
         self.check_is_fitted()
         model = self._fitted_model
-        replayer = model.predictor
-        if replayer is None or not replayer.may_have_replay_of(self.module_):
+        if self._running_fit is not None or not prediction.may_have_replay(self.__dict__, model, X):
             return None
-        if not (self._is_one_batch(X) and self._may_replay()) or model.has_own("predict_step"):
-            return None
+        # This asks the same as `_overridden`, in a fraction of the time.
         has_stock_methods = _prediction_methods(type(self)) == _STOCK_PREDICTION_METHODS
-        if not (has_stock_methods and self.__dict__.keys().isdisjoint(PREDICTION_METHODS)):
+        if not (has_stock_methods and self.__dict__.keys().isdisjoint(prediction.METHODS)):
             return None
 
         device = model.placed_on
         if device != self._settings_in_force().device():
             return None
         x = model.inputs.plain_tensor(self, X, device)
-        return None if x is None else replayer.replay_if_ready(x, device)
+        return None if x is None else predictor.predictor_of(model).replay_if_ready(x, device)
 
     def _is_one_batch(self, X: Any) -> bool:
-        """Tell whether a loader, which costs as much as a small model, would just pass X on."""
-        is_array = type(X) is np.ndarray and X.dtype.kind in "fiu" and X.ndim > 1
-        if not (is_array and type(self.batch_size) is int and len(X) <= self.batch_size):
-            return False
-        names = " ".join(self.__dict__)  # One search of this text is quicker than a loop.
-        has_options = "dataset__" in names or "iterator_valid__" in names
-        is_stock = self.dataset is Dataset and self.iterator_valid is DataLoader
-        return is_stock and not has_options
+        return prediction.is_one_batch(self.__dict__, X)
 
     def _may_join_batches(self) -> bool:
         has_chosen_size = "batch_size" in self.get_params_for("iterator_valid")
@@ -1040,12 +1002,7 @@ torch_load_kwargs
         dataset = self.get_dataset(X)
         if not self._overridden(["get_iterator"]):
             return self._feeder().prediction_loader(dataset)
-        for name in ("shuffle", "drop_last", "sampler"):
-            if self.get_params_for("iterator_valid").get(name):
-                raise ValueError(
-                    f"{type(self).__name__} predicts through its own get_iterator, so "
-                    f"iterator_valid__{name} would reorder or drop rows. Remove it."
-                )
+        prediction.check_keeps_rows(self.get_params_for("iterator_valid"), type(self).__name__)
         return self.get_iterator(dataset, training=False)
 
     def _truth_and_prediction(self, X: Data, y: Data, weight: Data | None) -> tuple[Any, Any]:
@@ -1071,31 +1028,18 @@ torch_load_kwargs
         """
         if not isinstance(batch, Batch):
             batch = self._as_batch(batch[:1], training=False)
-        x = batch[0]
         model = self._fitted_model
-        uses_predict_step = not training and model.has_own("predict_step")
-
-        def forward() -> Any:
-            precision = self._precision()
-            self._set_training(training)
-            with predictor.predicting(
-                model, precision, training=training, is_reference=self.engine == "eager"
-            ):
-                output = model.module.predict_step(x) if uses_predict_step else self.infer(x)
-                return convert_to_fp32(output)
-
-        if training or uses_predict_step or model.placed_on is None:
-            return forward()
-        if not self._may_replay() or overrides(self, "infer", KerasNet):
-            return forward()
-        return predictor.predictor_of(model)(forward, x, model.placed_on)
-
-    def _may_replay(self) -> bool:
-        """Tell whether a prediction is a plain call of the model, which may be recorded."""
-        module = self.module_
-        if self._running_fit is not None or not self.unwrap_after_train or module.training:
-            return False
-        return self.engine != "eager" and not module.run_eagerly
+        is_plain_call = self._running_fit is None and not overrides(self, "infer", KerasNet)
+        return prediction.batch_output(
+            model,
+            batch[0],
+            infer=self.infer,
+            set_training=self._set_training,
+            get_precision=self._precision,
+            training=training,
+            is_reference=self.engine == "eager",
+            may_replay_infer=is_plain_call and prediction.may_replay(self.__dict__, model),
+        )
 
     def _ready_to_predict(self) -> None:
         self.check_is_fitted()

@@ -6,11 +6,13 @@ from helpers import classification
 
 #: The type of the accelerator, or None if the tests skip.
 DEVICE = getattr(torch.accelerator.current_accelerator(check_available=True), "type", None)
+N_DEVICES = torch.accelerator.device_count()
 X, y = classification()
 
 on_cuda = pytest.mark.skipif(DEVICE != "cuda", reason="needs a CUDA device")
 on_pretend = pytest.mark.skipif(DEVICE != "pretend", reason="needs the pretend device")
-on_two_gpus = pytest.mark.skipif(torch.accelerator.device_count() < 2, reason="needs two GPUs")
+on_two_devices = pytest.mark.skipif(N_DEVICES < 2, reason="needs two devices")
+on_two_gpus = pytest.mark.skipif(N_DEVICES < 2 or DEVICE == "pretend", reason="needs two GPUs")
 
 
 def places(net):

@@ -3,12 +3,13 @@
 It is torch's PrivateUse1 device, with real values in host memory. It needs Linux and g++. There is
 no way to take it out of a process again, so `make test-device` gives these tests their own.
 
-It models the rule that tensors of two devices may not mix, the refusal of `.numpy()`, a random
-generator of its own, a backward pass on another thread, CUDA's autocast, CUDA's assertion in the
-binary cross-entropy, and how cuDNN's LSTM looks at its weights. It counts transfers and reads.
+It models two devices, of which each thread has a current one, the rule that tensors of two devices
+may not mix, the refusal of `.numpy()`, a random generator for each device, a backward pass on
+another thread, CUDA's autocast, CUDA's assertion in the binary cross-entropy, and how cuDNN's LSTM
+looks at its weights. It counts transfers, reads and allocations.
 
-It does not model speed, asynchrony, a GPU's rounding, running out of memory, a second device,
-collectives, sparse tensors, CUDA graphs or inductor.
+It does not model speed, asynchrony, a GPU's rounding, running out of memory, collectives, sparse
+tensors, CUDA graphs or inductor.
 """
 
 import ctypes
@@ -24,6 +25,8 @@ from types import ModuleType
 import torch
 
 NAME = "pretend"
+#: As in backend.cpp.
+N_DEVICES = 2
 SOURCE = Path(__file__).with_name("backend.cpp")
 #: In the order of `Counter` in backend.cpp. A read is `.item()`, or an operator such as `nonzero`.
 COUNTERS = ("to_host", "to_device", "reads")
@@ -38,10 +41,16 @@ def traffic():
     counts.update({name: read(i) - before[i] for i, name in enumerate(COUNTERS)})
 
 
+def allocations(index):
+    """Return how often this process has allocated memory on a device."""
+    return backend().pretend_allocations(index)
+
+
 @cache
 def backend():
     library = ctypes.CDLL(str(compiled()))
     library.pretend_count.restype = ctypes.c_int64
+    library.pretend_allocations.restype = ctypes.c_int64
     library.pretend_register()
     return library
 
@@ -64,25 +73,39 @@ def compiled():
 
 def device_module():
     """Return `torch.pretend`: the part of `torch.cuda` that torch asks of every device."""
-    module, generator = ModuleType(f"torch.{NAME}"), torch.ops.pretend.default_generator()
+    generators = [torch.ops.pretend.default_generator(index) for index in range(N_DEVICES)]
+
+    def generator_of(device):
+        index = device if isinstance(device, int) else torch.device(device).index
+        return generators[torch.accelerator.current_device_index() if index is None else index]
+
+    def manual_seed_all(seed):
+        for generator in generators:
+            generator.manual_seed(seed)
+
+    def set_rng_state_all(states):
+        for generator, state in zip(generators, states, strict=True):
+            generator.set_state(state)
+
+    module = ModuleType(f"torch.{NAME}")
     vars(module).update(
         Stream=torch.Stream,
         is_available=lambda: True,
         is_initialized=lambda: True,
         _is_in_bad_fork=lambda: False,
-        device_count=lambda: 1,
-        current_device=lambda: 0,
-        set_device=lambda device: None,
+        device_count=lambda: N_DEVICES,
+        current_device=torch.accelerator.current_device_index,
+        set_device=torch.accelerator.set_device_index,
         device=nullcontext,
         synchronize=lambda device=None: None,
         empty_cache=lambda: None,
         get_amp_supported_dtype=lambda: [torch.float16, torch.bfloat16],
         is_bf16_supported=lambda: True,
-        manual_seed_all=generator.manual_seed,
-        get_rng_state=lambda device=None: generator.get_state(),
-        set_rng_state=lambda state, device=None: generator.set_state(state),
-        get_rng_state_all=lambda: [generator.get_state()],
-        set_rng_state_all=lambda states: generator.set_state(*states),
+        manual_seed_all=manual_seed_all,
+        get_rng_state=lambda device=NAME: generator_of(device).get_state(),
+        set_rng_state=lambda state, device=NAME: generator_of(device).set_state(state),
+        get_rng_state_all=lambda: [generator.get_state() for generator in generators],
+        set_rng_state_all=set_rng_state_all,
     )
     return module
 

@@ -7,6 +7,7 @@
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/CachingDeviceAllocator.h>
+#include <c10/core/DeviceGuard.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <c10/core/impl/alloc_cpu.h>
 #include <torch/library.h>
@@ -24,11 +25,19 @@ using c10::Storage;
 using c10::Stream;
 
 constexpr auto TYPE = c10::DeviceType::PrivateUse1;
-const c10::Device DEVICE(TYPE, 0);
+constexpr DeviceIndex N_DEVICES = 2;
 const c10::DispatchKeySet KEYS(c10::DispatchKey::PrivateUse1), CPU_KEYS(c10::DispatchKey::CPU);
 
 enum Counter { TO_HOST, TO_DEVICE, SCALAR_READS };
-std::atomic<int64_t> counters[3];
+std::atomic<int64_t> counters[3], allocations[N_DEVICES];
+
+// As with CUDA, each thread has a current device, which is the first until the thread sets another.
+thread_local DeviceIndex current = 0;
+
+c10::Device device_at(DeviceIndex index) {
+  TORCH_CHECK(index < N_DEVICES, "invalid device ordinal");
+  return {TYPE, index < 0 ? current : index};
+}
 
 // Memory
 
@@ -37,7 +46,8 @@ constexpr size_t MEMORY = 1 << 30;  // What the device reports as free, whatever
 struct Allocator final : c10::DeviceAllocator {
   c10::DataPtr allocate(size_t n) override {
     void* data = c10::alloc_cpu(n);
-    return {data, data, &c10::free_cpu, DEVICE};
+    ++allocations[current];
+    return {data, data, &c10::free_cpu, device_at(current)};
   }
   void copy_data(void* to, const void* from, size_t n) const override { std::memcpy(to, from, n); }
   bool initialized() override { return true; }
@@ -51,6 +61,7 @@ struct Allocator final : c10::DeviceAllocator {
 
 // Gives a device storage new memory, filled as far as `from` reaches.
 void refill(const Storage& storage, size_t n, const Storage& from) {
+  c10::DeviceGuard guard(storage.device());
   auto data = allocator.allocate(n);
   if (size_t kept = std::min(n, from.nbytes())) std::memcpy(data.get(), from.data(), kept);
   storage.set_data_ptr_noswap(std::move(data));
@@ -103,7 +114,7 @@ struct Generator final : c10::GeneratorImpl {
   static constexpr uint64_t SALT = 0x9E3779B9;
   at::Generator host = at::detail::createCPUGenerator(c10::default_rng_seed_val ^ SALT);
 
-  Generator() : GeneratorImpl(DEVICE, KEYS) {}
+  explicit Generator(DeviceIndex index) : GeneratorImpl(device_at(index), KEYS) {}
   void set_current_seed(uint64_t seed) override { host.set_current_seed(seed ^ SALT); }
   uint64_t current_seed() const override { return host.current_seed() ^ SALT; }
   uint64_t seed() override { return host.seed() ^ SALT; }
@@ -116,26 +127,36 @@ struct Generator final : c10::GeneratorImpl {
     return host.unsafeGetGeneratorImpl()->get_state();
   }
   Generator* clone_impl() const override {
-    auto* copy = new Generator();
+    auto* copy = new Generator(device().index());
     copy->host = host.clone();
     return copy;
   }
 };
 
-const at::Generator& default_generator() {
-  static const auto generator = at::make_generator<Generator>();
-  return generator;
+const at::Generator& default_generator(DeviceIndex index) {
+  static const at::Generator generators[N_DEVICES] = {at::make_generator<Generator>(0),
+                                                      at::make_generator<Generator>(1)};
+  return generators[device_at(index).index()];
 }
 
-// One device with one stream, on which all work is done at once.
+// Each device has one stream, on which all work is done at once.
 
 struct Guard final : c10::impl::NoOpDeviceGuardImpl<TYPE> {
-  c10::Device getDevice() const override { return DEVICE; }
-  c10::Device exchangeDevice(c10::Device) const override { return DEVICE; }
-  Stream getStream(c10::Device) const noexcept override { return Stream(Stream::DEFAULT, DEVICE); }
-  Stream getDefaultStream(c10::Device) const override { return getStream(DEVICE); }
-  Stream getNewStream(c10::Device, int) const override { return getStream(DEVICE); }
-  Stream exchangeStream(Stream) const noexcept override { return getStream(DEVICE); }
+  DeviceIndex deviceCount() const noexcept override { return N_DEVICES; }
+  c10::Device getDevice() const override { return device_at(current); }
+  void setDevice(c10::Device device) const override { current = device_at(device.index()).index(); }
+  void uncheckedSetDevice(c10::Device device) const noexcept override { setDevice(device); }
+  c10::Device exchangeDevice(c10::Device device) const override {
+    auto previous = getDevice();
+    setDevice(device);
+    return previous;
+  }
+  Stream getStream(c10::Device device) const noexcept override {
+    return Stream(Stream::DEFAULT, device_at(device.index()));
+  }
+  Stream getDefaultStream(c10::Device device) const override { return getStream(device); }
+  Stream getNewStream(c10::Device device, int) const override { return getStream(device); }
+  Stream exchangeStream(Stream stream) const noexcept override { return stream; }
   void record(void**, const Stream&, DeviceIndex, c10::EventFlag) const override {}
   void block(void*, const Stream&) const override {}
   bool queryEvent(void*) const override { return true; }
@@ -147,11 +168,11 @@ struct Hooks final : at::PrivateUse1HooksInterface {
   bool isBuilt() const override { return true; }
   bool isAvailable() const override { return true; }
   bool hasPrimaryContext(DeviceIndex) const override { return true; }
-  const at::Generator& getDefaultGenerator(DeviceIndex) const override {
-    return default_generator();
+  const at::Generator& getDefaultGenerator(DeviceIndex index) const override {
+    return default_generator(index);
   }
-  at::Generator getNewGenerator(DeviceIndex) const override {
-    return at::make_generator<Generator>();
+  at::Generator getNewGenerator(DeviceIndex index) const override {
+    return at::make_generator<Generator>(index);
   }
   c10::Allocator* getPinnedMemoryAllocator() const override { return c10::GetCPUAllocator(); }
   void resizePrivateUse1Bytes(const Storage& storage, size_t n) const override {
@@ -162,14 +183,16 @@ struct Hooks final : at::PrivateUse1HooksInterface {
 // Operators
 
 Tensor empty(c10::IntArrayRef size, std::optional<c10::ScalarType> dtype,
-             std::optional<c10::Layout>, std::optional<c10::Device>, std::optional<bool>,
+             std::optional<c10::Layout>, std::optional<c10::Device> device, std::optional<bool>,
              std::optional<c10::MemoryFormat> format) {
+  c10::OptionalDeviceGuard guard(device);
   return at::detail::empty_generic(size, &allocator, KEYS, c10::dtype_or_default(dtype), format);
 }
 
 Tensor empty_strided(c10::IntArrayRef size, c10::IntArrayRef stride,
                      std::optional<c10::ScalarType> dtype, std::optional<c10::Layout>,
-                     std::optional<c10::Device>, std::optional<bool>) {
+                     std::optional<c10::Device> device, std::optional<bool>) {
+  c10::OptionalDeviceGuard guard(device);
   auto type = c10::dtype_or_default(dtype);
   return at::detail::empty_strided_generic(size, stride, &allocator, KEYS, type);
 }
@@ -202,9 +225,26 @@ bool reads_values(const c10::OperatorHandle& op) {
   return op.hasTag(at::Tag::data_dependent_output) || op.hasTag(at::Tag::dynamic_output_shape);
 }
 
+// Returns the device of the first argument that is on a pretend device or names one.
+c10::Device device_of(c10::ArrayRef<IValue> arguments) {
+  std::vector<c10::Device> devices;
+  for (const auto& value : arguments) {
+    if (value.isDevice()) devices.push_back(value.toDevice());
+    map_tensors(value, [&](const Tensor& tensor) {
+      devices.push_back(tensor.device());
+      return tensor;
+    });
+  }
+  for (auto device : devices)
+    if (device.is_privateuseone()) return device_at(device.index());
+  return device_at(current);
+}
+
 // Runs any operator with its CPU kernel. This covers views and resizing too.
 void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const auto& schema = op.schema();
+  const auto device = device_of(torch::jit::last(*stack, schema.arguments().size()));
+  c10::DeviceGuard guard(device);
   Twins twins;
   std::map<c10::TensorImpl*, std::pair<Tensor, Tensor>> written;  // Twin and original, by twin.
 
@@ -215,16 +255,16 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     if (value->isDevice()) {
       *value = c10::Device(c10::kCPU);
     } else if (value->isStorage()) {
-      TORCH_CHECK(value->toStorage().device() == DEVICE, "Expected a storage on ", DEVICE);
+      TORCH_CHECK(value->toStorage().device() == device, "Expected a storage on ", device);
       *value = twins.on_host(value->toStorage());
     } else if (argument.name() == "generator") {
-      auto given = value->isNone() ? default_generator() : value->toGenerator();
-      TORCH_CHECK(given.device() == DEVICE, "Expected a '", TYPE,
+      auto given = value->isNone() ? default_generator(current) : value->toGenerator();
+      TORCH_CHECK(given.device().type() == TYPE, "Expected a '", TYPE,
                   "' device type for generator but found '", given.device().type(), "'");
       *value = given.get<Generator>()->host;
     } else {
       *value = map_tensors(*value, [&](const Tensor& tensor) {
-        if (tensor.is_privateuseone()) {
+        if (tensor.device() == device) {
           auto twin = twins.on_host(tensor);
           if (writes) written[twin.unsafeGetTensorImpl()] = {twin, tensor};
           return twin;
@@ -232,7 +272,7 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
         bool is_number = tensor.dim() == 0 && value->isTensor();  // Not one of a list.
         TORCH_CHECK(tensor.is_cpu() && !writes && (is_number || is_index),
                     "Expected all tensors to be on the same device, but found at least two "
-                    "devices, ", DEVICE, " and ", tensor.device(), "! (argument ",
+                    "devices, ", device, " and ", tensor.device(), "! (argument ",
                     argument.name(), " of ", schema.name(), ")");
         if (tensor.dim()) ++counters[TO_DEVICE];  // Indices are sent over unasked.
         return tensor;
@@ -318,7 +358,7 @@ TORCH_LIBRARY_IMPL(aten, AutocastPrivateUse1, m) {
 // Called from Python
 
 TORCH_LIBRARY(pretend, m) {
-  m.def("default_generator", [] { return default_generator(); });
+  m.def("default_generator", [](int64_t index) { return default_generator(index); });
 }
 
 extern "C" void pretend_register() {
@@ -328,3 +368,5 @@ extern "C" void pretend_register() {
 }
 
 extern "C" int64_t pretend_count(int counter) { return counters[counter]; }
+
+extern "C" int64_t pretend_allocations(int index) { return allocations[index]; }

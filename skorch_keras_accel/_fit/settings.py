@@ -14,6 +14,7 @@ from .._utils.checks import check_count
 from .._utils.devices import CPU, resolved
 from .._utils.seeding import Stream, draw_seed, seeded
 from .._utils.types import Device, Params
+from . import search_workers
 from .accelerator_settings import (
     accelerator_defaults,
     check_accelerator,
@@ -100,12 +101,19 @@ class Settings:
         return CPU if device.type == "xla" else device
 
     def _wanted_device(self) -> torch.device:
+        device = self._named_device()
+        if search_workers.is_worker():
+            search_workers.select_gpu(device, self.model)
+        return resolved(device)
+
+    def _named_device(self) -> Device:
+        """Return the device as the user or the environment names it, perhaps without an index."""
         chosen = self.chosen_device()
         if chosen is not None:
-            return resolved(chosen)
+            return chosen
         if self.model.accelerator_defaults.get("force_cpu"):
             return CPU
-        return resolved(self.model.default_device() or default_device())
+        return self.model.default_device() or default_device()
 
     def chosen_device(self) -> Device | None:
         """Return the device that the user has asked this net to use, if any."""
@@ -171,6 +179,10 @@ class Settings:
     @contextmanager
     def building(self) -> Iterator[None]:
         """Seed the weights of the modules that are built in this block, if the net has a seed."""
+        if search_workers.is_worker():
+            # A constructor may create tensors on "cuda", which must already be this worker's GPU.
+            search_workers.select_gpu(self._named_device(), self.model)
+
         has_seed = self.random_state is not None
         seeding = seeded(self.seed(), Stream.WEIGHTS) if has_seed else nullcontext()
         with seeding, self.model.building():

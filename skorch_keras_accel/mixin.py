@@ -86,7 +86,9 @@ class AccelerateMixin(NetBase):
         Supplies device, precision, loss scaler, accumulation, compiling, trackers and `print`.
         The net leaves nothing in it, so any number of nets can share one.
     device : str, torch.device or None, default=None
-        None leaves placement to accelerate.
+        None leaves placement to accelerate. With None or "cuda", the worker processes of loky and
+        Dask spread over the GPUs that they see; one with a `CUDA_VISIBLE_DEVICES` of its own takes
+        the first. An index, as in "cuda:0", or a launcher keeps them on one GPU.
     mixed_precision : {"no", "bf16", "fp16"} or None, default=None
         None takes the accelerator's. "fp16" scales the loss with a `GradScaler`.
     gradient_accumulation_steps : int or None, default=None

@@ -13,6 +13,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from .._fit.accumulation import n_rows
+from .._utils.endless import has_endless_sampler
 from . import local_batches
 from .array_rows import ArrayRows, array_rows
 from .group import Group, pack
@@ -31,28 +32,40 @@ class BatchSharder:
 
     Attributes
     ----------
+    has_fixed_epochs
+        Whether the net has `steps_per_epoch`, so that a sampler need not end.
     counts
-        How many rows each process has of the batch that was last yielded. The reader sets this to
-        None after each batch, and it stays None if the next batch is whole.
+        How many rows each process has of the batch that was last yielded. The reader calls
+        `forget_batch` after each batch, so this is None if the next batch is whole.
     whole_y
-        The y of all processes' rows of that batch, if it is known without a message. The reader
-        sets this to None too.
+        The y of all processes' rows of that batch, if it is known without a message.
     own_stream
         Returns a scope in which the global generators are this process's own. Loading draws from
         those, because the processes would otherwise fall out of step on the shared generators.
     """
 
-    def __init__(self, group: Group) -> None:
+    def __init__(self, group: Group, has_fixed_epochs: bool) -> None:
         self.group = group
+        self.has_fixed_epochs = has_fixed_epochs
         self.counts: list[int] | None = None
         self.whole_y: torch.Tensor | None = None
         self.own_stream: Callable[[], AbstractContextManager[object]] = nullcontext
         #: The loader that reads chosen batches, for each loader of the user's.
         self._local_loaders: dict[DataLoader[Any], DataLoader[Any]] = {}
 
+    def forget_batch(self) -> None:
+        self.counts = None
+        self.whole_y = None
+
+    def share(self, batches: Any) -> Iterable[Any]:
+        """Return this process's part of an epoch. Our own loaders know best how to load that."""
+        return batches.sharded(self) if hasattr(batches, "sharded") else self.read(batches)
+
     def read(self, loader: Any) -> Iterable[Any]:
         """Return the batches of any iterable. Only those of a plain DataLoader can be shared."""
         if not _has_known_batches(loader):
+            return loader
+        if self.has_fixed_epochs and has_endless_sampler(loader):  # Its keys cannot be listed.
             return loader
         keys_of_batches = _draw_keys(loader)
         self.check_order(keys_of_batches)

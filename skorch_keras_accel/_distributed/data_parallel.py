@@ -45,7 +45,8 @@ class DataParallel(Strategy):
     ddp_settings: DistributedDataParallelKwargs
 
     def __post_init__(self) -> None:
-        self._sharder = BatchSharder(self.group)
+        has_fixed_epochs = self.plan.steps_per_epoch is not None
+        self._sharder = BatchSharder(self.group, has_fixed_epochs=has_fixed_epochs)
         self._gradients = GradientSum(self.group, self.ddp_settings)
         #: The random stream of this process's own rows in the current epoch.
         self._stream: OwnStream | None = None
@@ -127,13 +128,12 @@ class DataParallel(Strategy):
         group = self.group
         sharder = self._sharder
         if group.size > 1 and group.size == group.data_parallel_size:
-            source = source.sharded(sharder) if hasattr(source, "sharded") else sharder.read(source)
+            source = sharder.share(source)
 
         for batch in super().batches(source, training):
             counts = sharder.counts
             whole_y = sharder.whole_y
-            sharder.counts = None
-            sharder.whole_y = None
+            sharder.forget_batch()
             if counts is None:  # This process has loaded the whole batch.
                 yield batch
             elif self._needs.whole_batches:

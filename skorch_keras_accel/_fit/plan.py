@@ -19,6 +19,7 @@ from skorch.history import History
 from .._callbacks.traits import BATCH_HOOKS, EPOCH_HOOKS, Traits
 from .._utils.types import Params
 from .checkpointing import plan_checkpointing
+from .fixed_epochs import checked_steps
 from .optimizers import needs_closure
 from .precision import Precision
 from .settings import Settings
@@ -138,7 +139,8 @@ class FitPlan:
     """Every decision of one fit.
 
     Callbacks may change parameters, methods or the model. The fit then gets a new plan before its
-    next pass, in which the precision, the accumulation and the strategy stay the same.
+    next pass, in which the precision, the accumulation, the length of an epoch and the strategy
+    stay the same.
 
     Attributes
     ----------
@@ -146,6 +148,8 @@ class FitPlan:
         The name of the net's class, for messages.
     accumulation
         How many batches make one update.
+    steps_per_epoch
+        How many batches make an epoch, or None if one run through the data does.
     initial_scaler
         The state that a new GradScaler starts from. It is empty if the loss is not scaled.
     compile_options
@@ -167,6 +171,7 @@ class FitPlan:
     net_name: str
     step: StepSettings
     accumulation: int
+    steps_per_epoch: int | None
     initial_scaler: Params
     compile_options: Params | None
     n_processes: int
@@ -347,6 +352,7 @@ def plan_fit(
         net_name=net_name,
         step=step_settings(params, precision),
         accumulation=settings.accumulation(),
+        steps_per_epoch=checked_steps(params["steps_per_epoch"]) if is_fit else None,
         initial_scaler=settings.initial_scaler() if is_fit else {},
         compile_options=settings.compile_options(params),
         n_processes=n_processes,

@@ -8,15 +8,17 @@ from pathlib import Path
 
 import torch
 from skorch import NeuralNet
+from torch.utils.data import DataLoader
 
 from .._callbacks.traits import OwnCallback, Traits
 from .._fit.arguments import FitData
 from .._fit.running import RunningFit, running_fit
 from .._storage.checkpoint_key import checkpoint_key
-from .._storage.contents import Contents, restoring_generators
+from .._storage.contents import Contents, is_in_memory, restoring_generators
 from .._storage.files import read_state, write_state
 from .._storage.runs import Choice, Runs
 from .._storage.stored_model import Digests
+from .._utils.endless import may_be_endless
 from .._utils.modules import replaced
 from .._utils.types import Params
 
@@ -34,6 +36,10 @@ class ResumeCheckpoint(OwnCallback):
 
     A large frozen base is left out of the file if a new net with the same parameters has it too. To
     know that, the module is built once more after the first epoch.
+
+    With `steps_per_epoch`, a resumed fit finds its place by loading the earlier run's batches
+    again. Where those could differ, the fit is refused: for data that may be endless, for a loader
+    with its own `torch.Generator`, and for a dataset or a sampler that your callbacks may change.
 
     Parameters
     ----------
@@ -66,6 +72,8 @@ class ResumeCheckpoint(OwnCallback):
         fit = _fit_of(net)
         data = _data_of(fit)
         role = fit.callbacks.role
+        if fit.plan.steps_per_epoch is not None:
+            _check_place_can_be_found(net, fit, data)
 
         # The first process chooses and reads the files, so other machines need not see them.
         key = checkpoint_key(net, fit, data) if role.is_first else ""
@@ -207,6 +215,38 @@ def _data_of(fit: RunningFit) -> FitData:
     if fit.data is None:
         raise ValueError("ResumeCheckpoint works in fit and partial_fit, not in fit_loop alone.")
     return fit.data
+
+
+def _check_place_can_be_found(net: NeuralNet, fit: RunningFit, data: FitData) -> None:
+    """Refuse a fit with `steps_per_epoch` whose batches another run could not be sure to repeat."""
+    train = data.datasets()[0] if data.split is None else data.split(fit.seed())[0]
+    if may_be_endless(train):
+        raise ValueError(
+            "ResumeCheckpoint reads all data to tell this fit from others, but with "
+            "steps_per_epoch these data may be endless. Pass a dataset that has a length and an "
+            "index, or go on from a file of save_state with load_state and partial_fit."
+        )
+
+    # The batches are loaded again without the hooks, in which code may have called `set_epoch`.
+    loader_options = net.get_params_for("iterator_train")
+    has_own_order = net.iterator_train is not DataLoader or any(
+        loader_options.get(name) is not None for name in ("sampler", "batch_sampler")
+    )
+    has_own_dataset = not all(map(is_in_memory, data.datasets()))
+    if fit.plan.may_change_data() and (has_own_order or has_own_dataset):
+        raise ValueError(
+            "ResumeCheckpoint cannot find its place in the data with steps_per_epoch, since a "
+            "callback or a hook of yours may change the dataset or the sampler between epochs. "
+            "Remove that, or set steps_per_epoch=None."
+        )
+
+    # A checkpoint has a generator's state at the end of an epoch, not as it drew the order of rows.
+    generators = _generators(net, data.datasets())
+    if generators:
+        raise ValueError(
+            "ResumeCheckpoint cannot be combined with both steps_per_epoch and the torch.Generator "
+            f"of {min(generators)}. Remove the generator, since random_state seeds the loaders."
+        )
 
 
 def _resume(net: NeuralNet, fit: RunningFit, state: Params, datasets: list[object]) -> None:

@@ -39,7 +39,7 @@ OTHER_PARAMETERS = {
     ),
     "builds the optimizer, whose settings a stack keeps for each net": "optimizer lr",
     "is in the key of a recording by itself, and rules out a stack": "compile",
-    "rules out chunks and stacks": "num_processes distribution",
+    "rules out chunks and stacks": "num_processes distribution steps_per_epoch",
     "decides which rows and weights a step is given": (
         "batch_size train_split iterator_train iterator_valid dataset class_weight random_state"
     ),

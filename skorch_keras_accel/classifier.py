@@ -17,6 +17,7 @@ from skorch.utils import to_numpy
 from ._data.feeder import ClassWeighting
 from ._data.loading import joined
 from ._data.reader import TARGETS
+from ._data.streams import FirstBatches
 from ._keras.building import ModelRecipe
 from ._keras.parameters import extends
 from ._targets import Labels
@@ -197,6 +198,15 @@ class KerasClassifier(ClassifierMixin, KerasNet):
                 "probabilities from `call`. Move that code there, or use KerasNet."
             )
         super()._bind_targets(x, y_pred)
+
+    def _check_targets(self, dataset: AnyDataset, y: Any) -> None:
+        super()._check_targets(dataset, y)
+        is_balanced = isinstance(self.class_weight, str) and self.class_weight == "balanced"
+        if is_balanced and isinstance(dataset, FirstBatches):
+            raise ValueError(
+                "class_weight='balanced' counts all labels, but with steps_per_epoch these data "
+                "may be endless. Give class_weight as a dict."
+            )
 
     def _check_classes(self, classes: Any) -> None:
         ignored = self._fitted_model.targets.ignored

@@ -36,7 +36,7 @@ from ._distributed.replica import Replica
 from ._distributed.select import make_strategy
 from ._engines.base import Engine, Engines
 from ._engines.torch_module import TorchEngine
-from ._fit import logits, summary
+from ._fit import fixed_epochs, logits, summary
 from ._fit.arguments import FitCall, FitData, without_loop_arguments
 from ._fit.methods import Closure, ForwardMethods, LoopMethods, method_of
 from ._fit.model import FittedModel, Parts
@@ -56,6 +56,7 @@ from ._storage.stored_model import Digests, StoredModel
 from ._utils.checks import check_count
 from ._utils.cloning import clone_together
 from ._utils.devices import to_device
+from ._utils.endless import may_be_endless
 from ._utils.files import PathLike
 from ._utils.history import batch_rows
 from ._utils.modules import DetachingCopies, replaced, scratch_buffers
@@ -93,6 +94,16 @@ class AccelerateMixin(NetBase):
         None takes the accelerator's. "fp16" scales the loss with a `GradScaler`.
     gradient_accumulation_steps : int or None, default=None
         Batches per update. None takes the accelerator's.
+    steps_per_epoch : int or None, default=None
+        An epoch is this many training batches, and the next goes on where it stopped. So the data
+        may be endless, and finite data start again when they run out. Each call of `fit` or
+        `partial_fit` starts the data anew, but a generator goes on. Validation data are read whole,
+        so they must end. None makes an epoch one run through the data.
+
+        From a stream, such as an `IterableDataset` or a generator, a Keras net learns the labels,
+        the mean of the weights and the statistics of `Normalization` in the first epoch's batches
+        (of a generator, in the first 128 MB). A label that comes later raises an error, unless
+        `partial_fit` has been given `classes`.
     num_processes : int or None, default=None
         `fit` starts that many workers, which share each batch, and returns an ordinary fitted net.
         None takes the processes of `accelerate launch` or `torchrun`; 1 trains alone even there.
@@ -138,6 +149,7 @@ class AccelerateMixin(NetBase):
         device: Device | None = None,
         mixed_precision: str | None = None,
         gradient_accumulation_steps: int | None = None,
+        steps_per_epoch: int | None = None,
         num_processes: int | None = None,
         random_state: int | np.random.RandomState | None = None,
         sync_batchnorm: bool = False,
@@ -151,6 +163,7 @@ class AccelerateMixin(NetBase):
         self.accelerator = accelerator
         self.mixed_precision = mixed_precision
         self.gradient_accumulation_steps = gradient_accumulation_steps
+        self.steps_per_epoch = steps_per_epoch
         self.num_processes = num_processes
         self.random_state = random_state
         self.sync_batchnorm = sync_batchnorm
@@ -205,6 +218,7 @@ class AccelerateMixin(NetBase):
     def _run_fit(self, call: FitCall) -> Self:
         """Make a fit, for `fit` and `partial_fit` of every kind of net."""
         self.check_training_readiness()
+        fixed_epochs.check_call(self.steps_per_epoch, call.fit_params)
         with self._rollback():  # A call that is refused leaves the net as it was.
             data = self._prepare_fit(call)
 
@@ -367,6 +381,8 @@ class AccelerateMixin(NetBase):
             fit.progress.epochs = self._n_epochs(epochs)
             with fit.running_epochs() as n_epochs:
                 if self._is_left_to_later_class("fit_loop"):
+                    if fit.plan.steps_per_epoch is not None:
+                        raise fixed_epochs.own_loop_error(fit.plan.net_name)
                     self._seed_split(fit)
                     return super().fit_loop(X, y, n_epochs, **fit_params)
                 self._run_epochs(fit, X, y, n_epochs, fit_params)
@@ -379,6 +395,10 @@ class AccelerateMixin(NetBase):
         self.check_training_readiness()
         train, valid = self._datasets_of_fit(fit, X, y, fit_params)
         train_batches, valid_batches = self._batches_of_fit(X, train, valid)
+        if fit.plan.steps_per_epoch is not None:
+            if may_be_endless(train):
+                fixed_epochs.check_scorers_of_stream(self.callbacks_, self.use_caching)
+            train_batches = fit.in_fixed_epochs(train_batches)
         options = without_loop_arguments(fit_params)
 
         fit.revise_plan(self.__dict__, self._overridden(WATCHED_METHODS))

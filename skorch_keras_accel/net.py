@@ -42,12 +42,14 @@ from ._data import (
     fit_checks,
     replacements,
     split,
+    streams,
     text,
 )
 from ._data.feeder import ClassWeighting, Feeder
 from ._data.inputs import InputSpec, forget_features, takes_any_length
 from ._data.reader import FEATURES, TARGETS, Reader
 from ._data.scoring import truth_and_prediction
+from ._distributed import workers
 from ._distributed.group import Group, find_group
 from ._distributed.keras_replica import KerasReplica
 from ._distributed.sharded.plan import check_distribution
@@ -151,8 +153,8 @@ class KerasNet(AccelerateMixin, NeuralNet):
         Shards the weights among the processes of a fit: layer by layer with FSDP, or by the
         layouts of a `ModelParallel`. A function is called in each process, and returns one of
         those. None takes that of `keras.distribution.set_distribution` or the accelerator.
-    accelerator, device, mixed_precision, gradient_accumulation_steps, num_processes, \
-random_state, sync_batchnorm, unwrap_after_train
+    accelerator, device, mixed_precision, gradient_accumulation_steps, steps_per_epoch, \
+num_processes, random_state, sync_batchnorm, unwrap_after_train
         See `AccelerateMixin`.
     iterator_train
         As in `skorch.NeuralNet`, except that training rows are shuffled by default.
@@ -229,6 +231,7 @@ torch_load_kwargs
         device: Device | None = None,
         mixed_precision: str | None = None,
         gradient_accumulation_steps: int | None = None,
+        steps_per_epoch: int | None = None,
         num_processes: int | None = None,
         random_state: int | np.random.RandomState | None = None,
         sync_batchnorm: bool = False,
@@ -360,6 +363,17 @@ torch_load_kwargs
         offload.refuse(self.module, "trained")
         self._validate_params()
         model = self._fitted_model
+        is_new = call.restart or not self.initialized_ or "module" in model.outdated
+        if self.steps_per_epoch is not None:
+            streams.check_validation_ends(call.fit_params["X_val"], X=call.X)
+            stream = streams.for_training(
+                call.X,
+                self.steps_per_epoch,
+                random_state=self.random_state,
+                n_past_epochs=0 if is_new else len(self.history),
+                has_workers=workers.are_needed(self.num_processes),
+            )
+            call = replace(call, X=stream)
         fit_params = dict(call.fit_params)
         train = Given(call.X, call.y, fit_params.pop("sample_weight"))
         valid = Given(
@@ -369,7 +383,6 @@ torch_load_kwargs
         )
         groups = {"groups": fit_params.pop("groups")} if "groups" in fit_params else {}
 
-        is_new = call.restart or not self.initialized_ or "module" in model.outdated
         with self._reading_together(call.X):
             dataset, targets = self._examine(train, call.classes, is_new=is_new)
         if is_new:
@@ -382,7 +395,7 @@ torch_load_kwargs
 
         sharing.check_callbacks(self.__dict__, [source.layer for source in model.sources])
         if targets is not None:
-            self._check_targets(dataset, targets)
+            self._check_targets(self._known_part(dataset), targets)
         X = call.X
         y = call.y
         if as_dataset(X) is None:
@@ -445,6 +458,7 @@ torch_load_kwargs
         assert fit.data is not None and fit.data.split is not None
         model = self._fitted_model
         train, _ = fit.data.split(fit.seed())
+        train = self._known_part(train)
         self._note_trained_codes(train, is_first=model.is_new)
         if model.is_new:
             self.adapt_module(train)
@@ -547,12 +561,19 @@ torch_load_kwargs
                 model.inputs = InputSpec()
                 forget_features(self)
             dataset = self._read(train, is_new=is_new)
-            y = self._targets_for_fitting(dataset)
+            y = self._targets_for_fitting(self._known_part(dataset))
             if is_new:
                 model.inputs.like = probe.describe(self._reader().first_block(dataset)[FEATURES])
                 model.targets = self._learn_targets(y, classes)
-                self._note_trained_codes(dataset, is_first=True)
+                self._note_trained_codes(self._known_part(dataset), is_first=True)
         return dataset, y
+
+    def _known_part(self, train: AnyDataset) -> AnyDataset:
+        """Return the training rows, or only their start if they may be endless."""
+        if self.steps_per_epoch is None:
+            return train
+        batch_size = self._loader_options("iterator_train")["batch_size"]
+        return streams.known_part(train, self.steps_per_epoch, batch_size)
 
     def _note_trained_codes(self, rows: AnyDataset, is_first: bool) -> None:
         """Note which categories of a raw table occur in the training rows."""
@@ -693,7 +714,8 @@ torch_load_kwargs
         """
         fit = self._running_fit
         is_constant = fit is not None and not fit.plan.may_change_data()
-        loader = self._feeder().loader(dataset, training=training, is_constant=is_constant)
+        known = self._known_part(dataset) if training else dataset
+        loader = self._feeder().loader(dataset, known, training=training, is_constant=is_constant)
         if skorch_compat.is_loss_scoring():  # That function needs y as a tensor.
             return Loader(lambda: (Batch(batch[0], batch.target) for batch in loader), loader.count)
         return loader
@@ -704,6 +726,7 @@ torch_load_kwargs
             allow_nan=bool(self.allow_nan),
             in_group=self._is_in_group(),
             peers=self._reading_peers,
+            has_fixed_epochs=self.steps_per_epoch is not None,
         )
 
     def _loader_options(self, name: str) -> Params:

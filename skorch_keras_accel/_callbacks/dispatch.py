@@ -183,6 +183,9 @@ class CallbackDispatcher:
         if hook == "on_train_begin" and isinstance(callback, LRScheduler):
             is_resumed = bool(self.model.callback_states.get(name))
             states.begin_schedule(callback, net, kwargs, is_resumed=is_resumed)
+        elif hook == "on_epoch_begin" and _would_measure_data(callback, net):
+            with replaced(callback, batches_per_epoch="count"):
+                callback.on_epoch_begin(net, **kwargs)
         elif hook == "on_epoch_end":
             with monitoring(callback, net):
                 self._mended(callback).on_epoch_end(self._net_for(callback, net), **kwargs)
@@ -248,6 +251,12 @@ class _NetWithModule:
 
     def __getattr__(self, name: str) -> object:
         return getattr(self._original, name)
+
+
+def _would_measure_data(callback: Callback, net: NeuralNet) -> bool:
+    """Tell whether a progress bar would take the dataset's length for that of a fixed epoch."""
+    is_automatic = isinstance(callback, ProgressBar) and callback.batches_per_epoch == "auto"
+    return is_automatic and net.steps_per_epoch is not None
 
 
 def _without(callbacks: NamedCallbacks, is_left_out: Callable[[Callback], bool]) -> NamedCallbacks:

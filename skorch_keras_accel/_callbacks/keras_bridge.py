@@ -157,7 +157,8 @@ class KerasCallback(OwnCallback):
         fit = running_fit(net)
         planned_epochs = net.max_epochs if fit is None else fit.progress.epochs
         last_epoch = len(net.history) + planned_epochs
-        self.callback.set_params({"epochs": last_epoch, "steps": None, "verbose": net.verbose})
+        steps = None if fit is None else fit.plan.steps_per_epoch
+        self.callback.set_params({"epochs": last_epoch, "steps": steps, "verbose": net.verbose})
 
         self.logs: Params = {}
         self.callback.on_train_begin({})

@@ -105,7 +105,7 @@ class Batched(IterableDataset):
             raise TypeError(
                 f"X is a {type(source).__name__} that can be read only once, but a net reads its "
                 "data several times. Pass a list of the batches, a keras.utils.PyDataset, or an "
-                "object whose __iter__ starts anew."
+                "object whose __iter__ starts anew. To train on a generator, set steps_per_epoch."
             )
 
     def __iter__(self) -> Iterator[Any]:
@@ -126,7 +126,10 @@ class Batched(IterableDataset):
 
         n_batches = source.num_batches
         if n_batches is None:
-            raise ValueError("An endless PyDataset has no epochs. Give it a `__len__`.")
+            raise ValueError(
+                "An endless PyDataset cannot be read to its end. Give it a `__len__`, or set "
+                "steps_per_epoch to train on it."
+            )
         if announce:
             source.on_epoch_begin()
 

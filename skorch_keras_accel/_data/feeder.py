@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from .._keras import losses, probe
-from .._targets import Targets
+from .._targets import Labels, Targets
 from .._utils.types import AnyDataset, Arrays
 from . import arrays, datasets, rounding
 from .arrays import leaves, map_arrays
@@ -39,9 +39,16 @@ class Feeder:
 
     # Whole datasets
 
-    def loader(self, dataset: AnyDataset, training: bool, is_constant: bool) -> Loader:
-        """Return the batches of a dataset, with weights that have a mean of 1 over all its rows."""
-        convert = self._converter(dataset, training=training)
+    def loader(
+        self, dataset: AnyDataset, known: AnyDataset, training: bool, is_constant: bool
+    ) -> Loader:
+        """Return the batches of a dataset, with weights that have a mean of 1 over `known`.
+
+        That is the dataset itself, or its start if it may be endless.
+        """
+        convert = self._converter(known, training=training)
+        if known is not dataset:
+            convert = partial(self._check_and_convert, convert)
         return self.reader.loader(
             dataset,
             Purpose.TRAIN if training else Purpose.VALID,
@@ -77,6 +84,14 @@ class Feeder:
             return self.batch(x, y, map_arrays(_rescaled, combined, means))
 
         return weighted_batch
+
+    def _check_and_convert(self, convert: Convert, x: Arrays, y: Any, weight: Any) -> Batch:
+        """Convert rows that could not be checked in advance. Encoding refuses an unknown label."""
+        for array in leaves(weight):
+            arrays.check_weights(array, array.shape)
+        if isinstance(self.targets, Labels) and self.targets.indicator_dtype is not None:
+            self.targets.check(y)
+        return convert(x, y, weight)
 
     # Single batches
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import partial
-from itertools import chain, starmap
+from itertools import chain, islice, starmap
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ from .arrays import leaves, map_arrays
 from .datasets import Batched, BatchSharder, Block, Rows
 from .loading import Batch, Loader
 from .resident import Resident
+from .streams import FirstBatches
 
 #: The positions of X, y and the sample weights in a block.
 FEATURES = 0
@@ -59,12 +60,15 @@ class Reader:
         Whether other processes take part in a running fit.
     peers
         A group of processes that all make the same calls, and so can share the reading; or None.
+    has_fixed_epochs
+        Whether the net has `steps_per_epoch`.
     """
 
     loader_options: Callable[[str], Params]
     allow_nan: bool
     in_group: bool
     peers: Any
+    has_fixed_epochs: bool = False
 
     def blocks(self, dataset: AnyDataset) -> Iterator[Block]:
         """Yield all batches of a dataset as arrays, in the order of a prediction."""
@@ -157,14 +161,19 @@ class Reader:
 
         # The rows are in arrays, so many batches can be gathered and converted at once.
         on_device = device != CPU
+        batches_per_block = loading.batches_per_block(
+            underlying, batch_size=batch_size, added_width=output_width, on_device=on_device
+        )
+        if self.has_fixed_epochs and purpose is Purpose.TRAIN and not is_constant:
+            # Rows that are gathered ahead would miss a callback's edit at the end of the epoch.
+            batches_per_block = 1
+            on_device = False
         order = loading.Order(
             n_rows=len(dataset),
             batch_size=batch_size,
             shuffle=options.get("shuffle", False),
             drop_last=drop_last,
-            batches_per_block=loading.batches_per_block(
-                underlying, batch_size=batch_size, added_width=output_width, on_device=on_device
-            ),
+            batches_per_block=batches_per_block,
         )
         in_memory = (
             loading.InMemoryRows(underlying, rows, order, convert) if order.is_one_block else None
@@ -206,6 +215,8 @@ class Reader:
 
     def _options(self, dataset: Any, purpose: Purpose) -> Params:
         """Return the iterator's class under "iterator", and its arguments for this dataset."""
+        if isinstance(dataset, FirstBatches):
+            dataset = dataset.dataset
         name = "iterator_train" if purpose is Purpose.TRAIN else "iterator_valid"
         options = self.loader_options(name)
         if options["batch_size"] == -1:
@@ -225,6 +236,10 @@ class Reader:
 
         If the function is given a `BatchSharder`, it yields only this process's rows.
         """
+        if isinstance(dataset, FirstBatches):
+            read_all = self._epoch_reader(dataset.dataset, purpose)
+            return lambda sharder=None: islice(read_all(), dataset.n_batches)
+
         options = self._options(dataset, purpose)
         iterator = options.pop("iterator")
         if isinstance(dataset, Batched):

@@ -22,6 +22,7 @@ from .accumulation import Window
 from .arguments import FitData
 from .divergence import divergence
 from .epoch_bar import EpochBar
+from .fixed_epochs import FixedEpochs, own_loop_error
 from .interrupts import is_from_signal
 from .loop import Pass
 from .methods import LoopMethods
@@ -152,6 +153,19 @@ class RunningFit:
                     self.progress.interrupt = interrupt
                 raise
 
+    def in_fixed_epochs(self, batches: Iterable[object]) -> FixedEpochs:
+        """Return the training batches in epochs of `steps_per_epoch`."""
+        assert self.plan.steps_per_epoch is not None
+        epochs = FixedEpochs(
+            batches=batches,
+            n_steps=self.plan.steps_per_epoch,
+            seed=self.seed(),
+            first_epoch=len(self.methods.history()) - self.progress.resumed_epochs,
+            resumed_epochs=self.progress.resumed_epochs,
+        )
+        self.resources.callback(epochs.close)
+        return epochs
+
     # The plan and its engines
 
     @contextmanager
@@ -207,6 +221,8 @@ class RunningFit:
         """Run the training or the validation batches of an epoch, and record their metrics."""
         if self.engines is not None:
             self.engine = self.engines.train if training else self.engines.valid
+        elif training and self.plan.steps_per_epoch is not None:
+            raise own_loop_error(self.plan.net_name)
         self._updater = None  # Callbacks may have changed the modules since the last pass.
         owner = self.plan.step_owner(training) if is_nets_step else StepOwner.CALLER
 

@@ -66,7 +66,7 @@ class Contents:
         )
 
     def _hash_blocks(self, group: Any) -> dict[int, PartDigests]:
-        if _is_in_memory(self.dataset):  # The checkpoint's name has a hash of its arrays already.
+        if is_in_memory(self.dataset):  # The checkpoint's name has a hash of its arrays already.
             return {}
         if not self.is_map_style:  # An iterable dataset is a single block.
             return {0: self._hash_block(0)}
@@ -104,9 +104,9 @@ def _is_map_style(dataset: object) -> bool:
     return hasattr(dataset, "__getitem__") and isinstance(dataset, Sized)
 
 
-def _is_in_memory(dataset: Any) -> bool:
+def is_in_memory(dataset: Any) -> bool:
     if type(dataset) is Subset:
-        return _is_in_memory(dataset.dataset)
+        return is_in_memory(dataset.dataset)
     return type(dataset) in (Dataset, TensorDataset, list, tuple)
 
 

@@ -29,6 +29,9 @@ class Stream(IntEnum):
     SPLIT = 1
     EPOCH = 2
     RANK = 3
+    CYCLE = 4
+    CYCLE_OF_RANK = 5
+    FIRST_BATCHES = 6
 
 
 def draw_seed(random_state: object) -> int:
@@ -165,7 +168,7 @@ def seeded(*key: int, device: torch.device = CPU) -> Iterator[None]:
 
 
 class OwnStream:
-    """A random stream for this process alone, separate from the one that all processes share."""
+    """A random stream apart from the fit's main one, such as that of one process's own rows."""
 
     def __init__(self, *key: int, device: torch.device) -> None:
         with seeded(*key, device=device):

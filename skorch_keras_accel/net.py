@@ -853,6 +853,7 @@ torch_load_kwargs
         window = None if fit is None else fit.progress.window
         original = batch_of_loop(window)
         if original is not None and model.batch_in_step is None:  # A subclass's own step calls.
+            batch_step.follow_edits(original, model)
             replacements.check_weights_apply(original, X, y_true)
         weight = weight_in_step(model, window)
         batch = Batch(X, None, target=y_true, weight=weight)

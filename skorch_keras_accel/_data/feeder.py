@@ -101,7 +101,7 @@ class Feeder:
 
     def target(self, x: Arrays | None, y: Arrays | None) -> Any:
         """Return what the loss compares the output with, given y in the user's own labels."""
-        return self._tensors(self.targets.encode(x, y))
+        return encoded_target(self.targets, self.inputs, self.device, x, y)
 
     def batch(self, x: Arrays, y: Arrays | None, weight: Any) -> Batch:
         """Return a batch with all that the loss needs. The weights are not rescaled."""
@@ -116,7 +116,7 @@ class Feeder:
             weight = self.targets.weights_by_output(weight)
         if isinstance(weight, np.ndarray) and (weight.ndim > 1 or self.targets.has_inner_axes()):
             weight = self._aligned_with_loss(weight, inputs=inputs, target=target)
-        return Batch(inputs, y, target, self._tensors(weight, as_float=True))
+        return Batch(inputs, y, target, self._weight_tensors(weight))
 
     def convert_foreign_batch(self, batch: Any, training: bool) -> Batch:
         """Convert a batch that has not come from `loader`, such as a tuple of arrays."""
@@ -168,9 +168,19 @@ class Feeder:
         rounding.check_ids(self.inputs, self.module, x)
         return self.inputs.to_tensors(x, self.device)
 
-    def _tensors(self, data: Arrays | None, as_float: bool = False) -> Any:
+    def _weight_tensors(self, weights: Arrays | None) -> Any:
         dtype = self.inputs.float_dtype
-        return map_arrays(lambda array: to_tensor(array, dtype, self.device, as_float), data)
+        return map_arrays(
+            lambda array: to_tensor(array, dtype, self.device, as_float=True), weights
+        )
+
+
+def encoded_target(
+    targets: Targets, inputs: InputSpec, device: torch.device, x: Arrays | None, y: Arrays | None
+) -> Any:
+    """Return the tensors that the loss gets for y."""
+    as_tensor = partial(to_tensor, float_dtype=inputs.float_dtype, device=device)
+    return map_arrays(as_tensor, targets.encode(x, y))
 
 
 def _combined_weights(weigh_labels: WeighLabels | None, y: Any, sample_weight: Any) -> Any:

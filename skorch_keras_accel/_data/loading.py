@@ -35,6 +35,7 @@ class Batch(tuple[Any, Any]):
 
     `replacements` are the batches that an override has passed on in this one's step so far. After
     the step, `rows_of_output` is set if the output that it has returned belongs to other rows.
+    `before_edits` is a copy, from which `edits.py` tells what the user's code has changed in place.
     """
 
     target: Any
@@ -42,6 +43,7 @@ class Batch(tuple[Any, Any]):
     measured = False
     replacements: tuple["Replacement", ...] = ()
     rows_of_output: "Batch | None" = None
+    before_edits: "Batch | None" = None
 
     def __new__(
         cls, x: object, y: object, target: object = None, weight: torch.Tensor | None = None
@@ -65,7 +67,10 @@ class Batch(tuple[Any, Any]):
         x, y, target, weight = map_arrays(
             lambda array: array[start:stop], [self[0], self[1], self.target, self.weight]
         )
-        return Batch(x, y, target, weight)
+        part = Batch(x, y, target, weight)
+        if self.before_edits is not None:
+            part.before_edits = self.before_edits.rows(start, stop)
+        return part
 
     def split(self, size: int) -> Iterator["Batch"]:
         """Cut a block into batches of `size` rows. The last one may have fewer."""

@@ -48,7 +48,7 @@ def check_weights_apply(original: Batch, x: object, target: object) -> None:
     """
     if original.weight is None:
         return
-    if x is not None and _are_equal(x, original[0]):
+    if x is not None and are_equal(x, original[0]):
         return
 
     targets = _as_rows(target)
@@ -66,8 +66,8 @@ def check_weights_apply(original: Batch, x: object, target: object) -> None:
 
 def has_same_rows(batch: Batch, original: Batch) -> bool:
     """Tell whether a batch differs from the `original` only in x, or only in y."""
-    if not _are_equal(batch[1], original[1]):
-        return _are_equal(batch[0], original[0])
+    if not are_equal(batch[1], original[1]):
+        return are_equal(batch[0], original[0])
 
     # Equal labels do not prove that no row has moved: there may be no labels, or rows of one class
     # may have changed places. With labels and without weights, such a move changes no result.
@@ -92,7 +92,7 @@ def _source_of(y_pred: Any, replacements: tuple[Replacement, ...]) -> Replacemen
         if replacement.y_pred is y_pred:
             return replacement
     for replacement in replacements:  # The override may have copied or moved the output.
-        if _are_equal(replacement.y_pred, y_pred):
+        if are_equal(replacement.y_pred, y_pred):
             return replacement
     return None
 
@@ -124,7 +124,7 @@ def _as_rows(data: object) -> list[Hashable]:
     return list(zip(*rows_of_arrays, strict=False))
 
 
-def _are_equal(first: object, second: object) -> bool:
+def are_equal(first: object, second: object) -> bool:
     first_arrays = leaves(first)
     second_arrays = leaves(second)
     if len(first_arrays) != len(second_arrays):

@@ -31,6 +31,12 @@ class Engine:
     def begin_pass(self) -> None:
         """Get ready for the training or the validation batches of an epoch."""
 
+    def watch_batch(self, batch: Any) -> None:
+        """Get ready for code of the user's, which may change the batch in place."""
+
+    def follow_edits(self, batch: Any) -> None:
+        """Catch up with what that code has changed in the batch."""
+
     def before_batch(self) -> None:
         """Catch up with `on_batch_begin`, in which a callback may have changed the model."""
 

@@ -11,12 +11,12 @@ import torch
 from accelerate.utils import convert_to_fp32
 
 from .._compat import keras as keras_compat
-from .._data import Batch, Replacement, replacements
+from .._data import Batch, Replacement, edits, replacements
 from .._fit.methods import ForwardMethods
 from .._fit.plan import FitPlan
 from .._fit.precision import Precision
 from .._fit.progress import Progress
-from .._keras import losses, variables
+from .._keras import batch_step, losses, variables
 from .._keras.kernels import using_kernels, using_lora_kernels
 from .._keras.model import FittedKerasModel
 from .._keras.remat import ExactRemat
@@ -90,6 +90,14 @@ class EagerEngine(Engine):
     def begin_pass(self) -> None:
         self.survey()
         self.reset_metrics()
+
+    def watch_batch(self, batch: object) -> None:
+        if isinstance(batch, Batch):
+            edits.watch(batch)
+
+    def follow_edits(self, batch: object) -> None:
+        if isinstance(batch, Batch):
+            batch_step.follow_edits(batch, self.model)
 
     def before_batch(self) -> None:
         if self.plan.engine.recheck_each_batch:

@@ -48,6 +48,12 @@ class TracedEngine(Engine):
             self.tracer.check()
         self.eager.reset_metrics()
 
+    def watch_batch(self, batch: object) -> None:
+        self.eager.watch_batch(batch)
+
+    def follow_edits(self, batch: object) -> None:
+        self.eager.follow_edits(batch)
+
     def before_batch(self) -> None:
         # The user's code in the model may read anything, even what the loop itself changes.
         if self.eager.plan.engine.recheck_each_batch or self._has_user_code():

@@ -11,6 +11,7 @@ import torch
 from skorch.history import History
 
 from .._distributed.base import Strategy
+from .._distributed.local_batches import LocalBatch
 from .._engines.base import Engine
 from .._utils.history import batch_rows
 from .._utils.seeding import share_rng_lock
@@ -62,6 +63,10 @@ class Pass:
         self.is_own_training_step = self.training and self.owner is StepOwner.PACKAGE
         collects_outputs = self.plan.collects_outputs(self.training)
         self.notifies_batch_end = self.plan.has_batch_hooks or collects_outputs
+        has_own_step = self.owner is StepOwner.CALLER or bool(
+            self.plan.overridden("train_step", "train_step_single", "validation_step")
+        )
+        self.user_gets_batches = self.plan.has_batch_hooks or has_own_step
         if self.owner is StepOwner.MODEL:
             self.step_fn = partial(self.engine.whole_step, training=self.training)
             if self.training:
@@ -114,8 +119,11 @@ class Pass:
                     raise self.updater().divergence(outcome.symptom)
 
     def _begin_batch(self, batch: object) -> None:
+        if self.user_gets_batches:
+            self.engine.watch_batch(batch.own if isinstance(batch, LocalBatch) else batch)
         if self.plan.has_batch_hooks:
             self.methods.notify("on_batch_begin", batch=batch, training=self.training)
+            self.engine.follow_edits(batch)
         else:
             batch_rows(self.methods.history()).append({})
         self.engine.before_batch()

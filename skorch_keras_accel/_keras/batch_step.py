@@ -1,14 +1,22 @@
 """Hands a batch to the engine: the loop's own, or what an override passes to `super()` for it."""
 
+from functools import partial
 from typing import Any
 
-from .._data import Batch, replacements
-from .._data.feeder import Feeder
+from .._data import Batch, edits, replacements
+from .._data.feeder import Feeder, encoded_target
 from .._engines.base import Engine
 from .._fit.accumulation import Window
+from .._utils.devices import CPU
 from .._utils.types import Params, Step
 from .batch_loss import batch_of_loop
 from .model import FittedKerasModel
+
+
+def follow_edits(batch: Batch, model: FittedKerasModel) -> None:
+    """Encode a batch's labels again if the user's code has changed them in place."""
+    device = model.placed_on or CPU
+    edits.follow(batch, partial(encoded_target, model.targets, model.inputs, device))
 
 
 def as_batch(
@@ -43,6 +51,8 @@ def run(
 ) -> Step:
     """Make a step. If the batch replaces the loop's, note there which output belongs to it."""
     original = batch_of_loop(window)
+    if original is not None:
+        follow_edits(original, model)
     if original is None or batch is original:
         return _engine_step(engine, model, batch, options, training=training)
 

@@ -20,7 +20,7 @@ from helpers import (
     with_scaler,
 )
 from keras import layers
-from skorch.callbacks import EpochScoring
+from skorch.callbacks import Callback, EpochScoring
 
 X, y = classification(32)
 WEIGHTS = np.linspace(0.1, 3, len(X))
@@ -309,3 +309,56 @@ def test_targets_and_sample_weights_get_their_gradients():
     net.train_step_single((features, target, weight))
     np.testing.assert_allclose(target.grad, -2 * errors / 8, rtol=1e-4)
     np.testing.assert_allclose(weight.grad, errors**2 / 8, rtol=1e-4)
+
+
+# Changes in place
+
+
+def reversing_in_place(batch):
+    x, labels = batch
+    x.copy_(x.flip(0))
+    if labels is not None:
+        labels[:] = labels[::-1].copy()
+    return batch
+
+
+class Relabel(Callback):
+    def on_batch_begin(self, net, batch, **kwargs):
+        batch[1][:] = np.where(batch[1] == "a", "b", "a")
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_labels_that_a_callback_changes_in_place_are_trained_on(engine):
+    labels = np.where(y == 0, "a", "b")
+    net = classifier(engine=engine, max_epochs=20, callbacks=[Relabel()]).fit(X, labels)
+    swapped = np.where(y == 0, "b", "a")
+    assert_same_weights(net, classifier(engine="eager", max_epochs=20).fit(X, swapped), 1e-5)
+    np.testing.assert_array_equal(labels, np.where(y == 0, "a", "b"))
+
+
+@pytest.mark.parametrize("method", ["train_step_single", "train_step"])
+@pytest.mark.parametrize("base", [KerasClassifier, KerasTransformer])
+def test_rows_that_are_reordered_in_place_keep_their_targets(method, base):
+    data = (X, y.astype(str)) if base is KerasClassifier else (X,)
+    params = {"base": base, "module": linear_mlp}
+    reordering = {method: lambda call_super, batch: call_super(reversing_in_place(batch))}
+    assert_same_weights(
+        net_with(reordering, **params).fit(*data), net_with({}, **params).fit(*data), 1e-6
+    )
+
+
+@pytest.mark.parametrize("as_passed", [lambda batch: batch, tuple])
+@pytest.mark.parametrize("method", METHODS)
+def test_weighted_rows_that_are_reordered_in_place_are_refused(method, as_passed):
+    net = net_with({method: lambda call, batch: call(as_passed(reversing_in_place(batch)))})
+    with pytest.raises(ValueError, match="changed in place"):
+        net.fit(X, y, WEIGHTS, X_val=X, y_val=y, sample_weight_val=WEIGHTS)
+
+
+def test_features_that_are_scaled_in_place_keep_their_weights():
+    def doubling(call_super, batch):
+        batch[0].mul_(2)
+        return call_super(batch)
+
+    net = net_with({"train_step_single": doubling}).fit(X, y, WEIGHTS)
+    assert_same_weights(net, net_with({}).fit(2 * X, y, WEIGHTS))

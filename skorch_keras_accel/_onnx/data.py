@@ -17,7 +17,7 @@ from sklearn.utils import _safe_indexing, get_tags  # Both are public, despite t
 
 from .._data import arrays, as_dataset
 from .._data.tables import reading
-from .._data.tables.column import TEMPORAL
+from .._data.tables.column import TEMPORAL, Column, Kind
 from .arithmetic import Numbers
 from .graph import Graph
 
@@ -190,21 +190,24 @@ def plain(data: Any) -> np.ndarray:
     return array.astype(array.dtype.name)  # The name stands for this machine's byte order.
 
 
-def _plain_column(column: nw.Series[Any]) -> np.ndarray:
-    read = reading.read_series(column)
-    if read.kind in TEMPORAL or column.dtype.is_temporal():
-        return read.floats()
+def _plain_column(series: nw.Series[Any]) -> np.ndarray:
+    column = reading.read_series(series)
+    if column.kind in TEMPORAL or series.dtype.is_temporal():
+        return column.floats()
+    if _enters_as_text(series, column):
+        # The column's own texts are stripped, but the graph gets them as they are.
+        return np.array([as_text(value) for value in series.to_list()], object)
+    if series.null_count():
+        return column.floats().astype(np.float32 if series.dtype == nw.Float32 else np.float64)
+    return plain(series.to_numpy())
 
-    present = column.drop_nulls().to_list()
-    is_categorical = column.dtype in (nw.Categorical, nw.Enum)
-    if is_categorical or any(isinstance(value, str) for value in present):
-        return np.array([as_text(value) for value in column.to_list()], object)
-    if not present and not column.dtype.is_numeric():
-        return np.full(len(column), "", object)
-    if column.null_count():
-        dtype = np.float32 if column.dtype == nw.Float32 else np.float64
-        return arrays.as_floats(column).astype(dtype)
-    return plain(column.to_numpy())
+
+def _enters_as_text(series: nw.Series[Any], column: Column) -> bool:
+    if column.kind == Kind.EMPTY:
+        return not series.dtype.is_numeric()
+    if column.kind == Kind.OTHER:
+        return any(isinstance(value, str) for value in column.values)
+    return column.kind == Kind.TEXT
 
 
 def as_text(value: Any) -> str:

@@ -60,10 +60,15 @@ def has_only_numbers(frame: Any) -> bool:
 
 def check_file(table: Any, name: str) -> None:
     """Raise if a table has no values, or shows that its file was read wrongly."""
+    _checked_columns(table, name)
+
+
+def _checked_columns(table: Any, name: str) -> list[Column]:
     columns = read_table(table, name)
     _check_shape(columns, name)
     file_checks.check(columns, name)
     file_checks.check_index(table, columns, name)
+    return columns
 
 
 def check_no_new_empty_columns(frame: Any, labels_in_fit: list[str], name: str) -> None:
@@ -79,12 +84,9 @@ def check_no_new_empty_columns(frame: Any, labels_in_fit: list[str], name: str) 
 
 def learn(table: Any) -> Encodings:
     """Return the encoding of each column, or raise an error that names a column or a cause."""
-    columns = read_table(table, "X")
-    _check_shape(columns, "X")
+    columns = _checked_columns(table, "X")
     if all(column.kind == Kind.EMPTY for column in columns):
         raise file_checks.no_columns_error("X")
-    file_checks.check(columns, "X")
-    file_checks.check_index(table, columns, "X")
     return [_learn_column(column) for column in columns]
 
 
@@ -152,13 +154,8 @@ def encode(table: Any, encodings: Encodings, name: str, allow_nan: bool) -> dict
 
 def check_numbers(frame: Any, name: str, allow_nan: bool) -> None:
     """Raise an error that names the column, unless a data frame has only usable numbers."""
-    columns = read_table(frame, name)
-    _check_shape(columns, name)
-    for column in columns:
-        _check_kind(column, Kind.NUMBERS, columns, name)
-        if not allow_nan:
-            _check_no_empty_rows(column, columns, name)
-        arrays.check_values(column.floats(), f"{name}[{column.label!r}]", allow_nan)
+    all_numbers: Encodings = [None] * len(frame.columns)
+    encode(frame, all_numbers, name, allow_nan)
 
 
 def check_known(X: Any, encodings: Encodings) -> None:

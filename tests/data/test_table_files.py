@@ -115,6 +115,27 @@ def test_a_bare_title_above_text_is_named(rows):
         tables.learn(frame.sample(frac=1, random_state=0))
 
 
+@pytest.mark.parametrize("header", ["id,town", ",town"])
+@pytest.mark.parametrize("spelling", ["{}", "H-{:03}"])
+def test_a_bare_title_above_ids_is_named(header, spelling):
+    rows = [f"{spelling.format(i)},{['Ulm', 'Bonn'][i % 2]}" for i in range(12)]
+    frame, _ = by_pandas(["Houses", header, *rows], ",")
+    with pytest.raises(ValueError, match=r"index of X seems to hold columns.*skiprows="):
+        tables.learn(frame.sample(frac=1, random_state=0))
+
+
+def test_a_bare_title_above_names_is_named():
+    rows = [f"{name},{'xy'[i % 2]}" for i, name in enumerate("abcdefghijklmnopqrstuvwxyz")]
+    with pytest.raises(ValueError, match="with 'name' as their header"):
+        tables.learn(by_pandas(["People", "name,team", *rows], ",")[0])
+
+
+@pytest.mark.parametrize("index", [range(30), [f"p{i}" for i in range(30)]])
+def test_a_rare_category_beside_ids_is_no_sign_of_a_title(index):
+    frame = pd.DataFrame({"c": list("ab" * 7 + "cb" + "ab" * 7)}, index)
+    assert tables.learn(frame) == [["a", "b", "c"]]
+
+
 @pytest.mark.parametrize("index", ["pqrs", "ppqq"])
 def test_an_index_of_text_is_no_sign_of_a_title(index):
     assert tables.learn(pd.DataFrame({"c": list("abbb")}, list(index))) == [["a", "b"]]
@@ -159,6 +180,10 @@ NUMBERS = [
     [*(str(i / 2) for i in range(5, 40)), "missing", "<0.5"],
     [f"{i / 2} kg" for i in range(1, 40)],
     [*(f"{i}km/h" for i in range(30)), "unmeasured"],
+    [*(f"{i} kg" for i in range(1, 16)), *(f"{50 * i} g" for i in range(1, 16))],
+    [*(f"{i}M" for i in range(1, 16)), "Varies", *(f"{50 * i}k" for i in range(1, 16))],
+    [*map(str, range(30)), *(f"{i} Days" for i in range(1, 30))],
+    [f"{hours}h {minutes}min" for hours in range(5) for minutes in range(0, 60, 10)],
 ]
 
 
@@ -185,6 +210,10 @@ CODES = [
     [*map(str, range(10001, 10031)), "SW1A 1AA", "10001-1234"],
     [f"{age}-{age + 3} years" for age in range(0, 100, 4)],
     [f"{row}{seat}" for row in range(1, 31) for seat in "AB"],
+    [f"{row}{seat}" for row in range(1, 31) for seat in "abcdefgh"],
+    [f"{waist}{length}" for waist in range(26, 46) for length in "SML"],
+    [f"{number}{flat}" for number in range(1, 31) for flat in ("", "A", "B")],
+    ["250 g", "500 g", "1 kg"],
     [f"{floor}th" for floor in range(4, 30)],
 ]
 

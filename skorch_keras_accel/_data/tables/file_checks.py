@@ -1,6 +1,7 @@
 """Refuses a table whose file was read wrongly, which shows in several columns at once."""
 
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,8 @@ PLACEHOLDER = re.compile(r"Unnamed: [1-9]\d*|_duplicated_\d+")
 SURE_SEPARATORS = ";\t"
 #: but it may have one of these.
 LIKELY_SEPARATORS = ",|"
+#: In a table of this many rows, it is hardly chance that only the first has a value of its own.
+FEWEST_ROWS_FOR_FIRST = 20
 
 SKIP_TITLE = "skip the lines above the header, with skiprows= in pandas or skip_rows= in polars"
 
@@ -42,19 +45,49 @@ def check_index(table: Any, columns: list[Column], name: str) -> None:
         return
     if any(column.kind != Kind.TEXT or column.declared is not None for column in columns):
         return
-    levels = [read_vector(i, index.get_level_values(i).to_numpy()) for i in range(index.nlevels)]
-    if any(level.kind != Kind.TEXT for level in levels):
-        return
 
-    # Unlike the names of rows, categories repeat. The header's row shares no text with another.
-    has_categories = any(len(level.texts) < len(level.positions) for level in levels)
-    is_header = np.all([_is_unrepeated(column) for column in [*levels, *columns]], axis=0)
-    if has_categories and is_header.any():
+    # The header's row shares no text with another row.
+    is_header = np.all([_is_unrepeated(column) for column in columns], axis=0)
+    if not is_header.any():
+        return
+    levels = [read_vector(i, index.get_level_values(i).to_numpy()) for i in range(index.nlevels)]
+    is_header &= _may_head_text(levels, is_header) | _is_only_row_without_digits(levels[0])
+    if is_header.any():
         raise ValueError(
             f"The index of {name} seems to hold columns, with {index[is_header.argmax()]!r} as "
             f"their header, so its file seems to have a title. Read it again, and {SKIP_TITLE}. If "
             "the index is as you meant it, give it a name."
         )
+
+
+def _may_head_text(levels: list[Column], is_candidate: np.ndarray) -> np.ndarray:
+    """Tell for each row whether it may be the header of an index that holds columns of text."""
+    no_rows = np.zeros_like(is_candidate)
+    if any(level.kind != Kind.TEXT for level in levels):
+        return no_rows
+
+    # Unlike the names of rows, categories repeat.
+    has_categories = any(len(level.texts) < len(level.positions) for level in levels)
+    only_first_is_candidate = np.flatnonzero(is_candidate).tolist() == [0]
+    if has_categories or (only_first_is_candidate and len(is_candidate) >= FEWEST_ROWS_FOR_FIRST):
+        return np.all([_is_unrepeated(level) for level in levels], axis=0)
+    return no_rows
+
+
+def _is_only_row_without_digits(level: Column) -> np.ndarray:
+    """Tell for each row whether it alone has no digit, as a word or a blank above ids has none."""
+    has_digit = level.is_present.copy()
+    if level.kind == Kind.TEXT:
+        has_digit[level.is_present] = _have_digits(level.texts)[level.positions]
+    elif level.kind == Kind.OTHER:  # In a large file, pandas makes numbers of the later ids.
+        has_digit[level.is_present] = _have_digits(level.values)
+
+    is_only = np.count_nonzero(~has_digit) == 1 and np.count_nonzero(has_digit) > 2
+    return ~has_digit & is_only
+
+
+def _have_digits(values: Iterable[object]) -> np.ndarray:
+    return np.array([any(map(str.isdigit, str(value))) for value in values], bool)
 
 
 def _is_unrepeated(column: Column) -> np.ndarray:

@@ -19,6 +19,18 @@ NUMBER = re.compile(rf"\(?{_SIGN}(?:{_UNIT}\s?)?{_SIGN}{_AMOUNT}(?:\s?{_UNIT})?\
 PLAIN_NUMBER = re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?|-?inf")
 #: A number before a unit of measurement, which is the pattern's group. "4th" has no unit.
 QUANTITY = re.compile(rf"{_SIGN}{_AMOUNT}\s?(?!th$)(°?[^\W\d_]+(?:/[^\W\d_]+)?[23]?\.?)")
+
+_MEASURES = (
+    "mg|kgs?|grams?|lbs?|pounds?|oz|ounces?|tons?|tonnes?",
+    "mm|cm|km|met(?:er|re)s?|in|inch(?:es)?|ft|feet|yd|mi|miles?",
+    "[ck]?m[2²3³]|sq ?(?:ft|m)|ha|acres?|ml|cl|dl|cc|lit(?:er|re)s?|gal|fl ?oz",
+    "ms|secs?|seconds?|mins?|minutes?|hrs?|hours?|days?|weeks?|months?|yrs?|years?",
+    "km/h|kph|mph|m/s|kmpl|km/kg|mpg|[kmgt]i?b|[kmg]?hz|[km]wh?|b?hp|°[cf]|bn",
+)
+#: A single letter is a unit or a multiple only in its usual case, since codes end in letters too.
+_MEASURE = rf"(?:(?i:{'|'.join(_MEASURES)})|[gtmlLshdWkKMB])\.?"
+#: A number, perhaps with a well-known unit, or with several as in "1h 30min".
+NUMBER_OR_MEASURE = re.compile(rf"{NUMBER.pattern}|{_SIGN}(?:{_AMOUNT}\s?{_MEASURE}\s?){{1,3}}")
 #: Digits with a zero in front, such as a zip code, are a code and no amount.
 ZERO_PADDED = re.compile(r"0\d+(?:\.\d+)?")
 

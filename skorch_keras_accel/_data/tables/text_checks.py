@@ -40,6 +40,7 @@ def check(column: Column) -> None:
         _check_no_dates(column)
         _check_no_numbers(column)
         _check_no_units(column)
+        _check_no_mixed_units(column)
         _check_no_ids(column)
 
 
@@ -164,6 +165,19 @@ def _check_no_units(column: Column) -> None:
             f"The column {column.label!r} of X has numbers that are still text, with the unit "
             f"{unit!r}. Remove the unit, and convert the column to numbers. {IF_CATEGORIES}"
         )
+
+
+def _check_no_mixed_units(column: Column) -> None:
+    texts = _many_matches(column, spellings.NUMBER_OR_MEASURE)
+    measures = [text for text in texts if not spellings.NUMBER.fullmatch(text)]
+    if len(measures) < FEWEST_FOR_WEAK_SIGNS:
+        return
+
+    by_units = {"".join(filter(str.isalpha, text)): text for text in measures}
+    raise ValueError(
+        f"The column {column.label!r} of X has numbers that are still text, with units as in "
+        f"{list(by_units.values())[:4]}. Convert the column to numbers in one unit. {IF_CATEGORIES}"
+    )
 
 
 def _check_no_ids(column: Column) -> None:

@@ -1,5 +1,6 @@
 """Checks a classifier's y: that it is an array of labels, and that the labels are known."""
 
+from collections.abc import Callable
 from typing import Any
 
 import narwhals.stable.v2 as nw
@@ -10,11 +11,14 @@ from sklearn.utils.multiclass import check_classification_targets
 
 from .._data import exact_limit, from_torch
 from .._data.arrays import are_missing, explaining, frame_to_numpy, from_column, unmasked
+from .._data.tables.categories import case_may_matter
 
 MISSING_LABELS = (
     "Input y contains NaN or missing labels: some rows are empty or lack a target. Drop those rows "
     "from both X and y."
 )
+#: So many classes may be the words of a text, among which "The" and "the" do differ.
+FEWEST_IN_VOCABULARY = 300
 
 
 def check_labels(y: Any, ignored: object = None) -> np.ndarray:
@@ -74,6 +78,38 @@ def _unwrapped(y: Any) -> Any:
         with explaining(y, "y"):
             return exact_array(y)
     return y
+
+
+def check_spellings(classes: np.ndarray) -> None:
+    """Raise if several classes seem to be one word, in another letter case or with spaces around.
+
+    They are not merged, since scikit-learn's scorers compare the predictions with y as it is.
+    """
+    if classes.dtype.kind not in "UO" or len(classes) >= FEWEST_IN_VOCABULARY:
+        return
+    labels = [label for label in classes.tolist() if isinstance(label, str) and label.strip()]
+
+    alike = _groups(labels, key=str.strip)
+    if not alike:
+        alike = _groups(labels, key=lambda label: label.strip().casefold())
+        respelled = [label for group in alike for label in group]
+        # "No" and "no" alone could be codes, but beside "Yes" they are words.
+        if not alike or (case_may_matter(respelled) and case_may_matter(labels)):
+            return
+    raise ValueError(
+        f"y has labels that differ only in letter case or in surrounding spaces, such as "
+        f"{alike[0][:4]}. If they mean the same, spell them alike, as with "
+        "y.str.strip().str.lower(). If they are different classes, number them with "
+        "scikit-learn's LabelEncoder, or name all in partial_fit's `classes`."
+    )
+
+
+def _groups(labels: list[str], key: Callable[[str], str]) -> list[list[str]]:
+    """Return each group of several labels that have the same key."""
+    by_key: dict[str, list[str]] = {}
+    for label in labels:
+        by_key.setdefault(key(label), []).append(label)
+    return [group for group in by_key.values() if len(group) > 1]
 
 
 def counted_labels(y: np.ndarray, ignored: object) -> np.ndarray:

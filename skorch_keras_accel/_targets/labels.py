@@ -19,7 +19,7 @@ from .._keras.compiling import flat_losses
 from .._utils.types import Arrays, NestedTensors
 from . import heads, label_losses, label_metrics
 from .base import LossArguments, Targets
-from .label_checks import class_indices, counted_labels, exact_array, is_indicator
+from .label_checks import check_spellings, class_indices, counted_labels, exact_array, is_indicator
 from .label_losses import IGNORED, Form
 from .label_metrics import Predictions, one_hot
 
@@ -79,13 +79,15 @@ class Labels(Targets):
             return cls(np.arange(y.shape[1]), indicator_dtype=y.dtype.str, ignored=ignored)
 
         labels = y if classes is None else exact_array(classes)
-        classes = np.unique(counted_labels(labels, ignored))
-        if len(classes) < 2:
+        found = np.unique(counted_labels(labels, ignored))
+        if len(found) < 2:
             raise ValueError(
-                f"y has only one class, {classes.tolist()}, and a classifier needs two. With "
+                f"y has only one class, {found.tolist()}, and a classifier needs two. With "
                 "partial_fit, name them all in `classes`."
             )
-        return cls(classes, positions=y.shape[1:], ignored=ignored)
+        if classes is None and y.ndim == 1:  # The labels of positions may be tokens.
+            check_spellings(found)
+        return cls(found, positions=y.shape[1:], ignored=ignored)
 
     @classmethod
     def in_order(cls, labels: Sequence[Any] | np.ndarray) -> "Labels":

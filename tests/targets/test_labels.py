@@ -94,3 +94,31 @@ def test_metrics_get_labels_in_the_form_that_they_need(criterion):
         net = classifier(module__head=None, criterion=criterion, metrics=[metric])
         net.fit(X, y, X_val=X, y_val=y)
         assert net.history[-1, "valid_m"] == pytest.approx(score(y, net.predict(X)), abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    "names", [["Yes", "yes", "no"], ["No", "no", "Yes"], ["yes", "yes ", "no"], ["a", " a", "b"]]
+)
+@pytest.mark.parametrize("dtype", [str, object])
+def test_one_word_in_several_spellings_is_refused_unless_classes_names_them(names, dtype):
+    labels = np.array(names, dtype)[y]
+    with pytest.raises(
+        ValueError, match=r"differ only in letter case or in .* spaces.*LabelEncoder"
+    ):
+        classifier().fit(X, labels)
+    net = classifier(max_epochs=0).partial_fit(X, labels, classes=np.unique(labels))
+    assert net.classes_.tolist() == sorted(names)
+
+
+@pytest.mark.parametrize(
+    "names", [["a", "A", "space"], ["AA", "Aa", "aa"], ["AaBb", "aabb", "AABB"], [" ", "\n", "a"]]
+)
+def test_letters_and_codes_are_classes_in_any_case(names):
+    net = classifier(max_epochs=0).fit(X, np.array(names)[y])
+    assert net.classes_.tolist() == sorted(names)
+
+
+def test_the_words_of_a_vocabulary_are_classes_in_any_case():
+    words = ["The", "the", " the", *(f"word{number}" for number in range(400))]
+    net = classifier(max_epochs=0).fit(np.zeros((3 * len(words), 1)), 3 * words)
+    assert len(net.classes_) == len(words)

@@ -29,7 +29,7 @@ def learn(column: Column) -> list[str]:
         return names
 
     respelled = [name for spellings in alike for name in spellings]
-    if column.declared is None and not _case_may_matter(respelled):
+    if column.declared is None and not case_may_matter(respelled):
         n_rows = dict(zip(column.texts, np.bincount(column.positions), strict=True))
         return sorted(max(spellings, key=n_rows.__getitem__) for spellings in by_folded.values())
 
@@ -41,7 +41,7 @@ def learn(column: Column) -> list[str]:
     return names
 
 
-def _case_may_matter(names: list[str]) -> bool:
+def case_may_matter(names: list[str]) -> bool:
     """Tell whether texts may be codes, like "Aa" and "aa", and not words, like "Yes" and "yes"."""
     n_letters = [sum(map(str.isalpha, name)) for name in names]
     has_single_letter = min(n_letters) == 1

@@ -8,6 +8,7 @@ from typing import Any
 
 import onnx
 import torch
+from onnxscript import opset18
 
 from .._data import leaves
 from .._data.inputs import InputSpec
@@ -118,10 +119,22 @@ def _export(model: _FlatModel, examples: list[torch.Tensor]) -> onnx.ModelProto:
         args=([example.clone() for example in examples],),
         dynamic_shapes=([any_number_of_rows] * len(examples),),
         opset_version=OPSETS[""],
+        custom_translation_table={torch.ops.aten.squeeze.dim: _squeeze},
         verbose=False,
     )
     assert program is not None
     return program.model_proto
+
+
+def _squeeze(tensor: Any, dim: int) -> Any:
+    """Translate torch's `squeeze`, which leaves an axis alone unless its size is 1.
+
+    The exporter would use ONNX's `Squeeze`, which fails on such an axis. Keras's `take` squeezes
+    one, as when a quantized `Embedding` looks up its scales.
+    """
+    if len(tensor.shape) > 0 and tensor.shape[dim] == 1:
+        return opset18.Squeeze(tensor, [dim])  # type: ignore[arg-type]
+    return opset18.Identity(tensor)
 
 
 @contextmanager

@@ -1,9 +1,10 @@
-"""Refuses large values that lose their meaning when they reach the model as float32.
+"""Refuses values that lose their meaning when they reach the model or the loss as float32.
 
-Rounding does no harm to a large amount, such as a price. It does to an id, and to a column such as
-timestamps whose values differ only in their last digits.
+Rounding does no harm to a large amount, such as a price. It does to an id, and to a feature or a
+target such as timestamps, whose values differ only in their last digits.
 """
 
+import math
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -13,13 +14,24 @@ import numpy as np
 import torch
 
 from .._keras import adapting, probe
+from .._targets import Reconstruction, Regression, Targets
 from . import exact_limit
+from .datasets import Rows
 from .inputs import InputSpec
 
 #: float32 holds every integer up to this one.
 LIMIT = exact_limit(np.float32)
-#: Rounding may move a value by this share of its column's range.
+#: Rounding may move a feature by this share of its column's range.
 MOST_ERROR = 1e-3
+#: Rounding may move the average target by this share of the standard deviation.
+MOST_TARGET_ERROR = 0.02
+#: More targets in a row, as in a spectrum or an image, are judged together, since some of them may
+#: well be nearly constant.
+MOST_SEPARATE_TARGETS = 32
+#: Of a larger y, evenly spaced rows with about this many values are judged.
+MOST_JUDGED_VALUES = 2**20
+#: Values whose relative differences are below this are one value, computed in different ways.
+FLOAT64_NOISE = 1e-15
 #: The value by which a column is followed through the model. As an integer it is a valid index.
 MARKER = 0.4375
 #: The names of the torch functions that may treat a value as an integer.
@@ -48,13 +60,46 @@ def check_spread(spec: InputSpec, x: Any, labels: list[Any] | None = None) -> No
     """
     for key, column, values in _rounded_columns(spec, x, skipped=set()):
         spread = np.ptp(values)
-        error = abs(values - values.astype(np.float32)).max()
+        error = _rounding_errors(values).max()
         if spread and error > MOST_ERROR * spread:
             name = _column_name(key, column, labels)
             raise ValueError(
                 f"{name} has values that are too large for float32, and rounding would blur their "
                 "differences. Drop an id, convert timestamps to dates, or subtract an offset."
             )
+
+
+def check_target_spread(spec: InputSpec, targets: Targets, dataset: object, first_y: Any) -> None:
+    """Raise if rounding blurs the differences between the values of a regressor's target.
+
+    A dataset of the user's may be slow to read, so it is judged by `first_y`, its first targets.
+    """
+    y: Any = dataset.y if isinstance(dataset, Rows) else first_y
+    is_regressor = isinstance(targets, Regression) and not isinstance(targets, Reconstruction)
+    if not (is_regressor and spec.float_dtype == "float32" and _is_more_precise_than_float32(y)):
+        return
+
+    rows = y[:: math.ceil(y.size / MOST_JUDGED_VALUES)]
+    n_targets = rows[0].size if rows[0].size <= MOST_SEPARATE_TARGETS else 1
+    for column in rows.reshape(-1, n_targets).T:
+        values = column[~np.isnan(column)].astype(float)
+        if values.size and _is_target_blurred(values):
+            raise ValueError(
+                f"y has the mean {values.mean():.6g} and the standard deviation "
+                f"{values.std():.3g}, so float32 cannot tell its values apart. Subtract the mean, "
+                "or wrap the net in TransformedTargetRegressor(net, transformer=StandardScaler())."
+            )
+
+
+def _is_target_blurred(values: np.ndarray) -> bool:
+    if _rounding_errors(values).mean() <= MOST_TARGET_ERROR * values.std():
+        return False
+    return bool(np.ptp(values) > FLOAT64_NOISE * abs(values).max())
+
+
+def _rounding_errors(values: np.ndarray) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        return abs(values - values.astype(np.float32))
 
 
 def _column_name(key: object, column: int, labels: list[Any] | None = None) -> str:
@@ -79,7 +124,7 @@ def _rounded_columns(
                 continue
             values = columns[..., column].astype(float)
             values = values[~np.isnan(values)]
-            if (values != values.astype(np.float32)).any():
+            if _rounding_errors(values).any():
                 yield key, column, values
 
 

@@ -15,6 +15,8 @@ from . import statistics
 LARGEST_SCORE = 3.0
 #: All bins of a column learn at once. They are damped, or they would soon memorize a small table.
 BIN_DAMPING = 0.25
+#: A prediction that must be positive bends towards zero below this share of the target's scale.
+BEND = 0.05
 
 
 @register_keras_serializable("skorch_keras_accel")
@@ -86,7 +88,14 @@ class NumberEmbedding(keras.Layer):
 
 @register_keras_serializable("skorch_keras_accel")
 class TargetScale(keras.Layer):
-    """Maps standardized predictions to the units of the targets. Call `adapt` before training."""
+    """Maps standardized predictions to the units of the targets. Call `adapt` before training.
+
+    With `is_positive`, the predictions stay above zero, for a loss that takes their logarithm.
+    """
+
+    def __init__(self, is_positive: bool = False, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.is_positive = is_positive
 
     def build(self, input_shape: tuple[int, ...]) -> None:
         per_target = (input_shape[-1],)
@@ -100,4 +109,15 @@ class TargetScale(keras.Layer):
         self.scale.assign(scale)
 
     def call(self, scores: Tensor) -> Tensor:
-        return scores * self.scale + self.mean
+        predictions = scores * self.scale + self.mean
+        if not self.is_positive:
+            return predictions
+
+        # This hyperbola meets the line with the same slope. An exponential would underflow, and
+        # leave a row that is predicted far too low without a gradient.
+        bend = BEND * self.scale
+        bent = bend / (2 - ops.minimum(predictions / bend, 1.0))
+        return ops.where(predictions < bend, bent, predictions)
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "is_positive": self.is_positive}

@@ -2,7 +2,7 @@
 
 from functools import partial
 from numbers import Integral, Real
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import keras
 import numpy as np
@@ -16,7 +16,7 @@ from ..classifier import KerasClassifier
 from ..net import KerasNet
 from ..regressor import KerasRegressor
 from . import model
-from .training_rows import TrainingRows, check_resolution, read_rows
+from .training_rows import TrainingRows, read_rows
 
 #: The parameters that go to `model.build`.
 MODEL_SETTINGS = ("n_members", "width", "depth", "dropout", "n_bins", "embedding_size")
@@ -66,6 +66,16 @@ class TabularNet(KerasNet):
         self.embedding_size = embedding_size
         self.patience = patience
         self.ema_decay = ema_decay
+
+    @classmethod
+    def from_keras(cls, *args: Any, **kwargs: Any) -> NoReturn:
+        """Raise, since a Keras model does not know the columns and categories of its table."""
+        raise TypeError(
+            f"{cls.__name__} has no from_keras, since it builds its own model, and a Keras model "
+            "does not know the columns and categories of its table. Store the net with pickle or "
+            "save_state. For a model that takes arrays, use from_keras of KerasClassifier or "
+            "KerasRegressor."
+        )
 
     def initialize_module(self) -> Self:
         """Build the model from the settings."""
@@ -258,12 +268,27 @@ class TabularRegressor(TabularNet, KerasRegressor):
 
     _default_nonlinearity = staticmethod(model.mean_in_float64)
 
+    def initialize_criterion(self) -> Self:
+        """Choose the loss. For the Poisson loss, keep the predictions above zero from now on."""
+        super().initialize_criterion()
+        if _is_poisson(self.criterion_):
+            self.module_.get_layer("target_scale").is_positive = True
+        return self
+
     def _adapt_to(self, rows: TrainingRows) -> None:
         super()._adapt_to(rows)
         targets = rows.y.astype(float)
-        target_scale = self.module_.get_layer("target_scale")
-        check_resolution(targets, target_scale.variable_dtype)
-        target_scale.adapt(targets, rows.weights)
+        if _is_poisson(self.criterion_) and (targets < 0).any():
+            raise ValueError(
+                f"The Poisson loss is for counts and rates, but y has the value {targets.min():g}. "
+                "Use another criterion."
+            )
+        self.module_.get_layer("target_scale").adapt(targets, rows.weights)
+
+
+def _is_poisson(criterion: object) -> bool:
+    loss = keras.losses.get(criterion) if isinstance(criterion, str) else criterion
+    return loss is keras.losses.poisson or isinstance(loss, keras.losses.Poisson)
 
 
 def warming_decay(n_updates: int, final_decay: float) -> float:

@@ -1,6 +1,7 @@
 """What the estimators for tables learn, and what their parameters do."""
 
 import ast
+import pickle
 import warnings
 from pathlib import Path
 
@@ -15,7 +16,13 @@ import polars as pl
 import pytest
 from helpers import OLD_KERAS, assert_same_weights, mlp
 from sklearn.base import clone
-from sklearn.metrics import accuracy_score, log_loss, mean_absolute_error, mean_squared_error
+from sklearn.metrics import (
+    accuracy_score,
+    log_loss,
+    mean_absolute_error,
+    mean_poisson_deviance,
+    mean_squared_error,
+)
 from sklearn.utils import estimator_checks
 from skorch.callbacks import EarlyStopping, EpochScoring
 from small_tables import rides, table_classifier, table_regressor
@@ -157,6 +164,41 @@ def test_another_criterion_finds_its_own_optimum():
     for criterion, optimum in [("mae", np.median(skewed)), ("poisson", skewed.mean())]:
         net = table_regressor(criterion=criterion, **params).fit(TABLE[["vendor"]], skewed)
         assert net.predict(TABLE[["vendor"]])[0] == pytest.approx(optimum, rel=0.05)
+
+
+@pytest.mark.parametrize("criterion", ["poisson", keras.losses.Poisson()], ids=["name", "object"])
+def test_the_poisson_loss_learns_rates_near_zero(criterion, tmp_path):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(600, 1))
+    rates = np.exp(1.5 * X[:, 0] - 1)
+    counts = rng.poisson(rates)
+    net = table_regressor(criterion=criterion, max_epochs=15).fit(X, counts)
+    predicted = net.predict(X)
+    # The deviance refuses a prediction that is not positive.
+    assert mean_poisson_deviance(counts, predicted) < 1.15 * mean_poisson_deviance(counts, rates)
+
+    net.save_state(tmp_path / "state")
+    for twin in (pickle.loads(pickle.dumps(net)), clone(net).load_state(tmp_path / "state")):
+        np.testing.assert_array_equal(twin.predict(X), predicted)
+
+
+def test_a_fitted_net_can_go_on_with_the_poisson_loss():
+    counts = np.maximum(FARES - 2, 0).round()
+    net = table_regressor().fit(TABLE, counts)
+    assert net.predict(TABLE).min() < 0
+    net.set_params(criterion="poisson").partial_fit(TABLE, counts)
+    assert net.predict(TABLE).min() > 0
+
+
+def test_the_poisson_loss_refuses_a_negative_target():
+    with pytest.raises(ValueError, match="Poisson loss is for counts and rates"):
+        table_regressor(criterion="poisson").fit(TABLE, FARES)
+
+
+@pytest.mark.parametrize("cls", [TabularClassifier, TabularRegressor])
+def test_from_keras_is_refused_by_name(cls):
+    with pytest.raises(TypeError, match=f"{cls.__name__} has no from_keras.*save_state"):
+        cls.from_keras(mlp((3,), 2))
 
 
 def test_a_changed_setting_takes_effect_in_the_next_training():

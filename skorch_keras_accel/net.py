@@ -41,6 +41,7 @@ from ._data import (
     as_dataset,
     fit_checks,
     replacements,
+    rounding,
     split,
     streams,
     text,
@@ -396,6 +397,8 @@ torch_load_kwargs
         sharing.check_callbacks(self.__dict__, [source.layer for source in model.sources])
         if targets is not None:
             self._check_targets(self._known_part(dataset), targets)
+        if is_new:
+            rounding.check_target_spread(model.inputs, model.targets, dataset, targets)
         X = call.X
         y = call.y
         if as_dataset(X) is None:
@@ -1496,7 +1499,12 @@ torch_load_kwargs
         return FittedKerasModel()
 
     def _stored_model(self) -> StoredKerasModel:
-        return StoredKerasModel(self._fitted_model, self._task)
+        return StoredKerasModel(
+            self._fitted_model,
+            self._task,
+            feature_names=getattr(self, "feature_names_in_", ()),
+            in_fit=self._running_fit is not None,
+        )
 
     def _model_replica(self) -> KerasReplica:
         return KerasReplica(self._fitted_model)

@@ -1,6 +1,6 @@
 """`StoredKerasModel`: what state files hold of a fitted Keras model."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -23,7 +23,7 @@ from .._utils.types import Params
 from .keras_model import adaptations as layer_adaptations
 from .keras_model import compilation, layer_state, layer_values, safe_configs, serialization
 from .keras_model.optimizers import optimizers_of
-from .keras_model.params_file import ParamsFile
+from .keras_model.params_file import ModuleParamsFile, ParamsFile
 from .plain import from_plain
 from .stored_model import StoredModel
 from .versions import CONVERSIONS_VERSION
@@ -36,9 +36,13 @@ class StoredKerasModel(StoredModel):
 
     model: FittedKerasModel
 
-    def __init__(self, model: FittedKerasModel, task: str) -> None:
+    def __init__(
+        self, model: FittedKerasModel, task: str, *, feature_names: Sequence[str], in_fit: bool
+    ) -> None:
         super().__init__(model)
         self.task = task
+        self.feature_names = feature_names
+        self.in_fit = in_fit
 
     def part(self, name: str) -> Any:
         part = super().part(name)
@@ -48,6 +52,8 @@ class StoredKerasModel(StoredModel):
         parts = self.model.parts.by_name()
         if name not in parts:
             return None
+        if name == "module":
+            return ModuleParamsFile(self.model, self.feature_names, in_fit=self.in_fit)
         return ParamsFile(parts[name]) if isinstance(parts[name], keras.Model) else self.part(name)
 
     def after_loading_params(self) -> None:

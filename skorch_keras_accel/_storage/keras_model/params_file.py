@@ -1,6 +1,7 @@
 """What `save_params` writes of a Keras model."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import keras
 import numpy as np
@@ -8,12 +9,15 @@ import torch
 
 from ..._data import from_torch
 from ..._keras import adapting
+from ..._keras.model import FittedKerasModel
 from ..._keras.variables import PositionalState
-from . import layer_values
+from . import data_description, layer_values
 
 #: The prefixes of the keys that are not variables.
 BOUNDARIES = "boundaries/"
 CONSTANTS = "constants/"
+#: The key of the description of the data. Earlier files have none.
+DATA = "data"
 
 State = Mapping[str, torch.Tensor]
 
@@ -57,6 +61,31 @@ class ParamsFile:
             if leaves:
                 constants[key] = [leaves[str(index)] for index in range(len(leaves))]
         layer_values.set_constants(self.model, constants)
+
+
+class ModuleParamsFile(ParamsFile):
+    """The `ParamsFile` of a net's `module_`, which also tells what data the weights are for."""
+
+    def __init__(
+        self, fitted: FittedKerasModel, feature_names: Sequence[str], *, in_fit: bool
+    ) -> None:
+        super().__init__(fitted.module)
+        self.fitted = fitted
+        self.in_fit = in_fit
+        self.description = data_description.describe(fitted, feature_names)
+
+    def state_dict(self) -> dict[str, torch.Tensor]:
+        return {**super().state_dict(), DATA: data_description.to_tensor(self.description)}
+
+    def load_state_dict(self, state: State) -> None:
+        stored = data_description.from_tensor(state[DATA]) if DATA in state else self.description
+        data_description.check_same(stored, self.description)
+        super().load_state_dict({key: state[key] for key in state if key != DATA})
+
+        # Which codes have trained weights depends on the rows that the weights were trained on.
+        # A running fit keeps its own, since it goes on to train the codes of its rows.
+        if stored["categories"] and self.description["categories"] and not self.in_fit:
+            self.fitted.inputs = replace(self.fitted.inputs, code_tables=stored["code_tables"])
 
 
 def _entries_under(prefix: str, state: State) -> dict[str, torch.Tensor]:

@@ -17,6 +17,7 @@ from skorch import NeuralNet
 from skorch.callbacks import Callback, Checkpoint, EarlyStopping, LRScheduler, PrintLog, ProgressBar
 
 from .._distributed.group import Group
+from .._fit.interrupts import is_from_signal
 from .._fit.model import FittedModel
 from .._fit.progress import Progress
 from .._fit.reporting import WorkerLink
@@ -27,6 +28,7 @@ from .._utils.types import Params, Tensors
 from . import best_checkpoint, directions, states
 from .accuracy import with_quick_accuracy
 from .monitors import monitoring
+from .sklearn_tasks import SklearnTasks
 from .snapshots import CheaplyCopied
 from .traits import BATCH_HOOKS, NamedCallbacks, OwnCallback, Traits, given_object, traits_of
 from .whole_files import with_whole_files
@@ -71,15 +73,18 @@ class CallbackDispatcher:
 
     Attributes
     ----------
-    named
+    of_net
         Returns the net's `callbacks_`, which may be replaced in the middle of a fit.
+    tasks
+        What reports the epochs to the callbacks of `set_callbacks`, if the net has any.
     is_silent
         Whether to leave out the default log, whatever the net's `verbose` says.
     schedules_each_batch
         Whether a schedule also steps after a batch that has made no update.
     """
 
-    named: Callable[[], NamedCallbacks]
+    of_net: Callable[[], NamedCallbacks]
+    tasks: SklearnTasks | None
     model: FittedModel
     progress: Progress
     role: Role
@@ -89,6 +94,20 @@ class CallbackDispatcher:
     def __post_init__(self) -> None:
         # An entry holds its callback too, so that no other can get the same id.
         self._traits: dict[int, tuple[Callback, Traits]] = {}
+
+        # Every worker has a copy of the tasks, and all copies would report to the same callbacks.
+        if self.role.worker is not None and self.tasks is not None:
+            self.tasks.is_in_worker = True
+            if not self.role.is_first:
+                self.tasks = None
+
+    def named(self) -> NamedCallbacks:
+        """Return the callbacks in the order in which they are called."""
+        if self.tasks is None:
+            return self.of_net()
+        # `ResumeCheckpoint` stays last, since it must not save an epoch that stops the fit.
+        callbacks = [*self.of_net(), ("set_callbacks", self.tasks)]
+        return sorted(callbacks, key=lambda named: _order_of(named[1]))
 
     def traits(self, callback: Callback) -> Traits:
         if id(callback) not in self._traits:
@@ -107,6 +126,8 @@ class CallbackDispatcher:
     def wants_bar(self, net: NeuralNet) -> bool:
         """Tell whether the default log goes to a screen, and no callback draws a bar there."""
         if self.is_silent or not net.verbose or not self.role.is_first:
+            return False
+        if self.tasks is not None and self.tasks.draws_bar:
             return False
         callbacks = [callback for _, callback in self.named()]
         has_log = any(is_default_log(callback, net.accelerator) for callback in callbacks)
@@ -127,6 +148,24 @@ class CallbackDispatcher:
         if not self.progress.resumed_epochs:  # The fit may start from its best epoch so far.
             for checkpoint in self._checkpoints_that_load_best():
                 best_checkpoint.keep_if_saved(checkpoint, net, on_disk=self.model.is_on_disk())
+        elif self.tasks is not None:
+            self.tasks.skip_epochs(net, self.progress.resumed_epochs)
+
+    def end_last_epoch(self, net: NeuralNet, stop: KeyboardInterrupt) -> None:
+        """Report the end of an epoch in which an earlier callback has stopped the fit."""
+        if self.tasks is not None and not is_from_signal(stop):
+            self.tasks.end_epoch(net, is_complete=True)
+
+    def give_best_weights(self, twin: NeuralNet, twin_model: FittedModel) -> None:
+        """Give a copy of the net the weights that callbacks would restore if the fit ended now."""
+        for _, callback in self.named():
+            if isinstance(callback, OwnCallback):
+                callback._give_best_weights(twin)
+            elif self.traits(callback).loads_best:
+                best_checkpoint.restore(_silent_copy(callback), twin)
+            elif isinstance(callback, EarlyStopping) and callback.load_best:
+                with_all_weights = _NetWithModule(twin, twin_model.module_state())
+                EarlyStopping.on_train_end(_silent_copy(callback), with_all_weights)
 
     def restore_states(self) -> None:
         """Give the callbacks back what `on_train_begin` has made them forget."""
@@ -257,6 +296,14 @@ def _would_measure_data(callback: Callback, net: NeuralNet) -> bool:
     """Tell whether a progress bar would take the dataset's length for that of a fixed epoch."""
     is_automatic = isinstance(callback, ProgressBar) and callback.batches_per_epoch == "auto"
     return is_automatic and net.steps_per_epoch is not None
+
+
+def _silent_copy(callback: Callback) -> Callback:
+    """Return a shallow copy of a skorch callback, which prints nothing."""
+    # With `copy.copy`, an `EarlyStopping` would leave out its best weights.
+    silent = object.__new__(type(callback))
+    vars(silent).update(vars(callback), sink=lambda text: None)
+    return silent
 
 
 def _without(callbacks: NamedCallbacks, is_left_out: Callable[[Callback], bool]) -> NamedCallbacks:

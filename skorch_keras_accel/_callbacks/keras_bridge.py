@@ -168,6 +168,15 @@ class KerasCallback(OwnCallback):
         with self._without_copying_weights(net):
             self.callback.on_train_end(self.logs)
 
+    def _give_best_weights(self, twin: NeuralNet) -> None:
+        callback = self.callback
+        if not isinstance(callback, keras.callbacks.EarlyStopping):
+            return
+        if callback.restore_best_weights and callback.best_weights is not None:
+            model = twin.module_
+            with disk_weights.writing_like(model):
+                keras_snapshots.restore(model, model.set_weights, callback.best_weights)
+
     def _after_fit(self, net: NeuralNet) -> None:
         """Take the model and open files out of the user's callback, as `clone` would copy them."""
         self.callback.set_model(None)

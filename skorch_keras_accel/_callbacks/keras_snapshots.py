@@ -33,7 +33,7 @@ def cheap_snapshots(model: keras.Model) -> AbstractContextManager[object]:
     return replaced(
         model,
         get_weights=partial(_take, model, cheap),
-        set_weights=partial(_restore, model, model.set_weights),
+        set_weights=partial(restore, model, model.set_weights),
     )
 
 
@@ -44,9 +44,10 @@ def _take(model: keras.Model, cheap: set[int]) -> Snapshot:
     ]
 
 
-def _restore(
+def restore(
     model: keras.Model, set_weights: Callable[[Snapshot], None], snapshot: Snapshot
 ) -> None:
+    """Give a model the weights of a snapshot. `set_weights` is the model's own method."""
     if len(snapshot) != len(model.weights):
         set_weights(snapshot)  # Keras's error says what is wrong.
         return

@@ -19,10 +19,12 @@ from skorch import NeuralNet
 from skorch.callbacks import Callback
 
 from .._compat import keras as keras_compat
+from .._compat.sklearn_callbacks import callbacks_in
 from .._keras.object_graph import CODE, Contents, Node, contents, is_library, walk
 from .._storage.keras_model.distributions import Distribution
 from .._utils.introspection import is_installed
 from .._utils.types import Params
+from .sklearn_tasks import OBSERVERS
 
 #: A search stops after this many objects, since code may refer to large data.
 MOST_OBJECTS = 20_000
@@ -105,6 +107,11 @@ def kept_by_clones(net: NeuralNet) -> list[object]:
 
 def why_not_interleaved(attributes: Params) -> str | None:
     """Say how a net's callbacks could change the other fits of a search, if they can."""
+    # The callbacks of `set_callbacks` count here, so they are listed under a name of that kind.
+    of_sklearn = [
+        callback for callback in callbacks_in(attributes) if type(callback) not in OBSERVERS
+    ]
+    attributes = attributes | {"callbacks__of_sklearn": of_sklearn}
     if not _user_callbacks(attributes):
         return None
     if shared_state(attributes):
@@ -270,8 +277,8 @@ def _user_callbacks(attributes: Params) -> list[Any]:
     names = sorted(name for name in attributes if _prefix(name) == "callbacks")
     callbacks = []
     for value in _leaves([attributes[name] for name in names]):
-        is_callback = hasattr(value, "on_epoch_end") and not isinstance(value, type)
-        if is_callback and _has_user_code(value):
+        has_hooks = hasattr(value, "on_epoch_end") or hasattr(value, "on_fit_task_end")
+        if has_hooks and not isinstance(value, type) and _has_user_code(value):
             callbacks.append(value)
     return callbacks
 

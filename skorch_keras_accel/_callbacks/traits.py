@@ -117,6 +117,9 @@ class OwnCallback(Callback):
     def _after_fit(self, net: NeuralNet) -> None:
         """Clean up. Unlike `on_train_end`, this is called after an error too."""
 
+    def _give_best_weights(self, twin: NeuralNet) -> None:
+        """Give a copy of the net the weights that `on_train_end` would restore, if any."""
+
     def _follow(self, params: Tensors, converters: list[Callable[..., torch.Tensor]]) -> None:
         """Take note that the weights have been sharded or gathered, and convert any copies."""
 

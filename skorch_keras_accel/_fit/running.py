@@ -353,6 +353,8 @@ class RunningFit:
             self.callbacks.notify(net, "on_epoch_end", kwargs)
         except KeyboardInterrupt as interrupt:  # As from early stopping, whose last epoch counts.
             stop = interrupt
+        if stop is not None:
+            self.callbacks.end_last_epoch(net, stop)
 
         history = self.methods.history()
         stops_here = stop is not None or self.model.wants_stop()

@@ -17,19 +17,22 @@ import torch
 from accelerate import Accelerator
 from accelerate.utils import convert_to_fp32
 from sklearn.base import clone
+from sklearn.callback import CallbackSupportMixin
 from sklearn.utils import estimator_html_repr
-from sklearn.utils.metadata_routing import process_routing
+from sklearn.utils.metadata_routing import MetadataRouter, process_routing
 from skorch import NeuralNet, NeuralNetBinaryClassifier, NeuralNetClassifier, NeuralNetRegressor
 from skorch.callbacks import ParamMapper
 from skorch.history import History
 from skorch.utils import params_for
 from torch.amp import GradScaler
 
-from ._callbacks import states
+from ._callbacks import spellings, states
 from ._callbacks.dispatch import CallbackDispatcher, Role, arrange_callbacks
+from ._callbacks.fitted_copy import copy_to_predict
 from ._callbacks.rates import set_rate
+from ._callbacks.sklearn_tasks import SklearnTasks, reporting_tasks
 from ._callbacks.traits import OwnCallback
-from ._compat import optuna
+from ._compat import optuna, sklearn_callbacks
 from ._distributed import workers
 from ._distributed.group import find_group
 from ._distributed.replica import Replica
@@ -73,7 +76,7 @@ else:
 SKORCH_NETS = (NeuralNetClassifier, NeuralNetBinaryClassifier, NeuralNetRegressor)
 
 
-class AccelerateMixin(NetBase):
+class AccelerateMixin(CallbackSupportMixin, NetBase):
     """Train a skorch net through Hugging Face accelerate.
 
     Put the mixin before the net class. It adds the parameters below to those of the net.
@@ -139,6 +142,7 @@ class AccelerateMixin(NetBase):
     _initial_digests: Digests | None = None
     # These are set for the length of a call: of a fit, of a fit in a worker, of `load_params`.
     _running_fit: RunningFit | None = None
+    _sklearn_tasks: SklearnTasks | None = None
     _worker_link: WorkerLink | None = None
     _undo_loading: ExitStack | None = None
 
@@ -219,7 +223,8 @@ class AccelerateMixin(NetBase):
         """Make a fit, for `fit` and `partial_fit` of every kind of net."""
         self.check_training_readiness()
         fixed_epochs.check_call(self.steps_per_epoch, call.fit_params)
-        with self._rollback():  # A call that is refused leaves the net as it was.
+        # With the rollback, a call that is refused leaves the net as it was.
+        with reporting_tasks(self, call) as call, self._rollback():
             data = self._prepare_fit(call)
 
             if workers.are_needed(self.num_processes):
@@ -266,7 +271,7 @@ class AccelerateMixin(NetBase):
             self,
             self._settings_in_force(),
             self._model_replica(),
-            train=partial(_train_as_worker, call.without_restart()),
+            train=partial(_train_as_worker, call.without_restart(), self._sklearn_tasks),
             model_of=attrgetter("_fitted_model"),
         )
 
@@ -303,7 +308,8 @@ class AccelerateMixin(NetBase):
         progress = Progress(self.max_epochs)
         search = self._search_task()
         callbacks = CallbackDispatcher(
-            named=partial(getattr, self, "callbacks_"),
+            of_net=partial(getattr, self, "callbacks_"),
+            tasks=self._sklearn_tasks if is_fit else None,
             model=model,
             progress=progress,
             role=Role.of(group, self._worker_link),
@@ -762,10 +768,50 @@ class AccelerateMixin(NetBase):
         -------
         self
         """
+        spellings.check_not_sklearn(self.callbacks)
         super().initialize_callbacks()
         arrange_callbacks(self, dict(self._uniquely_named_callbacks()))
         self._forget_schedules()
         return self
+
+    def set_callbacks(self, *callbacks: object) -> Self:
+        """Set callbacks of `sklearn.callback`, such as `ProgressBar` and `ScoringMonitor`.
+
+        Each `fit` or `partial_fit` is a task named "fit", with a task named "epoch" for each epoch.
+        A callback that returns True at the end of an epoch stops the fit.
+
+        The hooks get X and y as they were passed to `fit`, with any rows that `train_split` holds
+        out. X is None if it has no length. At the end of a task, `fitted_estimator` is a copy of
+        the net that can only predict. It has the weights that the fit would end with if it stopped
+        there, so under `EarlyStopping(load_best=True)` those of the best epoch so far. It is None
+        for a task that has failed or was cut short, and for the epochs that a resumed fit skips.
+
+        With `num_processes`, the first worker reports the epochs to a copy of each callback, as
+        with `n_jobs`. Under a launcher, each process calls the callbacks that it has set. Clones
+        share the callbacks, and a pickle has copies of them, unless it is made during a fit.
+
+        Parameters
+        ----------
+        *callbacks : sklearn.callback.FitCallback
+            They replace any earlier ones. Those of skorch and Keras go into `callbacks` instead.
+
+        Returns
+        -------
+        self
+        """
+        spellings.check_not_skorch(callbacks)
+        return super().set_callbacks(*callbacks)
+
+    def get_metadata_routing(self) -> MetadataRouter:
+        """Tell scikit-learn which metadata the net, its splitter and its callbacks request.
+
+        Returns
+        -------
+        sklearn.utils.metadata_routing.MetadataRouter
+        """
+        # The version of `CallbackSupportMixin` would leave out skorch's route to the splitter.
+        router = super(CallbackSupportMixin, self).get_metadata_routing()
+        return sklearn_callbacks.add_routes(self, router)
 
     def set_params(self, **params: Any) -> Self:
         """Set parameters as skorch does, and keep each for the next `fit` too.
@@ -1047,6 +1093,16 @@ class AccelerateMixin(NetBase):
         self.__dict__.update(pickles.decode(state, self, self._fitted_model))
         self._share_parts()
 
+    def __copy__(self) -> Self:
+        """Return a deep copy, or in a hook of scikit-learn's the `fitted_estimator`."""
+        if self._sklearn_tasks is None or not self._sklearn_tasks.offers_fitted_copy:
+            return copy.deepcopy(self)
+        twin = copy_to_predict(self)
+        if self._running_fit is not None:
+            twin._finish_training()
+            self._running_fit.callbacks.give_best_weights(twin, twin._fitted_model)
+        return twin
+
     def __deepcopy__(self, memo: dict[int, object]) -> Self:
         twin = memo[id(self)] = object.__new__(type(self))
         twin.__setstate__(self.__getstate__())  # The stored state shares nothing with the net.
@@ -1065,7 +1121,7 @@ class AccelerateMixin(NetBase):
         if isinstance(self.history_, History) and type(self.history_) is not History:
             twin.history_ = copy.copy(self.history_)  # The user has chosen its class.
             list.clear(twin.history_)
-        return twin
+        return twin.set_callbacks(*sklearn_callbacks.callbacks_in(vars(self)))
 
     def _shared_with_clones(self) -> list[object]:
         """Return the objects among the parameters that a clone must get as they are."""
@@ -1264,6 +1320,9 @@ class AccelerateMixin(NetBase):
     def _around_epochs(self, fit: RunningFit) -> AbstractContextManager[None]:
         return nullcontext()
 
+    def _finish_training(self) -> None:
+        """Do what a model needs done after its last epoch, before `on_train_end`."""
+
     def _update_components(self) -> bool:
         """Rebuild the parts that are outdated, and tell whether that changes the step."""
         return False
@@ -1273,7 +1332,10 @@ class AccelerateMixin(NetBase):
         return batch
 
 
-def _train_as_worker(call: FitCall, net: AccelerateMixin, link: WorkerLink) -> None:
+def _train_as_worker(
+    call: FitCall, tasks: SklearnTasks | None, net: AccelerateMixin, link: WorkerLink
+) -> None:
     # The link stays, since the net is pickled for the calling process with that one's settings.
     net._worker_link = link
-    net._run_fit(call)
+    with replaced(net, _sklearn_tasks=tasks):
+        net._run_fit(call)

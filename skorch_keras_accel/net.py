@@ -28,7 +28,7 @@ from skorch.history import History
 from skorch.utils import to_device
 from torch.utils.data import DataLoader
 
-from ._callbacks import sharing, validation
+from ._callbacks import sharing, spellings, validation
 from ._callbacks.keras_bridge import bridged
 from ._compat import keras as keras_compat
 from ._compat import skorch as skorch_compat
@@ -508,7 +508,10 @@ torch_load_kwargs
                 fit.search.count(self.engine_, self.engine_reason_)
             self._set_training(False)
             if fit.progress.n_updates or fit.progress.resumed_epochs:
-                components.finish_training(self.module_)
+                self._finish_training()
+
+    def _finish_training(self) -> None:
+        components.finish_training(self.module_)
 
     def _choose_engines(
         self, fit: RunningFit, train_batches: Iterable[Any], options: Params, plan: FitPlan
@@ -1389,6 +1392,7 @@ torch_load_kwargs
         return has_changed
 
     def _validate_params(self) -> None:
+        spellings.check_not_sklearn(self.callbacks)
         parameters.check_parameters(self, self._get_param_names(), self._params_to_validate)
         check_distribution(self.distribution)
         super()._validate_params()

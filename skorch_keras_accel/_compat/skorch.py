@@ -1,4 +1,4 @@
-"""Stand-ins that let skorch's `loss_scoring` work on a Keras net.
+"""Private API of skorch, and stand-ins that let its `loss_scoring` work on a Keras net.
 
 That function takes the criterion and the labels for torch's. It reads `criterion_.reduction`, which
 a Keras loss spells differently or lacks, and `y.size(0)`, which a NumPy array cannot answer. Only
@@ -32,6 +32,11 @@ class BuiltCriterion:
 
     def __delete__(self, net: object) -> None:
         del vars(net)["criterion_"]
+
+
+def forbid_training(net: object) -> None:
+    """Have a net refuse to train, as after `trim_for_prediction`, but keep all its parts."""
+    vars(net)["_trimmed_for_prediction"] = True
 
 
 def is_loss_scoring() -> bool:

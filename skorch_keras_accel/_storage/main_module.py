@@ -93,7 +93,7 @@ class Prelude:
     definitions: Params
 
     def __call__(self, cls: type) -> object:
-        """Create an empty net. `copy.copy` calls this without pickling."""
+        """Create an empty net. `pickle` accepts only a callable in this place."""
         return object.__new__(cls)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -15,7 +15,7 @@ from skorch.exceptions import DeviceWarning
 
 from .._callbacks.best_checkpoint import CONTENTS
 from .._callbacks.states import schedules
-from .._compat import optuna
+from .._compat import optuna, sklearn_callbacks
 from .._fit.model import FittedModel
 from .._fit.precision import make_scaler
 from .._utils.devices import CPU, is_present
@@ -27,14 +27,22 @@ from .versions import PICKLE_VERSION, check_version
 
 #: Attributes that a net has only while one of its calls is running, or only in a worker. A scoring
 #: callback caches predictions in `forward_iter`.
-TRANSIENT = ("_running_fit", "_worker_link", "_reading_peers", "_undo_loading", "forward_iter")
+TRANSIENT = (
+    "_running_fit",
+    "_worker_link",
+    "_reading_peers",
+    "_undo_loading",
+    "forward_iter",
+    "_sklearn_tasks",
+    *sklearn_callbacks.FIT_ATTRIBUTES,
+)
 
 Substitutes = Iterable[tuple[object, object]]
 
 
 def attributes_of(net: NeuralNet) -> Params:
     """Return the attributes of a net that are stored under their own names."""
-    left_out = ("_fitted_model", *TRANSIENT)
+    left_out = ("_fitted_model", sklearn_callbacks.CALLBACKS, *TRANSIENT)
     attributes = {name: value for name, value in vars(net).items() if name not in left_out}
     return attributes | {"accelerator": None}
 
@@ -56,6 +64,11 @@ def encode(
     scaler = stored.pop("scaler_", None)
     if isinstance(net.device, torch.device) and net.device.type != "cpu":
         stored["device"] = str(net.device)  # Another machine may not even know this type.
+
+    # In a fit, scikit-learn's callbacks are tied to it, and some may be a meta-estimator's.
+    of_sklearn = sklearn_callbacks.callbacks_in(vars(net))
+    if of_sklearn and "_sklearn_tasks" not in vars(net):
+        stored["_sklearn_callbacks"] = of_sklearn
 
     callback_states = model.callback_states
     if in_fit:
@@ -108,6 +121,9 @@ def decode(stored: Params, net: NeuralNet, model: FittedModel) -> Params:
     for name, value in attributes.items():
         if name.startswith("callbacks"):
             optuna.mark_copies(value)
+
+    if "_sklearn_callbacks" in attributes:
+        net.set_callbacks(*attributes.pop("_sklearn_callbacks"))
 
     training = attributes.pop("_training")
     model.seed = training["seed"]

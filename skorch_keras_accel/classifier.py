@@ -130,23 +130,24 @@ class KerasClassifier(ClassifierMixin, KerasNet):
         is_overridden = any(overrides(self, name, KerasClassifier) for name in PROBABILITY_METHODS)
         return is_overridden or nonlinearity != self._auto_nonlinearity
 
-    def score(self, X: Data, y: Data, sample_weight: Data | None = None) -> float:
+    def score(self, X: Data, y: Data | None = None, sample_weight: Data | None = None) -> float:
         """Return the accuracy, over all rows or positions whose label is not `ignore_label`.
 
         Parameters
         ----------
         X, y, sample_weight
-            As in `fit`.
+            As in `fit`. Without y, a dataset is scored by the targets and the weights that it
+            gives. With y, only its features are used.
 
         Returns
         -------
         float
         """
-        truth, predicted = self._truth_and_prediction(X, y, sample_weight)
+        truth, predicted, weight = self._truth_and_prediction(X, y, sample_weight)
         targets = self._fitted_model.targets
         if not targets.is_one_per_row():
-            return targets.accuracy(truth, predicted, sample_weight)
-        return quick_accuracy(truth, predicted, sample_weight)
+            return targets.accuracy(truth, predicted, weight)
+        return quick_accuracy(truth, predicted, weight)
 
     def _get_predict_nonlinearity(self) -> Callable[[Any], Any]:
         self.check_is_fitted()

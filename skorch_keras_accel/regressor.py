@@ -51,25 +51,26 @@ class KerasRegressor(MultiOutputMixin, RegressorMixin, KerasNet):
         y_pred = super().predict(X)
         return self._fitted_model.targets.decode(y_pred)
 
-    def score(self, X: Data, y: Data, sample_weight: Data | None = None) -> float:
+    def score(self, X: Data, y: Data | None = None, sample_weight: Data | None = None) -> float:
         """Return R², averaged over all outputs. With `allow_nan`, missing targets are left out.
 
         Parameters
         ----------
         X, y, sample_weight
-            As in `fit`.
+            As in `fit`. Without y, a dataset is scored by the targets and the weights that it
+            gives. With y, only its features are used.
 
         Returns
         -------
         float
         """
-        truth, predicted = self._truth_and_prediction(X, y, sample_weight)
+        truth, predicted, weight = self._truth_and_prediction(X, y, sample_weight)
 
         # scikit-learn takes only a table of targets without gaps, and one weight per row.
-        has_row_weights = np.ndim(sample_weight) <= 1  # type: ignore[arg-type]
+        has_row_weights = np.ndim(weight) <= 1
         if truth.ndim <= 2 and has_row_weights and not np.isnan(truth).any():
-            return r2_score(truth, predicted, sample_weight=sample_weight)
-        return r2_by_output(truth, predicted, sample_weight)
+            return r2_score(truth, predicted, sample_weight=weight)
+        return r2_by_output(truth, predicted, weight)
 
     # scikit-learn asks `hasattr` what an estimator can do, so the inherited method is hidden.
     predict_proba = available_if(lambda _: False)(KerasNet.predict_proba)

@@ -1,9 +1,10 @@
 """Checks that turn a user's X, y and weights into arrays, without copying large ones."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sized
 from contextlib import contextmanager
 from decimal import Decimal
 from itertools import islice
+from os import PathLike
 from typing import Any
 
 import narwhals.stable.v2 as nw
@@ -18,6 +19,7 @@ NAN_ADVICE = (
     "Drop those rows, fill them with sklearn.impute.SimpleImputer, or set allow_nan=True if the "
     "model or the loss handles them."
 )
+FILES_ADVICE = "For file names, set dataset= to a class that reads them, given (X, y)."
 #: How many rows are searched for the cause of an error.
 MOST_ROWS_LOOKED_AT = 1000
 #: These types are tested for first, since `isinstance(data, Mapping)` takes longer than most of
@@ -217,7 +219,7 @@ def strings_error(name: str) -> ValueError:
         f"{name} has strings, but the model takes numbers. Encode text first, with a "
         "TfidfVectorizer or a tokenizer. A keras-hub task that has a preprocessor takes a list of "
         "strings, if its build function does not name input_shape or n_features_in. For "
-        "categories, pass a data frame to a build function that names n_categories."
+        "categories, pass a data frame to a build function that names n_categories. " + FILES_ADVICE
     )
 
 
@@ -229,7 +231,7 @@ def _first_rows(data: Any) -> list[Any]:
 
 
 def _has_strings(row: Any) -> bool:
-    return any(isinstance(value, str | bytes) for value in np.ravel(row))
+    return any(isinstance(value, str | bytes | PathLike) for value in np.ravel(row))
 
 
 def _frame_values(frame: nw.DataFrame[Any], name: str, allow_nan: bool) -> np.ndarray:
@@ -243,7 +245,7 @@ def _frame_values(frame: nw.DataFrame[Any], name: str, allow_nan: bool) -> np.nd
         raise ValueError(
             f"{name} has columns that are not numeric: {text}. Let the build function name "
             "n_categories to get codes for them. Or encode or drop them first, for example with a "
-            "ColumnTransformer and a OneHotEncoder."
+            f"ColumnTransformer and a OneHotEncoder. {FILES_ADVICE}"
         )
 
     gaps = [column.name for column in frame.iter_columns() if column.null_count()]
@@ -392,6 +394,26 @@ def count_rows(**named: object) -> int:
             "pass several inputs or outputs as a dict of arrays, not as a list."
         )
     return distinct.pop()
+
+
+def count_given_rows(data: Any) -> int:
+    """Return the number of rows in unchecked data, or in the first part of a dict."""
+    named = named_arrays(data)
+    if named:
+        return count_given_rows(next(iter(named.values())))
+    shape = getattr(data, "shape", None)
+    if shape:
+        return shape[0]
+    return len(data) if isinstance(data, Sized) and shape is None else 1
+
+
+def are_equal(first: np.ndarray, second: np.ndarray) -> bool:
+    """Tell whether two arrays have the same values, if perhaps in other precisions."""
+    if first.shape != second.shape:
+        return False
+    if first.dtype.kind == second.dtype.kind == "f":
+        return np.allclose(first, second, rtol=1e-6, atol=0, equal_nan=True)
+    return np.array_equal(first, second)
 
 
 def _row_counts(name: str, data: object) -> str:

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset, RandomSampler, Subset
 from .._utils.types import Arrays
 from .ahead import read_batches
 from .arrays import count_rows, from_torch, leaves, map_arrays, unmasked
+from .extended import Extended
 
 #: Features, targets as the user gave them, and sample weights; the last two may be None.
 Block = tuple[Any, Any, Any]
@@ -149,18 +150,47 @@ class Batched(IterableDataset):
         return len(self.source)  # type: ignore[arg-type]
 
 
+class Prebatched(Batched):
+    """Batches that the net has made itself, so that its iterator's options are applied already."""
+
+
+class Items(torch.utils.data.Dataset[Any]):
+    """A list of a dataset's items, which is what scikit-learn makes of one that it splits."""
+
+    def __init__(self, items: Sequence[Any]) -> None:
+        self.items = items
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.items[index]
+
+
 def _unshuffled(source: Any) -> Any:
     """Return a `DataLoader` that has `shuffle=True` without it, and any other source as it is."""
     if type(source) is not DataLoader or type(source.sampler) is not RandomSampler:
         return source
+    return loader_like(source, source.dataset, drop_last=False)
+
+
+def loader_like(loader: DataLoader[Any], dataset: Any, drop_last: bool) -> DataLoader[Any]:
+    """Return a loader that reads a dataset in order, with the batches and workers of another."""
     return DataLoader(
-        source.dataset,
-        batch_size=source.batch_size,
-        collate_fn=source.collate_fn,
-        num_workers=source.num_workers,
-        worker_init_fn=source.worker_init_fn,
-        multiprocessing_context=source.multiprocessing_context,
+        dataset,
+        batch_size=loader.batch_size,
+        collate_fn=loader.collate_fn,
+        drop_last=drop_last,
+        num_workers=loader.num_workers,
+        worker_init_fn=loader.worker_init_fn,
+        multiprocessing_context=loader.multiprocessing_context,
     )
+
+
+def as_given(dataset: Any) -> Any:
+    """Return the user's own object in a dataset that a net has wrapped."""
+    source = dataset.source if isinstance(dataset, Batched) else dataset
+    return source.dataset if isinstance(source, Extended) else source
 
 
 def part_of(dataset: Any, rank: int, size: int) -> Any:
@@ -183,6 +213,8 @@ def as_dataset(X: object) -> Any:
         return Batched(X)
     if isinstance(X, torch.utils.data.Dataset):
         return X
+    if isinstance(X, list | tuple) and len(X) > 0 and _is_labelled_row(X[0]):
+        return Items(X)
     if type(X) is np.ndarray or not _has_batches(X):
         return None
 
@@ -200,6 +232,14 @@ def _has_batches(X: Any) -> bool:
     return isinstance(X, Iterable) and not (is_array or is_container)
 
 
+def _is_labelled_row(item: object) -> bool:
+    """Tell whether an item of a list is `(x, y)` or `(x, y, weight)` with a single label."""
+    if type(item) is not tuple or len(item) not in (2, 3):
+        return False
+    has_features = any(getattr(part, "shape", None) for part in leaves(item[0]))
+    return has_features and (np.isscalar(item[1]) or getattr(item[1], "shape", None) == ())
+
+
 def _is_batch(item: object) -> bool:
     """Tell whether an item of a list is `(x, y)` or `(x, y, weight)`, and not a row of X."""
     if type(item) is not tuple or len(item) not in (2, 3):
@@ -208,7 +248,14 @@ def _is_batch(item: object) -> bool:
     if not all(shapes):  # One of the parts is a scalar, or no array.
         return False
     # The parts of a batch differ in shape, which those of a row cannot. No row holds a dict.
-    return isinstance(item[0], dict) or len(set(shapes)) > 1
+    is_batch = isinstance(item[0], dict) or len(set(shapes)) > 1
+    if is_batch and len({shape[0] for shape in shapes if shape}) > 1:
+        raise ValueError(
+            "X is a list of tuples whose parts have different numbers of rows, so they are no "
+            "batches. scikit-learn makes such a list of a dataset that it splits. Pass it file "
+            "names or row numbers as X instead, and set dataset= to a class that reads them."
+        )
+    return is_batch
 
 
 def unwrap_subsets(dataset: Any) -> tuple[Any, np.ndarray | None]:
@@ -226,8 +273,7 @@ def unpack(batches: Iterable[Any], dataset: object) -> Iterator[Block]:
 
     The placeholder that a skorch dataset gives for a missing y becomes None again.
     """
-    underlying, _ = unwrap_subsets(dataset)
-    has_placeholder = isinstance(underlying, Dataset) and getattr(underlying, "y", 0) is None
+    has_placeholder = _has_placeholder(dataset)
 
     for batch in batches:
         items = list(batch) if isinstance(batch, tuple | list) else [batch]
@@ -242,6 +288,16 @@ def unpack(batches: Iterable[Any], dataset: object) -> Iterator[Block]:
         if has_placeholder:
             y = None
         yield x, y, weight
+
+
+def _has_placeholder(dataset: Any) -> bool:
+    underlying, _ = unwrap_subsets(dataset)
+    source = underlying.source if isinstance(underlying, Batched) else underlying
+    if isinstance(source, DataLoader):
+        source = source.dataset
+    if isinstance(source, Extended):
+        return source.extras.has_placeholder
+    return isinstance(underlying, Dataset) and getattr(underlying, "y", 0) is None
 
 
 def _to_arrays(value: object) -> Any:

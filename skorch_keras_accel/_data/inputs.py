@@ -129,7 +129,7 @@ class InputSpec:
             # scikit-learn lists the names that differ, but these checks know why they do.
             known = list(getattr(net, "feature_names_in_", self.column_labels or ()))
             columns.check_spelling(known, given, name)
-            if _takes_categories(net):
+            if takes_categories(net):
                 tables.check_file(frame, name)
                 tables.check_no_new_empty_columns(frame, known, name)
             raise
@@ -145,9 +145,15 @@ class InputSpec:
             return arrays.check_features(X, name, net.allow_nan)
         except (ValueError, TypeError):
             # The usual message would advise a build function that the net already has.
-            if hasattr(X, "columns") and _takes_categories(net):
+            if hasattr(X, "columns") and takes_categories(net):
                 tables.check_numbers(X, name, net.allow_nan)
             raise
+
+    def match_target_frames(self, y: object, name: str, is_new: bool) -> None:
+        """Note the columns of a y that comes with a dataset, or check them if they are known."""
+        if is_new:
+            self.frames = columns.frames_in(y, name)
+        self.check_frames(y, name)
 
     def check_frames(self, data: object, name: str) -> None:
         """Raise unless the frames in X or y have their columns of the fit.
@@ -170,7 +176,7 @@ class InputSpec:
         if self.column_labels is not None:  # These are stored as text, which none of them was.
             labels = [_as_integer_if_possible(label) for label in self.column_labels]
         if self.categories is None:
-            return {} if labels and _takes_categories(net) else None
+            return {} if labels and takes_categories(net) else None
 
         pairs = zip(labels or range(len(self.categories)), self.categories, strict=True)
         return {label: list(known) for label, known in pairs if isinstance(known, list)}
@@ -348,7 +354,7 @@ def _as_integer_if_possible(label: str) -> str | int:
     return int(label) if label.removeprefix("-").isdecimal() else label
 
 
-def _takes_categories(net: BaseEstimator) -> bool:
+def takes_categories(net: BaseEstimator) -> bool:
     """Tell whether the build function asks for category codes, by taking `n_categories`."""
     return "n_categories" in named_parameters(net.module)
 

@@ -18,7 +18,8 @@ from .._utils.seeding import with_own_generator
 from .._utils.types import AnyDataset, Arrays, Params
 from . import arrays, datasets, loading, samplers
 from .arrays import leaves, map_arrays
-from .datasets import Batched, BatchSharder, Block, Rows
+from .datasets import Batched, BatchSharder, Block, Prebatched, Rows
+from .extended import ExtendedRows
 from .loading import Batch, Loader
 from .resident import Resident
 from .streams import FirstBatches
@@ -79,31 +80,7 @@ class Reader:
         """Return the features, targets and sample weights of the first row or batch."""
         if isinstance(dataset, Rows):
             return dataset.block(np.arange(1))
-
-        block = next(self.blocks(dataset), None)
-        if block is None:
-            raise ValueError("The dataset has no rows.")
-        return block
-
-    def has_own_targets(self, dataset: AnyDataset, y: object, weight: object, suffix: str) -> bool:
-        """Tell whether a dataset gives targets. Refuse arguments that cannot be matched to it."""
-        if weight is not None:
-            raise ValueError(
-                f"sample_weight{suffix} cannot be matched to the rows of a dataset. Let the "
-                "dataset give (x, y, sample_weight)."
-            )
-
-        first_block = self.first_block(dataset)
-        if any(array.dtype.kind in "US" for array in leaves(first_block[FEATURES])):
-            raise ValueError(
-                f"The dataset X{suffix} gives strings, but a model takes numbers. Tokenize them in "
-                "the dataset. A keras-hub task that has a preprocessor takes a list of strings."
-            )
-
-        has_targets = first_block[TARGETS] is not None
-        if y is not None and not has_targets:
-            raise ValueError(f"y{suffix} cannot be matched to a dataset. Let it give (x, y).")
-        return has_targets
+        return first_of(self.blocks(dataset))
 
     def column(self, dataset: AnyDataset, index: int) -> Any:
         """Return all `FEATURES`, `TARGETS` or `WEIGHTS` of a dataset; None if it has none."""
@@ -111,10 +88,14 @@ class Reader:
         if isinstance(underlying, Rows):
             column = (underlying.X, underlying.y, underlying.weight)[index]
             return column if rows is None else datasets.take(column, rows)
+        if isinstance(underlying, ExtendedRows):
+            column = (None, underlying.extras.y, underlying.extras.weight)[index]
+            if column is not None:
+                return column if rows is None else datasets.take(column, rows)
 
         if self.first_block(dataset)[index] is None:
             return None
-        return map_arrays(_concatenated, *self._column_by_batch(dataset, index))
+        return map_arrays(concatenated, *self._column_by_batch(dataset, index))
 
     def _column_by_batch(self, dataset: AnyDataset, index: int) -> list[Any]:
         """Return one column of every batch. Peers read a part each, if the dataset can be cut."""
@@ -256,12 +237,20 @@ class Reader:
         return read_epoch
 
 
+def first_of(blocks: Iterator[Block]) -> Block:
+    """Take the first of a dataset's batches."""
+    block = next(blocks, None)
+    if block is None:
+        raise ValueError("The dataset has no rows.")
+    return block
+
+
 def _batched_epoch_reader(
     dataset: Batched, purpose: Purpose, options: Params
 ) -> Callable[..., Iterator[Block]]:
     """Do as `Reader._epoch_reader`, for a dataset that makes its own batches."""
     unused = options.keys() - {"batch_size", "shuffle"}
-    if unused:
+    if unused and not isinstance(dataset, Prebatched):
         raise ValueError(
             f"The iterator option {unused.pop()!r} cannot be applied to a PyDataset or a "
             "DataLoader, which makes its own batches."
@@ -293,7 +282,8 @@ def _count_batches(dataset: Any, batch_size: int, drop_last: bool) -> int:
     return math.floor(n_batches) if drop_last else math.ceil(n_batches)
 
 
-def _concatenated(*batches: np.ndarray) -> np.ndarray:
+def concatenated(*batches: np.ndarray) -> np.ndarray:
+    """Join the labels or the weights of several batches."""
     row_shapes = {batch.shape[1:] for batch in batches}
     if len(row_shapes) > 1:
         raise ValueError(

@@ -94,13 +94,17 @@ def examples(model: keras.Model, X: Any, y: Any, weight: Any, suffix: str) -> Bl
     return tokens, own_y, own_weight
 
 
+def has_preprocessor(model: keras.Model) -> bool:
+    return _preprocessor_of(model) is not None
+
+
 def _preprocessor_of(model: keras.Model) -> Any:
     is_task = hasattr(model, "preprocess_samples")
     return getattr(model, "preprocessor", None) if is_task else None
 
 
 def _require_preprocessor(model: keras.Model, name: str) -> None:
-    if _preprocessor_of(model) is None:
+    if not has_preprocessor(model):
         raise arrays.strings_error(name)
 
 

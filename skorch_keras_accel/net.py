@@ -34,7 +34,6 @@ from ._compat import keras as keras_compat
 from ._compat import skorch as skorch_compat
 from ._data import (
     Batch,
-    Batched,
     Loader,
     Rows,
     arrays,
@@ -42,14 +41,18 @@ from ._data import (
     fit_checks,
     replacements,
     rounding,
+    scoring,
     split,
     streams,
     text,
 )
+from ._data.datasets import Items, as_given
+from ._data.extended import Extended
 from ._data.feeder import ClassWeighting, Feeder
-from ._data.inputs import InputSpec, forget_features, takes_any_length
+from ._data.inputs import InputSpec, forget_features, takes_any_length, takes_categories
+from ._data.matching import Matcher
+from ._data.names import are_names, hands_on_text, open_names
 from ._data.reader import FEATURES, TARGETS, Reader
-from ._data.scoring import truth_and_prediction
 from ._distributed import workers
 from ._distributed.group import Group, find_group
 from ._distributed.keras_replica import KerasReplica
@@ -159,8 +162,12 @@ num_processes, random_state, sync_batchnorm, unwrap_after_train
         See `AccelerateMixin`.
     iterator_train
         As in `skorch.NeuralNet`, except that training rows are shuffled by default.
-    iterator_valid, dataset, predict_nonlinearity, warm_start, verbose, use_caching, \
-torch_load_kwargs
+    dataset : callable, default=skorch.dataset.Dataset
+        Is called with X, y and the `dataset__*` parameters, and returns a dataset. For a
+        prediction, y is None. Features reach it as checked arrays. File names, a frame that has
+        them, or one column of ids reach it as they are, so that it can read the rows when they are
+        needed.
+    iterator_valid, predict_nonlinearity, warm_start, verbose, use_caching, torch_load_kwargs
         As in `skorch.NeuralNet`.
     **kwargs
         Routed parameters, such as `module__hidden` or `optimizer__weight_decay`.
@@ -298,9 +305,10 @@ torch_load_kwargs
         ----------
         X : array-like, sparse matrix, dict of arrays or dataset
             The features. A dataset gives x, (x, y) or (x, y, sample_weight). A keras-hub task
-            that has a preprocessor also takes a list of strings.
+            that has a preprocessor also takes a list of strings. File names need `dataset`.
         y : array-like, dict of arrays or None, default=None
-            The targets.
+            The targets. A dataset's own are used if it has any. If not, y and sample_weight are
+            matched to its rows by position, so a loader or a stream must not shuffle.
         sample_weight : array-like of shape (n_samples,) or None, default=None
             Rescaled to a mean of 1 over the training rows. It may also have a value for each
             position of a sequence or an image, or be a dict by the names of the model's outputs.
@@ -388,7 +396,8 @@ torch_load_kwargs
             dataset, targets = self._examine(train, call.classes, is_new=is_new)
         if is_new:
             self.initialize()
-            if text.is_text(call.X):  # Only the model that has now been built can tokenize it.
+            # Only the model that has now been built can tokenize text.
+            if text.is_text(call.X) and text.has_preprocessor(self.module_):
                 dataset, targets = self._examine(train, call.classes, is_new=False)
         else:
             self._check_classes(call.classes)
@@ -401,11 +410,15 @@ torch_load_kwargs
             rounding.check_target_spread(model.inputs, model.targets, dataset, targets)
         X = call.X
         y = call.y
+        if self._has_names(X) or isinstance(as_dataset(X), Items):
+            X = dataset  # skorch's callbacks would take the items of a list for columns.
         if as_dataset(X) is None:
             fit_checks.check_values(X, dataset, model.inputs, self.module_, is_new=is_new)
             # Callbacks and splitters get checked arrays, to match the rows of the dataset.
             X = getattr(dataset, "X", X)
             y = getattr(dataset, "y", y)
+        elif isinstance(dataset, Extended) and dataset.extras.y is not None:
+            y = dataset.extras.y
         parameters.check_fit_params(
             fit_params,
             X,
@@ -417,13 +430,14 @@ torch_load_kwargs
         # The split is made now, so that a bad one is refused before a callback has done anything.
         split_for_seed = cache(partial(self._split, dataset, y, valid, groups))
         with self._reading_together(call.X):
-            split_for_seed(self._settings_in_force().seed())
+            _, held_out = split_for_seed(self._settings_in_force().seed())
+        X_val = held_out if self._has_names(valid.X) else valid.X
         return FitData(
             X=X,
             y=y,
             fit_params=fit_params,
             given=((dataset, y, tuple(valid), groups), None, without_loop_arguments(fit_params)),
-            datasets=partial(_users_datasets, dataset, X_val=valid.X),
+            datasets=partial(_users_datasets, dataset, X_val=X_val),
             split=split_for_seed,
         )
 
@@ -592,15 +606,21 @@ torch_load_kwargs
     def _read(self, given: Given, is_new: bool = False, suffix: str = "") -> AnyDataset:
         """Return a dataset of checked data. Errors add `suffix` to the names of arguments."""
         X, y, weight = given
+        inputs = self._fitted_model.inputs
         dataset = as_dataset(X)
         if dataset is not None:
-            if not self._reader().has_own_targets(dataset, y, weight, suffix):
-                self._check_y(None)
-            return dataset
+            matched = self._matcher(suffix).match(dataset, y, weight)
+            if matched is not dataset:
+                inputs.match_target_frames(y, "y" + suffix, is_new=is_new)
+            return matched
+
+        dataset = self._dataset_of_names(X, y, is_new=is_new, suffix=suffix)
+        if dataset is not None:
+            inputs.match_target_frames(y, "y" + suffix, is_new=is_new)
+            return self._matcher(suffix).match_names(dataset, X, y, weight)
 
         if not is_new and text.is_text(X):
             X, y, weight = text.examples(self.module_, X, y, weight, suffix)
-        inputs = self._fitted_model.inputs
         features = inputs.learn(self, X, y) if is_new else self._check_X(X, "X" + suffix)
         inputs.check_frames(y, "y" + suffix)
         targets = self._check_y(y)
@@ -616,12 +636,27 @@ torch_load_kwargs
     def _dataset(self, X: Arrays, y: Arrays | None, weight: np.ndarray | None) -> AnyDataset:
         if self.dataset is Dataset and not self.get_params_for("dataset"):
             return Rows(X, y, weight)
-        if weight is not None:
-            raise ValueError(
-                "sample_weight cannot be combined with a custom `dataset`. Let the dataset give "
-                "(x, y, sample_weight)."
-            )
-        return super().get_dataset(X, y)
+        dataset = super().get_dataset(X, y)
+        return dataset if weight is None else self._matcher().weighted(dataset, weight)
+
+    def _has_names(self, X: Any) -> bool:
+        """Tell whether X only names the rows, for the user's `dataset` to read them."""
+        if self.dataset is Dataset or not callable(self.dataset):
+            return False
+        return as_dataset(X) is None and are_names(X, takes_raw_tables=takes_categories(self))
+
+    def _dataset_of_names(
+        self, X: Data, y: Data | None, is_new: bool = False, suffix: str = ""
+    ) -> AnyDataset | None:
+        """Return the user's `dataset` for an X that names the rows, and None for any other X."""
+        if not self._has_names(X):
+            return None
+        dataset = open_names(self.dataset, self.get_params_for("dataset"), X, y, suffix)
+        may_tokenize = text.is_text(X) and (is_new or text.has_preprocessor(self.module_))
+        return None if may_tokenize and hands_on_text(dataset) else dataset
+
+    def _matcher(self, suffix: str = "") -> Matcher:
+        return Matcher(self._reader(), self._check_y, suffix)
 
     def get_dataset(self, X: Data, y: Data | None = None) -> AnyDataset:
         """Return a torch dataset of checked data.
@@ -636,6 +671,8 @@ torch_load_kwargs
         torch.utils.data.Dataset
         """
         dataset = as_dataset(X)
+        if dataset is None:
+            dataset = self._dataset_of_names(X, y)
         if dataset is not None:
             return dataset
         return self._dataset(self._check_X(X), None if y is None else self._check_y(y), None)
@@ -666,6 +703,8 @@ torch_load_kwargs
     def _split(self, data: AnyDataset, y: Data, valid: Given, groups: Params, seed: int) -> Split:
         """Return the training and the validation dataset of a fit, which may have `X_val`."""
         split.check_validation_data(valid, self.train_split, groups)
+        if valid.y is None and y is not None and self._has_names(valid.X):
+            raise ValueError("X_val needs y_val, since the net trains on y.")
         if valid.X is None and not groups and self._trains_on_all_rows(data):
             return data, None  # Seeding would take longer than all else here.
 
@@ -1035,12 +1074,15 @@ torch_load_kwargs
         prediction.check_keeps_rows(self.get_params_for("iterator_valid"), type(self).__name__)
         return self.get_iterator(dataset, training=False)
 
-    def _truth_and_prediction(self, X: Data, y: Data, weight: Data | None) -> tuple[Any, Any]:
-        """Return the checked targets and the predictions that `score` compares."""
+    def _truth_and_prediction(self, X: Data, y: Data | None, weight: Data | None) -> scoring.Scored:
+        """Return the checked targets, the predictions and the weights that `score` compares."""
         self.check_is_fitted()
+        if self._has_names(X) or (y is None and as_dataset(X) is not None):
+            dataset = self._read(Given(X, y, weight))
+            return scoring.against_own_targets(self._reader(), self.predict, dataset, self._check_y)
+
         self._fitted_model.inputs.check_frames(y, "y")
-        truth = self._check_y(y)
-        return truth_and_prediction(self._reader(), self.predict, X, truth, weight is not None)
+        return scoring.against_y(self._reader(), self.predict, X, self._check_y(y), weight)
 
     def evaluation_step(self, batch: Any, training: bool = False) -> Any:
         """Return the model's raw output for one batch.
@@ -1584,5 +1626,5 @@ def _users_datasets(train: AnyDataset, X_val: object) -> list[object]:
     datasets = []
     for dataset in (train, as_dataset(X_val)):
         if dataset is not None and not isinstance(dataset, Rows):
-            datasets.append(dataset.source if isinstance(dataset, Batched) else dataset)
+            datasets.append(as_given(dataset))
     return datasets

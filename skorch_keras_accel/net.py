@@ -10,7 +10,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import cache, cached_property, partial
 from operator import attrgetter
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
 import skorch_keras_accel._keras  # noqa: F401  It selects the backend, before Keras loads.
 
@@ -46,12 +46,9 @@ from ._data import (
     streams,
     text,
 )
-from ._data.datasets import Items, as_given
-from ._data.extended import Extended
 from ._data.feeder import ClassWeighting, Feeder
 from ._data.inputs import InputSpec, forget_features, takes_any_length, takes_categories
-from ._data.matching import Matcher
-from ._data.names import are_names, hands_on_text, open_names
+from ._data.maker import DatasetMaker, FitArguments, Given, sort_arguments, users_datasets
 from ._data.reader import FEATURES, TARGETS, Reader
 from ._distributed import workers
 from ._distributed.group import Group, find_group
@@ -104,15 +101,6 @@ from ._utils.overrides import overrides
 from ._utils.seeding import Stream, seeded
 from ._utils.types import AnyDataset, Arrays, Data, Device, Nested, Params, Split, Step
 from .mixin import AccelerateMixin
-
-
-class Given(NamedTuple):
-    """Features, targets and sample weights, as the user has given them."""
-
-    X: Any
-    y: Any
-    weight: Any
-
 
 _prediction_methods = attrgetter(*prediction.METHODS)
 
@@ -373,71 +361,78 @@ num_processes, random_state, sync_batchnorm, unwrap_after_train
         self._validate_params()
         model = self._fitted_model
         is_new = call.restart or not self.initialized_ or "module" in model.outdated
-        if self.steps_per_epoch is not None:
-            streams.check_validation_ends(call.fit_params["X_val"], X=call.X)
-            stream = streams.for_training(
-                call.X,
-                self.steps_per_epoch,
-                random_state=self.random_state,
-                n_past_epochs=0 if is_new else len(self.history),
-                has_workers=workers.are_needed(self.num_processes),
-            )
-            call = replace(call, X=stream)
-        fit_params = dict(call.fit_params)
-        train = Given(call.X, call.y, fit_params.pop("sample_weight"))
-        valid = Given(
-            fit_params.pop("X_val"),
-            fit_params.pop("y_val"),
-            fit_params.pop("sample_weight_val"),
-        )
-        groups = {"groups": fit_params.pop("groups")} if "groups" in fit_params else {}
+        arguments = sort_arguments(self._as_stream(call, is_new=is_new), call.y, call.fit_params)
+        train = arguments.train
 
-        with self._reading_together(call.X):
+        with self._reading_together(train.X):
             dataset, targets = self._examine(train, call.classes, is_new=is_new)
         if is_new:
             self.initialize()
             # Only the model that has now been built can tokenize text.
-            if text.is_text(call.X) and text.has_preprocessor(self.module_):
+            if text.is_text(train.X) and text.has_preprocessor(self.module_):
                 dataset, targets = self._examine(train, call.classes, is_new=False)
         else:
             self._check_classes(call.classes)
             self._update_components()
 
+        self._check_fit(arguments, dataset, targets, is_new=is_new)
+        return self._fit_data(arguments, dataset)
+
+    def _as_stream(self, call: FitCall, is_new: bool) -> Data:
+        """Return X, as a dataset if it is endless data that only `steps_per_epoch` can take."""
+        if self.steps_per_epoch is None:
+            return call.X
+        streams.check_validation_ends(call.fit_params["X_val"], X=call.X)
+        return streams.for_training(
+            call.X,
+            self.steps_per_epoch,
+            random_state=self.random_state,
+            n_past_epochs=0 if is_new else len(self.history),
+            has_workers=workers.are_needed(self.num_processes),
+        )
+
+    def _check_fit(
+        self, arguments: FitArguments, dataset: AnyDataset, targets: Any, is_new: bool
+    ) -> None:
+        """Refuse callbacks, data and keyword arguments that do not go with the built model."""
+        model = self._fitted_model
+        maker = self._dataset_maker()
         sharing.check_callbacks(self.__dict__, [source.layer for source in model.sources])
+
         if targets is not None:
             self._check_targets(self._known_part(dataset), targets)
         if is_new:
             rounding.check_target_spread(model.inputs, model.targets, dataset, targets)
-        X = call.X
-        y = call.y
-        if self._has_names(X) or isinstance(as_dataset(X), Items):
-            X = dataset  # skorch's callbacks would take the items of a list for columns.
-        if as_dataset(X) is None:
-            fit_checks.check_values(X, dataset, model.inputs, self.module_, is_new=is_new)
-            # Callbacks and splitters get checked arrays, to match the rows of the dataset.
-            X = getattr(dataset, "X", X)
-            y = getattr(dataset, "y", y)
-        elif isinstance(dataset, Extended) and dataset.extras.y is not None:
-            y = dataset.extras.y
+        given_X = arguments.train.X
+        if maker.has_features(given_X):
+            fit_checks.check_values(given_X, dataset, model.inputs, self.module_, is_new=is_new)
+
+        X, _ = maker.for_callbacks(arguments.train, dataset)
         parameters.check_fit_params(
-            fit_params,
+            arguments.for_model,
             X,
             module=self.module_,
             net_params=self._get_param_names(),
             takes_any=bool(self._overridden(["infer", "train_step", "train_step_single"])),
         )
 
+    def _fit_data(self, arguments: FitArguments, dataset: AnyDataset) -> FitData:
+        train, valid, groups, fit_params = arguments
+        maker = self._dataset_maker()
+        X, y = maker.for_callbacks(train, dataset)
+
         # The split is made now, so that a bad one is refused before a callback has done anything.
         split_for_seed = cache(partial(self._split, dataset, y, valid, groups))
-        with self._reading_together(call.X):
+        with self._reading_together(train.X):
             _, held_out = split_for_seed(self._settings_in_force().seed())
-        X_val = held_out if self._has_names(valid.X) else valid.X
+
+        X_val = held_out if maker.has_names(valid.X) else valid.X
         return FitData(
             X=X,
             y=y,
             fit_params=fit_params,
             given=((dataset, y, tuple(valid), groups), None, without_loop_arguments(fit_params)),
-            datasets=partial(_users_datasets, dataset, X_val=X_val),
+            datasets=partial(users_datasets, dataset, X_val=X_val),
             split=split_for_seed,
         )
 
@@ -471,7 +466,7 @@ num_processes, random_state, sync_batchnorm, unwrap_after_train
         return may_shard(self.__dict__)
 
     def _before_training(self, fit: RunningFit) -> None:
-        """Let a new model learn its vocabulary and its statistics from the training rows alone."""
+        """Let a new model learn its statistics and bin boundaries from the training rows alone."""
         assert fit.data is not None and fit.data.split is not None
         model = self._fitted_model
         train, _ = fit.data.split(fit.seed())
@@ -580,7 +575,7 @@ num_processes, random_state, sync_batchnorm, unwrap_after_train
             if is_new:
                 model.inputs = InputSpec()
                 forget_features(self)
-            dataset = self._read(train, is_new=is_new)
+            dataset = self._dataset_maker().with_targets(train, is_new=is_new)
             y = self._targets_for_fitting(self._known_part(dataset))
             if is_new:
                 model.inputs.like = probe.describe(self._reader().first_block(dataset)[FEATURES])
@@ -603,60 +598,22 @@ num_processes, random_state, sync_batchnorm, unwrap_after_train
             y = self._reader().column(rows, TARGETS)
             model.inputs = model.inputs.with_trained_codes(x, y, is_first=is_first)
 
-    def _read(self, given: Given, is_new: bool = False, suffix: str = "") -> AnyDataset:
-        """Return a dataset of checked data. Errors add `suffix` to the names of arguments."""
-        X, y, weight = given
-        inputs = self._fitted_model.inputs
-        dataset = as_dataset(X)
-        if dataset is not None:
-            matched = self._matcher(suffix).match(dataset, y, weight)
-            if matched is not dataset:
-                inputs.match_target_frames(y, "y" + suffix, is_new=is_new)
-            return matched
-
-        dataset = self._dataset_of_names(X, y, is_new=is_new, suffix=suffix)
-        if dataset is not None:
-            inputs.match_target_frames(y, "y" + suffix, is_new=is_new)
-            return self._matcher(suffix).match_names(dataset, X, y, weight)
-
-        if not is_new and text.is_text(X):
-            X, y, weight = text.examples(self.module_, X, y, weight, suffix)
-        features = inputs.learn(self, X, y) if is_new else self._check_X(X, "X" + suffix)
-        inputs.check_frames(y, "y" + suffix)
-        targets = self._check_y(y)
-        arrays.count_rows(**{"X" + suffix: features, "y" + suffix: targets})
-        if weight is not None:
-            name = "sample_weight" + suffix
-            weight = arrays.check_sample_weights(weight, targets, features, name)
-        return self._dataset(features, targets, weight)
+    def _dataset_maker(self) -> DatasetMaker:
+        model = self._fitted_model
+        return DatasetMaker(
+            model=model,
+            reader=self._reader(),
+            recipe=self.dataset,
+            options=self.get_params_for("dataset"),
+            call_recipe=super().get_dataset,
+            learn_X=partial(model.inputs.learn, self),
+            check_X=self._check_X,
+            check_y=self._check_y,
+            takes_raw_tables=partial(takes_categories, self),
+        )
 
     def _check_X(self, X: Data, name: str = "X") -> Any:
         return self._fitted_model.inputs.check(self, X, name, in_fit=self._running_fit is not None)
-
-    def _dataset(self, X: Arrays, y: Arrays | None, weight: np.ndarray | None) -> AnyDataset:
-        if self.dataset is Dataset and not self.get_params_for("dataset"):
-            return Rows(X, y, weight)
-        dataset = super().get_dataset(X, y)
-        return dataset if weight is None else self._matcher().weighted(dataset, weight)
-
-    def _has_names(self, X: Any) -> bool:
-        """Tell whether X only names the rows, for the user's `dataset` to read them."""
-        if self.dataset is Dataset or not callable(self.dataset):
-            return False
-        return as_dataset(X) is None and are_names(X, takes_raw_tables=takes_categories(self))
-
-    def _dataset_of_names(
-        self, X: Data, y: Data | None, is_new: bool = False, suffix: str = ""
-    ) -> AnyDataset | None:
-        """Return the user's `dataset` for an X that names the rows, and None for any other X."""
-        if not self._has_names(X):
-            return None
-        dataset = open_names(self.dataset, self.get_params_for("dataset"), X, y, suffix)
-        may_tokenize = text.is_text(X) and (is_new or text.has_preprocessor(self.module_))
-        return None if may_tokenize and hands_on_text(dataset) else dataset
-
-    def _matcher(self, suffix: str = "") -> Matcher:
-        return Matcher(self._reader(), self._check_y, suffix)
 
     def get_dataset(self, X: Data, y: Data | None = None) -> AnyDataset:
         """Return a torch dataset of checked data.
@@ -670,12 +627,7 @@ num_processes, random_state, sync_batchnorm, unwrap_after_train
         -------
         torch.utils.data.Dataset
         """
-        dataset = as_dataset(X)
-        if dataset is None:
-            dataset = self._dataset_of_names(X, y)
-        if dataset is not None:
-            return dataset
-        return self._dataset(self._check_X(X), None if y is None else self._check_y(y), None)
+        return self._dataset_maker().as_in_skorch(X, y)
 
     def get_split_datasets(self, X: Data, y: Data | None = None, **fit_params: Any) -> Split:
         """Split data as `train_split` says.
@@ -703,14 +655,15 @@ num_processes, random_state, sync_batchnorm, unwrap_after_train
     def _split(self, data: AnyDataset, y: Data, valid: Given, groups: Params, seed: int) -> Split:
         """Return the training and the validation dataset of a fit, which may have `X_val`."""
         split.check_validation_data(valid, self.train_split, groups)
-        if valid.y is None and y is not None and self._has_names(valid.X):
+        maker = self._dataset_maker()
+        if valid.y is None and y is not None and maker.has_names(valid.X):
             raise ValueError("X_val needs y_val, since the net trains on y.")
         if valid.X is None and not groups and self._trains_on_all_rows(data):
             return data, None  # Seeding would take longer than all else here.
 
         with seeded(seed, Stream.SPLIT):
             if valid.X is not None:
-                given = self._read(valid, suffix="_val")
+                given = maker.with_targets(valid, suffix="_val")
                 fit_checks.check_validation_rows(
                     given,
                     self._targets_for_fitting(given),
@@ -974,7 +927,7 @@ num_processes, random_state, sync_batchnorm, unwrap_after_train
             self._rebuilder().update_loss()
 
         with seeded(0):
-            dataset = self._read(Given(X, y, sample_weight))
+            dataset = self._dataset_maker().with_targets(Given(X, y, sample_weight))
             targets = self._targets_for_fitting(dataset)
             if targets is not None:
                 self._check_targets(dataset, targets)
@@ -1077,8 +1030,9 @@ num_processes, random_state, sync_batchnorm, unwrap_after_train
     def _truth_and_prediction(self, X: Data, y: Data | None, weight: Data | None) -> scoring.Scored:
         """Return the checked targets, the predictions and the weights that `score` compares."""
         self.check_is_fitted()
-        if self._has_names(X) or (y is None and as_dataset(X) is not None):
-            dataset = self._read(Given(X, y, weight))
+        maker = self._dataset_maker()
+        if maker.has_names(X) or (y is None and as_dataset(X) is not None):
+            dataset = maker.with_targets(Given(X, y, weight))
             return scoring.against_own_targets(self._reader(), self.predict, dataset, self._check_y)
 
         self._fitted_model.inputs.check_frames(y, "y")
@@ -1619,12 +1573,3 @@ num_processes, random_state, sync_batchnorm, unwrap_after_train
 
 
 _STOCK_PREDICTION_METHODS = _prediction_methods(KerasNet)
-
-
-def _users_datasets(train: AnyDataset, X_val: object) -> list[object]:
-    """Return the datasets among the arguments of a fit, as the user has given them."""
-    datasets = []
-    for dataset in (train, as_dataset(X_val)):
-        if dataset is not None and not isinstance(dataset, Rows):
-            datasets.append(as_given(dataset))
-    return datasets

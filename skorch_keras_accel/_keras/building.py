@@ -15,6 +15,7 @@ import torch
 from .._compat import keras as keras_compat
 from .._storage.keras_model.blueprint import Recipe
 from .._storage.keras_model.serialization import duplicate
+from .._utils import old_spellings
 from .._utils.types import Params
 from . import sources
 from .new_variables import WatchingVariables
@@ -59,8 +60,13 @@ def build_model(module: Any, given: Params, shapes: Params) -> BuiltModel:
             f"{module!r}. For a torch module, combine AccelerateMixin with a skorch net."
         )
     arguments = _builder_arguments(module, given=given, shapes=shapes)
-    with WatchingVariables():
-        return _call_builder(module, arguments)
+    try:
+        with WatchingVariables():
+            return _call_builder(module, arguments)
+    except (AttributeError, KeyError, TypeError) as error:
+        for name in _old_arguments_behind(error, module, arguments):
+            error.add_note(old_spellings.BUILDER_ARGUMENTS[name])
+        raise
 
 
 def named_parameters(builder: object) -> dict[str, inspect.Parameter]:
@@ -100,11 +106,14 @@ def _builder_arguments(builder: object, *, given: Params, shapes: Params) -> Par
     arguments = {name: size for name, size in shapes.items() if name in parameters}
     arguments.update(given)
 
+    missing = []
     for name, parameter in parameters.items():
         is_variadic = parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
         is_required = parameter.default is parameter.empty and not is_variadic
         if is_required and name not in arguments:
-            raise TypeError(_missing_argument_message(builder, name))
+            missing.append(name)
+    if missing:
+        raise TypeError("\n".join(_missing_argument_message(builder, name) for name in missing))
     return arguments
 
 
@@ -114,7 +123,24 @@ def _missing_argument_message(builder: object, name: str) -> str:
         return f"{needs}, which is for a data frame; pass one as X, or set module__{name}."
     if name in SHAPE_NAMES:
         return f"{needs}, which these data do not define; pass X and y, or set module__{name}."
+    if name in old_spellings.BUILDER_ARGUMENTS:
+        return f"{needs}, which the net does not pass. {old_spellings.BUILDER_ARGUMENTS[name]}"
     return f"{needs}, which has no default; set module__{name}."
+
+
+def _old_arguments_behind(error: Exception, builder: object, arguments: Params) -> list[str]:
+    """Return the arguments of other wrappers that a failed builder may have counted on.
+
+    The builder may have looked for one in its `**kwargs`, or have used its default of None.
+    """
+    parameters = named_parameters(builder)
+    names = []
+    for name in old_spellings.BUILDER_ARGUMENTS:
+        was_looked_up = isinstance(error, KeyError) and error.args == (name,)
+        was_none = name in parameters and parameters[name].default is None
+        if name not in arguments and (was_looked_up or was_none):
+            names.append(name)
+    return names
 
 
 def _call_builder(builder: ModelRecipe, arguments: Params) -> BuiltModel:

@@ -293,5 +293,5 @@ def test_the_history_does_not_hold_up_the_loop():
     def note_reason(net, **kwargs):
         reasons.append(running_fit(net).plan.work_between_batches)
 
-    classifier(max_epochs=1, callbacks=[On("on_train_begin", note_reason)]).fit(X, y)
+    classifier(max_epochs=1, callbacks=[On("on_epoch_end", note_reason)]).fit(X, y)
     assert reasons == [None]

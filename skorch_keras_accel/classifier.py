@@ -20,6 +20,7 @@ from ._data.reader import TARGETS
 from ._data.streams import FirstBatches
 from ._keras.building import ModelRecipe
 from ._keras.parameters import extends
+from ._keras.porting import explains_keras_arguments
 from ._targets import Labels
 from ._targets.class_weights import class_weights
 from ._targets.label_checks import check_labels, counted_labels, exact_array
@@ -84,6 +85,7 @@ class KerasClassifier(ClassifierMixin, KerasNet):
         """The labels, in the order of the columns of `predict_proba`."""
         return self._fitted_model.targets.classes
 
+    @explains_keras_arguments
     def predict_proba(self, X: Data) -> np.ndarray:
         """Return the probability of each class, or of each label if a row may have several.
 
@@ -100,6 +102,7 @@ class KerasClassifier(ClassifierMixin, KerasNet):
         """
         return super().predict(X)
 
+    @explains_keras_arguments
     def predict(self, X: Data) -> np.ndarray:
         """Return the likeliest label of each row.
 

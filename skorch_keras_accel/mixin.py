@@ -61,7 +61,7 @@ from ._utils.cloning import clone_together
 from ._utils.devices import to_device
 from ._utils.endless import may_be_endless
 from ._utils.files import PathLike
-from ._utils.history import batch_rows
+from ._utils.history import batch_rows, history_class
 from ._utils.modules import DetachingCopies, replaced, scratch_buffers
 from ._utils.overrides import overrides
 from ._utils.seeding import Stream, draw_seed, rng_lock, seed_all, seeded, with_own_generator
@@ -325,7 +325,7 @@ class AccelerateMixin(CallbackSupportMixin, NetBase):
             net_name=type(self).__name__,
             overrides=self._overridden(WATCHED_METHODS),
             callbacks=callbacks.traits_by_name(),
-            history_class=type(self.history_),
+            history_class=history_class(self.history_),
             n_processes=1 if group is None else group.size,
             is_fit=is_fit,
         )
@@ -515,7 +515,7 @@ class AccelerateMixin(CallbackSupportMixin, NetBase):
             Further arguments of the hook.
         """
         is_replaced = overrides(self, "on_batch_begin", NeuralNet, after=AccelerateMixin)
-        if is_replaced or type(self.history_) is not History:
+        if is_replaced or history_class(self.history_) is not History:
             super().on_batch_begin(net, batch=batch, training=training, **kwargs)
         else:
             batch_rows(self.history_).append({})
@@ -1118,7 +1118,7 @@ class AccelerateMixin(CallbackSupportMixin, NetBase):
         for name in vars(self).keys() & {"_metadata_request", "_sklearn_output_config"}:
             setattr(twin, name, clone(vars(self)[name], safe=False))
         twin._fitted_model.accelerator_defaults = self._fitted_model.accelerator_defaults
-        if isinstance(self.history_, History) and type(self.history_) is not History:
+        if isinstance(self.history_, History) and history_class(self.history_) is not History:
             twin.history_ = copy.copy(self.history_)  # The user has chosen its class.
             list.clear(twin.history_)
         return twin.set_callbacks(*sklearn_callbacks.callbacks_in(vars(self)))

@@ -86,6 +86,11 @@ from ._keras.building import ModelRecipe
 from ._keras.model import FittedKerasModel
 from ._keras.optimizer import KerasOptimizer
 from ._keras.plan import plan_engine, plan_sharding
+from ._keras.porting import (
+    explains_keras_arguments,
+    explains_missing_module,
+    explains_old_attributes,
+)
 from ._keras.rebuilding import Rebuilder
 from ._storage import keras_pickles
 from ._storage.keras_model import compilation
@@ -96,6 +101,7 @@ from ._tracing.stacking.schedule import SearchTask
 from ._utils import disk
 from ._utils.devices import CPU, resolved
 from ._utils.files import PathLike
+from ._utils.history import AdvisingHistory, history_class, restore_advice
 from ._utils.modules import replaced
 from ._utils.overrides import overrides
 from ._utils.seeding import Stream, seeded
@@ -105,6 +111,7 @@ from .mixin import AccelerateMixin
 _prediction_methods = attrgetter(*prediction.METHODS)
 
 
+@explains_old_attributes
 class KerasNet(AccelerateMixin, NeuralNet):
     """A Keras model as a scikit-learn estimator: `AccelerateMixin` on a skorch `NeuralNet`.
 
@@ -207,6 +214,7 @@ num_processes, random_state, sync_batchnorm, unwrap_after_train
 
     __repr__ = BaseEstimator.__repr__
 
+    @explains_missing_module
     def __init__(
         self,
         module: ModelRecipe,
@@ -879,6 +887,7 @@ num_processes, random_state, sync_batchnorm, unwrap_after_train
 
     # Predicting
 
+    @explains_keras_arguments
     def predict(self, X: Data) -> Any:
         """Return the model's output for each row, after `predict_nonlinearity`.
 
@@ -894,6 +903,7 @@ num_processes, random_state, sync_batchnorm, unwrap_after_train
         nonlinearity = self._get_predict_nonlinearity()
         return arrays.to_numpy(nonlinearity(self.forward(X)))
 
+    @explains_keras_arguments
     def predict_proba(self, X: Data) -> Any:
         """Return the same as `predict`, as a skorch `NeuralNet` does.
 
@@ -908,6 +918,7 @@ num_processes, random_state, sync_batchnorm, unwrap_after_train
         """
         return KerasNet.predict(self, X)
 
+    @explains_keras_arguments
     def evaluate(self, X: Data, y: Data | None = None, sample_weight: Data | None = None) -> Params:
         """Return the loss and the metrics, as a fit computes them for validation rows.
 
@@ -1248,8 +1259,8 @@ num_processes, random_state, sync_batchnorm, unwrap_after_train
         -------
         self
         """
-        if type(self.history_) is History and self.history_:
-            self.history_ = None
+        if self.history_ is None or (history_class(self.history_) is History and self.history_):
+            self.history_ = AdvisingHistory()
         return super().initialize_history()
 
     def _yield_callbacks(self) -> Iterator[tuple[str, Callback, bool]]:
@@ -1304,9 +1315,7 @@ num_processes, random_state, sync_batchnorm, unwrap_after_train
         self
         """
         names = self._get_param_names()
-        unknown = [name for name in params if name not in names and "__" not in name]
-        if unknown:
-            raise parameters.invalid_parameter(self, unknown[0], names, self._params_to_validate)
+        parameters.check_new_parameters(self, params, names, self._params_to_validate)
 
         model = self._fitted_model
         self._note_model()  # An earlier `module_.compile` must not win over these.
@@ -1462,6 +1471,7 @@ num_processes, random_state, sync_batchnorm, unwrap_after_train
     def __setstate__(self, state: Params) -> None:
         with keras_compat.without_distribution():
             super().__setstate__(state)
+            restore_advice(self.history_)
             model = self._fitted_model
             optimizer_state = keras_pickles.decode(self.__dict__, model)
             self._share_parts()

@@ -13,6 +13,7 @@ from sklearn.utils.metaestimators import available_if
 from ._data import check_targets
 from ._data.reader import TARGETS
 from ._keras import probe
+from ._keras.porting import explains_keras_arguments
 from ._targets import Regression, WideRegression, metrics
 from ._targets.values import r2_by_output
 from ._utils.types import AnyDataset, Arrays, Data, Nested
@@ -35,6 +36,7 @@ class KerasRegressor(MultiOutputMixin, RegressorMixin, KerasNet):
 
     _task = "regressor"
 
+    @explains_keras_arguments
     def predict(self, X: Data) -> np.ndarray:
         """Return the predicted targets.
 

@@ -22,6 +22,7 @@ from ._keras import probe
 from ._keras.building import ModelRecipe
 from ._keras.compiling import flat_losses
 from ._keras.parameters import extends
+from ._keras.porting import explains_keras_arguments
 from ._targets import Labels, Reconstruction, Regression, Targets, Values, heads
 from ._targets.label_checks import check_labels
 from ._tracing.predictor import evaluating
@@ -67,6 +68,7 @@ class KerasTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KerasN
         super().__init__(module, criterion, **kwargs)
         self.layer = layer
 
+    @explains_keras_arguments
     def transform(self, X: Data) -> np.ndarray:
         """Return the output of the model, or of `layer`.
 

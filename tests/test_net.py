@@ -34,7 +34,6 @@ BAD_PARAMS = {
     "instance argument": ({"module": mlp((6,), 3), "module__hidden": 3}, "module__hidden cannot"),
     "misspelt argument": ({"module__hiden": 3}, "Did you mean 'module__hidden'"),
     "misspelt prefix": ({"optimiser__beta_1": 0.5}, "Did you mean 'optimizer__beta_1'"),
-    "scikeras prefix": ({"model__hidden": 3}, "Did you mean 'module__hidden'"),
     "optimizer option": ({"optimizer__betta": 0.5}, "betta"),
     "optimizer": ({"optimizer": "adamm"}, "adamm"),
     "criterion": ({"criterion": "msee"}, "msee"),

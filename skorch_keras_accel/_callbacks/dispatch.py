@@ -318,7 +318,7 @@ def arrange_callbacks(net: NeuralNet, further_names: Iterable[str]) -> None:
     if unknown:
         raise ValueError(
             f"Trying to set a parameter for callback {min(unknown)} which does not exist. The "
-            f"callbacks are named {sorted(names)}."
+            f"callbacks are named {sorted(names)}. Write callbacks__<name>__<argument>."
         )
 
     net.callbacks_.sort(key=lambda named: _order_of(named[1]))

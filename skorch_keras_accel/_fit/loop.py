@@ -13,7 +13,7 @@ from skorch.history import History
 from .._distributed.base import Strategy
 from .._distributed.local_batches import LocalBatch
 from .._engines.base import Engine
-from .._utils.history import batch_rows
+from .._utils.history import batch_rows, history_class
 from .._utils.seeding import share_rng_lock
 from .._utils.types import Params, Step
 from . import accelerator_hooks
@@ -231,7 +231,7 @@ class Pass:
 
         history = self.methods.history()
         figures = self._figures(loss, size)
-        if type(history) is History:
+        if history_class(history) is History:
             batch_rows(history)[row].update(figures)
         else:
             for name, value in figures.items():

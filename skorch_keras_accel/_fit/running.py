@@ -14,6 +14,7 @@ from .._callbacks.traits import BATCH_HOOKS
 from .._distributed.base import Strategy
 from .._engines.base import Engine, Engines
 from .._storage.identity import FitIdentity
+from .._utils.history import history_class
 from .._utils.seeding import Stream, seed_all, seeded
 from .._utils.types import Params, Step, StepFunction
 from . import reporting
@@ -195,7 +196,7 @@ class RunningFit:
             "step": step_settings(params, self.precision),
             "overrides": overrides,
             "callbacks": self.callbacks.traits_by_name(),
-            "history_class": type(self.methods.history()),
+            "history_class": history_class(self.methods.history()),
         }
         if any(getattr(self.plan, name) != value for name, value in now.items()):
             self.plan = replace(self.plan, **now)

@@ -269,7 +269,12 @@ class TabularRegressor(TabularNet, KerasRegressor):
     _default_nonlinearity = staticmethod(model.mean_in_float64)
 
     def initialize_criterion(self) -> Self:
-        """Choose the loss. For the Poisson loss, keep the predictions above zero from now on."""
+        """Choose the loss. For the Poisson loss, keep the predictions above zero from now on.
+
+        Returns
+        -------
+        self
+        """
         super().initialize_criterion()
         if _is_poisson(self.criterion_):
             self.module_.get_layer("target_scale").is_positive = True

@@ -2,6 +2,8 @@
 
 import pickle
 
+from skorch_keras_accel._utils.history import history_class
+
 import pytest
 import torch
 from helpers import assert_same_weights, classification, classifier, torch_net
@@ -22,8 +24,8 @@ def test_a_given_history_is_filled(make, cls):
     net = make(history=(given := cls())).fit(X, y)
     assert net.history is given
     twin = clone(net).set_params(max_epochs=3).fit(X, y)
-    assert (type(twin.history), len(twin.history), len(given)) == (cls, 3, 2)
-    assert type(pickle.loads(pickle.dumps(net)).history) is cls
+    assert (history_class(twin.history), len(twin.history), len(given)) == (cls, 3, 2)
+    assert history_class(pickle.loads(pickle.dumps(net)).history) is cls
 
 
 @pytest.mark.parametrize("make", [classifier, torch_net])

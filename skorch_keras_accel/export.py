@@ -86,6 +86,38 @@ def to_onnx(estimator: BaseEstimator, X: Data) -> "onnx.ModelProto":
     ValueError
         If a step, one of its options or an overridden method cannot be exported; or if onnxruntime
         does not give the estimator's results for X, and for rows that are made from X.
+
+    Notes
+    -----
+    The outputs of a `KerasNet` that has several are named by their keys, or "variable_0" and so on.
+
+    A date is a float64 of seconds since 1970, in UTC if it had a time zone in `fit` and as on the
+    clock otherwise. In a zone whose offset changes, the graph fails on dates outside 1850 to 2200.
+    A duration is in seconds, and a time of day in seconds since midnight. A column that was empty
+    in `fit` is still an input, and is ignored. An array that has text is one input of strings, in
+    which numbers and seconds are spelled out. A raw table's categories are read in any letter case
+    and with any space around them, for which the graph needs no system locale.
+
+    The graph fails where `predict` raises: for a category that an encoder with
+    `handle_unknown="error"` does not know, for NaN or infinity where a step or a Keras net takes
+    none, and for probabilities that are NaN.
+
+    Each member of a vote gets the whole frame, so nets on the raw table can vote with pipelines
+    that encode it themselves. A `ColumnTransformer` can pass text on to a later step if
+    `set_output` makes it return a data frame. The function of a `FunctionTransformer`, or the
+    `inverse_func` of a target, must be `scipy.special.expit` or one of NumPy's `abs`, `exp`,
+    `expm1`, `log`, `log1p`, `log2`, `log10`, `sqrt`, `square` and `tanh`.
+
+    A subclass of a net may override `infer` and `evaluation_step`, which become part of the graph.
+    It is refused if it overrides `predict`, `predict_proba`, `transform`, `forward`,
+    `forward_iter`, `get_dataset` or `get_iterator`. So is a net with a `dataset`, an
+    `iterator_valid` or an `iterator_valid__collate_fn` of your own.
+
+    The check runs the graph on the rows of X, on one row alone, and on new rows that it makes by
+    recombining, scaling and shifting those. It compares with a copy of the estimator on the CPU,
+    and raises if an output is off by more than 1e-4 of its largest value. More is allowed only for
+    a row whose prediction itself moves as much under rounding, such as at the edge of a bin. New
+    rows that the estimator refuses are left out.
     """
     try:
         from ._onnx import check, data, graph, steps

@@ -38,6 +38,15 @@ class EMA(OwnCallback):
         The raw weights, while the module holds the average. A frozen weight's entry is None.
     n_updates_ : int
         How often the average has moved.
+
+    Notes
+    -----
+    The average covers the trainable weights, but not batch-norm statistics, and takes two more
+    copies of them. `partial_fit` goes on from the raw weights too. A weight that you have frozen or
+    set since the last fit keeps the value that it has.
+
+    A Keras optimizer's `use_ema` is another thing, and works as in Keras: its average replaces the
+    weights when the fit ends.
     """
 
     n_updates_ = 0

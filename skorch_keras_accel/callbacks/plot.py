@@ -36,6 +36,11 @@ class LivePlot(OwnCallback):
         "live_plot.png" elsewhere.
     interval : float, default=1.0
         The fewest seconds between two drawings. The end of a fit is always drawn.
+
+    Notes
+    -----
+    With several processes, only one draws. In a search each fit draws its own picture, and all
+    write the same file.
     """
 
     # This callback runs after the others, so that it sees every score.

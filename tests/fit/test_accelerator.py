@@ -248,8 +248,9 @@ def test_settings_that_a_net_meets_anyway_change_nothing():
 
 
 def test_the_manual_lists_every_argument_and_method_of_the_accelerator():
-    page = (Path(__file__).parents[2] / "docs" / "accelerator.md").read_text()
-    first_cells = (line.split("|")[1] for line in page.splitlines() if line.startswith("|"))
+    page = (Path(__file__).parents[2] / "docs" / "api.md").read_text()
+    section = page.split("### The `Accelerator`")[1].split("\n### ")[0]
+    first_cells = (line.split("|")[1] for line in section.splitlines() if line.startswith("|"))
     listed = {name for cell in first_cells for name in re.findall(r"`(\w+)`", cell)}
     names = {*inspect.signature(Accelerator).parameters}
     names |= {*inspect.signature(DataLoaderConfiguration).parameters}

@@ -32,8 +32,13 @@ def run(codes, **names):
     return vars(main)
 
 
-def test_the_readme_example_runs():
-    assert run(examples("README.md"))["search"].best_score_ > 0.8
+@pytest.mark.slow
+def test_the_examples_of_the_readme_run_and_learn():
+    names = run(examples("README.md"))
+    table = names["table"]
+    assert names["classifier"].score(table.drop(columns="species"), table["species"]) > 0.9
+    assert names["search"].best_score_ > 0.8
+    assert names["net"].score(names["X"].astype("float32"), names["y"]) > 0.8
 
 
 @pytest.mark.parametrize("page", sorted(p.name for p in ROOT.glob("docs/*.md") if examples(p)))

@@ -43,9 +43,12 @@ class KerasClassifier(ClassifierMixin, KerasNet):
     Parameters
     ----------
     class_weight : "balanced", dict or None, default=None
-        Weights of the training rows by label; a label that a dict omits has weight 1.
+        Weights of the training rows by label; a label that a dict omits has weight 1. With one-hot
+        labels, the labels are the columns' numbers. Validation rows get no class weights.
     ignore_label : label or None, default=None
-        A label, such as padding, that is no class and counts in no loss, metric or score.
+        A label, such as padding, that is no class and counts in no loss, metric or score. It may
+        also mark whole rows of a plain y. The loss must have a value for each label, as the
+        cross-entropies do.
     module, criterion, **kwargs
         See `KerasNet`.
 
@@ -53,6 +56,22 @@ class KerasClassifier(ClassifierMixin, KerasNet):
     ----------
     classes_ : ndarray
         The labels, in the order of the columns of `predict_proba`.
+
+    Notes
+    -----
+    `hard_sigmoid`, `sparse_sigmoid` and `sparsemax` count as probabilities too. A loss that
+    contradicts the last layer, such as `from_logits=True` after a softmax, is refused. If an
+    activation of your own keeps the output in a narrow range, `fit` asks for a loss whose
+    `from_logits` says what the output is. It warns when the default loss meets logits that cannot
+    express certainty, as after `tanh` or `relu`.
+
+    Labels that are one word in several spellings, such as "Yes", "yes" and "yes ", are refused.
+    Letters, short codes such as "Aa" and "aa", the labels of positions, and 300 classes or more are
+    taken as they are.
+
+    With a label for each position, metrics get a row for each position. If y is a matrix of values
+    from 0 to 1, `n_outputs` and `n_classes` are its number of columns, so a model for such
+    positions must name its width itself.
 
     Examples
     --------

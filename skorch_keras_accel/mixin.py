@@ -87,16 +87,30 @@ class AccelerateMixin(CallbackSupportMixin, NetBase):
     Parameters
     ----------
     accelerator : accelerate.Accelerator or None, default=None
-        Supplies device, precision, loss scaler, accumulation, compiling, trackers and `print`.
-        The net leaves nothing in it, so any number of nets can share one.
+        Supplies device, precision, loss scaler, accumulation, compiling, trackers and `print`. The
+        net leaves nothing in it, so any number of nets can share one. None follows `accelerate
+        launch` in precision, accumulation, `--dynamo_*` and `--cpu`. `clone` and `deepcopy` keep
+        the accelerator. A pickle holds only its settings, so the loaded net has None and trains on
+        as the original would.
     device : str, torch.device or None, default=None
         None leaves placement to accelerate. With None or "cuda", the worker processes of loky and
         Dask spread over the GPUs that they see; one with a `CUDA_VISIBLE_DEVICES` of its own takes
-        the first. An index, as in "cuda:0", or a launcher keeps them on one GPU.
+        the first. An index, as in "cuda:0", or a launcher keeps them on one GPU. With None, the
+        first of these decides: for a Keras net, an enclosing `keras.device` block; the
+        accelerator's device; for a Keras net, `KERAS_TORCH_DEVICE`; the device that accelerate
+        would choose. To set a device beside an accelerator, give that `device_placement=False`.
+        With None and `device_placement=False`, a torch module and its batches stay where they are,
+        and a Keras model goes to Keras's default device. A prediction moves only the weights. A
+        pickle whose device is absent on loading warns and uses the CPU.
     mixed_precision : {"no", "bf16", "fp16"} or None, default=None
-        None takes the accelerator's. "fp16" scales the loss with a `GradScaler`.
+        None takes the accelerator's. "fp16" scales the loss with a `GradScaler`. Gradients are
+        unscaled before `on_grad_computed`. An overflow skips the update of every optimizer, and the
+        step of a per-batch schedule. A binary cross-entropy of probabilities stays in float32,
+        since CUDA's autocast forbids it.
     gradient_accumulation_steps : int or None, default=None
-        Batches per update. None takes the accelerator's.
+        Batches per update. None takes the accelerator's. The last update of an epoch takes the
+        batches that are left. Regularizers count once for each update, and `on_grad_computed` runs
+        once.
     steps_per_epoch : int or None, default=None
         An epoch is this many training batches, and the next goes on where it stopped. So the data
         may be endless, and finite data start again when they run out. Each call of `fit` or
@@ -109,11 +123,16 @@ class AccelerateMixin(CallbackSupportMixin, NetBase):
         `partial_fit` has been given `classes`.
     num_processes : int or None, default=None
         `fit` starts that many workers, which share each batch, and returns an ordinary fitted net.
-        None takes the processes of `accelerate launch` or `torchrun`; 1 trains alone even there.
+        None takes the processes of `accelerate launch` or `torchrun`; 1 trains alone even there. On
+        a Mac, the workers use the CPU.
     random_state : int, numpy.random.RandomState or None, default=None
-        Seeds weights, order, split and dropout, and leaves the global generators as they were.
+        Seeds weights, order, split and dropout, and leaves the global generators as they were. An
+        epoch's random numbers depend only on the seed and the epoch's number. None draws from the
+        global generators.
     sync_batchnorm : bool, default=False
-        With several processes, batch norm uses the statistics of the whole batch.
+        With several processes, batch norm uses the statistics of the whole batch. That takes two
+        exchanges for each layer and step, and runs eagerly. With False, the processes average their
+        moving statistics after every batch.
     unwrap_after_train : bool, default=True
         False keeps mixed precision for prediction.
     callbacks__print_log__sink : callable or "auto", default="auto"
@@ -122,7 +141,29 @@ class AccelerateMixin(CallbackSupportMixin, NetBase):
     Attributes
     ----------
     scaler_ : torch.amp.GradScaler or None
-        The net's own loss scaler.
+        The net's own loss scaler. It starts from the state of the accelerator's, and stands in for
+        Keras's `LossScaleOptimizer`, as under a `mixed_float16` policy.
+
+    Notes
+    -----
+    With accumulation or several processes, each part of a batch counts by what its loss was divided
+    by:
+
+    - A mean counts by its rows, and a sum as 1.
+    - torch's cross-entropy with `weight` or `ignore_index` counts by the total weight of its
+      labels.
+    - A Keras loss with a mask, `ignore_class` or "mean_with_sample_weight" counts by what it has
+      counted. A masked output costs one more forward pass.
+    - An `add_loss` term, or a `get_loss` or `compute_loss` of your own, is assumed to take the same
+      mean as the criterion. If the criterion is a sum, an `add_loss` term is taken for a mean over
+      rows.
+
+    Without a loss scaler the optimizer gets a closure, so LBFGS works. Several optimizers step on
+    the gradient of one forward pass.
+
+    A module's "logits" need a criterion for logits, which the classifier's default `NLLLoss` is
+    not. They are not reshaped, so a language model needs a criterion that moves the vocabulary to
+    the second axis.
 
     Examples
     --------
@@ -972,6 +1013,30 @@ class AccelerateMixin(CallbackSupportMixin, NetBase):
             net with the same frozen weights can load the file. A frozen weight that has trained
             earlier, or that a build function draws without `random_state`, is saved all the same.
             The weights of a model or backbone that you have passed are yours to keep.
+
+        Notes
+        -----
+        The file holds weights, optimizers, schedules, the loss scaler, callbacks, history, seed,
+        labels and feature names. For a Keras model it also holds which weights are frozen, the
+        states of recurrent layers, the numbers and arrays of your own layers, any number that has
+        changed in one of Keras's, and what you have compiled `module_` with. It cannot hold a loss
+        of your own, or a random constant in a closure or in the model's graph. Loading raises
+        unless the net has the same.
+
+        A state that a callback saves during a fit resumes that fit at the next epoch, patience
+        included. To choose what is stored of your callback, give it `state_dict` and
+        `load_state_dict`. Otherwise its data attributes are stored: those that end in an underscore
+        for a skorch callback, and those that are not constructor parameters for a Keras callback.
+
+        A replaced file keeps its permissions, and a kill can leave a `<name>.<id>.tmp` behind.
+        `save_params`, `LivePlot` and the checkpoint callbacks of skorch and Keras replace their
+        files in the same way.
+
+        `trainable_only` takes the memory of a second model while it saves, and warns if much of the
+        base stays in the file. A weight that the build function draws from `random_state` is left
+        out, so loading needs the same seed. A frozen weight that `load_params`, a callback or batch
+        norm has changed is saved. So is that of a torch module which you have frozen by hand after
+        `initialize`; freeze it beforehand, or with `Freezer`.
         """
         left_out: Digests = {}
         if trainable_only:
@@ -1036,6 +1101,12 @@ class AccelerateMixin(CallbackSupportMixin, NetBase):
         ----------
         *args, **kwargs
             The files as in `save_params`, or a skorch `Checkpoint` as `checkpoint`.
+
+        Notes
+        -----
+        A Keras net refuses weights that were trained on other columns, categories, dates or classes
+        than it was initialized with. To reuse weights for other data, call `save_weights` and
+        `load_weights` of `module_`.
         """
         history = self.history_
         # skorch cannot load to the device None.

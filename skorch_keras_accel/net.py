@@ -125,11 +125,17 @@ class KerasNet(AccelerateMixin, NeuralNet):
         `target_shape`, `n_features_in`, `n_outputs`, `n_classes` and `n_categories` where it names
         them. The last asks for a raw table as numbers and codes. A model is copied.
     criterion : str, class, instance, function or None, default=None
-        A Keras loss or a torch criterion. None takes the compiled one, else the task's default.
+        A Keras loss by name, class, instance or function, or a torch criterion as a class or
+        instance. None takes the compiled one, else the task's default. The model's penalties and
+        constraints hold with torch's criteria and optimizers too.
     optimizer : str, class, instance or None, default=None
-        A Keras optimizer or a torch optimizer class. None takes the compiled one, else Adam.
+        A Keras optimizer by name, class or instance, or a torch optimizer class. None takes the
+        compiled one, else Adam. For different settings on different weights, use Keras's
+        `MultiOptimizer`, or `optimizer__param_groups` with a torch optimizer and names such as
+        "hidden/kernel".
     lr : float, Keras schedule or None, default=None
-        None leaves the optimizer's own learning rate.
+        None leaves the optimizer's own learning rate. Give this or `optimizer__learning_rate`, not
+        both.
     metrics : list or None, default=None
         Keras metrics for `history`. None takes the compiled ones.
     max_epochs : int, default=10
@@ -137,21 +143,29 @@ class KerasNet(AccelerateMixin, NeuralNet):
         -1 takes all rows.
     train_split : "auto", None, float, splitter or callable, default="auto"
         "auto" holds out 20% of the rows if a callback needs validation scores, else none. Of a
-        scikit-learn splitter, the last split is used.
+        scikit-learn splitter, the last split is used. A fraction holds out a seeded sample, which
+        is stratified for classes. A skorch splitter works too. An `iterator_train__sampler` numbers
+        the rows of X, and any validation row that it draws is skipped.
     allow_nan : bool or "X", default=False
-        Whether X and a numeric y may have NaN, for a model or a loss that handles it. "X" allows
-        it in the features alone.
+        Whether X and a numeric y may have NaN, for a model or a loss that handles it. "X" allows it
+        in the features alone. The hidden values of a masked array count as NaN. With NaN in y, a
+        Keras metric that cannot leave it out is refused.
     callbacks : list or None, default=None
         skorch and Keras callbacks.
     engine : {"auto", "eager", "traced"}, default="auto"
         "eager" runs the model's Python on every batch. "traced" replays a recording of it, or
-        raises if that could change the result. "auto" traces where that is safe and pays.
+        raises if that could change the result. "auto" traces where that is safe and pays. Keras's
+        `jit_compile` and `steps_per_execution` have no effect.
     compile : bool, default=False
-        Apply `torch.compile` to the traced step.
+        Apply `torch.compile` to the traced step. As with "traced", `fit` raises if the step cannot
+        be recorded. `compile__*` options go to `torch.compile`; a small step on a CPU is fastest
+        without any.
     distribution : "fsdp", keras.distribution object, callable or None, default=None
-        Shards the weights among the processes of a fit: layer by layer with FSDP, or by the
-        layouts of a `ModelParallel`. A function is called in each process, and returns one of
-        those. None takes that of `keras.distribution.set_distribution` or the accelerator.
+        Shards the weights among the processes of a fit: layer by layer with FSDP, or by the layouts
+        of a `ModelParallel`. A function is called in each process, and returns one of those. None
+        takes that of `keras.distribution.set_distribution` or the accelerator. Pass the object
+        itself only under a launcher, or if it names its devices. Keras's `DataParallel` means
+        ordinary data-parallel training.
     accelerator, device, mixed_precision, gradient_accumulation_steps, steps_per_epoch, \
 num_processes, random_state, sync_batchnorm, unwrap_after_train
         See `AccelerateMixin`.
@@ -162,7 +176,10 @@ num_processes, random_state, sync_batchnorm, unwrap_after_train
         prediction, y is None. Features reach it as checked arrays. File names, a frame that has
         them, or one column of ids reach it as they are, so that it can read the rows when they are
         needed.
-    iterator_valid, predict_nonlinearity, warm_start, verbose, use_caching, torch_load_kwargs
+    verbose : int, default=1
+        Print a line for each epoch. In a terminal or a notebook, an epoch of over two seconds also
+        shows a bar with the mean loss of the last 50 batches. 0 is silent.
+    iterator_valid, predict_nonlinearity, warm_start, use_caching, torch_load_kwargs
         As in `skorch.NeuralNet`.
     **kwargs
         Routed parameters, such as `module__hidden` or `optimizer__weight_decay`.
@@ -181,6 +198,11 @@ num_processes, random_state, sync_batchnorm, unwrap_after_train
         The columns of X, if it was a table.
     categories_ : dict
         For a raw table, the values of each text or categorical column.
+
+    Notes
+    -----
+    Importing a Keras estimator selects the torch backend, even if `KERAS_BACKEND` names another.
+    Importing only the mixin does not.
 
     Examples
     --------
@@ -271,6 +293,26 @@ num_processes, random_state, sync_batchnorm, unwrap_after_train
         """The values of each text or categorical column, as text, in the order of codes from 1.
 
         The columns of an array are named by their positions.
+
+        Notes
+        -----
+        Each `fit` learns the categories from the values, and from those that a column's dtype
+        declares. `partial_fit` refuses an unknown category, so declare all of them in the first
+        call.
+
+        Code 0 means missing, blank or unknown. A code that no training row has had would meet
+        untrained weights, so the model gets the code of the category with the most average targets
+        instead.
+
+        Spaces around a value do not count, and a value that is known only in another letter case
+        gets that code. In `fit`, words such as "Male" and "male" become one category, with the most
+        frequent spelling. Values that may be codes stay apart, with a warning: single letters,
+        two-letter values with no longer word beside them, mixed case such as "AaBb", and the values
+        of a categorical dtype.
+
+        If a text column later comes as numbers, 2134 is taken for "02134", unless several
+        categories have that value. A column that later comes as booleans, dates or several numbers
+        is refused if no category has that form.
         """
         found = self._fitted_model.inputs.categories_by_column(self) if self.initialized_ else None
         if found is None:
@@ -308,6 +350,8 @@ num_processes, random_state, sync_batchnorm, unwrap_after_train
         sample_weight : array-like of shape (n_samples,) or None, default=None
             Rescaled to a mean of 1 over the training rows. It may also have a value for each
             position of a sequence or an image, or be a dict by the names of the model's outputs.
+            Each entry of a dict is rescaled by itself, and so are the weights of the validation
+            rows.
         X_val, y_val, sample_weight_val : like X, y and sample_weight, default=None
             Validation data, in place of a split.
         **fit_params
@@ -316,6 +360,30 @@ num_processes, random_state, sync_batchnorm, unwrap_after_train
         Returns
         -------
         self
+
+        Notes
+        -----
+        In a dict, a 1-D array becomes a column. A build function that treats `input_shape` as a
+        dict gets a shape for each column of a frame. Sparse and memory-mapped arrays are read about
+        500,000 values at a time.
+
+        Without `steps_per_epoch`, a dataset must be readable more than once. If it gives the labels
+        or the weights itself, finding the classes or the mean of the weights takes a pass. Its
+        values are checked as they are read, so a NaN may be found only after some updates.
+
+        A float32 input rounds values beyond 2**24. That is refused if the model uses them as ids,
+        or if it moves the training values of a column by over 0.1% of their range. Pass ids beyond
+        2**53 in a dict, not in a frame that also has float columns.
+
+        `X_val` and `y_val` are refused as untransformed if most columns spread over five times the
+        training range, lie twenty such ranges away, or are a hundred times too small. If the
+        training rows are standardized or reach from 0 to 1, one such column is enough, or that only
+        the validation values are round numbers. A dataset is not checked.
+
+        A step that makes the loss, a weight, a running statistic or the optimizer's state infinite
+        or NaN is undone, and its loss is recorded as NaN. `fit` then raises, unless a loss scaler
+        has skipped the step or a callback such as `TerminateOnNaN` stops the fit first. A callback
+        that raises `KeyboardInterrupt`, as skorch's `EarlyStopping` does, ends only its own fit.
         """
         return super().fit(
             X,
@@ -351,6 +419,19 @@ num_processes, random_state, sync_batchnorm, unwrap_after_train
         Returns
         -------
         self
+
+        Notes
+        -----
+        Pass `epochs` to train for another number of epochs than `max_epochs`. An `LRScheduler` goes
+        on where it stood.
+
+        The optimizer keeps its state, and gains some for weights that you unfreeze or add. Changing
+        `trainable` on a backbone that you have passed changes the net's copy too. If the build
+        function has frozen that copy, unfreeze it through `module_`.
+
+        `module_.compile` replaces the optimizer, and also the loss and the metrics if you pass
+        them. A later `set_params` replaces only what it names. A new `fit` starts from the
+        parameters.
         """
         return super().partial_fit(
             X,
@@ -494,6 +575,16 @@ num_processes, random_state, sync_batchnorm, unwrap_after_train
         ----------
         dataset : torch.utils.data.Dataset
             The training rows, without the validation rows. `get_iterator` gives their batches.
+
+        Notes
+        -----
+        A layer sees what reaches it from the training rows, without NaN and masked steps. A
+        constant column gets the scale 1. That takes one pass over the data, and one more for a
+        layer that comes after another.
+
+        A layer that already has values is left alone, and so is a `Normalization` that is frozen or
+        has `invert=True`. A model from `from_keras` or `load_params` is not adapted when you train
+        it further.
         """
         if adapting.unadapted(self.module_):
             self._set_training(False)
@@ -781,6 +872,24 @@ num_processes, random_state, sync_batchnorm, unwrap_after_train
         -------
         dict
             The batch's "loss", and the model's output as "y_pred".
+
+        Notes
+        -----
+        These rules hold for an override of `validation_step` and `train_step` too.
+
+        - Metrics and scoring callbacks take the "y_pred" that you return, with the labels that you
+          passed for it. One that you have computed yourself is for the rows of `batch`. If you pass
+          `batch` itself to `super()`, compiled metrics take that call; so they do with the first
+          call of `super().train_step` on several processes.
+        - Weights stay with the rows while you change only the values of x, or only the labels.
+          Otherwise pass `batch.weight[rows]` as a third item. That form excludes `class_weight`, so
+          give `fit` the `sample_weight` from scikit-learn's `compute_sample_weight` instead.
+        - Pass at least one row. Reorder by indexing, since the net cannot see a change in place.
+        - After `x.requires_grad_()`, the call of `super()` leaves a gradient in `x.grad`.
+        - For a loss of your own, call `loss.backward()` or `self.accelerator.backward(loss)`. The
+          gradients that you then see are unscaled and combined, so you may clip them. `get_loss`
+          applies the weights of `batch`, so it refuses reordered or dropped rows of a weighted fit.
+        - Each call of `super().train_step` makes an update.
         """
         return self._step_on(batch, fit_params, training=True)
 
@@ -828,6 +937,12 @@ num_processes, random_state, sync_batchnorm, unwrap_after_train
         Returns
         -------
         tensor, or list or dict of tensors
+
+        Notes
+        -----
+        In a step method this call may be replayed, while a call of `module_` never is. You can
+        treat the output like the model's own: read its mask or `module_.losses`, register hooks,
+        take second derivatives, or call `backward` twice.
         """
         call_model = probe.call if self.engine == "eager" else probe.call_bypassing_keras
         call = partial(call_model, self.module_, x, self._fitted_model.training, **fit_params)
@@ -899,6 +1014,10 @@ num_processes, random_state, sync_batchnorm, unwrap_after_train
         Returns
         -------
         ndarray, or list or dict of ndarrays
+
+        Notes
+        -----
+        A `DataLoader` with `shuffle=True` is predicted in the order of its dataset.
         """
         nonlinearity = self._get_predict_nonlinearity()
         return arrays.to_numpy(nonlinearity(self.forward(X)))
@@ -1156,13 +1275,18 @@ num_processes, random_state, sync_batchnorm, unwrap_after_train
             A model is copied. Load a file with custom classes yourself, and pass the model.
         classes : array-like or None, default=None
             For a classifier, the label of each output unit, in the model's order; for a single
-            unit, the labels of 0 and 1. None numbers them.
+            unit, the labels of 0 and 1. None numbers them. Several sigmoid units are then taken as
+            multilabel.
         max_memory : int, str, dict or None, default=None
             How much RAM the weights of a file may take, as bytes or as in "2GB"; or how much of
-            each device, as in `{0: "10GB", "cpu": "30GB"}`. The rest stay on disk.
+            each device, as in `{0: "10GB", "cpu": "30GB"}`. The rest stay on disk. accelerate's
+            `infer_auto_device_map` chooses which. All computing is on the net's one `device`.
+            Loading reads one weight at a time, and needs about three times the largest one beside
+            this. Activations are extra.
         offload_folder : str, path-like or None, default=None
             Where on disk. None takes a temporary directory that is not in RAM. With this or
-            `max_memory` the net can only predict.
+            `max_memory` the net can only predict. The folder needs room for the weights, and while
+            loading for the unpacked file too. The files go when the net does.
         **params
             Parameters of the net.
 

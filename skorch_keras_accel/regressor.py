@@ -25,6 +25,16 @@ class KerasRegressor(MultiOutputMixin, RegressorMixin, KerasNet):
 
     The default loss is the mean squared error. See `KerasNet` for the parameters.
 
+    Notes
+    -----
+    Targets of shape (n,) and (n, 1) train alike. If the output is wider than y, as for quantiles,
+    `predict`, `score` and Keras's own metrics use what `predict_nonlinearity` makes of it. The loss
+    then gets a single target in whichever of the two shapes it does not broadcast against all other
+    rows.
+
+    A target whose values differ only beyond the precision of float32 is refused, unless the model
+    is float64.
+
     Examples
     --------
     >>> import keras

@@ -44,6 +44,11 @@ class KerasTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KerasN
     module, criterion, **kwargs
         See `KerasNet`.
 
+    Notes
+    -----
+    With as many classes as features, the model counts as a classifier if it has a softmax, a
+    categorical loss, or a build function that takes `n_outputs` or `n_classes`.
+
     Examples
     --------
     >>> def build(n_features_in):

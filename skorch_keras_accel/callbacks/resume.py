@@ -51,6 +51,30 @@ class ResumeCheckpoint(OwnCallback):
     ----------
     path_ : pathlib.Path
         The file of the latest fit.
+
+    Notes
+    -----
+    These tell fits apart:
+
+    - Your functions and classes, by their code and the globals that they use. A global that differs
+      on each run, such as a start time, prevents resuming. Of a callback's globals, only numbers,
+      strings, tuples and functions count.
+    - Installed packages, by name and not by version.
+    - A dataset, by its attributes and all its items. A part of an item that differs each time it is
+      read, as after augmentation with a generator of its own, is left out.
+    - The net as it starts: its weights unless they are fresh random ones, which of them are frozen,
+      its optimizer's state, and changes to `module_`.
+    - A model instance, by its weights too, so seed them. Otherwise the fit warns and starts anew.
+    - Any other value, by what `pickle` would store, without locks, open files and loggers. One that
+      cannot be hashed is refused by name.
+
+    A net without `random_state` also extends a shorter run, but never takes one that another
+    process is working on.
+
+    A frozen base is left out by the rules of `save_state`, if that saves at least 1 MiB and a
+    quarter of the weights. The base is hashed after each epoch, and a weight that changes is in the
+    file from then on. With skorch's `Checkpoint(load_best=True)` the file includes the base, within
+    a copy of that callback's files. With `EarlyStopping` it does not.
     """
 
     # This callback goes last, so that it saves what the other callbacks have done in the epoch.

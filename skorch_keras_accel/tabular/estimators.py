@@ -246,10 +246,11 @@ class TabularRegressor(TabularNet, KerasRegressor):
         The net validates and predicts with a moving average of its weights, of which each step
         keeps this share. None turns that off, which lets `vectorized` stack nets.
     **kwargs
-        The other parameters of `KerasNet`, such as `random_state` and `num_processes`. `verbose`
-        is 0 by default. A `criterion` must be a Keras loss. It gets the targets and each member's
-        predictions, divided by the targets' standard deviation, and must accept negative ones. An
-        `EarlyStopping` or an `EMA` among the `callbacks` replaces the net's own.
+        The other parameters of `KerasNet`, such as `random_state` and `num_processes`. `verbose` is
+        0 by default. A `criterion` must be a Keras loss. It gets the targets and each member's
+        predictions, divided by the targets' standard deviation. Only with "poisson" are the
+        predictions kept above zero. An `EarlyStopping` or an `EMA` among the `callbacks` replaces
+        the net's own.
 
     Attributes
     ----------
@@ -257,6 +258,23 @@ class TabularRegressor(TabularNet, KerasRegressor):
         It takes the table's numbers and codes, and predicts in the unit of the targets.
     categories_ : dict
         The values of each text or categorical column, in the order of their codes from 1.
+
+    Notes
+    -----
+    The model is the "mini" form of TabM (Gorishniy, Kotelnikov and Babenko, "TabM: Advancing
+    Tabular Deep Learning with Parameter-Efficient Ensembling", ICLR 2025). Each column becomes a
+    vector, a number by a piecewise-linear function. The members share the hidden layers, and each
+    has its own input factors and output layer. Unlike in the paper, the bins divide a column's
+    distinct values, categories get embeddings, the members share a dropout mask, and the weights
+    are averaged over the last steps.
+
+    With `training=True`, the output of `module_` has an axis for the members after the rows. To
+    load its `.keras` file, import one of the two estimators first. The model computes in float32,
+    so a target whose values differ only beyond that precision is refused. The two estimators have
+    no `from_keras`, so store them with pickle or `save_state`.
+
+    Both estimators pass scikit-learn's estimator checks. The two checks that compare weights with
+    repeated rows need float64, full batches, `dropout=0` and `patience=None`.
 
     Examples
     --------

@@ -60,6 +60,41 @@ def vectorized(progress: bool = True) -> Iterator[Report]:
     Only fits that are started through joblib, as scikit-learn's are, can stack. After fitting, a
     net's `engine_` is "stacked" if it did, and `engine_reason_` says why if it did not.
 
+    Validation is stacked too, but prediction and the refit are not. A dropout rate of zero counts
+    as another architecture. A rerun repeats exactly, but stacked kernels can round differently from
+    single ones, and unstable training amplifies that.
+
+    These run as usual:
+
+    - Other estimators, including `AccelerateMixin` with a torch module.
+    - Nets on the eager engine, such as fits of under 16 steps.
+    - Random layers with their own seed: `Dropout(seed=1)`, `GaussianNoise`, `SpatialDropout2D`.
+    - Code between batches: `EMA`, `GradientNormClipping`, skorch's `ProgressBar`, a per-batch
+      schedule, datasets, `steps_per_epoch`.
+    - Other ways to update: accumulation, "fp16", LBFGS, several processes.
+    - Callbacks whose file all clones share: `Checkpoint`, `ModelCheckpoint` and `CSVLogger`, but
+      not `ResumeCheckpoint`.
+    - Callbacks that share a variable with the model or the loss.
+    - Frozen weights of over 16 MiB, which a stack would copy for each net.
+    - A stack that would be no faster: too few nets or, on a CPU, layers from about 256 wide at
+      batch 256, or an `LSTM` over some dozens of steps.
+
+    At most 64 fits are under way at once, and fewer once they hold about 2 GB. They take turns, so
+    the calls of their callbacks interleave, and `fit_time` and `dur` include the time that a net
+    has waited. One callback object in several nets is refused. Garbage is collected less often, and
+    objects that exist when the block starts are left out until it ends.
+
+    A stack makes up to ten epochs in one turn, which is fastest, if all of this holds:
+
+    - The callbacks only record scores or stop early: the default ones, `EarlyStopping` of skorch or
+      Keras, and `EpochScoring` of the validation rows with a scorer of scikit-learn's.
+    - The optimizer is fused, without clipping, a constraint or a schedule.
+    - The data are arrays of up to half a million values, and a model with `metrics` has no code of
+      your own.
+
+    The callbacks still see each epoch, with the model as that epoch has left it. The epochs after
+    an early stop are thrown away.
+
     Examples
     --------
     >>> import keras

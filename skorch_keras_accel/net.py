@@ -884,7 +884,7 @@ num_processes, random_state, sync_batchnorm, unwrap_after_train
         - Weights stay with the rows while you change only the values of x, or only the labels.
           Otherwise pass `batch.weight[rows]` as a third item. That form excludes `class_weight`, so
           give `fit` the `sample_weight` from scikit-learn's `compute_sample_weight` instead.
-        - Pass at least one row. Reorder by indexing, since the net cannot see a change in place.
+        - Pass at least one row.
         - After `x.requires_grad_()`, the call of `super()` leaves a gradient in `x.grad`.
         - For a loss of your own, call `loss.backward()` or `self.accelerator.backward(loss)`. The
           gradients that you then see are unscaled and combined, so you may clip them. `get_loss`

@@ -5,6 +5,7 @@ import pickle
 import shutil
 import sys
 
+import format_params_nets as params
 import format_v1_more_nets as more
 import format_v1_nets as v1
 import format_v2_nets as v2
@@ -101,3 +102,11 @@ def test_a_stored_estimator_for_tables_predicts_and_trains_on(name, kind):
     np.testing.assert_allclose(getattr(net, method)(v3.TABLE[:3]), stored, atol=1e-6)
     net.partial_fit(v3.TABLE, y)
     np.testing.assert_allclose(getattr(net, method)(v3.TABLE[:3]), trained_on, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["plain", "described"])
+def test_a_stored_file_of_save_params_loads(name):
+    net = params.net(random_state=1).initialize(params.FRAME, params.LABELS)
+    net.load_params(f_params=params.DIRECTORY / f"{name}.pt")
+    stored = json.loads((params.DIRECTORY / f"{name}.json").read_text())
+    np.testing.assert_allclose(net.predict_proba(params.FRAME[:3]), stored, atol=1e-6)

@@ -180,7 +180,8 @@ def plain(data: Any) -> np.ndarray:
     array = data.toarray() if sparse.issparse(data) else np.asarray(arrays.from_torch(data))
     if array.dtype == object:
         if any(isinstance(value, str) for value in array.flat):
-            return np.frompyfunc(as_text, 1, 1)(array)
+            texts = [as_text(value) for value in array.flat]
+            return np.array(texts, dtype=object).reshape(array.shape)
         array = np.array(array.tolist())  # NumPy finds the dtype that holds these numbers.
         if array.dtype == object and any(isinstance(value, Decimal) for value in array.flat):
             array = np.where(arrays.are_missing(array), np.nan, array).astype(float)

@@ -21,7 +21,7 @@ from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset, Wei
 @pytest.mark.parametrize("scaler", [StandardScaler, MinMaxScaler])
 @pytest.mark.parametrize("raw", [X * 100 + 500, X * 100 - 50, X + 1000, X / 1000])
 def test_validation_rows_that_missed_the_pipeline_are_refused(scaler, raw):
-    pipe = Pipeline([("scale", scaler()), ("net", regressor())])
+    pipe = Pipeline([("scale", scaler()), ("net", regressor())], transform_input=None)
     with pytest.raises(ValueError, match=r"X_val is on a wholly other scale.*transform_input"):
         pipe.fit(raw[:60], y[:60], net__X_val=raw[60:], net__y_val=y[60:])
 

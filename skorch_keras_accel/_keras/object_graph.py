@@ -25,7 +25,7 @@ import torch
 from .._compat import keras as keras_compat
 from .._compat.python import LRU_CACHE, METADATA, TUPLE_FIELD
 from .._compat.torch import TENSOR_BOOKKEEPING
-from .._storage.keras_model.code_names import bindings_of, closure_of
+from .._utils.code_names import bindings_of, closure_of
 from .._utils.introspection import has_slots, native_base, per_class, slot_values
 from .substitutes import Substitute
 

@@ -10,7 +10,6 @@ only once.
 """
 
 import copyreg
-import dis
 import enum
 import hashlib
 import numbers
@@ -30,6 +29,7 @@ import torch
 from scipy import sparse
 
 from .._compat.torch import read_only
+from .._utils.code_names import values_read_by
 from .._utils.introspection import is_installed, native_base, package_of, slot_values
 
 #: The types whose values are hashed by their `repr`.
@@ -47,7 +47,6 @@ VALUELESS_MODULES = {
 #: An array is read in pieces of this size, so that a large one is never copied whole.
 CHUNK_BYTES = 2**24
 PICKLE_PROTOCOL = 4
-EMPTY_CELL = types.CellType()
 
 Simplify = Callable[[Any], Any]
 
@@ -164,7 +163,7 @@ class _Hasher:
         if isinstance(code, type):
             return [code.__name__, code.__bases__, _methods_and_public_members(code)]
 
-        used = _nonlocal_values(code)
+        used = values_read_by(code)
         if not self.follow_mutable:
             used = [value for value in used if isinstance(value, CONSTANTS)]
         return [code.__code__, code.__defaults__, code.__kwdefaults__, used]
@@ -249,26 +248,6 @@ def _methods_and_public_members(cls: type) -> dict[str, object]:
         if isinstance(member, FunctionType) or not name.startswith("_"):
             members[name] = member
     return members
-
-
-def _nonlocal_values(function: FunctionType) -> list[object]:
-    """Return the values of a function's closure variables, and of the globals that it reads."""
-    cells = function.__closure__ or ()
-    in_closure = [cell.cell_contents for cell in cells if cell != EMPTY_CELL]
-    in_globals = [function.__globals__.get(name) for name in _global_names(function.__code__)]
-    return in_closure + in_globals
-
-
-def _global_names(code: CodeType) -> list[str]:
-    """Return the names of the globals that code reads, including in nested functions."""
-    names = []
-    for instruction in dis.get_instructions(code):
-        if instruction.opname == "LOAD_GLOBAL":
-            names.append(instruction.argval)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            names += _global_names(constant)
-    return names
 
 
 def _is_unseeded(value: object) -> bool:

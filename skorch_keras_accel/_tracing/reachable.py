@@ -22,7 +22,7 @@ from .._keras.object_graph import (
     is_opaque,
     walk,
 )
-from .._storage.keras_model.code_names import mentioned_names
+from .._utils.code_names import mentioned_names
 
 #: A model that reaches more Python values than this is not traced: checking would cost too much.
 MOST_VALUES = 500_000

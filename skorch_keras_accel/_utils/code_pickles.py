@@ -7,19 +7,18 @@ covers closure variables too.
 Stored files call `loads` by name.
 """
 
-import dis
 import io
 import math
 import pickle
-from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
-from types import CodeType, FunctionType
-from typing import Any, NamedTuple, NoReturn
+from types import FunctionType
+from typing import Any, NoReturn
 
 import cloudpickle
 import torch
 from skorch import NeuralNet
+
+from .code_names import uses_of_globals
 
 #: A script's global with more values than this is taken for data.
 MAX_SMALL_SIZE = 1024
@@ -218,36 +217,3 @@ def _find_array_uses(code: object) -> _ArrayUses:
     uses = _ArrayUses()
     uses.dump(code)
     return uses
-
-
-class GlobalUse(NamedTuple):
-    """One use of a global. `is_size_only` holds for `X.shape`, `X.ndim` and `len(X)`."""
-
-    value: object
-    is_size_only: bool
-
-
-def uses_of_globals(function: FunctionType) -> Iterator[GlobalUse]:
-    """Yield each use of a global or a closure variable in a function and those nested in it."""
-    closure = {}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):  # The variable has not been assigned yet.
-            closure[name] = cell.cell_contents
-
-    scopes = {"LOAD_GLOBAL": function.__globals__, "LOAD_DEREF": closure}
-    return _uses_in(function.__code__, scopes)
-
-
-def _uses_in(code: CodeType, scopes: dict[str, dict[str, Any]]) -> Iterator[GlobalUse]:
-    """Search bytecode. `scopes` has the variables that each loading instruction can refer to."""
-    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
-    for before, step, after in zip(steps, steps[1:], steps[2:], strict=False):
-        scope = scopes.get(step.opname)
-        if scope is not None and step.argval in scope:
-            asks_shape = after.opname == "LOAD_ATTR" and after.argval in ("shape", "ndim")
-            asks_length = before.argval == "len" and after.opname in ("PRECALL", "CALL")
-            yield GlobalUse(scope[step.argval], is_size_only=asks_shape or asks_length)
-
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _uses_in(constant, scopes)

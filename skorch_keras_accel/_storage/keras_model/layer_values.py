@@ -25,9 +25,8 @@ import torch
 from ..._compat import keras as keras_compat
 from ..._data import from_torch
 from ..._keras.object_graph import is_library, map_container, own_attributes
-from ..._utils.code_pickles import uses_of_globals
+from ..._utils.code_names import mentioned_names, uses_of_globals
 from ..._utils.types import Params
-from .code_names import mentioned_names
 from .layer_state import visible_layers
 
 # Loose variables

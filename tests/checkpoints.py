@@ -1,30 +1,32 @@
 """Nets with a `ResumeCheckpoint`, and a record of the epochs that they really run."""
 
 import contextlib
+import threading
 
 from skorch_keras_accel.callbacks import ResumeCheckpoint
 
 import numpy as np
 from skorch.callbacks import Callback
 
-RUN, BUDGET = [], [np.inf]
+# A thread's own values are no settings of a fit.
+RUN, BUDGET = [], threading.local()
 
 
 class Epochs(Callback):
     """Notes the epochs that really run, and ends the program once a budget is spent."""
 
     def on_epoch_begin(self, net, **kwargs):
-        if len(RUN) >= BUDGET[0]:
+        if len(RUN) >= getattr(BUDGET, "epochs", np.inf):
             raise SystemExit
         RUN.append(len(net.history))
 
 
 def epochs_run(fit, budget=np.inf):
     RUN.clear()
-    BUDGET[0] = budget
+    BUDGET.epochs = budget
     with contextlib.suppress(SystemExit):
         fit()
-    BUDGET[0] = np.inf
+    del BUDGET.epochs
     return list(RUN)
 
 

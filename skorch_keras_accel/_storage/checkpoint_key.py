@@ -15,6 +15,7 @@ from .._fit.arguments import FitData
 from .._fit.running import RunningFit
 from .._utils.types import Params
 from .fingerprint import Simplify, fingerprint
+from .named_values import UsersCode
 from .parameters import added_parameters
 
 #: Parameters that do not change what a fit computes, or that the key holds in another form.
@@ -32,19 +33,32 @@ START_HASH_LENGTH = 12
 
 
 def checkpoint_key(net: NeuralNet, fit: RunningFit, data: FitData) -> str:
-    """Return `<settings>-<start>`: a hash of a fit's settings and data, and one of its start."""
+    """Return `<settings>-<start>`: a hash of a fit's settings and data, and one of its start.
+
+    What the code in those settings names beyond that is noted in `fit.identity.named_values`.
+    """
     simplify = partial(_simplified, net=net, fit=fit)
-    settings = _settings_hash(net, fit, data, simplify)
-    start = _start_hash(net, simplify)
+    code = UsersCode(simplify)
+    callbacks_code = UsersCode(simplify)
+    callbacks_hash = _callbacks_hash(net, fit, callbacks_code.noting)
+    settings = _settings_hash(net, fit, data, callbacks_hash, code.noting)
+    start = _start_hash(net, code.noting)
+
+    # The start of a fit is hashed as callbacks are, and may hold a loss that the user has compiled.
+    fingerprint(
+        fit.identity.stored.settings_of_parts(), callbacks_code.noting, follow_mutable=False
+    )
+    fit.identity.named_values.find(code=code, callbacks_code=callbacks_code)
     return f"{settings}-{start}"
 
 
-def _settings_hash(net: NeuralNet, fit: RunningFit, data: FitData, simplify: Simplify) -> str:
+def _settings_hash(
+    net: NeuralNet, fit: RunningFit, data: FitData, callbacks_hash: str, simplify: Simplify
+) -> str:
     """Hash all that decides the result of a fit, other than the state that it starts from."""
     params = _hashed_params(net)
     seed = None if net.random_state is None else fit.seed()
     plan = [fit.plan.step.mixed_precision, fit.plan.accumulation, fit.plan.initial_scaler]
-    callbacks_hash = _callbacks_hash(net, fit, simplify)
 
     try:
         return fingerprint([type(net), params, seed, plan, callbacks_hash, data.given], simplify)
@@ -81,7 +95,7 @@ def _callbacks_hash(net: NeuralNet, fit: RunningFit, simplify: Simplify) -> str:
         for _, callback in net.callbacks_
         if fit.callbacks.traits(callback).affects_result
     ]
-    # The lists and objects that a callback's code names tend to be its logs.
+    # The lists and objects that a callback's code names may be its logs: see named_values.py.
     return fingerprint(callbacks, simplify, follow_mutable=False)
 
 

@@ -2,11 +2,12 @@
 
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from .._utils.types import Params
 from .fingerprint import fingerprint
 from .frozen import FrozenWeights
+from .named_values import NamedValues
 from .stored_model import StoredModel
 
 
@@ -21,11 +22,14 @@ class FitIdentity:
         weight that the build function loads from a file is the same there, and a random one is not.
     frozen
         Finds the weights that a checkpoint need not hold, since any run of the fit has them.
+    named_values
+        The values that the fit's code names and its key leaves out. `checkpoint_key` finds them.
     """
 
     stored: StoredModel
     rebuilt_digests: Callable[[], list[str]]
     frozen: FrozenWeights
+    named_values: NamedValues = field(default_factory=NamedValues)
 
     def describe_start(self, initial_digests: list[str]) -> Params:
         """Describe the state that the model is in, given its weights as they were built."""
@@ -45,6 +49,8 @@ class FitIdentity:
     def is_same_start(self, ours: Params, theirs: Params) -> bool:
         """Compare two descriptions. Weights may differ only where both are fresh random draws."""
         if ours["settings"] != theirs["settings"] or len(ours["weights"]) != len(theirs["weights"]):
+            return False
+        if not self.named_values.agree_with(theirs.get("named", {})):
             return False
         for position, digest in enumerate(ours["weights"]):
             if digest == theirs["weights"][position]:

@@ -87,6 +87,22 @@ def test_layers_and_their_variables():
     assert keras_compat.takes_training(model)
 
 
+def test_a_variable_can_get_another_tensor():
+    model = mlp((6,), 3)
+    old = keras_compat.own_tensor(model.weights[0])
+    new = torch.nn.Parameter(torch.zeros_like(old))
+    keras_compat.replace_tensors(model, {id(old): new})
+    assert model.weights[0].value is new
+    assert {id(param) for param in model.parameters()} == {id(w.value) for w in model.weights}
+
+
+def test_reserved_names_are_not_given_out():
+    with keras_compat.fresh_names():
+        keras_compat.reserve_names(["dense_2", "dense", "layer_normalization"])
+        names = [layers.Dense(1).name, layers.LayerNormalization().name]
+    assert names == ["dense_3", "layer_normalization_1"]
+
+
 def test_compilation():
     model = mlp((6,), 3)
     assert keras_compat.compile_arguments(model) == {}

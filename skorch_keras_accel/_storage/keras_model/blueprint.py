@@ -25,7 +25,8 @@ import keras
 
 from ..._compat import keras as keras_compat
 from ..._compat.torch import tree_leaves
-from ..._keras import probe
+from ..._keras import probe, torch_copies
+from ..._keras.existing_objects import ExistingObjects
 from ..._keras.object_graph import home, is_library, map_container, walk
 from ..._utils import code_pickles
 from ..._utils.introspection import is_installed
@@ -244,7 +245,12 @@ def _build_from_recipe(blueprint: Blueprint, deserialize: Converter) -> keras.Mo
     callers_policy = keras.config.dtype_policy()
     try:
         keras.config.set_dtype_policy(blueprint["policy"])
-        return builder(**arguments)
+        # The model must not train a torch module that a loaded net has as a parameter.
+        existing = ExistingObjects.reached_by(builder, arguments)
+        model = builder(**(arguments | torch_copies.copied_modules(arguments)))
+        kept = ExistingObjects.reached_by(builder, arguments, weakly=False)
+        torch_copies.unshare_torch_state(model, existing | kept)
+        return model
     finally:
         keras.config.set_dtype_policy(callers_policy)
 

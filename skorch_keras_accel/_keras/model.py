@@ -17,12 +17,12 @@ from .._data.inputs import InputSpec
 from .._fit.model import FittedModel
 from .._fit.savepoint import Finder
 from .._storage.keras_model.blueprint import Recipe
-from .._storage.keras_model.optimizers import optimizers_of
 from .._utils.devices import CPU
 from .._utils.modules import buffer_holders, buffers_by_place
 from .._utils.overrides import overrides
 from .._utils.types import Params, Tensors
 from . import compiling, constants, losses, offload, probe, variables
+from .model_optimizers import optimizers_of
 from .optimizer import KerasOptimizer, unwrapped
 from .quantized import quantized_weights
 from .sources import Source
@@ -75,6 +75,8 @@ class FittedKerasModel(FittedModel):
     structure, sources
         The model's layers at the last look, and the user's layers of which it has copies. These
         and the fields below are not stored.
+    group_options
+        For each parameter group of a torch optimizer, the options that it was given of its own.
     uses_other_device
         Whether the model or the loss uses a tensor of the user's that is on another device.
     training
@@ -96,6 +98,7 @@ class FittedKerasModel(FittedModel):
     overruled: frozenset[str] = frozenset()
     structure: Structure = field(default_factory=lambda: Structure([], []))
     sources: list[Source] = field(default_factory=list)
+    group_options: list[set[str]] = field(default_factory=list)
     uses_other_device: bool = False
     training: bool = False
     batch_in_step: Batch | None = None
@@ -136,8 +139,16 @@ class FittedKerasModel(FittedModel):
         return super().trained_tensors() | {id(slot): slot for slot in self._optimizer_slots()}
 
     def _optimizer_slots(self) -> Tensors:
-        optimizers = optimizers_of(self.module)
-        return [variable.value for optimizer in optimizers for variable in optimizer.variables]
+        slots: Tensors = []
+        for optimizer in optimizers_of(self.module):
+            if isinstance(optimizer, keras.Optimizer):
+                slots += [variable.value for variable in optimizer.variables]
+        return slots
+
+    def torch_optimizers(self) -> list[torch.optim.Optimizer]:
+        held = optimizers_of(self.module)
+        of_torch = [optimizer for optimizer in held if not isinstance(optimizer, keras.Optimizer)]
+        return [*super().torch_optimizers(), *of_torch]
 
     def buffers(self) -> Tensors:
         learnable = {id(param) for param in self.learnable()}

@@ -10,9 +10,9 @@ from typing import Any
 import keras
 import torch
 
-from .._compat import keras as keras_compat
 from .._compat import keras_optimizers
 from .._utils.modules import replaced
+from .model_optimizers import optimizers_of
 
 Gradients = Sequence[torch.Tensor | None]
 #: Takes some weights and their gradients, and returns the gradients that are to be applied.
@@ -32,19 +32,8 @@ def combining(model: keras.Model, combine: Combine) -> Iterator[None]:
 
 
 def _outermost_optimizers(model: keras.Model) -> list[Any]:
-    """Return the optimizers among a model's attributes, also those in lists and dicts.
-
-    An optimizer that another one wraps is left out, or its gradients would be combined twice.
-    """
-    attributes = vars(model)
-    names = sorted(name for name in attributes if name not in keras_compat.BASE_ATTRIBUTES)
-
-    optimizers_by_id = {}
-    for value in keras.tree.flatten([attributes[name] for name in names]):
-        if isinstance(value, keras.Optimizer | torch.optim.Optimizer):
-            optimizers_by_id[id(value)] = value
-
-    optimizers = optimizers_by_id.values()
+    """Leave out an optimizer that another one wraps, or its gradients would be combined twice."""
+    optimizers = optimizers_of(model)
     wrapped_ids = {id(getattr(optimizer, "inner_optimizer", None)) for optimizer in optimizers}
     return [optimizer for optimizer in optimizers if id(optimizer) not in wrapped_ids]
 

@@ -22,12 +22,12 @@ from .._fit.accelerator_settings import ddp_settings, fsdp_plugin
 from .._fit.accumulation import is_summed
 from .._fit.optimizers import needs_closure
 from .._fit.plan import STEP_METHODS, EnginePlan, FitPlan
-from .._storage.keras_model.optimizers import optimizers_of
 from .._tracing.tracer import FEWEST_STEPS, MANY_STEPS
 from .._utils.overrides import overrides
 from .._utils.types import Params
 from . import compiling
 from .model import FittedKerasModel
+from .model_optimizers import held_by
 from .object_graph import is_library
 from .optimizer import KerasOptimizer
 
@@ -240,7 +240,9 @@ def _check_own_update(
     plan: FitPlan, params: Params, model: FittedKerasModel, callbacks: NamedCallbacks
 ) -> None:
     """Refuse what needs a say in the update, when the model makes that update itself."""
-    has_optimizers = len(optimizers_of(model.module)) > 1
+    # A submodel's optimizer does not count, since it may be left from the training of a backbone.
+    own_optimizers = {held.optimizer for held in held_by(model.module) if held.layer == 0}
+    has_optimizers = len(own_optimizers) > 1
     has_chosen_optimizer = (
         params["lr"] is not None
         or params["optimizer"] is not None

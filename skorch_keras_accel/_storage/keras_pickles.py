@@ -22,7 +22,7 @@ from .._utils.types import Params
 from . import equal_weights, pickles
 from .keras_model import serialization
 from .keras_model.references import ByValue
-from .versions import CONVERSIONS_VERSION
+from .versions import CONVERSIONS_VERSION, FURTHER_OPTIMIZERS_VERSION
 
 #: The fields of `InputSpec` and `FittedKerasModel` that are stored under their own names.
 INPUT_FIELDS = (
@@ -85,6 +85,8 @@ def encode(
     )
     if tables.has_conversions(model.inputs.categories):
         encoded["_format_version"] = CONVERSIONS_VERSION
+    if built and "further_optimizers" in built["module"]:
+        encoded["_format_version"] = FURTHER_OPTIMIZERS_VERSION
     return encoded
 
 

@@ -14,6 +14,7 @@ from .._data import leaves, tables
 from .._data.inputs import SKLEARN_ATTRIBUTES, InputSpec
 from .._keras import adapting, disk_weights, variables
 from .._keras.model import FittedKerasModel
+from .._keras.model_optimizers import held_by
 from .._keras.object_graph import map_container, walk
 from .._keras.optimizer import load_optimizer_state, optimizer_state
 from .._utils.code_pickles import TrainingData
@@ -21,14 +22,22 @@ from .._utils.preserving import is_ordinary
 from .._utils.seeding import seeded
 from .._utils.types import Params
 from .keras_model import adaptations as layer_adaptations
-from .keras_model import compilation, layer_state, layer_values, safe_configs, serialization
-from .keras_model.optimizers import optimizers_of
+from .keras_model import (
+    compilation,
+    further_optimizers,
+    layer_state,
+    layer_values,
+    safe_configs,
+    serialization,
+)
 from .keras_model.params_file import ModuleParamsFile, ParamsFile
 from .plain import from_plain
 from .stored_model import StoredModel
-from .versions import CONVERSIONS_VERSION
+from .versions import CONVERSIONS_VERSION, FURTHER_OPTIMIZERS_VERSION
 
 NAMED_OBJECTS = keras.Layer | keras.Optimizer | keras.Loss | keras.Metric
+#: The entries of a stored model that are not in the hashes which name checkpoints.
+NOT_HASHED = ("paths", "loose", "further_optimizers")
 
 
 class StoredKerasModel(StoredModel):
@@ -88,6 +97,10 @@ class StoredKerasModel(StoredModel):
         adaptations = self.adaptations()
         if adaptations:
             state["adaptations"] = adaptations
+        further = further_optimizers.states(module)
+        if further:
+            state["further_optimizers"] = further
+            return {"keras": state, "version": FURTHER_OPTIMIZERS_VERSION}
         if tables.has_conversions(model.inputs.categories):
             return {"keras": state, "version": CONVERSIONS_VERSION}
         return {"keras": state}
@@ -142,6 +155,7 @@ class StoredKerasModel(StoredModel):
         layer_state.apply_changes(module, stored["changes"])
         for optimizer, saved in zip(self._other_optimizers(), stored["optimizers"], strict=True):
             load_optimizer_state(optimizer, module, saved)
+        further_optimizers.load_states(module, stored.get("further_optimizers", {}))
 
     def _load_layer_values(self, stored: Params) -> None:
         module = self.model.module
@@ -155,9 +169,9 @@ class StoredKerasModel(StoredModel):
             variables.assign(layer_values.loose_tensors(module), stored["loose"], "model")
 
     def _other_optimizers(self) -> list[keras.Optimizer]:
-        """Return the optimizers that a model such as a GAN has beside the compiled one."""
+        """Return the optimizers that are direct attributes of the model, less the compiled one."""
         module = self.model.module
-        optimizers = optimizers_of(module)
+        optimizers = [held.optimizer for held in held_by(module) if held.is_direct]
         return [optimizer for optimizer in optimizers if optimizer is not module.optimizer]
 
     def training_data(self, history: list[Params] | None) -> TrainingData:
@@ -211,7 +225,7 @@ class StoredKerasModel(StoredModel):
             if isinstance(item, str):
                 return name_numbers.get(item, item)
             if type(item) is dict and item.get(serialization.TAG) == "model":
-                item = {key: entry for key, entry in item.items() if key not in ("paths", "loose")}
+                item = {key: entry for key, entry in item.items() if key not in NOT_HASHED}
             if type(item) is dict and item.get("shared_object_id") is not None:
                 number = address_numbers.setdefault(item["shared_object_id"], len(address_numbers))
                 item = {**item, "shared_object_id": number}

@@ -7,7 +7,10 @@ WHOLE_STATE_VERSION = 1
 #: A pickle or a state has this format if its raw table has dates or columns that are left out.
 #: Earlier releases would take what is stored of such a column for its categories.
 CONVERSIONS_VERSION = 3
-NEWEST_VERSION = CONVERSIONS_VERSION
+#: A pickle or a state has this format if its model has further optimizers, as in a list or a dict.
+#: Earlier releases would train on without their state.
+FURTHER_OPTIMIZERS_VERSION = 4
+NEWEST_VERSION = FURTHER_OPTIMIZERS_VERSION
 
 
 def check_version(version: int) -> None:

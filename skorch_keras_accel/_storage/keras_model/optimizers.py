@@ -11,13 +11,6 @@ from ..._utils.types import Params
 from .references import ByValue
 
 
-def optimizers_of(model: keras.Layer) -> list[keras.Optimizer]:
-    """Return `model.optimizer` and any that a custom `compile` keeps beside it."""
-    attributes = vars(model)
-    values = [attributes[name] for name in sorted(attributes)]
-    return [value for value in values if isinstance(value, keras.optimizers.Optimizer)]
-
-
 def constructor_arguments(optimizer: keras.Optimizer, model: keras.Model | None) -> Params:
     """Return the arguments that make a like optimizer. They may hold other optimizers."""
     if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from ..._compat import keras as keras_compat
+from ..._keras.model_optimizers import optimizers_in
 from ..._keras.object_graph import ATOMS, COLLECTIONS, contents, is_library, own_attributes, walk
 from . import layer_values
 
@@ -22,7 +23,12 @@ Patchable: TypeAlias = keras.Layer | keras.Variable
 #: Two attributes of one of these types pass as equal. Layers and variables get their own patches.
 NOT_COMPARED = (keras.Layer, keras.Variable, keras.KerasTensor, keras.Initializer)
 #: Two attributes of one of these types pass as equal if their classes have the same name.
-COMPARED_BY_CLASS = (keras.metrics.Metric, keras.random.SeedGenerator, torch.nn.Module)
+COMPARED_BY_CLASS = (
+    keras.Metric,
+    keras.random.SeedGenerator,
+    torch.nn.Module,
+    torch.optim.Optimizer,
+)
 
 
 # Finding and applying patches
@@ -105,8 +111,11 @@ def _without_inputs(parts: list[Patchable]) -> list[Patchable]:
 
 def _refers_to_any(patch: Patch, ids: set[int]) -> bool:
     # An optimizer refers to the model's variables, but its stored form has only their positions.
-    values = [value for value in patch.values() if not isinstance(value, keras.Optimizer)]
-    return any(id(node.obj) in ids for node in walk(values))
+    optimizer_ids = {
+        id(found) for found in optimizers_in(patch) if isinstance(found, keras.Optimizer)
+    }
+    nodes = walk(patch.values(), stop_at=lambda obj: id(obj) in optimizer_ids)
+    return any(id(node.obj) in ids for node in nodes)
 
 
 def _attributes(obj: object) -> dict[str, Any]:

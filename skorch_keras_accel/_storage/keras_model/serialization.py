@@ -29,15 +29,15 @@ from ..._compat import keras as keras_compat
 from ..._compat.torch import is_copy_on_write
 from ..._keras import constants, shared_weights, variables
 from ..._keras.disk_weights import VariablesToDisk
+from ..._keras.model_optimizers import held_by
 from ..._keras.object_graph import map_container
 from ..._keras.optimizer import load_optimizer_state, optimizer_state
 from ..._utils import cheap_copies, disk
 from ..._utils.seeding import seeded
 from ..._utils.types import Arrays, Tensors
-from . import assets, distributions, layer_values, optimizers, safe_configs
+from . import assets, distributions, further_optimizers, layer_values, optimizers, safe_configs
 from .blueprint import Blueprint, Recipe, blueprint_makers, build_model
 from .distributions import Distribution
-from .optimizers import optimizers_of
 from .patches import apply_patch, find_model_patches, find_patch, patchable_parts
 from .references import ByValue, class_reference, resolve_class
 
@@ -103,6 +103,7 @@ def duplicate(value: object, model: keras.Model | None = None) -> Any:
 
     stored, twin = serialize_model(value, shares_weights=True)
     stored["optimizers"] = []
+    stored.pop("further_optimizers", None)
     with _isolated_build():
         _restore_model(twin, stored)
     return twin
@@ -141,9 +142,18 @@ def serialize_model(
         "loose": [tensor.detach().cpu() for tensor in layer_values.loose_tensors(model)],
         "paths": [variable.path for variable in model.variables],
         "compile": serialize(keras_compat.compile_arguments(model), model),
-        "optimizers": [optimizer_state(optimizer, model) for optimizer in optimizers_of(model)],
+        "optimizers": [
+            optimizer_state(optimizer, model) for optimizer in _direct_optimizers(model)
+        ],
     }
+    further = further_optimizers.states(model, twin=twin)
+    if further:
+        stored["further_optimizers"] = further
     return stored, twin
+
+
+def _direct_optimizers(model: keras.Layer) -> list[keras.Optimizer]:
+    return [held.optimizer for held in held_by(model) if held.is_direct]
 
 
 def _find_blueprint(
@@ -161,6 +171,7 @@ def _find_blueprint(
                     blueprint["assets"] = asset_files
                 twin = _build_for_values(blueprint, variables.tensors(model), placeholders)
             patches = find_model_patches(original=model, twin=twin)
+            further_optimizers.check_twin(model, twin, patches)
             return blueprint, twin, serialize(patches, model)
         except disk.NoRoomError:
             raise
@@ -229,8 +240,9 @@ def _restore_model(model: keras.Layer, stored: Stored) -> None:
     if stored.get("loose"):
         variables.assign(layer_values.loose_tensors(model), stored["loose"], "model")
 
-    for optimizer, state in zip(optimizers_of(model), stored["optimizers"], strict=False):
+    for optimizer, state in zip(_direct_optimizers(model), stored["optimizers"], strict=False):
         load_optimizer_state(optimizer, model, state)
+    further_optimizers.load_states(model, stored.get("further_optimizers", {}))
 
 
 def _apply_stored_patch(obj: object, patch: Stored, model: keras.Model | None) -> None:

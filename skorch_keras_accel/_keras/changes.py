@@ -114,7 +114,7 @@ def _set_live(model: FittedKerasModel, callbacks: NamedCallbacks, name: str, val
         return False
     if name in RATES:
         return _set_rate(model, callbacks, value)
-    return _set_optimizer_option(model.optimizer, option, value)
+    return _set_optimizer_option(model, option, value)
 
 
 def _set_callback_option(callbacks: NamedCallbacks, path: str, value: object) -> bool:
@@ -126,12 +126,15 @@ def _set_callback_option(callbacks: NamedCallbacks, path: str, value: object) ->
     return True
 
 
-def _set_optimizer_option(optimizer: Any, option: str, value: object) -> bool:
+def _set_optimizer_option(model: FittedKerasModel, option: str, value: object) -> bool:
+    optimizer = model.optimizer
     if not isinstance(optimizer, KerasOptimizer):
         if option not in optimizer.defaults:
             return False
-        for group in optimizer.param_groups:
-            group[option] = value
+        kept = _groups_with_own(model, option)
+        for position, group in enumerate(optimizer.param_groups):
+            if position not in kept:
+                group[option] = value
         return True
 
     is_live = option in LIVE_OPTIONS and hasattr(optimizer.inner, option)
@@ -139,6 +142,11 @@ def _set_optimizer_option(optimizer: Any, option: str, value: object) -> bool:
         return False
     setattr(optimizer.inner, option, value)
     return True
+
+
+def _groups_with_own(model: FittedKerasModel, option: str) -> set[int]:
+    """Return the positions of the groups that `optimizer__param_groups` gives their own value."""
+    return {position for position, named in enumerate(model.group_options) if option in named}
 
 
 def _set_rate(model: FittedKerasModel, callbacks: NamedCallbacks, rate: float) -> bool:
@@ -152,7 +160,7 @@ def _set_rate(model: FittedKerasModel, callbacks: NamedCallbacks, rate: float) -
     # The schedule among callbacks that have been replaced will not run again.
     if "callbacks" in model.outdated:
         callbacks = []
-    set_rate(rate, model, callbacks)
+    set_rate(rate, model, callbacks, kept=_groups_with_own(model, "lr"))
     return True
 
 
@@ -205,6 +213,7 @@ def note_compile(model: FittedKerasModel, parameter_names: list[str]) -> Params:
     if module.optimizer not in (None, known_optimizer):
         named.add("optimizer")
         new_parts["optimizer_"] = KerasOptimizer(module)
+        model.group_options = []
         model.outdated = (model.outdated - OPTIMIZER_CHANGES) | {"compilation"}
     elif isinstance(model.optimizer, KerasOptimizer):
         module.optimizer = known_optimizer  # A call that names no optimizer leaves it as it was.

@@ -189,12 +189,16 @@ def make_keras_optimizer(
     options = _with_rate(options, in_force(model, "lr", lr), name="learning_rate")
     optimizer = compiling.make_optimizer(chosen, options, model.module)
     compiling.recompile(model.module, optimizer=optimizer, auto_scale_loss=True)
+    model.group_options = []
     return KerasOptimizer(model.module)
 
 
 def make_torch_optimizer(
     model: FittedKerasModel, cls: Any, args: tuple[Any, ...], options: Params, lr: object
 ) -> torch.optim.Optimizer:
+    # The constructor fills the groups with its defaults, so their own options are noted first.
+    groups = args[0] if args and isinstance(args[0], list) else []
+    model.group_options = [set(group) for group in groups if isinstance(group, dict)]
     optimizer = cls(*args, **_with_rate(options, lr, name="lr"))
     compiling.recompile(model.module, optimizer=None)
     return optimizer

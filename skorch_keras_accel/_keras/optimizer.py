@@ -249,7 +249,7 @@ class KerasOptimizer(torch.optim.Optimizer):
     def load_extras(self, extras: StoredByGroup) -> None:
         """Put the entries that `extras()` returned back into the parameter groups."""
         for group, entries in self._with_groups(extras):
-            group.update(entries, params=group["params"])
+            group.load_extras(entries)
 
     def _to_stored(self, by_group: list[dict[str, Any]]) -> StoredByGroup:
         return by_group if keras_optimizers.is_multi(self.inner) else by_group[0]

@@ -1,5 +1,6 @@
 """A torch parameter group through which schedulers read and set a Keras optimizer's options."""
 
+from collections.abc import Iterator, MutableMapping
 from typing import Any
 
 import keras
@@ -35,9 +36,23 @@ class KerasParamGroup(dict[str, Any]):
             return self.optimizer.beta_1, self.optimizer.beta_2
         return getattr(self.optimizer, key)
 
-    def get(self, key: str, default: object = None) -> Any:
-        # `dict.get` would bypass `__getitem__`.
-        return self[key] if key in self else default  # noqa: SIM401
+    # The methods of `dict` would bypass `__getitem__` and `__setitem__`.
+    get = MutableMapping.get  # type: ignore[assignment]
+    items = MutableMapping.items  # type: ignore[assignment]
+    values = MutableMapping.values  # type: ignore[assignment]
+    setdefault = MutableMapping.setdefault
+    update = MutableMapping.update
+
+    def __iter__(self) -> Iterator[str]:
+        # Only with its own `__iter__` do `dict()`, `**` and `copy` call a dict's `__getitem__`.
+        return super().__iter__()
+
+    def __ior__(self, other: Any) -> "KerasParamGroup":  # type: ignore[misc, override]
+        self.update(other)
+        return self
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
 
     def _learning_rate(self) -> Any:
         """Return the learning rate, unrounded if the optimizer still has the one last set here.
@@ -76,5 +91,9 @@ class KerasParamGroup(dict[str, Any]):
 
     def extras(self) -> dict[str, Any]:
         """Return the entries that schedulers have added to this group, such as `initial_lr`."""
-        added = {key: value for key, value in self.items() if key not in self.forwarded}
+        added = {key: self[key] for key in self if key not in self.forwarded}
         return {**added, "params": None, "lr": self["lr"]}
+
+    def load_extras(self, extras: dict[str, Any]) -> None:
+        """Take the entries from `extras()`. The optimizer's own rate is left as it is."""
+        super().update(extras, params=self["params"])

@@ -489,17 +489,17 @@ def resumable(folder, *hooks):
 
 
 def resuming(folder):
-    crashes, epochs = [], []
+    epochs = []
 
     def crash(net, **_):
         epochs.append(len(net.history))
-        if crashes and RANK == 1 and len(net.history) == 4:
+        if os.environ.get("POWER_CUT") and RANK == 1 and len(net.history) == 4:
             raise OSError("power cut")
 
     whole = resumable(folder / "whole", On("on_batch_end", crash)).fit(X, y)
-    crashes.append(1)
-    error = outcome(lambda: resumable(folder / "broken", On("on_batch_end", crash)).fit(X, y))
-    crashes.clear(), epochs.clear()
+    with mock.patch.dict(os.environ, POWER_CUT="1"):
+        error = outcome(lambda: resumable(folder / "broken", On("on_batch_end", crash)).fit(X, y))
+    epochs.clear()
     resumed = resumable(folder / "broken", On("on_batch_end", crash)).fit(X, y)
     return {
         "whole": summary(whole),

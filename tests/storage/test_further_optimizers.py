@@ -1,9 +1,12 @@
 """A model's optimizers keep their state, wherever the model holds them."""
 
 import copy
+import json
 import pickle
+from pathlib import Path
 
 import keras
+import numpy as np
 import pytest
 import torch
 from helpers import assert_same_weights, regression, regressor
@@ -87,6 +90,14 @@ def test_only_a_model_with_further_optimizers_needs_format_4():
         net = two_steps(where).fit(X, y)
         assert net.state_dict()["version"] == state_version
         assert net.__getstate__()["_format_version"] == pickle_version
+
+
+@pytest.mark.parametrize("where", ["dict", "torch"])
+def test_a_format_4_state_trains_on_as_the_net_that_wrote_it(where):
+    directory = Path(__file__).parents[1] / "format_v4"
+    expected = json.loads((directory / "expected.json").read_text())[where]
+    net = two_steps(where).load_state(directory / f"{where}.safetensors")
+    np.testing.assert_allclose(net.partial_fit(X, y).predict(X[:4]), expected, atol=1e-4)
 
 
 def test_a_state_that_lacks_the_further_optimizers_still_loads():

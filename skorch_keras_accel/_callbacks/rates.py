@@ -1,9 +1,9 @@
 """A new learning rate for a fitted net that has a schedule."""
 
+from collections.abc import Container
 from typing import Any
 
 from skorch.callbacks import LRScheduler, WarmRestartLR, lr_scheduler
-from torch.optim import Optimizer
 from torch.optim.lr_scheduler import CosineAnnealingWarmRestarts, CyclicLR, LambdaLR, OneCycleLR
 
 from .._fit.model import FittedModel
@@ -15,8 +15,13 @@ IGNORE_THE_RATE = CyclicLR | OneCycleLR | WarmRestartLR
 SCALE_A_BASE_RATE = LambdaLR | CosineAnnealingWarmRestarts
 
 
-def set_rate(rate: float, model: FittedModel, callbacks: NamedCallbacks) -> None:
-    """Set the learning rate, so that a schedule among the callbacks goes on from it."""
+def set_rate(
+    rate: float, model: FittedModel, callbacks: NamedCallbacks, *, kept: Container[int] = ()
+) -> None:
+    """Set the learning rate, so that a schedule among the callbacks goes on from it.
+
+    The parameter groups at the `kept` positions keep their rates.
+    """
     schedules = {
         name: callback for name, callback in callbacks if isinstance(callback, LRScheduler)
     }
@@ -29,11 +34,16 @@ def set_rate(rate: float, model: FittedModel, callbacks: NamedCallbacks) -> None
             )
 
     has_base_rate = any(issubclass(policy, SCALE_A_BASE_RATE) for policy in policies)
-    _set_optimizer_rate(model.optimizer, rate, has_base_rate=has_base_rate)
+    groups = model.optimizer.param_groups
+    for position, group in enumerate(groups):
+        if position not in kept:
+            _set_group_rate(group, rate, has_base_rate=has_base_rate)
 
     # A scheduler has copies of the rates, and so has the state that waits for the next fit.
-    groups = model.optimizer.param_groups
-    rates = {"base_lrs": [rate] * len(groups), "_last_lr": [group["lr"] for group in groups]}
+    rates = {
+        "base_lrs": [group.get("initial_lr", group["lr"]) for group in groups],
+        "_last_lr": [group["lr"] for group in groups],
+    }
     states = dict(model.callback_states)
     for name, callback in schedules.items():
         scheduler = callback.lr_scheduler_
@@ -44,14 +54,13 @@ def set_rate(rate: float, model: FittedModel, callbacks: NamedCallbacks) -> None
     model.callback_states = states
 
 
-def _set_optimizer_rate(optimizer: Optimizer, rate: float, *, has_base_rate: bool) -> None:
-    """Set the rate of every parameter group, or the base rate if the schedule scales one."""
-    for group in optimizer.param_groups:
-        old_base_rate = group.get("initial_lr")
-        schedule_factor = group["lr"] / old_base_rate if has_base_rate and old_base_rate else 1
-        group["lr"] = rate * schedule_factor
-        if old_base_rate is not None:
-            group["initial_lr"] = rate
+def _set_group_rate(group: dict[str, Any], rate: float, *, has_base_rate: bool) -> None:
+    """Set the rate of a parameter group, or its base rate if the schedule scales one."""
+    old_base_rate = group.get("initial_lr")
+    schedule_factor = group["lr"] / old_base_rate if has_base_rate and old_base_rate else 1
+    group["lr"] = rate * schedule_factor
+    if old_base_rate is not None:
+        group["initial_lr"] = rate
 
 
 def _policy_of(callback: LRScheduler) -> type:

@@ -3,7 +3,7 @@
 import collections
 import inspect
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
@@ -82,6 +82,18 @@ def _thread_state(name: str, value: object) -> Iterator[None]:
 def fresh_names() -> AbstractContextManager[None]:
     """Number the layers made in a block from zero, as a new process would."""
     return _thread_state("object_name_uids", collections.defaultdict(int))
+
+
+def reserve_names(names: Iterable[str]) -> None:
+    """Keep later layers from getting names, such as "dense_1", that `fresh_names` gave out."""
+    counts = global_state.get_global_attribute(
+        "object_name_uids", default=collections.defaultdict(int), set_to_default=True
+    )
+    for name in names:
+        prefix, _, number = name.rpartition("_")
+        if not number.isdigit():
+            prefix, number = name, "0"
+        counts[prefix] = max(counts[prefix], int(number) + 1)
 
 
 def own_seed_generator() -> AbstractContextManager[None]:
@@ -251,6 +263,22 @@ def untracked_setattr(obj: Any, name: str, value: object) -> None:
     setattr(obj, name, value)
     if was_locked:
         obj._tracker.lock()
+
+
+def own_tensor(variable: keras.Variable) -> torch.Tensor | None:
+    """Return a variable's tensor, if it has one yet. Unlike `value`, this never makes a new one."""
+    return variable._value
+
+
+def replace_tensors(model: keras.Layer, new_by_id: dict[int, Any]) -> None:
+    """Give a model's variables other tensors, which are looked up by the ids of their own."""
+    for variable in model.variables:
+        variable._value = new_by_id.get(id(variable._value), variable._value)
+    # Only torch lists the functional model inside a Sequential, and only Keras the layers in lists.
+    modules = {module for layer in all_layers(model) for module in layer.modules()}
+    for layer in modules:
+        if hasattr(layer, "_torch_params"):
+            layer._track_variables()
 
 
 def set_path(variable: keras.Variable, path: str) -> None:

@@ -115,6 +115,14 @@ class FittedModel:
                     params += group["params"]
         return list(dict.fromkeys(params))
 
+    def torch_optimizers(self) -> list[torch.optim.Optimizer]:
+        """Return the optimizers whose `state` must follow the weights."""
+        return [
+            optimizer
+            for optimizer in self.optimizers()
+            if isinstance(optimizer, torch.optim.Optimizer)
+        ]
+
     def trained_tensors(self) -> dict[Hashable, torch.Tensor]:
         """Return the tensors that an update changes, beside a torch optimizer's own state."""
         trained = [param for param in self.optimized() if param.requires_grad]
@@ -165,8 +173,8 @@ class FittedModel:
 
     def move_training_state(self) -> None:
         """Move what only training needs, such as the optimizers' state, to the weights' device."""
-        for optimizer in self.optimizers():
-            if isinstance(optimizer, torch.optim.Optimizer) and _has_state_elsewhere(optimizer):
+        for optimizer in self.torch_optimizers():
+            if _has_state_elsewhere(optimizer):
                 # Loading a state puts each of its tensors on the device of its parameter.
                 optimizer.load_state_dict(optimizer.state_dict())
 

@@ -5,8 +5,7 @@ A builder is a build function or a Model subclass.
 
 import inspect
 from collections.abc import Callable
-from contextlib import nullcontext
-from itertools import islice
+from contextlib import nullcontext, suppress
 from typing import Any, NamedTuple
 
 import keras
@@ -16,18 +15,18 @@ from .._compat import keras as keras_compat
 from .._storage.keras_model.blueprint import Recipe
 from .._storage.keras_model.serialization import duplicate
 from .._utils import old_spellings
+from .._utils.seeding import GeneratorStates
 from .._utils.types import Params
 from . import sources
+from .existing_objects import ExistingObjects
 from .new_variables import WatchingVariables
-from .object_graph import walk
 from .offload import is_offloaded
+from .torch_copies import copied_modules, unshare_torch_state
 
 #: The `module` parameter: a build function, a Model subclass, or a model.
 ModelRecipe = Callable[..., keras.Model]
 
 SHAPE_NAMES = ("input_shape", "n_features_in", "n_outputs", "n_classes", "target_shape")
-#: The search for existing weights stops here, since a build function may refer to whole libraries.
-MAX_SEARCHED_OBJECTS = 5_000
 
 
 class BuiltModel(NamedTuple):
@@ -148,49 +147,59 @@ def _call_builder(builder: ModelRecipe, arguments: Params) -> BuiltModel:
 
     With shared weights, one cross-validation fold would train the weights of the next.
     """
-    # A layer among the arguments is copied beforehand. The builder may reach further layers, as
-    # through a global variable, and only the finished model shows whether it has used them.
-    copied_layers = {}
-    other_arguments = {}
-    for name, value in arguments.items():
-        if isinstance(value, keras.Layer):
-            copied_layers[name] = duplicate(value)
-        else:
-            other_arguments[name] = value
-    existing_ids = _reachable_layers_and_weights(builder, other_arguments)
-
+    # A layer or a torch module among the arguments is copied beforehand. The builder may reach
+    # further ones, as through a global, and only the finished model shows whether it has used them.
+    given_layers = {
+        name: value for name, value in arguments.items() if isinstance(value, keras.Layer)
+    }
+    other_arguments = {name: value for name, value in arguments.items() if name not in given_layers}
+    existing = ExistingObjects.reached_by(builder, other_arguments)
     # New layers are numbered from zero, unless their names might clash with those of existing ones.
-    names_may_clash = existing_ids or copied_layers
-    with nullcontext() if names_may_clash else keras_compat.fresh_names():
-        model = builder(**(arguments | copied_layers))
-    if not isinstance(model, keras.Model):
-        raise TypeError(
-            f"The build function {_name_of(builder)} returned {model!r}, not a keras.Model. End it "
-            "with `return model`."
-        )
+    names_may_clash = bool(existing.keras_parts or given_layers)
+
+    def build() -> tuple[keras.Model, Params]:
+        copies = {name: duplicate(layer) for name, layer in given_layers.items()}
+        with nullcontext() if names_may_clash else keras_compat.fresh_names():
+            model = builder(**(arguments | copies | copied_modules(arguments)))
+        if not isinstance(model, keras.Model):
+            raise TypeError(
+                f"The build function {_name_of(builder)} returned {model!r}, not a keras.Model. "
+                "End it with `return model`."
+            )
+        return model, copies
+
+    generators = GeneratorStates(devices=())
+    model, copied_layers = build()
+
+    # A builder that has kept a new part may have cached it for later fits, or have left it in a
+    # global for the user to look at. A second call shows which, as it uses the part again or not.
+    if not existing.shares_layers_with(model):
+        kept = ExistingObjects.reached_by(builder, other_arguments, weakly=False)
+        if kept.has_part_of(model, apart_from=existing):
+            keras_compat.reserve_names(layer.name for layer in kept.layers())
+            existing |= kept
+            generators.restore()
+            # A new layer's name may clash with a cached one's. The first model is then copied.
+            with suppress(Exception):
+                model, copied_layers = build()
 
     # An existing layer is its own original here, and its copy below will have the same position.
     original_of = {
-        id(layer): layer for layer in sources.layers_of(model) if id(layer) in existing_ids
+        id(layer): layer for layer in sources.layers_of(model) if id(layer) in existing.keras_parts
     }
     for name, copy in copied_layers.items():
         original_of |= _originals_by_copy(original=arguments[name], copy=copy)
     model_sources = sources.find(model, original_of)
 
-    parts = [*keras_compat.all_layers(model), *model.variables]
-    if any(id(part) in existing_ids for part in parts):
-        return BuiltModel(duplicate(model), recipe=None, sources=model_sources)
-    return BuiltModel(model, recipe=(builder, arguments), sources=model_sources)
-
-
-def _reachable_layers_and_weights(builder: object, arguments: Params) -> set[int]:
-    """Return the ids of existing layers and trainable variables that a builder could reuse."""
-    ids = set()
-    for node in islice(walk([builder, arguments]), MAX_SEARCHED_OBJECTS):
-        is_weight = isinstance(node.obj, keras.Variable) and node.obj.trainable
-        if is_weight or isinstance(node.obj, keras.Layer):
-            ids.add(id(node.obj))
-    return ids
+    recipe: Recipe | None = (builder, arguments)
+    if existing.shares_layers_with(model):
+        wrapped_modules = existing.modules_in(model)
+        model = duplicate(model)
+        recipe = None
+        for state in wrapped_modules:
+            state.restore()
+    unshare_torch_state(model, existing)
+    return BuiltModel(model, recipe=recipe, sources=model_sources)
 
 
 def _originals_by_copy(*, original: keras.Layer, copy: keras.Layer) -> dict[int, keras.Layer]:

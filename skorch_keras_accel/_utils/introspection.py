@@ -8,7 +8,7 @@ from contextlib import suppress
 from inspect import currentframe
 from pathlib import PurePath
 from traceback import walk_stack
-from types import MemberDescriptorType
+from types import MemberDescriptorType, ModuleType
 from weakref import WeakKeyDictionary
 
 from .types import T
@@ -84,12 +84,24 @@ def package_of(code: object) -> str:
 def is_installed(code: object) -> bool:
     """Tell whether code is from the standard library, an installed package or this library."""
     package = package_of(code) if hasattr(code, "__module__") else "builtins"
+    return _is_installed(package, sys.modules.get(package))
+
+
+def is_installed_module(module: ModuleType) -> bool:
+    """Like `is_installed`, for a module."""
+    package = module.__name__.partition(".")[0]
+    # A namespace package has no file, and neither has a module that another one makes up.
+    has_file = vars(module).get("__file__") is not None
+    return _is_installed(package, module if has_file else sys.modules.get(package))
+
+
+def _is_installed(package: str, module: ModuleType | None) -> bool:
     if package in sys.stdlib_module_names or package == THIS_PACKAGE:
         return True
     if package == "__main__":
         return False
 
-    file = getattr(sys.modules.get(package), "__file__", None)
+    file = getattr(module, "__file__", None)
     folders = PurePath(file or "").parts
     return "site-packages" in folders or "dist-packages" in folders
 

@@ -15,7 +15,7 @@ from .._fit.arguments import FitData
 from .._fit.running import RunningFit, running_fit
 from .._storage.checkpoint_key import checkpoint_key
 from .._storage.contents import Contents, is_in_memory, restoring_generators
-from .._storage.files import read_state, write_state
+from .._storage.files import read_entries, read_state, write_state
 from .._storage.runs import Choice, Runs
 from .._storage.stored_model import Digests
 from .._utils.endless import may_be_endless
@@ -56,9 +56,11 @@ class ResumeCheckpoint(OwnCallback):
     -----
     These tell fits apart:
 
-    - Your functions and classes, by their code and the globals that they use. A global that differs
-      on each run, such as a start time, prevents resuming. Of a callback's globals, only numbers,
-      strings, tuples and functions count.
+    - Your functions and classes, by their code and the globals that they use, also those of your
+      own modules, such as `config.DROPOUT`. A global that differs on each run, such as a start
+      time, prevents resuming.
+    - Your callbacks, in the same way. Their logs do not count: a list that they append to, and
+      whatever changes during the fit. Nor does a model or a logger among their globals.
     - Installed packages, by name and not by version.
     - A dataset, by its attributes and all its items. A part of an item that differs each time it is
       read, as after augmentation with a generator of its own, is left out.
@@ -100,7 +102,8 @@ class ResumeCheckpoint(OwnCallback):
             _check_place_can_be_found(net, fit, data)
 
         # The first process chooses and reads the files, so other machines need not see them.
-        key = checkpoint_key(net, fit, data) if role.is_first else ""
+        # Any that writes needs the named values that are found with the key.
+        key = checkpoint_key(net, fit, data) if role.is_first or role.writes else ""
         if role.writes:
             Path(self.dirname).mkdir(parents=True, exist_ok=True)
 
@@ -190,7 +193,7 @@ class ResumeCheckpoint(OwnCallback):
         frozen = self._frozen_to_leave_out(fit)
         with replaced(fit.model, left_out=frozen):
             state = net.state_dict()
-        identity = self._identity_
+        identity = self._identity_ | {"named": fit.identity.named_values.unchanged()}
         if frozen:
             identity = identity | {"left_out": list(frozen.values())}
 
@@ -209,7 +212,7 @@ class ResumeCheckpoint(OwnCallback):
         return digests if frozen.is_worth_leaving_out(digests) else {}
 
     def on_train_end(self, net: NeuralNet, **kwargs: object) -> None:
-        """Note in the checkpoint of an unseeded fit that it has ended, and so is not resumed.
+        """Note in the checkpoint what callbacks have logged since, and that an unseeded fit ended.
 
         Parameters
         ----------
@@ -219,13 +222,23 @@ class ResumeCheckpoint(OwnCallback):
             The hook's other arguments, which are not used.
         """
         fit = _fit_of(net)
-        was_interrupted = fit.progress.interrupt is not None
-        if was_interrupted or net.random_state is not None:
+        if not fit.callbacks.role.writes or not self.path_.exists():
             return
 
-        if fit.callbacks.role.writes and self.path_.exists():
+        updates: Params = {}
+        was_interrupted = fit.progress.interrupt is not None
+        if net.random_state is None and not was_interrupted:
+            updates["is_finished"] = True  # Such a run is not resumed.
+
+        named_values = fit.identity.named_values
+        if named_values.drop_changed():
+            identity = read_entries(self.path_, "identity").get("identity")
+            if identity is not None:
+                updates["identity"] = identity | {"named": named_values.unchanged()}
+
+        if updates:
             state = read_state(self.path_, to_disk=fit.model.is_on_disk())
-            write_state(state | {"is_finished": True}, self.path_)
+            write_state(state | updates, self.path_)
 
 
 def _fit_of(net: NeuralNet) -> RunningFit:
@@ -278,6 +291,7 @@ def _resume(net: NeuralNet, fit: RunningFit, state: Params, datasets: list[objec
     epochs_before = len(net.history)
     net.load_state_dict(state)
     fit.progress.resumed_epochs = len(net.history) - epochs_before
+    fit.identity.named_values.drop_others(state.get("identity", {}).get("named"))
 
     generator_states = state.get("generators", {})
     for name, generator in _generators(net, datasets).items():

@@ -87,7 +87,17 @@ def learn(table: Any) -> Encodings:
     columns = _checked_columns(table, "X")
     if all(column.kind == Kind.EMPTY for column in columns):
         raise file_checks.no_columns_error("X")
-    return [_learn_column(column) for column in columns]
+
+    encodings = []
+    problems = []
+    for column in columns:
+        try:
+            encodings.append(_learn_column(column))
+        except ValueError as error:
+            problems.append(str(error))
+    if problems:  # All are named at once, so that one round of cleaning will do.
+        raise ValueError("\n".join(problems))
+    return encodings
 
 
 def _learn_column(column: Column) -> Encoding:

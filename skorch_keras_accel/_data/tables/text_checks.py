@@ -91,8 +91,8 @@ def _check_no_dates(column: Column) -> None:
     if dates and not all(map(_is_season, dates)):
         raise ValueError(
             f"The column {column.label!r} of X has dates that are still text, such as "
-            f"{dates[0]!r}. Convert it, with pandas.to_datetime or polars's str.to_datetime, or "
-            f"put skrub's TableVectorizer before the net. {IF_CATEGORIES}"
+            f"{dates[0]!r}. Convert it, with pandas.to_datetime or polars's str.to_datetime, and "
+            f"give a format if the day comes first. {IF_CATEGORIES}"
         )
 
     times = _matches(column, spellings.TIME)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import sklearn.metrics
 from sklearn.metrics import get_scorer_names
-from skorch.callbacks import Callback, Checkpoint, EarlyStopping, LRScheduler
+from skorch.callbacks import Checkpoint, EarlyStopping, LRScheduler
 from skorch.callbacks.scoring import ScoringBase
 
 from .._compat import optuna
@@ -50,10 +50,10 @@ def _sklearn_score_rises(scoring: object) -> bool:
     return hasattr(sklearn.metrics, name) and not name.endswith(ERROR_SUFFIXES)
 
 
-def check(callbacks: list[tuple[str, Callback]], rising_metrics: Callable[[], list[str]]) -> None:
-    """Refuse a callback that would take the worst epoch for the best."""
+def check(callbacks: list[object], rising_metrics: Callable[[], list[str]]) -> None:
+    """Refuse a skorch or Keras callback that would take the worst epoch for the best."""
     scorers = {
-        callback.name_: callback for _, callback in callbacks if isinstance(callback, ScoringBase)
+        callback.name_: callback for callback in callbacks if isinstance(callback, ScoringBase)
     }
 
     def rises(score: str) -> bool:
@@ -61,20 +61,17 @@ def check(callbacks: list[tuple[str, Callback]], rising_metrics: Callable[[], li
             return should_rise(scorers[score])
         return metric_of(score) in [*ACCURACY, *rising_metrics()]
 
-    for _, callback in callbacks:
+    for callback in callbacks:
         minimized = _minimized_by(callback, scorers)
         if minimized is not None and rises(minimized.score):
             raise ValueError(
                 f"{type(callback).__name__} takes a lower {minimized.score} for better, but that "
                 f"score should rise. Set {minimized.fix}."
             )
-
-    for _, callback in callbacks:
-        # A pruning callback for Keras is inside a `KerasCallback`.
-        _check_pruning(getattr(callback, "callback", callback), rises)
+        _check_pruning(callback, rises)
 
 
-def _minimized_by(callback: Callback, scorers: dict[str, ScoringBase]) -> _Minimized | None:
+def _minimized_by(callback: object, scorers: dict[str, ScoringBase]) -> _Minimized | None:
     """Return the score that one of skorch's callbacks wants to fall, if there is one."""
     monitor = getattr(callback, "monitor", None)
     if not isinstance(monitor, str):

@@ -14,24 +14,20 @@ from typing import Any
 
 from accelerate import Accelerator
 from skorch import NeuralNet
-from skorch.callbacks import Callback, Checkpoint, EarlyStopping, LRScheduler, PrintLog, ProgressBar
+from skorch.callbacks import Callback, Checkpoint, LRScheduler, PrintLog, ProgressBar
 
 from .._distributed.group import Group
 from .._fit.interrupts import is_from_signal
 from .._fit.model import FittedModel
 from .._fit.progress import Progress
-from .._fit.reporting import WorkerLink
+from .._fit.worker_link import WorkerLink
 from .._utils.modules import replaced
 from .._utils.screen import has_screen
 from .._utils.seeding import share_rng_lock
 from .._utils.types import Params, Tensors
-from . import best_checkpoint, directions, states
-from .accuracy import with_quick_accuracy
-from .monitors import monitoring
+from . import best_checkpoint, directions, mending, states
 from .sklearn_tasks import SklearnTasks
-from .snapshots import CheaplyCopied
 from .traits import BATCH_HOOKS, NamedCallbacks, OwnCallback, Traits, given_object, traits_of
-from .whole_files import with_whole_files
 
 
 @dataclass(frozen=True)
@@ -143,7 +139,7 @@ class CallbackDispatcher:
 
     def begin_training(self, net: NeuralNet, kwargs: Params) -> None:
         """Call `on_train_begin`, unless a callback would take the worst epoch for the best."""
-        directions.check(self.named(), self.model.rising_metrics)
+        directions.check(self.given_objects(), self.model.rising_metrics)
         self.notify(net, "on_train_begin", kwargs)
         if not self.progress.resumed_epochs:  # The fit may start from its best epoch so far.
             for checkpoint in self._checkpoints_that_load_best():
@@ -161,11 +157,8 @@ class CallbackDispatcher:
         for _, callback in self.named():
             if isinstance(callback, OwnCallback):
                 callback._give_best_weights(twin)
-            elif self.traits(callback).loads_best:
-                best_checkpoint.restore(_silent_copy(callback), twin)
-            elif isinstance(callback, EarlyStopping) and callback.load_best:
-                with_all_weights = _NetWithModule(twin, twin_model.module_state())
-                EarlyStopping.on_train_end(_silent_copy(callback), with_all_weights)
+            else:
+                mending.give_best_weights(callback, twin, twin_model)
 
     def restore_states(self) -> None:
         """Give the callbacks back what `on_train_begin` has made them forget."""
@@ -212,42 +205,8 @@ class CallbackDispatcher:
                 if hook in BATCH_HOOKS:
                     getattr(callback, hook)(net, **kwargs)
                 else:
-                    self._call_between_epochs(net, name, callback, hook, kwargs)
+                    mending.call_hook(callback, hook, net, kwargs, name=name, model=self.model)
         share_rng_lock()
-
-    def _call_between_epochs(
-        self, net: NeuralNet, name: str, callback: Callback, hook: str, kwargs: Params
-    ) -> None:
-        """Call a hook, and mend those of skorch's callbacks that would go wrong in it."""
-        if hook == "on_train_begin" and isinstance(callback, LRScheduler):
-            is_resumed = bool(self.model.callback_states.get(name))
-            states.begin_schedule(callback, net, kwargs, is_resumed=is_resumed)
-        elif hook == "on_epoch_begin" and _would_measure_data(callback, net):
-            with replaced(callback, batches_per_epoch="count"):
-                callback.on_epoch_begin(net, **kwargs)
-        elif hook == "on_epoch_end":
-            with monitoring(callback, net):
-                self._mended(callback).on_epoch_end(self._net_for(callback, net), **kwargs)
-            if self.traits(callback).loads_best:
-                best_checkpoint.keep_if_saved(callback, net, on_disk=self.model.is_on_disk())
-        elif hook == "on_train_end" and self.traits(callback).loads_best:
-            best_checkpoint.restore(callback, net)
-        elif hook == "on_train_end" and type(callback) is EarlyStopping and not net.history:
-            return  # No epoch has run, and skorch would fail as it looks up the last one.
-        elif hook == "on_train_end":
-            self._mended(callback).on_train_end(self._net_for(callback, net), **kwargs)
-        else:
-            getattr(callback, hook)(net, **kwargs)
-
-    def _mended(self, callback: Callback) -> Callback:
-        return with_quick_accuracy(with_whole_files(callback), self.model.own_accuracy)
-
-    def _net_for(self, callback: Callback, net: NeuralNet) -> NeuralNet:
-        """Return the net, as `EarlyStopping` needs it: with all weights in `module_.state_dict`."""
-        if not (isinstance(callback, EarlyStopping) and callback.load_best):
-            return net
-        state = self.model.module_state()
-        return net if state is self.model.module else _NetWithModule(net, CheaplyCopied(state))
 
     def notify_test(self, hook: str, *args: Params) -> None:
         """Call `on_test_begin` or `on_test_end`, which only Keras's callbacks have."""
@@ -279,31 +238,6 @@ class CallbackDispatcher:
     def _without_output(self, callback: Callback) -> AbstractContextManager[object]:
         is_muted = not self.role.is_first and self.traits(callback).is_muted
         return redirect_stdout(io.StringIO()) if is_muted else nullcontext()
-
-
-class _NetWithModule:
-    """Stands in for a net during one hook, with another object as its `module_`."""
-
-    def __init__(self, net: NeuralNet, module: object) -> None:
-        self._original = net
-        self.module_ = module
-
-    def __getattr__(self, name: str) -> object:
-        return getattr(self._original, name)
-
-
-def _would_measure_data(callback: Callback, net: NeuralNet) -> bool:
-    """Tell whether a progress bar would take the dataset's length for that of a fixed epoch."""
-    is_automatic = isinstance(callback, ProgressBar) and callback.batches_per_epoch == "auto"
-    return is_automatic and net.steps_per_epoch is not None
-
-
-def _silent_copy(callback: Callback) -> Callback:
-    """Return a shallow copy of a skorch callback, which prints nothing."""
-    # With `copy.copy`, an `EarlyStopping` would leave out its best weights.
-    silent = object.__new__(type(callback))
-    vars(silent).update(vars(callback), sink=lambda text: None)
-    return silent
 
 
 def _without(callbacks: NamedCallbacks, is_left_out: Callable[[Callback], bool]) -> NamedCallbacks:

@@ -43,12 +43,19 @@ BATCH_HOOKS = (
 #: The callbacks that need Keras's own loop, to resume it or to write through TensorFlow, and what
 #: to use instead.
 UNSUPPORTED = {
-    "BackupAndRestore": "skorch's Checkpoint with LoadInitState",
+    "BackupAndRestore": "skorch_keras_accel.callbacks.ResumeCheckpoint",
     "OrbaxCheckpoint": "ModelCheckpoint",
     "TensorBoard": "skorch.callbacks.TensorBoard",
 }
 #: The attributes of a Keras callback that every fit sets up again, and that are not stored.
-SET_UP_BY_FIT = {"params", "_model", "monitor_op", "csv_file", "writer", "append_header"}
+SET_UP_BY_FIT = {
+    "params",
+    keras_compat.CALLBACK_MODEL,
+    "monitor_op",
+    "csv_file",
+    "writer",
+    "append_header",
+}
 
 
 def bridged(callback: object) -> Callback:
@@ -96,7 +103,7 @@ class KerasCallback(OwnCallback):
         )
         has_file = isinstance(callback, keras.callbacks.ModelCheckpoint | keras.callbacks.CSVLogger)
         weight_hooks = EPOCH_HOOKS | {"on_test_end"} if _needs_weights(callback) else frozenset()
-        return assumed.harmless(
+        return assumed.leaving_model_alone(
             acts_per_batch=self.per_batch,
             may_change_model=self.per_batch,
             may_change_data=runs_user_code,

@@ -6,6 +6,7 @@ from typing import Any
 from skorch.callbacks import LRScheduler, WarmRestartLR, lr_scheduler
 from torch.optim.lr_scheduler import CosineAnnealingWarmRestarts, CyclicLR, LambdaLR, OneCycleLR
 
+from .._compat.torch import LAST_RATES
 from .._fit.model import FittedModel
 from .traits import NamedCallbacks
 
@@ -42,7 +43,7 @@ def set_rate(
     # A scheduler has copies of the rates, and so has the state that waits for the next fit.
     rates = {
         "base_lrs": [group.get("initial_lr", group["lr"]) for group in groups],
-        "_last_lr": [group["lr"] for group in groups],
+        LAST_RATES: [group["lr"] for group in groups],
     }
     states = dict(model.callback_states)
     for name, callback in schedules.items():

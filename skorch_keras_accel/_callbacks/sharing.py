@@ -341,7 +341,7 @@ def _contents_to_follow(node: Node) -> Contents:
     """Return an object's contents, less what a callback is given or learns during a fit."""
     held = node.contents[:MOST_OBJECTS]
     if isinstance(node.obj, keras.callbacks.Callback):
-        return [(name, value) for name, value in held if name != "_model"]
+        return [(name, value) for name, value in held if name != keras_compat.CALLBACK_MODEL]
     if isinstance(node.obj, Callback):
         # skorch's callbacks keep what they learn of the net under names that end in "_".
         return [(name, value) for name, value in held if not name.endswith("_")]

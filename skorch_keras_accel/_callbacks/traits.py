@@ -39,7 +39,7 @@ class Traits:
         Whether it has `on_grad_computed`.
     reads_batches
         Whether it looks at the rows of a batch, other than to keep their targets.
-    reads_outputs, collects_outputs
+    reads_outputs, collects_train_outputs
         Whether it looks at the predictions of training batches, and whether it only keeps them.
     collects_valid_outputs
         Whether it keeps the predictions of validation batches.
@@ -70,7 +70,7 @@ class Traits:
     uses_gradients: bool = False
     reads_batches: bool = False
     reads_outputs: bool = False
-    collects_outputs: bool = False
+    collects_train_outputs: bool = False
     collects_valid_outputs: bool = False
     needs_validation: bool = False
     needs_weights_in: frozenset[str] = frozenset()
@@ -85,18 +85,18 @@ class Traits:
 
     def collects(self, training: bool) -> bool:
         """Tell whether the callback keeps the predictions of a training or a validation pass."""
-        return self.collects_outputs if training else self.collects_valid_outputs
+        return self.collects_train_outputs if training else self.collects_valid_outputs
 
-    def harmless(self, **further: Any) -> "Traits":
+    def leaving_model_alone(self, **further: Any) -> "Traits":
         """Return the traits of a callback that is known to leave model and outputs alone."""
-        harmless = replace(
+        traits = replace(
             self,
             may_change_model=False,
             reads_batches=False,
             reads_outputs=False,
             needs_weights_in=frozenset(),
         )
-        return replace(harmless, **further) if further else harmless
+        return replace(traits, **further) if further else traits
 
 
 class OwnCallback(Callback):
@@ -137,20 +137,20 @@ def traits_of(callback: Callback) -> Traits:
 
     cls = type(callback)
     if cls in HARMLESS:
-        return assumed.harmless(steers_training=False)
+        return assumed.leaving_model_alone(steers_training=False)
     if cls is skorch.LRScheduler:
-        return assumed.harmless(acts_per_batch=callback.step_every != "epoch")
+        return assumed.leaving_model_alone(acts_per_batch=callback.step_every != "epoch")
     if cls is skorch.EarlyStopping:
         stopping = replace(assumed, steers_training=False)
-        return stopping if callback.load_best else stopping.harmless()
+        return stopping if callback.load_best else stopping.leaving_model_alone()
     if cls is skorch.BatchScoring:
         return replace(assumed, needs_weights_in=_hooks_that_predict(callback))
     if cls is skorch.EpochScoring:
-        return assumed.harmless(
+        return assumed.leaving_model_alone(
             acts_per_batch=False,
             steers_training=not _is_sklearn_scoring(callback.scoring),
             reads_outputs=callback.on_train,
-            collects_outputs=callback.on_train,
+            collects_train_outputs=callback.on_train,
             collects_valid_outputs=not callback.on_train,
             needs_weights_in=_hooks_that_predict(callback),
         )

@@ -54,9 +54,7 @@ class ChunkRunner:
 
     def can_take(self, batches: Iterable[Batch], training: bool) -> bool:
         """Tell whether nothing has to happen between two of these batches."""
-        reason = self.plan.engine.single_steps_reason
-        if reason is None and training and self.plan.steps_per_epoch is not None:
-            reason = "it has steps_per_epoch"
+        reason = self.plan.why_single_steps(training)
         if reason is None and (type(batches) is not Loader or batches.batch_size is None):
             reason = "its batches come from a dataset or a custom iterator"
         if reason is None and self.progress.stopping:

@@ -12,7 +12,7 @@ from .._fit.plan import FitPlan
 from .._keras.optimizer import KerasOptimizer
 from .._targets import WideRegression
 from .._tracing.forward import assemble_forward, record_forward
-from .._tracing.tracer import MANY_OPERATORS, Tracer
+from .._tracing.tracer import MANY_OPERATORS, Tracer, refuse_if_tracing_is_required
 from .._utils.types import Params
 from .base import Engine, Engines
 from .chunks import ChunkRunner
@@ -42,8 +42,7 @@ def make_engines(
 
     usual: Engine = eager
     if plan.engine.eager_reason is not None:
-        # This raises if the user has ruled out eager steps.
-        _step_tracer(eager, options).give_up(plan.engine.eager_reason)
+        refuse_if_tracing_is_required(plan.engine.required_by, plan.engine.eager_reason)
     elif plan.engine.override_reason is not None:
         tracer = _forward_tracer(eager, options)
         usual = make_engine(partial(ForwardReplayEngine, tracer=tracer, options=options))

@@ -16,10 +16,10 @@ from .._tracing.stacking.member import PassSteps
 from .._tracing.tracer import Tracer
 from .._utils.seeding import share_rng_lock
 from .._utils.types import Params, Step, Tensors
-from .ahead import EpochsAhead
 from .base import Engine, EngineOutcome, RecordLosses
 from .chunks import ChunkRunner, step_inputs
 from .eager import EagerEngine, for_callbacks
+from .epochs_ahead import EpochsAhead
 
 
 class TracedEngine(Engine):

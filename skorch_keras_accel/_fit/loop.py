@@ -60,13 +60,13 @@ class Pass:
         self.losses: list[float] = []
         self.sizes: list[int] = []
         self.uses_net_method = self.owner in (StepOwner.PACKAGE, StepOwner.SUBCLASS)
-        self.is_own_training_step = self.training and self.owner is StepOwner.PACKAGE
+        self.is_package_train_step = self.training and self.owner is StepOwner.PACKAGE
         collects_outputs = self.plan.collects_outputs(self.training)
         self.notifies_batch_end = self.plan.has_batch_hooks or collects_outputs
-        has_own_step = self.owner is StepOwner.CALLER or bool(
+        has_user_step = self.owner is StepOwner.CALLER or bool(
             self.plan.overridden("train_step", "train_step_single", "validation_step")
         )
-        self.user_gets_batches = self.plan.has_batch_hooks or has_own_step
+        self.user_gets_batches = self.plan.has_batch_hooks or has_user_step
         if self.owner is StepOwner.MODEL:
             self.step_fn = partial(self.engine.whole_step, training=self.training)
             if self.training:
@@ -132,7 +132,9 @@ class Pass:
         with self._stepping(window):
             if self.training:
                 step_fn = partial(self._training_step, window)
-                return self.updater().guarded(step_fn, batch, is_own_step=self.is_own_training_step)
+                return self.updater().guarded(
+                    step_fn, batch, is_package_step=self.is_package_train_step
+                )
             if self.uses_net_method and self.plan.is_distributed:
                 step = self.strategy.compute(self._measured_step, batch)
             else:
@@ -151,7 +153,7 @@ class Pass:
         self.progress.window = window
         try:
             with ExitStack() as scopes:
-                if not self.is_own_training_step:
+                if not self.is_package_train_step:
                     # Another step method may update weights between two forward passes.
                     scopes.enter_context(self.precision.autocast(cache_enabled=False))
                 if self.owner is not StepOwner.PACKAGE:
@@ -268,10 +270,10 @@ class Pass:
         step = self.step_fn(batch)
         has_bypassed_updater = not window.losses and self.owner is not StepOwner.MODEL
         if has_bypassed_updater:
-            self._check_own_update()
+            self._check_user_update()
         return step
 
-    def _check_own_update(self) -> None:
+    def _check_user_update(self) -> None:
         refused = list(self.plan.update_settings)
         if self.plan.is_distributed:
             refused.append("several processes")

@@ -35,7 +35,7 @@ class LoopMethods:
     show_outputs
         Takes a batch, `training` and the model's output, and gives them to the callbacks that
         only collect outputs. Steps that run without hooks between them use it afterwards.
-    has_own_step_single
+    overrides_step_single
         Tells whether the user has replaced `train_step_single`. A callback may do that between two
         batches, so the plan cannot say.
     """
@@ -46,7 +46,7 @@ class LoopMethods:
     show_outputs: Callable[..., None]
     train_step_single: StepFunction
     validation_step: StepFunction
-    has_own_step_single: Callable[[], bool]
+    overrides_step_single: Callable[[], bool]
     get_train_step_accumulator: Callable[[], Any]
     get_all_learnable_params: Callable[[], Iterator[tuple[str, torch.Tensor]]]
     step_optimizers: Callable[[Closure | None], None]

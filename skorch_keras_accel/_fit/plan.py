@@ -18,7 +18,7 @@ from skorch.history import History
 
 from .._callbacks.traits import BATCH_HOOKS, EPOCH_HOOKS, Traits
 from .._utils.types import Params
-from .checkpointing import plan_checkpointing
+from .activation_checkpointing import plan_checkpointing
 from .fixed_epochs import checked_steps
 from .optimizers import needs_closure
 from .precision import Precision
@@ -259,6 +259,14 @@ class FitPlan:
             return f"its history is a {self.history_class.__name__}"
         return None
 
+    def why_single_steps(self, training: bool) -> str | None:
+        """Say why the replays of a pass cannot run many at once, or return None if they can."""
+        if self.engine.single_steps_reason is not None:
+            return self.engine.single_steps_reason
+        if training and self.steps_per_epoch is not None:
+            return "it has steps_per_epoch"
+        return None
+
     @cached_property
     def may_defer_checks(self) -> bool:
         """Whether the host need not wait for a GPU after each step, as nothing reads its result."""
@@ -284,7 +292,8 @@ class FitPlan:
     def may_join_outputs(self) -> bool:
         """Whether the collected outputs only go to scikit-learn's scorers, which join them."""
         return not any(
-            traits.steers_training and (traits.collects_outputs or traits.collects_valid_outputs)
+            traits.steers_training
+            and (traits.collects_train_outputs or traits.collects_valid_outputs)
             for traits in self.callbacks.values()
         )
 

@@ -1,29 +1,12 @@
 """Sends each epoch's figures to the accelerator's trackers."""
 
 import warnings
-from collections.abc import Callable
-from dataclasses import dataclass
 
 from accelerate import Accelerator
 from skorch.history import History
 
 from .._utils.history import Figures, figures
-
-
-@dataclass(frozen=True)
-class WorkerLink:
-    """What the copy of a net in a worker knows of the calling process.
-
-    Attributes
-    ----------
-    send_history
-        Sends the new epochs to the calling process, where the trackers and the plots are.
-    has_screen
-        Whether the calling process prints to a terminal or a notebook.
-    """
-
-    send_history: Callable[[History], None]
-    has_screen: bool
+from .worker_link import WorkerLink
 
 
 def check_trackers(accelerator: Accelerator | None) -> None:

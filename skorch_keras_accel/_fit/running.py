@@ -285,7 +285,7 @@ class RunningFit:
         with self.own_window(batch):
             updater = self.updater()
             step_fn = partial(updater.train_step, options=options)
-            outcome = updater.guarded(step_fn, batch, is_own_step=True)
+            outcome = updater.guarded(step_fn, batch, is_package_step=True)
             if updater.guard.symptom is not None:
                 raise updater.divergence(updater.guard.symptom)
         return outcome.step

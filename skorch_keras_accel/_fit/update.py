@@ -134,7 +134,7 @@ class Updater:
         """Run the net's `train_step_single` on this process's rows of a batch."""
 
         def on_own_rows(rows: object) -> Step:
-            if self.methods.has_own_step_single():
+            if self.methods.overrides_step_single():
                 # With several processes, the strategy has made a window for these rows.
                 own_window = self.progress.window or window
                 with user_step(own_window, self.precision, self.model):
@@ -186,18 +186,18 @@ class Updater:
     # Undoing a bad step
 
     def guarded(
-        self, step_fn: Callable[[Any], Step], batch: object, *, is_own_step: bool
+        self, step_fn: Callable[[Any], Step], batch: object, *, is_package_step: bool
     ) -> Outcome:
         """Make a training step, and undo it if it leaves values that are not finite.
 
-        `is_own_step` tells that `step_fn` is sure to reach this object's `train_step`.
+        `is_package_step` tells that `step_fn` is sure to reach this object's `train_step`.
         """
         guard = self.guard
         progress = self.progress
         assert progress.window is not None
         progress.updated = True  # A step that the user has written does not say.
 
-        guard.begin_step(will_ask=is_own_step)
+        guard.begin_step(will_ask=is_package_step)
         try:
             step = step_fn(batch)
             loss = step["loss"].item()

@@ -5,7 +5,7 @@ import pickle
 
 from skorch_keras_accel._compat import keras as keras_compat
 from skorch_keras_accel._compat import keras_calls
-from skorch_keras_accel._fit.checkpointing import plan_checkpointing
+from skorch_keras_accel._fit.activation_checkpointing import plan_checkpointing
 from skorch_keras_accel._keras.blocks import divide
 
 import checkpointed

@@ -77,6 +77,8 @@ class CallbackDispatcher:
         Whether to leave out the default log, whatever the net's `verbose` says.
     schedules_each_batch
         Whether a schedule also steps after a batch that has made no update.
+    use_caching
+        The net's parameter, which may overrule that of each scorer.
     """
 
     of_net: Callable[[], NamedCallbacks]
@@ -86,6 +88,7 @@ class CallbackDispatcher:
     role: Role
     is_silent: bool
     schedules_each_batch: bool
+    use_caching: bool | str
 
     def __post_init__(self) -> None:
         # An entry holds its callback too, so that no other can get the same id.
@@ -107,7 +110,7 @@ class CallbackDispatcher:
 
     def traits(self, callback: Callback) -> Traits:
         if id(callback) not in self._traits:
-            self._traits[id(callback)] = (callback, traits_of(callback))
+            self._traits[id(callback)] = (callback, traits_of(callback, self.use_caching))
         return self._traits[id(callback)][1]
 
     def traits_by_name(self) -> dict[str, Traits]:
@@ -132,6 +135,16 @@ class CallbackDispatcher:
         return has_log and not has_bar and (caller_has_screen or has_screen())
 
     # The start and the end of a fit
+
+    def check_for_endless_data(self) -> None:
+        """Refuse a callback that would never finish, given training data that may not end."""
+        for name, traits in self.traits_by_name().items():
+            if traits.predicts_train_rows:
+                raise ValueError(
+                    f"The callback {name} would predict all training rows, but with "
+                    "steps_per_epoch these data may be endless. Set use_caching=True, which scores "
+                    "the epoch's batches."
+                )
 
     def before_fit(self, net: NeuralNet) -> None:
         for callback in self.own():

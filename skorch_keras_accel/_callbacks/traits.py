@@ -43,6 +43,8 @@ class Traits:
         Whether it looks at the predictions of training batches, and whether it only keeps them.
     collects_valid_outputs
         Whether it keeps the predictions of validation batches.
+    predicts_train_rows
+        Whether it runs the model over all training rows after each epoch.
     needs_validation
         Whether it does nothing without validation scores.
     needs_weights_in
@@ -72,6 +74,7 @@ class Traits:
     reads_outputs: bool = False
     collects_train_outputs: bool = False
     collects_valid_outputs: bool = False
+    predicts_train_rows: bool = False
     needs_validation: bool = False
     needs_weights_in: frozenset[str] = frozenset()
     loads_best: bool = False
@@ -129,9 +132,12 @@ def given_object(callback: Callback) -> Any:
     return getattr(callback, "callback", callback)
 
 
-def traits_of(callback: Callback) -> Traits:
-    """Return what a callback does. A subclass of one of skorch's callbacks may do anything."""
-    assumed = _assumed_traits(callback)
+def traits_of(callback: Callback, use_caching: bool | str = "auto") -> Traits:
+    """Return what a callback does. A subclass of one of skorch's callbacks may do anything.
+
+    `use_caching` is the net's parameter. It decides which scorers run the model themselves.
+    """
+    assumed = _assumed_traits(callback, use_caching)
     if isinstance(callback, OwnCallback):
         return callback._traits(assumed)
 
@@ -144,7 +150,7 @@ def traits_of(callback: Callback) -> Traits:
         stopping = replace(assumed, steers_training=False)
         return stopping if callback.load_best else stopping.leaving_model_alone()
     if cls is skorch.BatchScoring:
-        return replace(assumed, needs_weights_in=_hooks_that_predict(callback))
+        return replace(assumed, needs_weights_in=_hooks_that_predict(callback, use_caching))
     if cls is skorch.EpochScoring:
         return assumed.leaving_model_alone(
             acts_per_batch=False,
@@ -152,7 +158,7 @@ def traits_of(callback: Callback) -> Traits:
             reads_outputs=callback.on_train,
             collects_train_outputs=callback.on_train,
             collects_valid_outputs=not callback.on_train,
-            needs_weights_in=_hooks_that_predict(callback),
+            needs_weights_in=_hooks_that_predict(callback, use_caching),
         )
     return assumed
 
@@ -174,16 +180,22 @@ def _is_sklearn_scoring(scoring: object) -> bool:
     return hasattr(scoring, "__module__") and package_of(scoring) == "sklearn"
 
 
-def _hooks_that_predict(scorer: ScoringBase) -> frozenset[str]:
-    return frozenset() if scorer.use_caching else EPOCH_HOOKS
+def uses_cache(scorer: ScoringBase, use_caching: bool | str) -> bool:
+    """Tell whether a scorer takes the outputs of the steps. The net's `use_caching` has priority."""
+    return bool(scorer.use_caching if use_caching == "auto" else use_caching)
 
 
-def _assumed_traits(callback: Callback) -> Traits:
+def _hooks_that_predict(scorer: ScoringBase, use_caching: bool | str) -> frozenset[str]:
+    return frozenset() if uses_cache(scorer, use_caching) else EPOCH_HOOKS
+
+
+def _assumed_traits(callback: Callback, use_caching: bool | str) -> Traits:
     """Return all that a callback could do with the hooks that it has."""
     hooks = {name for name in (*BATCH_HOOKS, *EPOCH_HOOKS) if overrides(callback, name, Callback)}
     has_batch_hook = not hooks.isdisjoint(BATCH_HOOKS)
     logging_module = skorch.PrintLog.__module__
     logger_classes = [cls for cls in type(callback).__mro__ if cls.__module__ == logging_module]
+    scores_train_rows = isinstance(callback, skorch.EpochScoring) and callback.on_train
     return Traits(
         acts_per_batch=has_batch_hook,
         may_change_model=has_batch_hook,
@@ -192,6 +204,7 @@ def _assumed_traits(callback: Callback) -> Traits:
         uses_gradients="on_grad_computed" in hooks,
         reads_batches=has_batch_hook,
         reads_outputs="on_batch_end" in hooks,
+        predicts_train_rows=scores_train_rows and not uses_cache(callback, use_caching),
         needs_validation=needs_validation(callback),
         needs_weights_in=EPOCH_HOOKS & hooks,
         loads_best=best_checkpoint.loads_best(callback),

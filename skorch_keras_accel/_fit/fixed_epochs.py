@@ -7,9 +7,6 @@ from functools import partial
 from itertools import count, islice
 from typing import Any
 
-from skorch.callbacks import EpochScoring
-
-from .._callbacks.traits import NamedCallbacks
 from .._distributed.batch_sharder import BatchSharder
 from .._utils.checks import check_count
 from .._utils.devices import CPU
@@ -131,16 +128,3 @@ def own_loop_error(net_name: str) -> ValueError:
         "steps_per_epoch cannot be honoured. Set it to None, or override fit_loop in a class "
         "before the mixin and call super().fit_loop."
     )
-
-
-def check_scorers_of_stream(callbacks: NamedCallbacks, use_caching: bool | str) -> None:
-    """Refuse a callback that would predict all training rows. `use_caching` is the net's."""
-    for name, callback in callbacks:
-        if not (isinstance(callback, EpochScoring) and callback.on_train):
-            continue
-        is_cached = callback.use_caching if use_caching == "auto" else use_caching
-        if not is_cached:
-            raise ValueError(
-                f"The callback {name} would predict all training rows, but with steps_per_epoch "
-                "these data may be endless. Set use_caching=True, which scores the epoch's batches."
-            )

@@ -1,5 +1,7 @@
 """Callbacks for `set_callbacks`, and the spellings that differ between scikit-learn's versions."""
 
+import time
+
 import sklearn
 from sklearn.callback import FitCallback, ScoringMonitor
 
@@ -59,6 +61,23 @@ class Acts(FitCallback):
 
     def on_fit_task_end(self, estimator, context):
         self.on_fit_task_begin(estimator, context)
+
+
+class SlowsDown(FitCallback):
+    """After its nth epoch, multiplies the optimizer's rate by `factor` to the power of n."""
+
+    def __init__(self, factor):
+        self._factor = factor
+        self.start_time = None
+
+    def setup(self, estimator, context):
+        self.start_time = time.time()
+        self.n_epochs = 0
+
+    def on_fit_task_end(self, estimator, context):
+        if context.task_name == "epoch":
+            self.n_epochs += 1
+            estimator.optimizer_.param_groups[0]["lr"] *= self._factor**self.n_epochs
 
 
 def events_of_fit(n_epochs):

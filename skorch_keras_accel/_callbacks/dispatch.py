@@ -14,7 +14,7 @@ from typing import Any
 
 from accelerate import Accelerator
 from skorch import NeuralNet
-from skorch.callbacks import Callback, Checkpoint, LRScheduler, PrintLog, ProgressBar
+from skorch.callbacks import Callback, Checkpoint, LRScheduler, PrintLog
 
 from .._distributed.group import Group
 from .._fit.interrupts import is_from_signal
@@ -58,7 +58,7 @@ class Role:
             return False
         if self.is_first:
             return True
-        if traits.only_logs:
+        if traits.only_logs or (traits.needs_one_worker and self.worker is not None):
             return False
         return self.writes or not traits.only_writes
 
@@ -94,12 +94,6 @@ class CallbackDispatcher:
         # An entry holds its callback too, so that no other can get the same id.
         self._traits: dict[int, tuple[Callback, Traits]] = {}
 
-        # Every worker has a copy of the tasks, and all copies would report to the same callbacks.
-        if self.role.worker is not None and self.tasks is not None:
-            self.tasks.is_in_worker = True
-            if not self.role.is_first:
-                self.tasks = None
-
     def named(self) -> NamedCallbacks:
         """Return the callbacks in the order in which they are called."""
         if self.tasks is None:
@@ -119,6 +113,9 @@ class CallbackDispatcher:
     def own(self) -> list[OwnCallback]:
         return [callback for _, callback in self.named() if isinstance(callback, OwnCallback)]
 
+    def _own_in_this_process(self) -> list[OwnCallback]:
+        return [callback for callback in self.own() if self.role.runs(self.traits(callback))]
+
     def given_objects(self) -> list[object]:
         return [given_object(callback) for _, callback in self.named()]
 
@@ -126,11 +123,9 @@ class CallbackDispatcher:
         """Tell whether the default log goes to a screen, and no callback draws a bar there."""
         if self.is_silent or not net.verbose or not self.role.is_first:
             return False
-        if self.tasks is not None and self.tasks.draws_bar:
-            return False
         callbacks = [callback for _, callback in self.named()]
         has_log = any(is_default_log(callback, net.accelerator) for callback in callbacks)
-        has_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
+        has_bar = any(self.traits(callback).draws_bar for callback in callbacks)
         caller_has_screen = self.role.worker is not None and self.role.worker.has_screen
         return has_log and not has_bar and (caller_has_screen or has_screen())
 
@@ -154,16 +149,18 @@ class CallbackDispatcher:
         """Call `on_train_begin`, unless a callback would take the worst epoch for the best."""
         directions.check(self.given_objects(), self.model.rising_metrics)
         self.notify(net, "on_train_begin", kwargs)
-        if not self.progress.resumed_epochs:  # The fit may start from its best epoch so far.
+        if self.progress.resumed_epochs:
+            for callback in self._own_in_this_process():
+                callback._skip_epochs(net, self.progress.resumed_epochs)
+        else:  # The fit may start from its best epoch so far.
             for checkpoint in self._checkpoints_that_load_best():
                 best_checkpoint.keep_if_saved(checkpoint, net, on_disk=self.model.is_on_disk())
-        elif self.tasks is not None:
-            self.tasks.skip_epochs(net, self.progress.resumed_epochs)
 
     def end_last_epoch(self, net: NeuralNet, stop: KeyboardInterrupt) -> None:
         """Report the end of an epoch in which an earlier callback has stopped the fit."""
-        if self.tasks is not None and not is_from_signal(stop):
-            self.tasks.end_epoch(net, is_complete=True)
+        if not is_from_signal(stop):
+            for callback in self._own_in_this_process():
+                callback._after_stop(net)
 
     def give_best_weights(self, twin: NeuralNet, twin_model: FittedModel) -> None:
         """Give a copy of the net the weights that callbacks would restore if the fit ended now."""
@@ -176,6 +173,14 @@ class CallbackDispatcher:
     def restore_states(self) -> None:
         """Give the callbacks back what `on_train_begin` has made them forget."""
         states.restore_all(self.named(), self.model.callback_states)
+
+    def sklearn_states(self) -> Params:
+        """Return what the callbacks of `set_callbacks` have learnt. A net's state lacks that."""
+        return {} if self.tasks is None else self.tasks.others.states()
+
+    def restore_sklearn_states(self, saved: Params) -> None:
+        if self.tasks is not None:
+            self.tasks.others.restore(saved)
 
     def after_fit(self, net: NeuralNet) -> None:
         """Note where the schedules stand, and let the callbacks clean up, also after an error."""

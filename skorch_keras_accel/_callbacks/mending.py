@@ -1,4 +1,4 @@
-"""Calls the hooks between epochs, and mends those of skorch's callbacks that would go wrong there."""
+"""Calls the hooks between epochs, and mends skorch's callbacks where they would go wrong."""
 
 from skorch import NeuralNet
 from skorch.callbacks import Callback, EarlyStopping, LRScheduler, ProgressBar

@@ -57,6 +57,10 @@ class Traits:
         With several processes, the first runs it alone if it only logs or only writes files.
     stays_with_caller
         Whether it runs in the calling process when workers make the fit.
+    needs_one_worker
+        Whether only the first of those workers runs it, since all its copies report to one place.
+    draws_bar
+        Whether it shows a progress bar, so that the net shows none of its own.
     is_muted
         Whether what it prints is dropped in all processes but the first.
     has_test_hooks
@@ -82,6 +86,8 @@ class Traits:
     only_logs: bool = False
     only_writes: bool = False
     stays_with_caller: bool = False
+    needs_one_worker: bool = False
+    draws_bar: bool = False
     is_muted: bool = False
     has_test_hooks: bool = False
     affects_result: bool = True
@@ -116,6 +122,12 @@ class OwnCallback(Callback):
 
     def _before_fit(self, net: NeuralNet) -> None:
         """Look at the net as the user has left it. Unlike `on_train_begin`, this precedes all."""
+
+    def _skip_epochs(self, net: NeuralNet, count: int) -> None:
+        """Take note that an earlier run has done the first epochs of this fit."""
+
+    def _after_stop(self, net: NeuralNet) -> None:
+        """End the last epoch, whose `on_epoch_end` an earlier callback may have cut short."""
 
     def _after_fit(self, net: NeuralNet) -> None:
         """Clean up. Unlike `on_train_end`, this is called after an error too."""
@@ -181,7 +193,7 @@ def _is_sklearn_scoring(scoring: object) -> bool:
 
 
 def uses_cache(scorer: ScoringBase, use_caching: bool | str) -> bool:
-    """Tell whether a scorer takes the outputs of the steps. The net's `use_caching` has priority."""
+    """Tell whether a scorer takes the outputs of the steps. The net's `use_caching` wins."""
     return bool(scorer.use_caching if use_caching == "auto" else use_caching)
 
 
@@ -211,6 +223,7 @@ def _assumed_traits(callback: Callback, use_caching: bool | str) -> Traits:
         shares_files=isinstance(callback, skorch.Checkpoint),
         only_logs=bool(logger_classes) and not isinstance(callback, skorch.EpochTimer),
         only_writes=isinstance(callback, skorch.TrainEndCheckpoint),
+        draws_bar=isinstance(callback, skorch.ProgressBar),
         affects_result=type(callback) not in logger_classes,
     )
 

@@ -1,4 +1,4 @@
-"""`WorkerLink`: the tie between a worker of `num_processes` and the process that has called `fit`."""
+"""`WorkerLink`: the tie between a worker of `num_processes` and the process that calls `fit`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -30,7 +30,16 @@ from helpers import (
 from sklearn.base import clone
 from sklearn.callback import ProgressBar, ScoringMonitor
 from sklearn.metrics import get_scorer, log_loss
-from sklearn_callbacks import OLD_SKLEARN, Acts, Recorder, events_of_fit, monitor, scores
+from sklearn_callbacks import (
+    OLD_SKLEARN,
+    Acts,
+    Recorder,
+    SlowsDown,
+    events_of_fit,
+    logged,
+    monitor,
+    scores,
+)
 from skorch.callbacks import Checkpoint, EarlyStopping
 from skorch.dataset import ValidSplit
 from skorch.exceptions import SkorchTrainingImpossibleError
@@ -169,6 +178,28 @@ def test_a_stream_is_not_handed_to_callbacks():
     assert recorder.data == [(None, None)] * 3
 
 
+@both_nets
+def test_a_monitor_that_would_log_no_score_is_refused(make):
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(X)
+
+    labelled = torch.utils.data.TensorDataset(torch.tensor(X), torch.tensor(y))
+    net = make().set_callbacks(monitor())
+    with pytest.raises(ValueError, match=r"ScoringMonitor .* fit has got no y"):
+        net.fit(labelled, None)
+    with pytest.raises(ValueError, match=r"ScoringMonitor .* X is a stream"):
+        net.fit(Stream(), y)
+    assert not net.initialized_
+
+
+def test_a_monitor_scores_a_dataset_that_comes_with_y():
+    labelled = torch.utils.data.TensorDataset(torch.tensor(X), torch.tensor(y))
+    scoring = monitor()
+    net = classifier().set_callbacks(scoring).fit(labelled, y)
+    assert scores(scoring)[-1] == score(net)
+
+
 def test_scores_are_weighted():
     weights = np.arange(1.0, len(y) + 1)
     scoring = monitor()
@@ -265,18 +296,53 @@ def test_a_callback_that_fails_before_training_leaves_the_net_as_it_was(make):
     assert recorder.events == events_of_fit(2)
 
 
-def test_a_resumed_fit_goes_on_with_the_ids_and_stops_at_the_same_epoch(tmp_path):
-    def fit(max_epochs, *callbacks):
-        net = torch_net(max_epochs=max_epochs, callbacks=[ResumeCheckpoint(tmp_path)])
-        return net.set_callbacks(*callbacks).fit(X, y)
+# ResumeCheckpoint
 
-    fit(2)
+
+def resumable(directory, *callbacks, **params):
+    net = classifier(callbacks=[ResumeCheckpoint(directory)], lr=0.1, **params)
+    return net.set_callbacks(*callbacks).fit(X, y)
+
+
+def checkpoint_keys(directory):
+    return {path.name.rpartition("-")[0] for path in directory.glob("*.safetensors")}
+
+
+def test_a_resumed_fit_goes_on_with_the_ids_and_stops_at_the_same_epoch(tmp_path):
+    resumable(tmp_path, Recorder(last_epoch=2), max_epochs=2)
     for _ in range(2):
         recorder = Recorder(last_epoch=2)
-        net = fit(9, recorder)
+        net = resumable(tmp_path, recorder, max_epochs=9)
         assert recorder.events == events_of_fit(3)
-        assert [fitted is None for fitted in recorder.fitted] == [True, True, False, False]
-        assert_same_weights(net, torch_net(max_epochs=3).fit(X, y))
+        assert len(recorder.fitted) == 2  # In this run, only the last epoch and the fit have ended.
+        assert_same_weights(net, classifier(lr=0.1, max_epochs=3).fit(X, y))
+
+
+def test_a_callbacks_settings_tell_checkpoints_apart(tmp_path):
+    resumable(tmp_path, SlowsDown(1.0))
+    net = resumable(tmp_path, SlowsDown(0.1))
+    assert_same_weights(net, classifier(lr=0.1).set_callbacks(SlowsDown(0.1)).fit(X, y))
+    assert len(checkpoint_keys(tmp_path)) == 2
+
+
+def test_a_steering_callback_goes_on_where_it_was(tmp_path):
+    resumable(tmp_path, SlowsDown(0.5), max_epochs=2)
+    callback = SlowsDown(0.5)
+    net = resumable(tmp_path, callback, max_epochs=4)
+    assert len(checkpoint_keys(tmp_path)) == 1
+    assert callback.n_epochs == 4
+    assert net.optimizer_.param_groups[0]["lr"] == pytest.approx(0.1 * 0.5 ** (1 + 2 + 3 + 4))
+    unbroken = classifier(lr=0.1, max_epochs=4).set_callbacks(SlowsDown(0.5)).fit(X, y)
+    assert_same_weights(net, unbroken)
+
+
+def test_a_bar_and_a_monitor_leave_the_name_of_a_checkpoint_as_it_is(tmp_path):
+    resumable(tmp_path)
+    scoring = monitor()
+    net = resumable(tmp_path, ProgressBar(), scoring, max_epochs=3)
+    assert len(checkpoint_keys(tmp_path)) == 1
+    assert [row["task_id"] for row in logged(scoring)] == [2]
+    assert scores(scoring) == [score(net)]
 
 
 # Copies and spellings

@@ -168,3 +168,20 @@ def test_tensorboard(tmp_path):
     for key in ("train_loss", "train_acc"):
         logged = [event.value for event in events.Scalars(f"Loss/{key}")]
         np.testing.assert_allclose(logged, net.history[:, key], rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("of_net", "of_scorer", "predicts"),
+    [("auto", True, False), ("auto", False, True), (False, True, True), (True, False, False)],
+)
+def test_the_plan_knows_whether_a_scorer_runs_the_model(of_net, of_scorer, predicts):
+    """A sharded fit gathers the weights only for a scorer that does."""
+    found = []
+
+    class Looks(sk.Callback):
+        def on_train_end(self, net, **kwargs):
+            found.append(net._running_fit.plan.needs_weights_in("on_epoch_end"))
+
+    scorer = sk.EpochScoring("f1_macro", on_train=True, use_caching=of_scorer)
+    classifier(callbacks=[scorer, Looks()], use_caching=of_net, max_epochs=1).fit(X, y)
+    assert found == [predicts]

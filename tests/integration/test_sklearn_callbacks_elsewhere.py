@@ -14,7 +14,7 @@ from sklearn.metrics import log_loss
 from sklearn.model_selection import GridSearchCV, StratifiedKFold
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
-from sklearn_callbacks import Acts, Recorder, logged, monitor, scores
+from sklearn_callbacks import Acts, Recorder, SlowsDown, logged, monitor, scores
 from stacked_nets import assert_stacks, fit_both_ways, seeds
 
 X, y = classification(48)
@@ -141,7 +141,10 @@ def test_workers_report_each_epoch_once(params, stoppers, capsys):
 
 
 @pytest.mark.slow
-def test_a_callback_may_not_set_a_parameter_in_one_worker_alone():
-    net = classifier(lr=0.1, num_processes=2).set_callbacks(Acts(halve_rate))
-    with pytest.raises(ValueError, match="has set lr, but with num_processes"):
+@pytest.mark.parametrize(
+    ("callback", "name"), [(Acts(halve_rate), "lr"), (SlowsDown(0.5), "the optimizer's .* rate")]
+)
+def test_a_callback_may_not_set_a_parameter_in_one_worker_alone(callback, name):
+    net = classifier(lr=0.1, num_processes=2).set_callbacks(callback)
+    with pytest.raises(ValueError, match=f"has set {name}, but with num_processes"):
         net.fit(X, y)

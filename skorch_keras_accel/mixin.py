@@ -26,13 +26,14 @@ from skorch.history import History
 from skorch.utils import params_for
 from torch.amp import GradScaler
 
-from ._callbacks import spellings, states
+from ._callbacks import states, wrong_place
 from ._callbacks.dispatch import CallbackDispatcher, Role, arrange_callbacks
 from ._callbacks.fitted_copy import copy_to_predict
 from ._callbacks.rates import set_rate
 from ._callbacks.sklearn_tasks import SklearnTasks, reporting_tasks
 from ._callbacks.traits import OwnCallback
 from ._compat import optuna, sklearn_callbacks
+from ._compat.sklearn import CLONED_ATTRIBUTES
 from ._distributed import workers
 from ._distributed.group import find_group
 from ._distributed.replica import Replica
@@ -47,10 +48,10 @@ from ._fit.optimizers import step_optimizers
 from ._fit.plan import WATCHED_METHODS, FitPlan, plan_fit
 from ._fit.precision import Precision
 from ._fit.progress import Progress
-from ._fit.reporting import WorkerLink
 from ._fit.rollback import rollback
 from ._fit.running import RunningFit, Search
 from ._fit.settings import Settings
+from ._fit.worker_link import WorkerLink
 from ._storage import frozen, main_module, params_files, pickles
 from ._storage.files import read_state, write_state
 from ._storage.identity import FitIdentity
@@ -291,8 +292,6 @@ class AccelerateMixin(CallbackSupportMixin, NetBase):
 
     def _is_left_to_later_class(self, method: str) -> bool:
         """Tell whether a class between the mixin and `NeuralNet` has a method of its own."""
-        if self._is_built_for_data:  # skorch's version, which that class calls, would ignore X_val.
-            return False
         return overrides(self, method, NeuralNet, after=AccelerateMixin)
 
     def _prepare_fit(self, call: FitCall) -> FitData:
@@ -356,6 +355,7 @@ class AccelerateMixin(CallbackSupportMixin, NetBase):
             role=Role.of(group, self._worker_link),
             is_silent=search is not None,  # The logs of a search's fits would be interleaved.
             schedules_each_batch=settings.defaults().get("schedules_each_batch", False),
+            use_caching=self.use_caching,
         )
 
         precision = settings.precision(training=is_fit)
@@ -444,7 +444,7 @@ class AccelerateMixin(CallbackSupportMixin, NetBase):
         train_batches, valid_batches = self._batches_of_fit(X, train, valid)
         if fit.plan.steps_per_epoch is not None:
             if may_be_endless(train):
-                fixed_epochs.check_scorers_of_stream(self.callbacks_, self.use_caching)
+                fit.callbacks.check_for_endless_data()
             train_batches = fit.in_fixed_epochs(train_batches)
         options = without_loop_arguments(fit_params)
 
@@ -753,7 +753,7 @@ class AccelerateMixin(CallbackSupportMixin, NetBase):
         nonlinearity = super()._get_predict_nonlinearity()
         given = self.predict_nonlinearity
         is_users = callable(given) and not logits.takes_only_tensors(given)
-        if is_users or self._is_built_for_data:  # A Keras net predicts all of its outputs.
+        if is_users:
             return nonlinearity
         return partial(logits.on_logits, nonlinearity)
 
@@ -809,7 +809,7 @@ class AccelerateMixin(CallbackSupportMixin, NetBase):
         -------
         self
         """
-        spellings.check_not_sklearn(self.callbacks)
+        wrong_place.check_not_sklearn(self.callbacks)
         super().initialize_callbacks()
         arrange_callbacks(self, dict(self._uniquely_named_callbacks()))
         self._forget_schedules()
@@ -822,10 +822,17 @@ class AccelerateMixin(CallbackSupportMixin, NetBase):
         A callback that returns True at the end of an epoch stops the fit.
 
         The hooks get X and y as they were passed to `fit`, with any rows that `train_split` holds
-        out. X is None if it has no length. At the end of a task, `fitted_estimator` is a copy of
-        the net that can only predict. It has the weights that the fit would end with if it stopped
-        there, so under `EarlyStopping(load_best=True)` those of the best epoch so far. It is None
-        for a task that has failed or was cut short, and for the epochs that a resumed fit skips.
+        out. X is None if it has no length. `ScoringMonitor` is refused then, and if there is no y.
+
+        At the end of a task, `fitted_estimator` is a copy of the net that can only predict. It has
+        the weights that the fit would end with if it stopped there, so under
+        `EarlyStopping(load_best=True)` those of the best epoch so far. It is None for a task that
+        has failed or was cut short.
+
+        `ResumeCheckpoint` tells fits apart by each callback other than those two: by its code, and
+        by the attributes that it has before `setup`, unless their names end in `_`. A resumed fit
+        restores the plain data that the callback has gathered, and calls no hook for the epochs
+        that it skips.
 
         With `num_processes`, the first worker reports the epochs to a copy of each callback, as
         with `n_jobs`. Under a launcher, each process calls the callbacks that it has set. Clones
@@ -840,7 +847,7 @@ class AccelerateMixin(CallbackSupportMixin, NetBase):
         -------
         self
         """
-        spellings.check_not_skorch(callbacks)
+        wrong_place.check_not_skorch(callbacks)
         return super().set_callbacks(*callbacks)
 
     def get_metadata_routing(self) -> MetadataRouter:
@@ -1165,7 +1172,10 @@ class AccelerateMixin(CallbackSupportMixin, NetBase):
         self._share_parts()
 
     def __copy__(self) -> Self:
-        """Return a deep copy, or in a hook of scikit-learn's the `fitted_estimator`."""
+        """Return a deep copy, except while scikit-learn makes a hook's `fitted_estimator`.
+
+        scikit-learn makes that with `copy.copy`. It then gets a finished net that can only predict.
+        """
         if self._sklearn_tasks is None or not self._sklearn_tasks.offers_fitted_copy:
             return copy.deepcopy(self)
         twin = copy_to_predict(self)
@@ -1186,7 +1196,7 @@ class AccelerateMixin(CallbackSupportMixin, NetBase):
         shared = [*optuna.trials_in(callbacks), *self._shared_with_clones()]
         with DetachingCopies():
             twin = type(self)(**clone_together(params, shared))
-        for name in vars(self).keys() & {"_metadata_request", "_sklearn_output_config"}:
+        for name in vars(self).keys() & CLONED_ATTRIBUTES:
             setattr(twin, name, clone(vars(self)[name], safe=False))
         twin._fitted_model.accelerator_defaults = self._fitted_model.accelerator_defaults
         if isinstance(self.history_, History) and history_class(self.history_) is not History:
@@ -1321,7 +1331,7 @@ class AccelerateMixin(CallbackSupportMixin, NetBase):
             show_outputs=partial(callbacks.show_outputs, self),
             train_step_single=method_of(self, "train_step_single"),
             validation_step=method_of(self, "validation_step"),
-            has_own_step_single=lambda: bool(self._overridden(["train_step_single"])),
+            overrides_step_single=lambda: bool(self._overridden(["train_step_single"])),
             get_train_step_accumulator=method_of(self, "get_train_step_accumulator"),
             get_all_learnable_params=method_of(self, "get_all_learnable_params"),
             step_optimizers=method_of(self, "_step_optimizer"),

@@ -28,7 +28,7 @@ from skorch.history import History
 from skorch.utils import to_device
 from torch.utils.data import DataLoader
 
-from ._callbacks import sharing, spellings, validation
+from ._callbacks import sharing, validation, wrong_place
 from ._callbacks.keras_bridge import bridged
 from ._compat import keras as keras_compat
 from ._compat import skorch as skorch_compat
@@ -443,6 +443,9 @@ num_processes, random_state, sync_batchnorm, unwrap_after_train
             sample_weight_val=sample_weight_val,
             **fit_params,
         )
+
+    def _is_left_to_later_class(self, method: str) -> bool:
+        return False  # Such a class would call skorch's version, which ignores X_val.
 
     def _prepare_fit(self, call: FitCall) -> FitData:
         """Check the data, build whatever is missing or outdated, and split off validation rows."""
@@ -1207,7 +1210,8 @@ num_processes, random_state, sync_batchnorm, unwrap_after_train
         self.check_is_fitted()
         if isinstance(self.predict_nonlinearity, str) and self.predict_nonlinearity == "auto":
             return self._auto_nonlinearity
-        return super()._get_predict_nonlinearity()
+        # The mixin would pick the logits from a model's outputs, but a Keras net predicts them all.
+        return super(AccelerateMixin, self)._get_predict_nonlinearity()
 
     def check_is_fitted(
         self, attributes: list[str] | None = None, *args: Any, **kwargs: Any
@@ -1521,7 +1525,7 @@ num_processes, random_state, sync_batchnorm, unwrap_after_train
         return has_changed
 
     def _validate_params(self) -> None:
-        spellings.check_not_sklearn(self.callbacks)
+        wrong_place.check_not_sklearn(self.callbacks)
         parameters.check_parameters(self, self._get_param_names(), self._params_to_validate)
         check_distribution(self.distribution)
         super()._validate_params()

@@ -33,6 +33,9 @@ HAS_X64_MODE = hasattr(keras.config, "x64_mode")
 #: The method of `MultiHeadAttention` that goes from the projected heads to their outputs.
 ATTENTION_METHOD = "_compute_attention"
 
+#: The attribute in which `set_model` gives a callback its model.
+CALLBACK_MODEL = "_model"
+
 #: The submodule in which a layer lists its weights for torch.
 TORCH_PARAMS = "_torch_params"
 

@@ -1,8 +1,11 @@
-"""Private API of scikit-learn: what fitted steps have learnt, for exporting them."""
+"""Private API of scikit-learn: what a clone takes over, and what fitted steps have learnt."""
 
 from typing import Any
 
 import numpy as np
+
+#: The attributes that `clone` copies beside the parameters: of `set_fit_request` and `set_output`.
+CLONED_ATTRIBUTES = frozenset({"_metadata_request", "_sklearn_output_config"})
 
 
 def scaler_of(power_transformer: Any) -> Any:

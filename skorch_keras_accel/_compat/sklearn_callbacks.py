@@ -7,7 +7,7 @@ metadata routing.
 from collections.abc import Mapping
 from typing import Any
 
-from sklearn.callback import CallbackSupportMixin
+from sklearn.callback import CallbackContext, CallbackSupportMixin, with_callbacks
 from sklearn.utils.metadata_routing import MetadataRouter
 
 #: The attribute in which `set_callbacks` keeps its arguments.
@@ -20,6 +20,16 @@ ROUTES_METADATA = hasattr(CallbackSupportMixin, "_add_callback_routing")
 def callbacks_in(attributes: Mapping[str, Any]) -> list[Any]:
     """Return the callbacks among an estimator's attributes: its own, and a meta-estimator's."""
     return list(attributes.get(CALLBACKS, ()))
+
+
+def set_up(estimator: Any, max_subtasks: int) -> CallbackContext:
+    """Call `setup` on an estimator's callbacks, and return the context of its fit."""
+    return estimator._init_callback_context(max_subtasks=max_subtasks)
+
+
+@with_callbacks
+def tear_down(estimator: Any) -> None:
+    """Call `teardown` on the callbacks that were set up. The decorator does that on returning."""
 
 
 def add_routes(estimator: Any, router: MetadataRouter) -> MetadataRouter:

@@ -21,6 +21,8 @@ set_grad_mode = torch._C._set_grad_enabled
 
 #: Attributes that `torch.compile` sets on the tensors that it has seen.
 TENSOR_BOOKKEEPING = frozenset({"_dynamo_static_input_type"})
+#: The key under which the state of a scheduler has the rates that it has set last.
+LAST_RATES = "_last_lr"
 
 #: The base class of torch's batch norms.
 BatchNorm = torch.nn.modules.batchnorm._BatchNorm

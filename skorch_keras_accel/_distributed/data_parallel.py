@@ -41,7 +41,7 @@ class DataParallel(Strategy):
     replica: Replica
     plan: FitPlan
     progress: Progress
-    has_own_step_single: Callable[[], bool]
+    overrides_step_single: Callable[[], bool]
     ddp_settings: DistributedDataParallelKwargs
 
     def __post_init__(self) -> None:
@@ -239,7 +239,7 @@ class DataParallel(Strategy):
             return None
         trained = [param for param in self._learnable if param.requires_grad]
         self._gradients.begin(
-            trained, is_recorded=self._all_replay, is_read_in_step=self.has_own_step_single()
+            trained, is_recorded=self._all_replay, is_read_in_step=self.overrides_step_single()
         )
         return self._gradients
 
@@ -308,7 +308,7 @@ class DataParallel(Strategy):
         own_checksum = 0.0
         if sums_gradients:
             flags = flags + self._gradients.end_step()
-            if self.has_own_step_single():  # That method may have edited the gradients.
+            if self.overrides_step_single():  # That method may have edited the gradients.
                 own_checksum = self._gradients.checksum()
 
         # One small message is enough, unless it shows that the flags differ between processes.

@@ -38,7 +38,7 @@ def make_strategy(
         "replica": replica,
         "plan": plan,
         "progress": progress,
-        "has_own_step_single": methods.has_own_step_single,
+        "overrides_step_single": methods.overrides_step_single,
         "ddp_settings": ddp_settings(accelerator),
     }
     if plan.strategy == "prepared":

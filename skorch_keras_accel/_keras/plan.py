@@ -13,7 +13,7 @@ from skorch.callbacks import LRScheduler
 from skorch.callbacks.scoring import ScoringBase
 from skorch.utils import params_for
 
-from .._callbacks.traits import NamedCallbacks, given_object, traits_of
+from .._callbacks.traits import NamedCallbacks, given_object, traits_of, uses_cache
 from .._compat import keras as keras_compat
 from .._compat.torch import missing_compiler
 from .._data import Batch
@@ -259,7 +259,9 @@ def _check_own_update(
 
     for name, callback in callbacks:
         is_scorer = isinstance(callback, ScoringBase)
-        needs_output = is_scorer and callback.on_train and callback.use_caching
+        needs_output = (
+            is_scorer and callback.on_train and uses_cache(callback, params["use_caching"])
+        )
         drives_one_optimizer = has_optimizers and isinstance(callback, LRScheduler)
         if traits_of(callback).uses_gradients or needs_output or drives_one_optimizer:
             refused.append(f"the callback {name}")

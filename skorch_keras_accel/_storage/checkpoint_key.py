@@ -92,7 +92,7 @@ def _hashed_params(net: NeuralNet) -> Params:
 def _callbacks_hash(net: NeuralNet, fit: RunningFit, simplify: Simplify) -> str:
     callbacks = [
         [type(given_object(callback)), callback.get_params(deep=False)]
-        for _, callback in net.callbacks_
+        for _, callback in fit.callbacks.named()
         if fit.callbacks.traits(callback).affects_result
     ]
     # The lists and objects that a callback's code names may be its logs: see named_values.py.

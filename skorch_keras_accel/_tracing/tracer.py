@@ -177,11 +177,7 @@ class Tracer:
         """Stop tracing for good. Raise if the user's settings rule out the eager engine."""
         self.fallback_reason = reason
         self._recordings = None
-        if self.required_by is not None:
-            raise ValueError(
-                f"{self.required_by} cannot be honoured, because the step cannot be traced: "
-                f"{reason}. Leave that setting at its default to run the step eagerly."
-            ) from None
+        refuse_if_tracing_is_required(self.required_by, reason)
 
     def check(self) -> None:
         """Forget the recordings if something that they assume has changed."""
@@ -322,3 +318,12 @@ class Tracer:
             recordings.replays[key] = replay
             self._changed_state.discard(key)
         recordings.note_call(key)
+
+
+def refuse_if_tracing_is_required(required_by: str | None, reason: str) -> None:
+    """Raise if a setting of the user's rules out the eager steps that `reason` calls for."""
+    if required_by is not None:
+        raise ValueError(
+            f"{required_by} cannot be honoured, because the step cannot be traced: "
+            f"{reason}. Leave that setting at its default to run the step eagerly."
+        ) from None

@@ -223,7 +223,7 @@ class EMA(OwnCallback):
         self._use_average(net)
 
     def _traits(self, assumed: Traits) -> Traits:
-        return assumed.harmless()
+        return assumed.leaving_model_alone()
 
     def _after_fit(self, net: NeuralNet) -> None:
         self._use_average(net)

@@ -140,7 +140,7 @@ class LivePlot(OwnCallback):
         self._draw(net.history)
 
     def _traits(self, assumed: Traits) -> Traits:
-        return assumed.harmless(
+        return assumed.leaving_model_alone(
             steers_training=False, only_logs=True, stays_with_caller=True, affects_result=False
         )
 

@@ -194,6 +194,7 @@ class ResumeCheckpoint(OwnCallback):
         with replaced(fit.model, left_out=frozen):
             state = net.state_dict()
         identity = self._identity_ | {"named": fit.identity.named_values.unchanged()}
+        state["set_callbacks"] = fit.callbacks.sklearn_states()
         if frozen:
             identity = identity | {"left_out": list(frozen.values())}
 
@@ -292,6 +293,7 @@ def _resume(net: NeuralNet, fit: RunningFit, state: Params, datasets: list[objec
     net.load_state_dict(state)
     fit.progress.resumed_epochs = len(net.history) - epochs_before
     fit.identity.named_values.drop_others(state.get("identity", {}).get("named"))
+    fit.callbacks.restore_sklearn_states(state.get("set_callbacks", {}))
 
     generator_states = state.get("generators", {})
     for name, generator in _generators(net, datasets).items():

@@ -69,8 +69,7 @@ class KerasRegressor(MultiOutputMixin, RegressorMixin, KerasNet):
         Parameters
         ----------
         X, y, sample_weight
-            As in `fit`. Without y, a dataset is scored by the targets and the weights that it
-            gives. With y, only its features are used.
+            As in `fit`. A dataset that gives targets and weights is scored by those.
 
         Returns
         -------

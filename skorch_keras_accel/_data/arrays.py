@@ -346,8 +346,7 @@ def least_like_a_number(texts: list[str]) -> str:
 
 def check_weights(weights: Any, shape: tuple[int, ...], name: str = "sample_weight") -> np.ndarray:
     """Return a weight for each row, or for each position, of targets with some shape."""
-    if np.isscalar(weights):
-        weights = np.full(shape[0], weights)
+    refuse_single_weight(weights, name)
     weights = check_numeric(weights, name, ensure_2d=False)
 
     if weights.shape != shape[: weights.ndim]:
@@ -358,6 +357,15 @@ def check_weights(weights: Any, shape: tuple[int, ...], name: str = "sample_weig
     if (weights < 0).any():
         raise ValueError(f"{name} has negative values, such as {weights.min()}. Use zero or more.")
     return weights
+
+
+def refuse_single_weight(weights: object, name: str) -> None:
+    """Refuse one number for all rows. It would have no effect, since weights are rescaled."""
+    if np.isscalar(weights):
+        raise ValueError(
+            f"{name} needs one weight for each row, got the single value {weights!r}. If that is "
+            "a batch size, as the third argument is in Keras, set the net's batch_size instead."
+        )
 
 
 def check_sample_weights(weights: Any, y: Any, X: Any, name: str) -> Any:
@@ -407,7 +415,7 @@ def count_given_rows(data: Any) -> int:
     return len(data) if isinstance(data, Sized) and shape is None else 1
 
 
-def are_equal(first: np.ndarray, second: np.ndarray) -> bool:
+def are_close(first: np.ndarray, second: np.ndarray) -> bool:
     """Tell whether two arrays have the same values, if perhaps in other precisions."""
     if first.shape != second.shape:
         return False

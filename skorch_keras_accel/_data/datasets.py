@@ -10,6 +10,8 @@ from scipy import sparse
 from skorch.dataset import Dataset
 from torch.utils.data import DataLoader, IterableDataset, RandomSampler, Subset
 
+from .._storage.contents import restoring_generators
+from .._utils.seeding import seeded
 from .._utils.types import Arrays
 from .ahead import read_batches
 from .arrays import count_rows, from_torch, leaves, map_arrays, unmasked
@@ -110,17 +112,17 @@ class Batched(IterableDataset):
             )
 
     def __iter__(self) -> Iterator[Any]:
-        return self.epoch(shuffle=False, announce=False)
+        return self.epoch(shuffle=False, is_epoch_of_fit=False)
 
     def epoch(
-        self, shuffle: bool, announce: bool, sharder: BatchSharder | None = None
+        self, shuffle: bool, is_epoch_of_fit: bool, sharder: BatchSharder | None = None
     ) -> Iterator[Any]:
-        """Yield the batches of one epoch.
+        """Yield the batches of one pass.
 
-        `announce` calls a PyDataset's epoch hooks. Without it the pass is no epoch of a fit, as for
-        a prediction, and a `DataLoader` is read in the order of its rows.
+        Only an epoch of a fit calls a PyDataset's hooks. Any other pass, as for a prediction, reads
+        a `DataLoader` in the order of its rows.
         """
-        source = self.source if announce else _unshuffled(self.source)
+        source = self.source if is_epoch_of_fit else unshuffled(self.source)
         if not isinstance(source, keras.utils.PyDataset):
             yield from source if sharder is None else sharder.read(source)
             return
@@ -131,27 +133,46 @@ class Batched(IterableDataset):
                 "An endless PyDataset cannot be read to its end. Give it a `__len__`, or set "
                 "steps_per_epoch to train on it."
             )
-        if announce:
-            source.on_epoch_begin()
-
-        def read_as_arrays(indices: Iterable[int]) -> Iterator[Block]:
-            return unpack(read_batches(source, indices), dataset=None)
-
-        order = torch.randperm(n_batches).tolist() if shuffle else range(n_batches)
-        if sharder is None:
-            yield from read_batches(source, order)
-        else:
-            yield from sharder.in_turns(read_as_arrays, order)
-
-        if announce:
-            source.on_epoch_end()
+        yield from pydataset_epoch(
+            source, range(n_batches), sharder, shuffle=shuffle, is_epoch_of_fit=is_epoch_of_fit
+        )
 
     def __len__(self) -> int:
         return len(self.source)  # type: ignore[arg-type]
 
 
+def pydataset_epoch(
+    source: keras.utils.PyDataset,
+    indices: Sequence[int],
+    sharder: BatchSharder | None,
+    *,
+    shuffle: bool,
+    is_epoch_of_fit: bool,
+) -> Iterator[Any]:
+    """Yield some batches of a `PyDataset`, between its hooks if they are an epoch of a fit."""
+    if is_epoch_of_fit:
+        source.on_epoch_begin()
+
+    def read_as_arrays(own_indices: Iterable[int]) -> Iterator[Block]:
+        return unpack(read_batches(source, own_indices), dataset=None)
+
+    if shuffle:
+        indices = [indices[position] for position in torch.randperm(len(indices)).tolist()]
+    if sharder is None:
+        yield from read_batches(source, indices)
+    else:
+        yield from sharder.in_turns(read_as_arrays, indices)
+
+    if is_epoch_of_fit:
+        source.on_epoch_end()
+
+
 class Prebatched(Batched):
     """Batches that the net has made itself, so that its iterator's options are applied already."""
+
+
+class UnlabelledBatches(Batched):
+    """Batches whose targets are only placeholders."""
 
 
 class Items(torch.utils.data.Dataset[Any]):
@@ -167,7 +188,7 @@ class Items(torch.utils.data.Dataset[Any]):
         return self.items[index]
 
 
-def _unshuffled(source: Any) -> Any:
+def unshuffled(source: Any) -> Any:
     """Return a `DataLoader` that has `shuffle=True` without it, and any other source as it is."""
     if type(source) is not DataLoader or type(source.sampler) is not RandomSampler:
         return source
@@ -271,7 +292,7 @@ def unwrap_subsets(dataset: Any) -> tuple[Any, np.ndarray | None]:
 def unpack(batches: Iterable[Any], dataset: object) -> Iterator[Block]:
     """Read batches of the form `x`, `(x,)`, `(x, y)` or `(x, y, weight)` as arrays.
 
-    The placeholder that a skorch dataset gives for a missing y becomes None again.
+    A placeholder for a missing y becomes None again, so no other code takes it for a target.
     """
     has_placeholder = _has_placeholder(dataset)
 
@@ -291,13 +312,27 @@ def unpack(batches: Iterable[Any], dataset: object) -> Iterator[Block]:
 
 
 def _has_placeholder(dataset: Any) -> bool:
-    underlying, _ = unwrap_subsets(dataset)
-    source = underlying.source if isinstance(underlying, Batched) else underlying
-    if isinstance(source, DataLoader):
-        source = source.dataset
-    if isinstance(source, Extended):
-        return source.extras.has_placeholder
-    return isinstance(underlying, Dataset) and getattr(underlying, "y", 0) is None
+    """Tell whether a dataset is known to have no y: as skorch's, or by what `Matcher` has found."""
+    dataset, _ = unwrap_subsets(dataset)
+    if isinstance(dataset, Batched):
+        return isinstance(dataset, UnlabelledBatches) or _has_placeholder(dataset.source)
+    if isinstance(dataset, DataLoader):
+        return _has_placeholder(dataset.dataset) and _collates_placeholder(dataset)
+    if isinstance(dataset, Extended):
+        return dataset.added.y is None and not dataset.added.keeps_targets
+    return isinstance(dataset, Dataset) and getattr(dataset, "y", 0) is None
+
+
+def _collates_placeholder(loader: DataLoader[Any]) -> bool:
+    """Tell whether a loader over a dataset without y gives skorch's zero, and no real target.
+
+    The user's `transform` or `collate_fn` may make targets of x, as for an autoencoder.
+    """
+    with seeded(0), restoring_generators([loader.dataset]):
+        item = loader.dataset[0]
+        batch = loader.collate_fn(item if loader.batch_sampler is None else [item])
+    targets = leaves(batch[1:2]) if isinstance(batch, tuple | list) else []
+    return len(targets) == 1 and np.ravel(from_torch(targets[0])).tolist() == [0]
 
 
 def _to_arrays(value: object) -> Any:

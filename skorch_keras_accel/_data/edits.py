@@ -33,8 +33,9 @@ def follow(batch: Batch, encode: Callable[[Any, Any], Any]) -> None:
     have_rows_moved = not has_same_rows(batch, before)
     if have_rows_moved and batch.weight is not None:
         raise ValueError(
-            "The batch has sample or class weights, but its rows have been changed in place, so "
-            "the weights cannot be matched to them. In a step method, pass (x[rows], y[rows], "
+            "The batch has sample or class weights, but it has been changed in place in a way that "
+            "may have moved its rows, so the weights cannot be matched to them. Change only the "
+            "values of x, or only y. To move rows in a step method, pass (x[rows], y[rows], "
             "batch.weight[rows]) to super(), and give class weights as sample_weight."
         )
     if have_rows_moved or not are_equal(y, before[1]):

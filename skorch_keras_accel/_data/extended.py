@@ -17,7 +17,7 @@ from .arrays import from_torch, leaves, map_arrays
 
 
 @dataclass(frozen=True, eq=False)
-class Extras:
+class AddedColumns:
     """The targets and the sample weights that go with the rows of a dataset.
 
     Attributes
@@ -34,21 +34,16 @@ class Extras:
     weight: Arrays | None
     keeps_targets: bool
 
-    @property
-    def has_placeholder(self) -> bool:
-        """Whether items have a stand-in for a missing y, since None cannot be collated."""
-        return self.y is None and not self.keeps_targets
-
-    def added_to(self, item: Any, rows: int | slice) -> Any:
-        """Return a dataset's item with the extras of its row, or a batch with those of its rows."""
+    def join(self, item: Any, rows: int | slice) -> Any:
+        """Return a dataset's item or batch with the added values of its rows."""
         if self.keeps_targets and self.weight is None:
             return item
 
         x, *others = _parts(item)
         if self.keeps_targets:
             y = others[0]
-        elif self.has_placeholder:
-            y = torch.zeros(1)
+        elif self.y is None:
+            y = torch.zeros(1)  # As in skorch, a placeholder, since None cannot be collated.
         else:
             y = _copy_rows(self.y, rows)
         weights = others[1:] if self.weight is None else [_copy_rows(self.weight, rows)]
@@ -68,33 +63,33 @@ def _copy_rows(data: Arrays | None, rows: int | slice) -> Any:
 
 
 class Extended:
-    """The base of datasets that add `extras` to the user's `dataset`."""
+    """The base of datasets that add columns to the user's `dataset`."""
 
     dataset: Any
-    extras: Extras
+    added: AddedColumns
 
 
 class ExtendedRows(Extended, torch.utils.data.Dataset[Any]):
-    """Adds extras to a dataset whose rows have numbers, so that any order can be read."""
+    """Adds columns to a dataset whose rows have numbers, so that any order can be read."""
 
-    def __init__(self, dataset: Any, extras: Extras) -> None:
+    def __init__(self, dataset: Any, added: AddedColumns) -> None:
         self.dataset = dataset
-        self.extras = extras
+        self.added = added
 
     def __len__(self) -> int:
         return len(self.dataset)
 
     def __getitem__(self, index: int) -> Any:
-        return self.extras.added_to(self.dataset[index], index)
+        return self.added.join(self.dataset[index], index)
 
 
 class NamedRows(ExtendedRows, Dataset):
     """Rows that are read by the names in X. skorch's scoring callbacks look for X and y here."""
 
-    def __init__(self, dataset: Any, extras: Extras, names: Any) -> None:
-        super().__init__(dataset, extras)
+    def __init__(self, dataset: Any, added: AddedColumns, names: Any) -> None:
+        super().__init__(dataset, added)
         self.X = names
-        self.y = extras.y
+        self.y = added.y
 
 
 class FirstPass:
@@ -128,16 +123,12 @@ class FirstPass:
     def rows_of(self, item: Any, position: int | None) -> int | slice:
         """Return the rows of an item, if it is the one that was first found at its position."""
         if item is None or position is None or _checksum(item) != self.checksums[position]:
-            raise changing_rows_error(self.subject)
+            raise ValueError(
+                f"{self.subject} cannot be matched to a dataset that gives other rows on each "
+                "pass, as after shuffling or augmentation. Turn that off, or let the dataset give "
+                "(x, y) or (x, y, sample_weight)."
+            )
         return self.rows[position]
-
-
-def changing_rows_error(subject: str) -> ValueError:
-    return ValueError(
-        f"{subject} cannot be matched to a dataset that gives other rows on each pass, as after "
-        "shuffling or augmentation. Turn that off, or let the dataset give (x, y) or "
-        "(x, y, sample_weight)."
-    )
 
 
 def _features(item: Any) -> list[Any]:
@@ -153,11 +144,11 @@ def _checksum(item: Any) -> int:
 
 
 class ExtendedStream(Extended, IterableDataset[Any]):
-    """Adds extras to an iterable of rows or of batches."""
+    """Adds columns to an iterable of rows or of batches."""
 
-    def __init__(self, dataset: Any, extras: Extras, first_pass: FirstPass) -> None:
+    def __init__(self, dataset: Any, added: AddedColumns, first_pass: FirstPass) -> None:
         self.dataset = dataset
-        self.extras = extras
+        self.added = added
         self.first_pass = first_pass
 
     def __len__(self) -> int:
@@ -165,16 +156,27 @@ class ExtendedStream(Extended, IterableDataset[Any]):
 
     def __iter__(self) -> Iterator[Any]:
         for item, position in zip_longest(self.dataset, range(len(self))):
-            yield self.extras.added_to(item, self.first_pass.rows_of(item, position))
+            yield self.added.join(item, self.first_pass.rows_of(item, position))
+
+
+class UnlabelledStream(Extended, IterableDataset[Any]):
+    """A stream whose targets are only placeholders. Nothing is added, so its order may change."""
+
+    def __init__(self, dataset: Any, added: AddedColumns) -> None:
+        self.dataset = dataset
+        self.added = added
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.dataset)
 
 
 class ExtendedPyDataset(Extended, keras.utils.PyDataset):
-    """Adds extras to a `PyDataset`, whose batches may still be read in any order."""
+    """Adds columns to a `PyDataset`, whose batches may still be read in any order."""
 
-    def __init__(self, dataset: Any, extras: Extras, first_pass: FirstPass) -> None:
+    def __init__(self, dataset: Any, added: AddedColumns, first_pass: FirstPass) -> None:
         super().__init__(dataset.workers, dataset.use_multiprocessing, dataset.max_queue_size)
         self.dataset = dataset
-        self.extras = extras
+        self.added = added
         self.first_pass = first_pass
 
     def __len__(self) -> int:
@@ -182,7 +184,7 @@ class ExtendedPyDataset(Extended, keras.utils.PyDataset):
 
     def __getitem__(self, index: int) -> Any:
         batch = self.dataset[index]
-        return self.extras.added_to(batch, self.first_pass.rows_of(batch, index))
+        return self.added.join(batch, self.first_pass.rows_of(batch, index))
 
     def on_epoch_begin(self) -> None:
         self.dataset.on_epoch_begin()

@@ -4,6 +4,8 @@ from typing import Any
 
 import keras
 import numpy as np
+from skorch.callbacks import EpochScoring
+from skorch.utils import is_skorch_dataset
 
 from .._targets import Reconstruction, Regression, Targets, Values, metrics
 from .._utils.types import AnyDataset, Arrays, Data
@@ -61,3 +63,27 @@ def check_missing_targets(
     if any(np.isnan(array).any() for array in leaves(y)):
         n_targets = y[0].size if isinstance(targets, Regression) else None
         metrics.check_for_missing_targets(compiled_metrics, n_targets)
+
+
+def check_scorers_get_y(
+    callbacks: list[tuple[str, Any]], use_caching: bool | str, train: Any, valid: Any
+) -> None:
+    """Refuse a scoring callback that needs y, if skorch cannot take that from the dataset.
+
+    `use_caching` is the net's. With the cache, a callback has the targets of the epoch's batches.
+    """
+    for name, callback in callbacks:
+        if type(callback) is not EpochScoring:
+            continue
+        is_cached = callback.use_caching if use_caching == "auto" else use_caching
+        dataset = train if callback.on_train else valid
+        if is_cached or dataset is None or is_skorch_dataset(dataset):
+            continue
+        # A function of the user's, or the net's own `score`, may read the targets itself.
+        scoring = callback.scoring_
+        if isinstance(scoring, str) or type(scoring).__module__.startswith("sklearn.metrics"):
+            raise ValueError(
+                f"The callback {name} needs y, but with use_caching=False skorch finds that only "
+                "in arrays and in its own Dataset. Set use_caching=True, which scores the epoch's "
+                "batches."
+            )

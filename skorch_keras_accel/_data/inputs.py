@@ -14,7 +14,8 @@ from .._keras import probe
 from .._keras.building import named_parameters
 from .._utils.devices import CPU, upload
 from .._utils.types import Params
-from . import arrays, columns, integers, map_arrays, stand_ins, tables, text, to_tensor
+from . import arrays, columns, integers, map_arrays, tables, text, to_tensor
+from .tables import stand_ins
 
 #: The attributes in which scikit-learn keeps what it knows of X.
 SKLEARN_ATTRIBUTES = ("n_features_in_", "feature_names_in_")

@@ -5,6 +5,7 @@ X has one of three forms: a dataset already, names that the net's `dataset` read
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ from . import arrays, text
 from .datasets import Items, Rows, as_dataset, as_given
 from .extended import Extended
 from .matching import Matcher
-from .names import are_names, hands_on_text, open_names
+from .names import OpenedNames, are_names, open_names, yields_strings
 from .reader import Reader
 
 
@@ -89,6 +90,7 @@ class DatasetMaker:
         `is_new` says that a model is to be built for it. Errors add `suffix` to arguments' names.
         """
         X, y, weight = given
+        arrays.refuse_single_weight(weight, "sample_weight" + suffix)
         inputs = self.model.inputs
         matcher = Matcher(self.reader, self.check_y, suffix)
 
@@ -99,10 +101,10 @@ class DatasetMaker:
                 inputs.match_target_frames(y, "y" + suffix, is_new=is_new)
             return matched
 
-        dataset = self._of_names(X, y, is_new=is_new, suffix=suffix)
-        if dataset is not None:
+        opened = self._open_names(X, y, is_new=is_new, suffix=suffix)
+        if opened is not None:
             inputs.match_target_frames(y, "y" + suffix, is_new=is_new)
-            return matcher.match_names(dataset, X, y, weight)
+            return matcher.match_names(opened, weight)
 
         if not is_new and text.is_text(X):
             X, y, weight = text.examples(self.model.module, X, y, weight, suffix)
@@ -115,13 +117,14 @@ class DatasetMaker:
             weight = arrays.check_sample_weights(weight, targets, features, name)
         return self._of_arrays(features, targets, weight)
 
-    def as_in_skorch(self, X: Data, y: Data | None) -> AnyDataset:
+    def for_get_dataset(self, X: Data, y: Data | None) -> AnyDataset:
         """Return a dataset that need have no targets. One that is given is returned as it is."""
         dataset = as_dataset(X)
-        if dataset is None:
-            dataset = self._of_names(X, y, is_new=False, suffix="")
         if dataset is not None:
             return dataset
+        opened = self._open_names(X, y, is_new=False, suffix="")
+        if opened is not None:
+            return opened.for_prediction(self.reader) if y is None else opened.dataset
 
         features = self.check_X(X, "X")
         targets = None if y is None else self.check_y(y)
@@ -145,17 +148,17 @@ class DatasetMaker:
 
         if self.has_names(X) or isinstance(as_dataset(X), Items):
             X = dataset  # skorch's callbacks would take the items of a list for columns.
-        if isinstance(dataset, Extended) and dataset.extras.y is not None:
-            y = dataset.extras.y
+        if isinstance(dataset, Extended) and dataset.added.y is not None:
+            y = dataset.added.y
         return X, y
 
-    def _of_names(self, X: Data, y: Data | None, is_new: bool, suffix: str) -> AnyDataset | None:
-        """Return the user's `dataset` for an X that names the rows, and None for any other X."""
+    def _open_names(self, X: Data, y: Data | None, is_new: bool, suffix: str) -> OpenedNames | None:
+        """Open the user's `dataset` for an X that names the rows. Return None for any other X."""
         if not self.has_names(X):
             return None
-        dataset = open_names(self.recipe, self.options, X, y, suffix)
+        opened = OpenedNames(X, y, partial(open_names, self.recipe, self.options, suffix=suffix))
         may_tokenize = text.is_text(X) and (is_new or text.has_preprocessor(self.model.module))
-        return None if may_tokenize and hands_on_text(dataset) else dataset
+        return None if may_tokenize and yields_strings(opened.dataset) else opened
 
     def _of_arrays(self, X: Arrays, y: Arrays | None, weight: np.ndarray | None) -> AnyDataset:
         if self.recipe is Dataset and not self.options:
@@ -163,7 +166,8 @@ class DatasetMaker:
         dataset = self.call_recipe(X, y)
         if weight is None:
             return dataset
-        return Matcher(self.reader, self.check_y).weighted(dataset, weight)
+        # The dataset has been given y, and may have its own reasons to yield none.
+        return Matcher(self.reader, check_y=lambda y: y).match(dataset, None, weight)
 
 
 def users_datasets(train: AnyDataset, X_val: object) -> list[object]:

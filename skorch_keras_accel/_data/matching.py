@@ -1,9 +1,7 @@
 """`Matcher`: matches the y and the sample weights of a call to the rows of a dataset."""
 
-import math
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Sized
 from dataclasses import dataclass
-from itertools import chain
 from typing import Any
 
 import keras
@@ -12,33 +10,36 @@ from torch.utils.data import (
     DataLoader,
     IterableDataset,
     SequentialSampler,
-    Subset,
     default_collate,
     default_convert,
 )
 
 from .._utils.types import AnyDataset, Arrays
-from . import arrays
+from . import arrays, own_targets
 from .arrays import leaves, map_arrays
-from .datasets import Batched, Block, loader_like
+from .datasets import Batched, Block, UnlabelledBatches, loader_like
 from .extended import (
+    AddedColumns,
     ExtendedPyDataset,
     ExtendedRows,
     ExtendedStream,
-    Extras,
     FirstPass,
     NamedRows,
+    UnlabelledStream,
 )
-from .reader import FEATURES, TARGETS, WEIGHTS, Reader, first_of
+from .names import OpenedNames
+from .own_targets import Relation
+from .reader import FEATURES, TARGETS, WEIGHTS, Reader
 
-#: How many rows are read to see whether a dataset hands on the y that it was made with.
-N_COMPARED_ROWS = 32
 OWN_TARGETS_ADVICE = "let the dataset give (x, y) or (x, y, sample_weight)"
 
 
 @dataclass
 class Matcher:
     """Gives a dataset the targets and the weights that the user has passed beside it.
+
+    The dataset that it returns has all there is of a row, and a `Reader` finds targets in it only
+    if they are real. So a fit, `evaluate` and `score` need not look at y again.
 
     Attributes
     ----------
@@ -53,40 +54,73 @@ class Matcher:
     suffix: str = ""
 
     def match(self, dataset: AnyDataset, y: Any, weight: Any) -> AnyDataset:
-        """Return a dataset that gives all there is of a row. Its own targets win over y."""
-        first_block, has_targets = self._look_into(dataset, y)
-        self._refuse_strings(first_block)
-        targets = None if has_targets else self.check_y(y)
-        return self._extend(dataset, first_block, targets, weight, keeps_targets=has_targets)
-
-    def match_names(self, dataset: AnyDataset, names: Any, y: Any, weight: Any) -> AnyDataset:
-        """Do as `match` for a dataset made of names and y, and let y tell its targets if it can."""
+        """Return a dataset with y and the weights. If it has targets, y must agree with them."""
+        first_block = self._first_block(dataset)
+        if first_block[TARGETS] is None:
+            return self._extend(dataset, first_block, self.check_y(y), weight, keeps_targets=False)
         if y is None:
-            self.check_y(None)  # The dataset would give a placeholder, which looks like a target.
-        if y is None or not self._hands_on(dataset, y):
-            return self.match(dataset, y, weight)
+            return self._extend(dataset, first_block, None, weight, keeps_targets=True)
 
-        first_block = self.reader.first_block(dataset)
-        self._refuse_strings(first_block)
-        extras = self._extras(first_block, self.check_y(y), weight, keeps_targets=True)
-        return NamedRows(dataset, extras, names)
+        relation = own_targets.compare(self.reader, dataset, y, is_made_of_y=False)
+        if relation is Relation.PLACEHOLDERS:
+            return self._extend(dataset, first_block, self.check_y(y), weight, keeps_targets=False)
+        if relation not in (Relation.EQUAL, Relation.REORDERED):
+            raise ValueError(
+                f"The dataset X{self.suffix} gives targets of its own, and y{self.suffix} differs "
+                f"from them in its values, order or length. Leave out y{self.suffix}, or let the "
+                "dataset give only x."
+            )
+        if relation is Relation.REORDERED and weight is not None:
+            raise ValueError(
+                f"X{self.suffix} gives its rows in another order than y{self.suffix}, so "
+                f"sample_weight{self.suffix} cannot be matched to them. Turn its shuffling off."
+            )
+        return self._extend(dataset, first_block, None, weight, keeps_targets=True)
 
-    def weighted(self, dataset: AnyDataset, weight: Any) -> AnyDataset:
-        """Return a dataset with sample weights."""
-        first_block = self.reader.first_block(dataset)
-        has_targets = first_block[TARGETS] is not None
-        return self._extend(dataset, first_block, None, weight, keeps_targets=has_targets)
+    def match_names(self, opened: OpenedNames, weight: Any) -> AnyDataset:
+        """Do as `match` for the dataset that the net's `dataset` has made of names and y."""
+        dataset = opened.dataset
+        y = opened.y
+        if y is None:
+            self.check_y(None)
+        first_block = self._first_block(dataset)
+        if y is not None and own_targets.yields_y_unchanged(self.reader, dataset, y):
+            added = self._added_columns(first_block, self.check_y(y), weight, keeps_targets=True)
+            return NamedRows(dataset, added, opened.names)
+
+        relation = self._relation_of_names(opened, first_block)
+        if relation is Relation.DIFFERENT:
+            raise ValueError(
+                f"dataset gives other targets than y{self.suffix}, or in another order, so "
+                "predictions could not be compared with y. Let it give each row's y unchanged, and "
+                "transform y before the call or with TransformedTargetRegressor."
+            )
+
+        has_targets = relation is not Relation.PLACEHOLDERS
+        targets = None if has_targets else self.check_y(y)
+        if relation is not Relation.EQUAL and (targets is not None or weight is not None):
+            subject = "sample_weight" if targets is None else "y"
+            opened.check_order(self.reader, subject + self.suffix)
+
+        has_placeholders = not has_targets and first_block[TARGETS] is not None
+        if has_placeholders and targets is None and weight is None:
+            return _without_placeholders(dataset)
+        return self._extend(dataset, first_block, targets, weight, keeps_targets=has_targets)
 
     # What a dataset gives
 
-    def _look_into(self, dataset: AnyDataset, y: Any) -> tuple[Block, bool]:
-        """Return a dataset's first batch, and whether it has targets and not just placeholders."""
-        blocks = self.reader.blocks(dataset)
-        first_block = first_of(blocks)
-        has_targets = first_block[TARGETS] is not None
-        if has_targets and y is not None:
-            has_targets = not _are_placeholders(chain([first_block], blocks), y)
-        return first_block, has_targets
+    def _first_block(self, dataset: AnyDataset) -> Block:
+        first_block = self.reader.first_block(dataset)
+        self._refuse_strings(first_block)
+        return first_block
+
+    def _relation_of_names(self, opened: OpenedNames, first_block: Block) -> Relation:
+        if first_block[TARGETS] is None:
+            return Relation.PLACEHOLDERS
+        if opened.y is not None:
+            return own_targets.compare(self.reader, opened.dataset, opened.y, is_made_of_y=True)
+        is_constant = own_targets.are_constant(self.reader, opened.dataset, opened.n_rows)
+        return Relation.PLACEHOLDERS if is_constant else Relation.DERIVED
 
     def _refuse_strings(self, block: Block) -> None:
         if any(array.dtype.kind in "US" for array in leaves(block[FEATURES])):
@@ -95,25 +129,6 @@ class Matcher:
                 "them in the dataset. A keras-hub task that has a preprocessor takes a list of "
                 "strings."
             )
-
-    def _hands_on(self, dataset: Any, y: Any) -> bool:
-        """Tell from a few rows whether a dataset's targets are y, and not something made of y."""
-        values = _as_one_array(y)
-        if values is None or isinstance(dataset, IterableDataset) or len(dataset) != len(values):
-            return False
-
-        rows = np.arange(len(values))
-        if values.ndim == 1:  # One row of each label shows most.
-            row_by_label = {label: row for row, label in enumerate(values.tolist())}
-            rows = np.array(list(row_by_label.values()))
-        step = math.ceil(len(rows) / N_COMPARED_ROWS)
-        rows = rows[::step]
-
-        given = [block[TARGETS] for block in self.reader.blocks(Subset(dataset, rows.tolist()))]
-        if not all(isinstance(batch, np.ndarray) for batch in given):
-            return False
-        has_shape_of_y = all(batch.shape[1:] == values.shape[1:] for batch in given)
-        return has_shape_of_y and arrays.are_equal(np.concatenate(given), values[rows])
 
     # Adding to a dataset
 
@@ -134,7 +149,7 @@ class Matcher:
         indexed = _indexed_rows(dataset)
         if indexed is not None:
             _check_length(subject, n_given, len(indexed))
-            rows = ExtendedRows(indexed, self._extras(first_block, y, weight, keeps_targets))
+            rows = ExtendedRows(indexed, self._added_columns(first_block, y, weight, keeps_targets))
             if indexed is dataset:
                 return rows
             return Batched(loader_like(source, rows, drop_last=source.drop_last))
@@ -142,18 +157,18 @@ class Matcher:
         is_batched = isinstance(dataset, Batched)
         first_pass = FirstPass(dataset, is_batched=is_batched, most_rows=n_given, subject=subject)
         _check_length(subject, n_given, first_pass.n_rows)
-        extras = self._extras(first_block, y, weight, keeps_targets)
+        added = self._added_columns(first_block, y, weight, keeps_targets)
         if isinstance(source, keras.utils.PyDataset):
-            return Batched(ExtendedPyDataset(source, extras, first_pass))
-        stream = ExtendedStream(source, extras, first_pass)
+            return Batched(ExtendedPyDataset(source, added, first_pass))
+        stream = ExtendedStream(source, added, first_pass)
         return Batched(stream) if is_batched else stream
 
-    def _extras(
+    def _added_columns(
         self, first_block: Block, y: Arrays | None, weight: Any, keeps_targets: bool
-    ) -> Extras:
+    ) -> AddedColumns:
         """Check the weights against the shape of the rows."""
         if weight is None:
-            return Extras(y, None, keeps_targets)
+            return AddedColumns(y, None, keeps_targets)
 
         name = "sample_weight" + self.suffix
         self._refuse_collate_options(name)
@@ -167,7 +182,8 @@ class Matcher:
 
         x_like = map_arrays(shaped_like_all_rows, first_block[FEATURES])
         y_like = map_arrays(shaped_like_all_rows, first_block[TARGETS]) if keeps_targets else y
-        return Extras(y, arrays.check_sample_weights(weight, y_like, x_like, name), keeps_targets)
+        weight = arrays.check_sample_weights(weight, y_like, x_like, name)
+        return AddedColumns(y, weight, keeps_targets)
 
     def _refuse_collate_options(self, subject: str) -> None:
         for name in ("iterator_train", "iterator_valid"):
@@ -178,35 +194,12 @@ class Matcher:
                 )
 
 
-def _as_one_array(y: Any) -> np.ndarray | None:
-    """Return y as an array, or None if it is a dict, a sparse matrix or ragged."""
-    try:
-        values = np.asarray(arrays.from_column(arrays.from_torch(y)))
-    except ValueError:
-        return None
-    is_ragged = values.dtype == object and values.size > 0 and np.ndim(values.flat[0]) > 0
-    return None if values.ndim == 0 or values.size == 0 or is_ragged else values
-
-
-def _are_placeholders(blocks: Iterator[Block], y: Any) -> bool:
-    """Tell whether a dataset gives one number as the target of all rows, although y has others.
-
-    Datasets that are written for skorch do that if they have no y.
-    """
-    n_rows = 0
-    placeholder = None
-    for _, targets, _ in blocks:
-        if not isinstance(targets, np.ndarray) or targets.size != len(targets):
-            return False
-        placeholder = targets.flat[0] if placeholder is None else placeholder
-        if (targets != placeholder).any():
-            return False
-        n_rows += len(targets)
-        if n_rows >= arrays.count_given_rows(y):  # The dataset may be endless.
-            break
-
-    values = _as_one_array(y)
-    return values is None or not arrays.are_equal(values, np.full(values.shape, placeholder))
+def _without_placeholders(dataset: Any) -> AnyDataset:
+    """Return a dataset in which a `Reader` finds no targets."""
+    if isinstance(dataset, Batched):
+        return UnlabelledBatches(dataset.source)
+    wrap = UnlabelledStream if isinstance(dataset, IterableDataset) else ExtendedRows
+    return wrap(dataset, AddedColumns(None, None, keeps_targets=False))
 
 
 def _indexed_rows(dataset: Any) -> Any:

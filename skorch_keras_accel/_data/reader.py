@@ -1,7 +1,7 @@
 """`Reader`: reads the rows of any dataset as arrays, in the batches that a net asks for."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import partial
@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from .._utils.checks import check_count
 from .._utils.devices import CPU
 from .._utils.seeding import with_own_generator
 from .._utils.types import AnyDataset, Arrays, Params
-from . import arrays, datasets, loading, samplers
+from . import arrays, datasets, loading, samplers, streams
 from .arrays import leaves, map_arrays
 from .datasets import Batched, BatchSharder, Block, Prebatched, Rows
 from .extended import ExtendedRows
@@ -61,15 +61,22 @@ class Reader:
         Whether other processes take part in a running fit.
     peers
         A group of processes that all make the same calls, and so can share the reading; or None.
-    has_fixed_epochs
-        Whether the net has `steps_per_epoch`.
+    steps_per_epoch
+        The net's parameter.
     """
 
     loader_options: Callable[[str], Params]
     allow_nan: bool
     in_group: bool
     peers: Any
-    has_fixed_epochs: bool = False
+    steps_per_epoch: int | None = None
+
+    def rows_to_inspect(self, train: AnyDataset) -> AnyDataset:
+        """Return the training rows, or only their start if they may be endless."""
+        if self.steps_per_epoch is None:
+            return train
+        batch_size = self.loader_options("iterator_train")["batch_size"]
+        return streams.rows_to_inspect(train, self.steps_per_epoch, batch_size)
 
     def blocks(self, dataset: AnyDataset) -> Iterator[Block]:
         """Yield all batches of a dataset as arrays, in the order of a prediction."""
@@ -89,7 +96,7 @@ class Reader:
             column = (underlying.X, underlying.y, underlying.weight)[index]
             return column if rows is None else datasets.take(column, rows)
         if isinstance(underlying, ExtendedRows):
-            column = (None, underlying.extras.y, underlying.extras.weight)[index]
+            column = (None, underlying.added.y, underlying.added.weight)[index]
             if column is not None:
                 return column if rows is None else datasets.take(column, rows)
 
@@ -145,7 +152,7 @@ class Reader:
         batches_per_block = loading.batches_per_block(
             underlying, batch_size=batch_size, added_width=output_width, on_device=on_device
         )
-        if self.has_fixed_epochs and purpose is Purpose.TRAIN and not is_constant:
+        if self.steps_per_epoch is not None and purpose is Purpose.TRAIN and not is_constant:
             # Rows that are gathered ahead would miss a callback's edit at the end of the epoch.
             batches_per_block = 1
             on_device = False
@@ -232,7 +239,7 @@ class Reader:
 
         def read_epoch(sharder: BatchSharder | None = None) -> Iterator[Block]:
             batches = loader if sharder is None else sharder.read(loader)
-            return datasets.unpack(batches, dataset)
+            return _own_blocks(batches, dataset, source=loader)
 
         return read_epoch
 
@@ -259,12 +266,26 @@ def _batched_epoch_reader(
     def read_epoch(sharder: BatchSharder | None = None) -> Iterator[Block]:
         batches = dataset.epoch(
             shuffle=options.get("shuffle", False),
-            announce=purpose is not Purpose.PREDICT,
+            is_epoch_of_fit=purpose is not Purpose.PREDICT,
             sharder=sharder,
         )
-        return datasets.unpack(batches, dataset)
+        return _own_blocks(batches, dataset, source=dataset.source)
 
     return read_epoch
+
+
+def _own_blocks(batches: Iterable[Any], dataset: AnyDataset, source: object) -> Iterator[Block]:
+    """Return the batches of a source as arrays that share no memory with the user's.
+
+    A callback may change a batch in place, and a source may fill the same arrays again.
+    """
+    blocks = datasets.unpack(batches, dataset)
+    makes_new_arrays = type(source) is DataLoader and source.collate_fn is default_collate
+    return blocks if makes_new_arrays else starmap(_copied, blocks)
+
+
+def _copied(x: Arrays, y: Arrays | None, weight: Arrays | None) -> Block:
+    return map_arrays(np.copy, x), map_arrays(np.copy, y), map_arrays(np.copy, weight)
 
 
 def _can_shuffle(dataset: AnyDataset, options: Params) -> bool:

@@ -15,9 +15,8 @@ from torch.utils.data import Dataset, IterableDataset
 
 from .._utils.endless import ENDLESS_LENGTH, may_be_endless
 from .._utils.seeding import Stream, draw_seed, seeded
-from .ahead import read_batches
 from .arrays import leaves
-from .datasets import Batched, BatchSharder, as_dataset, unpack
+from .datasets import Batched, BatchSharder, as_dataset, pydataset_epoch
 
 #: Once a generator's first batches take this much memory, no more of them are kept. The docstring
 #: of `steps_per_epoch` gives the figure.
@@ -44,7 +43,7 @@ class FirstBatches(IterableDataset):
         return islice(self.dataset, self.n_batches * items_per_batch)
 
 
-def known_part(dataset: Any, n_steps: int, batch_size: int) -> Any:
+def rows_to_inspect(dataset: Any, n_steps: int, batch_size: int) -> Any:
     """Return the training rows that a fit may read in advance: all, or those of the first epoch."""
     if isinstance(dataset, FirstBatches) or not may_be_endless(dataset):
         return dataset
@@ -96,23 +95,13 @@ class _EndlessPyDataset(Batched):
         self.n_steps = n_steps
 
     def epoch(
-        self, shuffle: bool, announce: bool, sharder: BatchSharder | None = None
+        self, shuffle: bool, is_epoch_of_fit: bool, sharder: BatchSharder | None = None
     ) -> Iterator[Any]:
-        source: Any = self.source
-
-        def read_as_arrays(indices: Any) -> Iterator[Any]:
-            return unpack(read_batches(source, indices), dataset=None)
-
         for start in count(0, self.n_steps):
             indices = range(start, start + self.n_steps)
-            if announce:
-                source.on_epoch_begin()
-            if sharder is None:
-                yield from read_batches(source, indices)
-            else:
-                yield from sharder.in_turns(read_as_arrays, indices)
-            if announce:
-                source.on_epoch_end()
+            yield from pydataset_epoch(
+                self.source, indices, sharder, shuffle=False, is_epoch_of_fit=is_epoch_of_fit
+            )
 
 
 class _GeneratedBatches(Batched):
@@ -134,11 +123,11 @@ class _GeneratedBatches(Batched):
             n_bytes += sum(getattr(array, "nbytes", 0) for array in leaves(batch))
 
     def epoch(
-        self, shuffle: bool, announce: bool, sharder: BatchSharder | None = None
+        self, shuffle: bool, is_epoch_of_fit: bool, sharder: BatchSharder | None = None
     ) -> Iterator[Any]:
         yield from self.kept
         for position in count(len(self.kept)):
-            if not announce or position != self.n_taken:
+            if not is_epoch_of_fit or position != self.n_taken:
                 raise ValueError(
                     "X is a generator, so only the training itself can read it. Pass an object "
                     "whose __iter__ starts anew."

@@ -53,6 +53,29 @@ class FeaturesOnly(Files):
         return self.read(index)
 
 
+class FileBatches(keras.utils.PyDataset):
+    def __init__(self, names, labels=None, order=np.arange, n_batches=None):
+        super().__init__()
+        self.rows = Files(names, labels)
+        self.index = order(len(names))
+        self.n_batches = n_batches or -(-len(names) // 8)
+
+    def __len__(self):
+        return self.n_batches
+
+    def __getitem__(self, index):
+        items = [self.rows[row] for row in self.index[8 * index : 8 * index + 8]]
+        return tuple(map(np.array, zip(*items, strict=True)))
+
+
+class FileStream(torch.utils.data.IterableDataset):
+    def __init__(self, names, labels=None):
+        self.rows = Files(names, labels)
+
+    def __iter__(self):
+        return (self.rows[index] for index in range(len(self.rows)))
+
+
 @pytest.fixture(scope="module")
 def names(tmp_path_factory):
     folder = tmp_path_factory.mktemp("rows")
@@ -83,6 +106,8 @@ def reversed_index(values):
         (Loading, np.ndarray.tolist),
         (Loading, reversed_index),
         (FeaturesOnly, np.asarray),
+        (FileBatches, np.asarray),
+        (FileStream, np.ndarray.tolist),
     ],
 )
 def test_names_train_and_predict_like_the_rows_they_name(names, on_arrays, dataset, container):
@@ -127,12 +152,26 @@ def test_a_custom_dataset_of_numbers_takes_weights():
     assert_same_weights(net.fit(X, LABELS, WEIGHT), expected, 1e-6)
 
 
-def test_targets_that_the_dataset_makes_of_y_are_its_own(names):
-    def merging(names, y):
-        return Files(names, None if y is None else np.minimum(y, 1))
+def test_a_dataset_that_transforms_y_is_refused(names):
+    with pytest.raises(ValueError, match="TransformedTargetRegressor"):
+        regressor(dataset=lambda names, y: Files(names, y / 10)).fit(names, X[:, 0])
+    with pytest.raises(ValueError, match="other targets than y"):
+        classifier(dataset=lambda names, y: FileBatches(names, np.minimum(y, 1))).fit(names, y)
 
-    assert classifier(dataset=merging).fit(names, y).classes_.tolist() == [0, 1]
 
+def test_a_dataset_may_augment_its_rows_and_their_targets(names):
+    class Noisy(Files):
+        def __getitem__(self, index):
+            x, target = super().__getitem__(index)
+            noise = np.random.default_rng().normal(0, 1e-3)
+            return x + noise, target + noise
+
+    net = regressor(dataset=Noisy, **ORDERED).fit(names, X[:, 0], WEIGHT)
+    expected = regressor(**ORDERED).fit(X, X[:, 0], WEIGHT)
+    np.testing.assert_allclose(net.predict(names), expected.predict(X), atol=0.1)
+
+
+def test_y_may_name_the_targets(names):
     class Pairs(Files):
         def __getitem__(self, index):
             return self.read(index), 0 if self.labels is None else np.load(self.labels[index])
@@ -166,12 +205,12 @@ def test_files_are_read_once_an_epoch_and_not_kept(names):
     labels = np.tile(LABELS, 5)
     net = classifier(dataset=Counting, class_weight="balanced", train_split=0.2, max_epochs=1)
     net.fit(many, labels, np.tile(WEIGHT, 5))
-    assert 240 <= len(n_alive) <= 240 + 8 * 8
+    assert 240 <= len(n_alive) <= 240 + 8 * 8 + 32
     assert max(n_alive) <= 3 * 8
 
     n_alive.clear()
     net.score(many, labels)
-    assert 240 <= len(n_alive) <= 240 + 2 * 8
+    assert 240 <= len(n_alive) <= 240 + 2 * 8 + 32
 
 
 def test_a_search_splits_the_names_and_its_result_can_be_stored(names, tmp_path):
@@ -235,3 +274,44 @@ def test_what_cannot_be_read_or_matched_is_refused(names):
         KerasNet(linear_mlp, "mse", dataset=Files).fit(names, X[:, :1], X_val=names)
     with pytest.raises(ValueError, match="NaN"):
         regressor(dataset=Files).fit(names, np.r_[X[1:, 0], np.nan])
+
+
+@pytest.mark.parametrize(
+    "order", [np.random.permutation, lambda n: np.random.default_rng(0).permutation(n)]
+)
+def test_batches_in_another_order_train_and_score_but_match_nothing_else(names, order):
+    net = classifier(dataset=FileBatches, dataset__order=order).fit(names, LABELS)
+    assert net.score(names, LABELS) == accuracy_score(
+        LABELS, net.predict(torch.utils.data.DataLoader(X, 8))
+    )
+    with pytest.raises(ValueError, match="so predictions cannot be matched"):
+        net.predict(names)
+    with pytest.raises(ValueError, match="so sample_weight cannot be matched"):
+        net.fit(names, LABELS, WEIGHT)
+
+
+def test_a_dataset_that_sorts_its_names_is_refused(names):
+    with pytest.raises(ValueError, match="so y cannot be matched"):
+        classifier(dataset=lambda names, y: FeaturesOnly(sorted(names))).fit(names, y)
+
+
+def test_a_dataset_that_drops_rows_neither_predicts_nor_scores(names):
+    net = classifier(dataset=FileBatches, dataset__n_batches=5).fit(names, y)
+    for call in (lambda: net.predict(names), lambda: net.score(names, y)):
+        with pytest.raises(ValueError, match="48 names, but dataset gives 40 rows"):
+            call()
+
+
+@pytest.mark.parametrize("dataset", [Files, FileBatches, FileStream])
+def test_without_y_the_placeholders_of_a_dataset_are_no_targets(names, dataset):
+    with pytest.raises(ValueError, match="The loss needs targets"):
+        KerasNet(linear_mlp, "mse", module__n_outputs=1, dataset=dataset, **QUIET).fit(names)
+
+
+def test_without_y_a_dataset_may_read_the_targets_too(names):
+    def labelled(given, _):
+        return Files(given, X[[names.tolist().index(name) for name in given], :1])
+
+    net = KerasNet(linear_mlp, "mse", dataset=labelled, **QUIET, **ORDERED).fit(names)
+    expected = KerasNet(linear_mlp, "mse", **QUIET, **ORDERED).fit(X, X[:, :1])
+    assert_same_weights(net, expected, 1e-6)

@@ -4,9 +4,11 @@ import keras
 import numpy as np
 import pytest
 import skorch.dataset
-from helpers import assert_same_weights, classification, classifier, regressor
+from checkpoints import epochs_run, resuming
+from helpers import On, assert_same_weights, classification, classifier, regressor
 from sklearn.metrics import accuracy_score, r2_score
 from sklearn.model_selection import cross_val_score
+from skorch.callbacks import EpochScoring
 from torch.utils import data
 
 X, y = classification(44)
@@ -61,6 +63,32 @@ class Batches(keras.utils.PyDataset):
         return self.rows[8 * index : 8 * index + 8]
 
 
+class Reshuffled(Batches):
+    """Shuffles its index between epochs, and may draw noise from the same generator."""
+
+    def __init__(self, *columns, noise=0.0):
+        super().__init__(*columns)
+        self.index = np.arange(44)
+        self.noise = noise
+
+    def __getitem__(self, index):
+        x, *others = self.rows[self.index[8 * index : 8 * index + 8]]
+        return x + np.random.normal(0, self.noise, x.shape), *others
+
+    def on_epoch_end(self):
+        np.random.shuffle(self.index)
+
+
+class Refilling:
+    def __iter__(self):
+        x = np.empty_like(X[:4])
+        target = np.empty_like(X[:4, 0])
+        for start in range(0, 44, 4):
+            x[:] = X[start : start + 4]
+            target[:] = X[start : start + 4, 0]
+            yield x, target
+
+
 def loader(*columns, **options):
     return data.DataLoader(Items(*columns), batch_size=8, **options)
 
@@ -107,7 +135,7 @@ def test_y_follows_rows_that_the_net_shuffles_and_splits(kind, split):
 @pytest.mark.parametrize("kind", [Items, Stream, Batches, loader])
 def test_a_labelled_dataset_takes_weights_and_keeps_its_labels(kind, fitted):
     net = classifier(class_weight="balanced", **ORDERED)
-    assert_same_weights(net.fit(kind(X, LABELS), y[::-1], WEIGHT), fitted, 1e-6)
+    assert_same_weights(net.fit(kind(X, LABELS), LABELS, WEIGHT), fitted, 1e-6)
 
 
 @pytest.mark.parametrize("kind", [Items, Stream, Shuffling, Batches, loader, drawing])
@@ -165,9 +193,9 @@ def test_rows_that_cannot_be_matched_are_refused(message, arguments):
 @pytest.mark.parametrize(
     ("message", "arguments"),
     [
-        ("other rows on each pass", [drawing(X), LABELS]),
+        ("shuffles or has a sampler", [drawing(X), LABELS]),
         ("other rows on each pass", [Shuffling(X, np.zeros(44, int)), LABELS]),
-        ("y has 43 rows, but the dataset has 44", [Items(X), LABELS[1:]]),
+        ("y has 43 rows, but the dataset has more", [Items(X), LABELS[1:]]),
         ("requires y", [Items(X)]),
         ("requires y", [X]),
     ],
@@ -175,3 +203,106 @@ def test_rows_that_cannot_be_matched_are_refused(message, arguments):
 def test_rows_that_cannot_be_matched_are_not_scored(message, arguments, fitted):
     with pytest.raises(ValueError, match=message):
         fitted.score(*arguments)
+
+
+@pytest.mark.parametrize("kind", [Items, Stream, Batches, loader, stream_loader])
+@pytest.mark.parametrize("method", ["partial_fit", "evaluate", "score"])
+def test_a_y_that_contradicts_the_dataset_is_refused(kind, method):
+    net = regressor(max_epochs=0).fit(X, X[:, 0])
+    for other in (X[::-1, 0], X[:, 1], X[1:, 0], X[:, :2]):
+        with pytest.raises(ValueError, match="Leave out y"):
+            getattr(net, method)(kind(X, X[:, 0]), other)
+
+
+def test_the_same_y_beside_a_labelled_dataset_serves_the_splitter():
+    split = skorch.dataset.ValidSplit(4, stratified=True)
+    net = classifier(train_split=split, **ORDERED).fit(Items(X, y), y)
+    assert_same_weights(net, classifier(train_split=split, **ORDERED).fit(X, y), 1e-6)
+
+
+def test_a_dataset_that_reorders_itself_is_scored_only_with_its_own_labels(fitted):
+    shuffled = Reshuffled(X, LABELS)
+    shuffled.index = shuffled.index[::-1]
+    assert fitted.score(shuffled, LABELS) == fitted.score(X, LABELS)
+    assert fitted.score(loader(X, shuffle=True), LABELS) == fitted.score(X, LABELS)
+    with pytest.raises(ValueError, match="another order"):
+        fitted.score(shuffled, LABELS, WEIGHT)
+    with pytest.raises(ValueError, match="Leave out y"):
+        fitted.score(drawing(X, LABELS), np.where(y == 0, "dog", LABELS))
+
+
+def test_a_cached_callback_scores_the_batches_of_the_epoch():
+    scorers = [EpochScoring(scoring, on_train=True, name=str(scoring)) for scoring in (None, "r2")]
+    net = regressor(callbacks=scorers).fit(Items(X, X[:, 0]))
+    assert net.history[:, "None"] == pytest.approx(net.history[:, "r2"])
+
+
+def test_a_scorer_that_would_get_no_y_is_refused_before_training():
+    net = classifier(use_caching=False, train_split=0.25)
+    with pytest.raises(ValueError, match="valid_acc needs y"):
+        net.fit(Items(X), y)
+    assert not net.initialized_
+
+
+def test_a_loader_does_not_turn_skorchs_placeholders_into_targets(fitted):
+    unlabelled = data.DataLoader(skorch.dataset.Dataset(X), 8)
+    for call in (regressor().fit, fitted.score, lambda rows: regressor().fit(X, y, X_val=rows)):
+        with pytest.raises(ValueError, match="requires y"):
+            call(unlabelled)
+
+
+def test_a_loader_may_make_targets_for_a_dataset_that_has_no_y():
+    def with_target(items):
+        x, _ = data.default_collate(items)
+        return x, x[:, :2]
+
+    rows = data.DataLoader(skorch.dataset.Dataset(X), 8, collate_fn=with_target)
+    assert_same_weights(regressor().fit(rows), regressor(**ORDERED).fit(X, X[:, :2]), 1e-6)
+
+
+def test_a_change_in_place_does_not_reach_the_users_arrays():
+    def edit(net, batch, **kwargs):
+        batch[0].mul_(0.5)
+        batch[1][:] += 1
+
+    features = X.astype("float32")
+    targets = features[:, 0].copy()
+    net = regressor(callbacks=[On("on_batch_begin", edit)], **ORDERED)
+    net.fit(Batches(features, targets), X_val=[(features, targets)])
+    np.testing.assert_array_equal(features, X.astype("float32"))
+    np.testing.assert_array_equal(targets, features[:, 0])
+    assert_same_weights(net, regressor(**ORDERED).fit(features / 2, targets + 1), 1e-6)
+
+
+def test_a_source_may_fill_the_same_arrays_again():
+    params = {"gradient_accumulation_steps": 2, "batch_size": 4, **ORDERED}
+    net = regressor(**params).fit(Refilling())
+    assert_same_weights(net, regressor(**params).fit(X, X[:, 0]), 1e-6)
+    assert net.score(Refilling()) == pytest.approx(r2_score(X[:, 0], net.predict(X)), rel=1e-5)
+
+
+@pytest.mark.parametrize("rows", [X, Items(X)])
+@pytest.mark.parametrize("method", ["partial_fit", "evaluate", "score"])
+def test_a_batch_size_is_not_taken_for_a_weight(rows, method):
+    net = classifier(max_epochs=0).fit(X, y)
+    with pytest.raises(ValueError, match="batch_size"):
+        getattr(net, method)(rows, y, sample_weight=32)
+
+
+@pytest.mark.parametrize("noise", [0.0, 0.1])
+def test_a_resumed_pydataset_shuffles_as_in_an_unbroken_fit(noise, tmp_path):
+    def fit(net):
+        return net.fit(Reshuffled(X, y, noise=noise), X_val=Reshuffled(X, y, noise=noise))
+
+    net = resuming(classifier, tmp_path, max_epochs=4)
+    assert epochs_run(lambda: fit(net), budget=2) == [1, 2]
+    assert epochs_run(lambda: fit(net)) == [3, 4]
+    assert_same_weights(net, fit(classifier(max_epochs=4)))
+
+
+def test_resuming_is_refused_if_a_pydataset_shuffles_in_another_way(tmp_path):
+    drawing_too = On("on_epoch_begin", lambda net, **kwargs: np.random.random())
+    net = resuming(classifier, tmp_path, [drawing_too], max_epochs=3)
+    epochs_run(lambda: net.fit(Reshuffled(X, y)), budget=2)
+    with pytest.raises(ValueError, match="not as the earlier run left them"):
+        net.fit(Reshuffled(X, y))

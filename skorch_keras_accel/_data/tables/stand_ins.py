@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from . import leaves
+from ..arrays import leaves
 
 #: For each categorical column, the code that the model gets in place of each code.
 CodeTables = list[list[int]]

@@ -4,7 +4,9 @@ import os
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import torch
 from skorch import NeuralNet
@@ -16,10 +18,13 @@ from .._fit.running import RunningFit, running_fit
 from .._storage.checkpoint_key import checkpoint_key
 from .._storage.contents import Contents, is_in_memory, restoring_generators
 from .._storage.files import read_entries, read_state, write_state
+from .._storage.fingerprint import plain_fingerprint
 from .._storage.runs import Choice, Runs
 from .._storage.stored_model import Digests
 from .._utils.endless import may_be_endless
+from .._utils.epoch_hooks import has_epoch_hooks
 from .._utils.modules import replaced
+from .._utils.seeding import Stream, seeded
 from .._utils.types import Params
 
 
@@ -40,6 +45,9 @@ class ResumeCheckpoint(OwnCallback):
     With `steps_per_epoch`, a resumed fit finds its place by loading the earlier run's batches
     again. Where those could differ, the fit is refused: for data that may be endless, for a loader
     with its own `torch.Generator`, and for a dataset or a sampler that your callbacks may change.
+
+    The earlier batches are also loaded again for a `PyDataset` that has `on_epoch_begin` or
+    `on_epoch_end`, so that it shuffles as it did. If it does not, resuming is refused.
 
     Parameters
     ----------
@@ -124,6 +132,7 @@ class ResumeCheckpoint(OwnCallback):
         state = fit.strategy.read_checkpoint(choice.resume_from)
         if state is not None:
             _resume(net, fit, state, datasets)
+            _repeat_epoch_hooks(net, fit, data, state)
 
     def _traits(self, assumed: Traits) -> Traits:
         return replace(assumed, affects_result=False)
@@ -183,6 +192,7 @@ class ResumeCheckpoint(OwnCallback):
         # so stops at the same point.
         if fit.model.wants_stop():
             return
+        first_batches = _first_batch_digests(fit, _data_of(fit))
         role = fit.callbacks.role
         if not role.writes:
             # Under a launcher, a build function may wait for all ranks, so all must call it.
@@ -197,6 +207,8 @@ class ResumeCheckpoint(OwnCallback):
         state["set_callbacks"] = fit.callbacks.sklearn_states()
         if frozen:
             identity = identity | {"left_out": list(frozen.values())}
+        if first_batches:
+            identity = identity | {"first_batches": first_batches}
 
         generators = _generators(net, _data_of(fit).datasets())
         generator_states = {name: generator.get_state() for name, generator in generators.items()}
@@ -299,6 +311,50 @@ def _resume(net: NeuralNet, fit: RunningFit, state: Params, datasets: list[objec
     for name, generator in _generators(net, datasets).items():
         if name in generator_states:
             generator.set_state(generator_states[name])
+
+
+def _repeat_epoch_hooks(net: NeuralNet, fit: RunningFit, data: FitData, state: Params) -> None:
+    """Bring a `PyDataset` that changes between epochs to where the earlier run has left it.
+
+    The batches are loaded too, since they may draw from the same generators as the hooks.
+    """
+    n_resumed = fit.progress.resumed_epochs
+    if data.split is None or n_resumed >= fit.progress.epochs or not _changing_datasets(fit, data):
+        return
+
+    train, valid = data.split(fit.seed())
+    loaders = [net.get_iterator(train, training=True)]
+    if valid is not None:
+        loaders.append(net.get_iterator(valid, training=False))
+    for epoch in range(len(net.history) - n_resumed, len(net.history)):
+        with seeded(fit.seed(), Stream.EPOCH, epoch):
+            for _ in chain.from_iterable(loaders):
+                pass
+
+    earlier = state["identity"].get("first_batches")
+    now = _first_batch_digests(fit, data)
+    # A batch that differs each time it is read says nothing of the order.
+    if earlier not in (None, now) and now == _first_batch_digests(fit, data):
+        raise ValueError(
+            "ResumeCheckpoint has called the PyDataset's epoch hooks again, but its rows are not "
+            "as the earlier run left them. Shuffle with a seeded generator of the dataset's own, "
+            "or go on from the checkpoint with load_state and partial_fit."
+        )
+
+
+def _changing_datasets(fit: RunningFit, data: FitData) -> list[Any]:
+    if fit.plan.steps_per_epoch is not None:  # `FixedEpochs` loads the earlier batches again.
+        return []
+    return [dataset for dataset in data.datasets() if has_epoch_hooks(dataset)]
+
+
+def _first_batch_digests(fit: RunningFit, data: FitData) -> list[str]:
+    """Hash the first batch of each dataset that has epoch hooks, which shows its present order."""
+    digests = []
+    for dataset in _changing_datasets(fit, data):
+        with seeded(0), restoring_generators([dataset]):
+            digests.append(plain_fingerprint(dataset[0]))
+    return digests
 
 
 def _generators(net: NeuralNet, datasets: list[object]) -> dict[str, torch.Generator]:

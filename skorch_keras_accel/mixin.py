@@ -116,7 +116,8 @@ class AccelerateMixin(CallbackSupportMixin, NetBase):
         An epoch is this many training batches, and the next goes on where it stopped. So the data
         may be endless, and finite data start again when they run out. Each call of `fit` or
         `partial_fit` starts the data anew, but a generator goes on. Validation data are read whole,
-        so they must end. None makes an epoch one run through the data.
+        so they must end. None makes an epoch one run through the data. A `PyDataset` that has a
+        length gets its epoch hooks once for each run through it, and an endless one for each epoch.
 
         From a stream, such as an `IterableDataset` or a generator, a Keras net learns the labels,
         the mean of the weights and the statistics of `Normalization` in the first epoch's batches

@@ -175,7 +175,8 @@ num_processes, random_state, sync_batchnorm, unwrap_after_train
         Is called with X, y and the `dataset__*` parameters, and returns a dataset. For a
         prediction, y is None. Features reach it as checked arrays. File names, a frame that has
         them, or one column of ids reach it as they are, so that it can read the rows when they are
-        needed.
+        needed. It must then give one row for each name, in their order, and y unchanged unless y
+        names the targets. To check the order, a prediction calls it twice.
     verbose : int, default=1
         Print a line for each epoch. In a terminal or a notebook, an epoch of over two seconds also
         shows a bar with the mean loss of the last 50 batches. 0 is silent.
@@ -345,8 +346,8 @@ num_processes, random_state, sync_batchnorm, unwrap_after_train
             The features. A dataset gives x, (x, y) or (x, y, sample_weight). A keras-hub task
             that has a preprocessor also takes a list of strings. File names need `dataset`.
         y : array-like, dict of arrays or None, default=None
-            The targets. A dataset's own are used if it has any. If not, y and sample_weight are
-            matched to its rows by position, so a loader or a stream must not shuffle.
+            The targets. If a dataset has its own, y is not needed and must agree with them. If not,
+            y and sample_weight are matched to its rows by position, so it must not shuffle.
         sample_weight : array-like of shape (n_samples,) or None, default=None
             Rescaled to a mean of 1 over the training rows. It may also have a value for each
             position of a sequence or an image, or be a dict by the names of the model's outputs.
@@ -492,7 +493,7 @@ num_processes, random_state, sync_batchnorm, unwrap_after_train
         sharing.check_callbacks(self.__dict__, [source.layer for source in model.sources])
 
         if targets is not None:
-            self._check_targets(self._known_part(dataset), targets)
+            self._check_targets(self._reader().rows_to_inspect(dataset), targets)
         if is_new:
             rounding.check_target_spread(model.inputs, model.targets, dataset, targets)
         given_X = arguments.train.X
@@ -516,7 +517,8 @@ num_processes, random_state, sync_batchnorm, unwrap_after_train
         # The split is made now, so that a bad one is refused before a callback has done anything.
         split_for_seed = cache(partial(self._split, dataset, y, valid, groups))
         with self._reading_together(train.X):
-            _, held_out = split_for_seed(self._settings_in_force().seed())
+            kept, held_out = split_for_seed(self._settings_in_force().seed())
+        fit_checks.check_scorers_get_y(self.callbacks_, self.use_caching, kept, held_out)
 
         X_val = held_out if maker.has_names(valid.X) else valid.X
         return FitData(
@@ -562,7 +564,7 @@ num_processes, random_state, sync_batchnorm, unwrap_after_train
         assert fit.data is not None and fit.data.split is not None
         model = self._fitted_model
         train, _ = fit.data.split(fit.seed())
-        train = self._known_part(train)
+        train = self._reader().rows_to_inspect(train)
         self._note_trained_codes(train, is_first=model.is_new)
         if model.is_new:
             self.adapt_module(train)
@@ -678,19 +680,13 @@ num_processes, random_state, sync_batchnorm, unwrap_after_train
                 model.inputs = InputSpec()
                 forget_features(self)
             dataset = self._dataset_maker().with_targets(train, is_new=is_new)
-            y = self._targets_for_fitting(self._known_part(dataset))
+            rows = self._reader().rows_to_inspect(dataset)
+            y = self._targets_for_fitting(rows)
             if is_new:
                 model.inputs.like = probe.describe(self._reader().first_block(dataset)[FEATURES])
                 model.targets = self._learn_targets(y, classes)
-                self._note_trained_codes(self._known_part(dataset), is_first=True)
+                self._note_trained_codes(rows, is_first=True)
         return dataset, y
-
-    def _known_part(self, train: AnyDataset) -> AnyDataset:
-        """Return the training rows, or only their start if they may be endless."""
-        if self.steps_per_epoch is None:
-            return train
-        batch_size = self._loader_options("iterator_train")["batch_size"]
-        return streams.known_part(train, self.steps_per_epoch, batch_size)
 
     def _note_trained_codes(self, rows: AnyDataset, is_first: bool) -> None:
         """Note which categories of a raw table occur in the training rows."""
@@ -729,7 +725,7 @@ num_processes, random_state, sync_batchnorm, unwrap_after_train
         -------
         torch.utils.data.Dataset
         """
-        return self._dataset_maker().as_in_skorch(X, y)
+        return self._dataset_maker().for_get_dataset(X, y)
 
     def get_split_datasets(self, X: Data, y: Data | None = None, **fit_params: Any) -> Split:
         """Split data as `train_split` says.
@@ -814,7 +810,7 @@ num_processes, random_state, sync_batchnorm, unwrap_after_train
         """
         fit = self._running_fit
         is_constant = fit is not None and not fit.plan.may_change_data()
-        known = self._known_part(dataset) if training else dataset
+        known = self._reader().rows_to_inspect(dataset) if training else dataset
         loader = self._feeder().loader(dataset, known, training=training, is_constant=is_constant)
         if skorch_compat.is_loss_scoring():  # That function needs y as a tensor.
             return Loader(lambda: (Batch(batch[0], batch.target) for batch in loader), loader.count)
@@ -826,7 +822,7 @@ num_processes, random_state, sync_batchnorm, unwrap_after_train
             allow_nan=bool(self.allow_nan),
             in_group=self._is_in_group(),
             peers=self._reading_peers,
-            has_fixed_epochs=self.steps_per_epoch is not None,
+            steps_per_epoch=self.steps_per_epoch,
         )
 
     def _loader_options(self, name: str) -> Params:
@@ -1163,13 +1159,8 @@ num_processes, random_state, sync_batchnorm, unwrap_after_train
     def _truth_and_prediction(self, X: Data, y: Data | None, weight: Data | None) -> scoring.Scored:
         """Return the checked targets, the predictions and the weights that `score` compares."""
         self.check_is_fitted()
-        maker = self._dataset_maker()
-        if maker.has_names(X) or (y is None and as_dataset(X) is not None):
-            dataset = maker.with_targets(Given(X, y, weight))
-            return scoring.against_own_targets(self._reader(), self.predict, dataset, self._check_y)
-
-        self._fitted_model.inputs.check_frames(y, "y")
-        return scoring.against_y(self._reader(), self.predict, X, self._check_y(y), weight)
+        is_cached = skorch_compat.has_cached_predictions(self)
+        return scoring.pair(self._dataset_maker(), self.predict, Given(X, y, weight), is_cached)
 
     def evaluation_step(self, batch: Any, training: bool = False) -> Any:
         """Return the model's raw output for one batch.

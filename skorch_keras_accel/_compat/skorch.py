@@ -39,6 +39,11 @@ def forbid_training(net: object) -> None:
     vars(net)["_trimmed_for_prediction"] = True
 
 
+def has_cached_predictions(net: object) -> bool:
+    """Tell whether a scoring callback answers a net's predictions with outputs that it has kept."""
+    return getattr(vars(net).get("forward_iter"), "__name__", None) == "cached_forward_iter"
+
+
 def is_loss_scoring() -> bool:
     """Tell whether the current call comes from `loss_scoring`."""
     frames = traceback.walk_stack(sys._getframe(1))

@@ -40,9 +40,17 @@ def batch_loss(
             y_pred = (y_pred + torch.finfo(y_pred.dtype).eps).log()  # As skorch does.
         return losses.torch_loss(criterion, y_pred, target, weight) + losses.penalty(model.module)
 
+    if target is None and _is_loss_of_keras(criterion) and not model.has_own("compute_loss"):
+        raise ValueError("The loss needs targets, but the data have none. Pass y.")
+
     if not is_reference and isinstance(targets, Labels):
         short = losses.short_crossentropy(model.module, y_pred, target, weight)
         if short is not None:
             return short
     y_pred = losses.with_classes_first_in_memory(criterion, y_pred)
     return keras_compat.compute_loss(model.module, batch[0], target, y_pred, weight, training)
+
+
+def _is_loss_of_keras(criterion: object) -> bool:
+    """Tell whether a loss is one of Keras's own, all of which compare the output with a target."""
+    return isinstance(criterion, str) or getattr(criterion, "__module__", "").startswith("keras.")

@@ -4,9 +4,9 @@ from collections import Counter
 
 import numpy as np
 
-from .._data.stand_ins import CodeTables
 from .._data.tables.column import Kind
 from .._data.tables.encoding import Encodings, kind_of
+from .._data.tables.stand_ins import CodeTables
 from . import dates, strings
 from .arithmetic import Numbers
 from .data import Flow, parse_numbers

@@ -7,6 +7,7 @@ import numpy as np
 from skorch.callbacks import EpochScoring
 from skorch.utils import is_skorch_dataset
 
+from .._callbacks.traits import uses_cache
 from .._targets import Reconstruction, Regression, Targets, Values, metrics
 from .._utils.types import AnyDataset, Arrays, Data
 from . import rounding, scales, tables
@@ -75,7 +76,7 @@ def check_scorers_get_y(
     for name, callback in callbacks:
         if type(callback) is not EpochScoring:
             continue
-        is_cached = callback.use_caching if use_caching == "auto" else use_caching
+        is_cached = uses_cache(callback, use_caching)
         dataset = train if callback.on_train else valid
         if is_cached or dataset is None or is_skorch_dataset(dataset):
             continue

@@ -370,6 +370,7 @@ def _raw_table(net: BaseEstimator, X: Any) -> Any:
         return None
     if isinstance(table, np.ndarray):
         return table if tables.has_text_or_dates(table) else None
+    tables.check_no_row_numbers(table)
 
     # A function that gets a value from elsewhere may have its own use for the name.
     has_value = parameter.default is not parameter.empty or hasattr(net, "module__n_categories")

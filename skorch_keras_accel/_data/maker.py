@@ -3,9 +3,11 @@
 X has one of three forms: a dataset already, names that the net's `dataset` reads, or the features.
 """
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from os import PathLike
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -106,6 +108,7 @@ class DatasetMaker:
             inputs.match_target_frames(y, "y" + suffix, is_new=is_new)
             return matcher.match_names(opened, weight)
 
+        _check_has_rows(X, "X" + suffix)
         if not is_new and text.is_text(X):
             X, y, weight = text.examples(self.model.module, X, y, weight, suffix)
         features = self.learn_X(X, y) if is_new else self.check_X(X, "X" + suffix)
@@ -168,6 +171,17 @@ class DatasetMaker:
             return dataset
         # The dataset has been given y, and may have its own reasons to yield none.
         return Matcher(self.reader, check_y=lambda y: y).match(dataset, None, weight)
+
+
+def _check_has_rows(X: object, name: str) -> None:
+    """Refuse what only leads to the data. NumPy would take it for a single value."""
+    if isinstance(X, str | PathLike):
+        raise ValueError(
+            f"{name} is one string or path, but must have a row for each sample. "
+            f"{arrays.FILES_ADVICE}"
+        )
+    if inspect.isgeneratorfunction(X):
+        raise TypeError(f"{name} is a generator function. Call it, and set steps_per_epoch.")
 
 
 def users_datasets(train: AnyDataset, X_val: object) -> list[object]:

@@ -52,7 +52,8 @@ def split_dataset(
             "Use a splitter such as GroupKFold()."
         )
 
-    if isinstance(train_split, str):
+    is_automatic = isinstance(train_split, str)
+    if is_automatic:
         train_split = AUTO_FRACTION if is_needed else None
     if not train_split:
         return dataset, None
@@ -60,9 +61,10 @@ def split_dataset(
     # A `ValidSplit`, which has `cv`, picks rows. Other callables may bring their own dataset.
     picks_rows = hasattr(train_split, "cv") or not callable(train_split)
     if picks_rows and isinstance(dataset, IterableDataset):
+        cause = "A callback needs validation scores, but " if is_automatic else ""
         raise ValueError(
-            "train_split cannot hold rows out of an IterableDataset, a PyDataset or a DataLoader. "
-            "Pass the validation data as X_val."
+            f"{cause}train_split cannot hold rows out of a generator, an IterableDataset, a "
+            "PyDataset or a DataLoader. Pass the validation data as X_val."
         )
 
     if callable(train_split):

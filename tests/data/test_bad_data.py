@@ -63,3 +63,13 @@ def test_partial_fit_refuses_other_labels_and_shapes():
     assert_refused(net, lambda: net.partial_fit(X, y, classes=[0, 1]), "classes=")
     net = regressor().fit(X, X[:, :2])
     assert_refused(net, lambda: net.partial_fit(X, X[:, 0]), "was built for")
+
+
+def test_a_folder_or_a_generator_function_as_x_is_named():
+    def batches():
+        yield np.ones((4, 6)), np.ones(4)
+
+    with pytest.raises(ValueError, match=r"one string or path.*dataset="):
+        regressor().fit("digits/train")
+    with pytest.raises(TypeError, match=r"generator function. Call it"):
+        regressor(steps_per_epoch=1).fit(batches)

@@ -2,6 +2,7 @@
 
 import io
 
+from skorch_keras_accel import TabularRegressor
 from skorch_keras_accel._data import tables
 
 import numpy as np
@@ -239,3 +240,30 @@ def test_a_classifier_names_empty_rows(read, target):
     frame, without = read(with_row(";;;"), ";")
     with pytest.raises(ValueError, match="rows are empty or lack a target"):
         classifier(embedded, allow_nan="X").fit(without(target), frame[target])
+
+
+@pytest.mark.parametrize("read", [pd.read_csv, pl.read_csv])
+@pytest.mark.parametrize("with_text", [False, True])
+def test_an_index_that_was_saved_with_the_file_is_refused(read, with_text):
+    frame = pd.DataFrame({"size": np.sqrt(np.arange(60))})
+    if with_text:
+        frame["town"] = ["Ulm", "Bonn"] * 30
+    saved = read(io.BytesIO(frame.to_csv().encode()))
+    with pytest.raises(ValueError, match="the index that was saved with its file"):
+        TabularRegressor().fit(saved, np.arange(60))
+
+
+@pytest.mark.parametrize("name", ["id", "Order ID", "user_id", "PassengerId"])
+def test_integer_ids_are_refused_if_each_row_has_its_own(name):
+    net = regressor(embedded, max_epochs=1)
+    frame = pd.DataFrame({name: np.arange(60), "paid": np.arange(60), "town": ["Ulm", "Bonn"] * 30})
+    with pytest.raises(ValueError, match=f"'{name}' of X .* an id"):
+        net.fit(frame, np.ones(60))
+    assert net.fit(frame.assign(**{name: np.arange(60) % 7}), np.ones(60)).n_features_in_ == 3
+
+
+def test_all_bad_columns_are_named_at_once():
+    dates = pd.date_range("2024-01-01", periods=60).strftime("%d/%m/%Y")
+    frame = pd.DataFrame({"sold": dates, "fee": [f"£{1000 + i:,}" for i in range(60)]})
+    with pytest.raises(ValueError, match=r"'sold' of X has dates.*\nThe column 'fee'"):
+        regressor(embedded).fit(frame, np.ones(60))

@@ -19,4 +19,5 @@ from .encoding import (
     number_labels,
     takes_numeric_array,
 )
+from .ids import check_no_row_numbers
 from .reading import as_table, columns_of, has_text_or_dates

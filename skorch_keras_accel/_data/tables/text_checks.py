@@ -92,7 +92,8 @@ def _check_no_dates(column: Column) -> None:
         raise ValueError(
             f"The column {column.label!r} of X has dates that are still text, such as "
             f"{dates[0]!r}. Convert it, with pandas.to_datetime or polars's str.to_datetime, and "
-            f"give a format if the day comes first. {IF_CATEGORIES}"
+            "give a format if the day comes first. Or put skrub's TableVectorizer before the net. "
+            f"{IF_CATEGORIES}"
         )
 
     times = _matches(column, spellings.TIME)

@@ -3,6 +3,7 @@
 import os
 import sys
 import threading
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -99,3 +100,14 @@ def is_registered(accelerator: Accelerator, obj: object) -> bool:
 
 def _has_group() -> bool:
     return dist.is_available() and dist.is_initialized()
+
+
+def accelerator_in_backward() -> Accelerator | None:
+    """Return the accelerator whose `backward` has led to the current call, if any.
+
+    Only the call stack tells `accelerator.backward(loss)` from `loss.backward()`.
+    """
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code is Accelerator.backward.__code__:
+            return frame.f_locals["self"]
+    return None

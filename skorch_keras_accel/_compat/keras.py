@@ -48,6 +48,8 @@ BOOKKEEPING = frozenset(
         *("_eval_epoch_iterator", "_initial_epoch", "_parent_path"),
     }
 )
+#: Keras's other objects include its lists, dicts and sets, which refer to their owner's tracker.
+OBJECT_BOOKKEEPING = BOOKKEEPING | {"tracker"}
 #: These public names count as bookkeeping only on a layer or a model.
 LAYER_BOOKKEEPING = BOOKKEEPING | {"build", "quantize", "get_config", "training"}
 MODEL_BOOKKEEPING = LAYER_BOOKKEEPING | {
@@ -56,6 +58,9 @@ MODEL_BOOKKEEPING = LAYER_BOOKKEEPING | {
     *("ddp_model", "get_metrics_result"),
     *("generate_function", "_functional_layer_ids"),  # These are keras-hub's.
 }
+
+#: The attributes in which an initializer or a `SeedGenerator` holds its seed.
+SEED_ATTRIBUTES = frozenset({"seed", "_init_seed", "_initial_seed"})
 
 #: Private attributes of Keras's base classes, which their constructors set up.
 BASE_ATTRIBUTES = BOOKKEEPING | {

@@ -32,6 +32,11 @@ def in_remat_mode(layer: keras.Layer, mode: str | None) -> AbstractContextManage
     return replaced(layer, _remat_mode=settings)
 
 
+def own_losses(layer: keras.Layer) -> list[torch.Tensor]:
+    """Return the very list that a layer's `add_loss` appends to, and that a new call empties."""
+    return layer._losses
+
+
 def stored_value(variable: keras.Variable) -> torch.Tensor:
     """Return a variable's tensor, whatever autocast scope or stateless scope is open."""
     return variable._value

@@ -7,6 +7,10 @@ import torch
 
 from .keras import BASE_ATTRIBUTES, Variables
 
+#: The attributes in which Adam and RMSprop list their two kinds of state, for `slots`.
+MOMENTUMS = "_momentums"
+VELOCITIES = "_velocities"
+
 
 def is_multi(optimizer: object) -> bool:
     """Tell whether an optimizer hands its variables on to several others."""
@@ -109,7 +113,7 @@ def _copy_slot(*, source: object, target: Any) -> None:
 
 
 def slots(optimizer: keras.Optimizer, name: str, variables: Variables) -> list[torch.Tensor]:
-    """Return one kind of state, such as "_momentums", for each of the variables."""
+    """Return one kind of state, such as `MOMENTUMS`, for each of the variables."""
     state = getattr(optimizer, name)
     return [state[optimizer._get_variable_index(variable)].value for variable in variables]
 

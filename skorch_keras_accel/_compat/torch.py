@@ -264,3 +264,16 @@ def read_only(tensor: torch.Tensor) -> torch.Tensor:
     storage: Any = torch._C._construct_storage_from_data_pointer(address, owner.device, n_bytes)
     storage.owner = owner  # This keeps the memory alive and unchanged.
     return owner.new_empty(0).set_(storage, owner.storage_offset(), owner.shape, owner.stride())
+
+
+# Autograd's engine
+
+
+def is_in_backward() -> bool:
+    """Tell whether this thread runs a backward pass, as it does when a checkpoint recomputes."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def call_after_backward(function: Callable[[], None]) -> None:
+    """Have the backward pass that is in progress call a function as it ends."""
+    torch.autograd.Variable._execution_engine.queue_callback(function)

@@ -1,4 +1,4 @@
-"""Everything that knows Keras models: building, compiling, updating and storing them."""
+"""A net's Keras model: building, compiling, calling, updating and changing it."""
 
 from .._backend import select_torch_backend
 

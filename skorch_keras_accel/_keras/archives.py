@@ -3,7 +3,8 @@
 import os
 import tempfile
 import zipfile
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 import keras
 
@@ -20,15 +21,27 @@ def load_model(path: PathLike) -> keras.Model:
     with ExitStack() as cleanup:
         try:
             if _is_worth_unpacking(path):
-                directory = cleanup.enter_context(tempfile.TemporaryDirectory(dir=own_folder()))
-                with zipfile.ZipFile(path) as archive:
-                    archive.extractall(directory)
-                path = directory
+                path = cleanup.enter_context(unpacked(path, folder=own_folder()))
                 cleanup.enter_context(WatchingVariables())
         except (OSError, zipfile.BadZipFile):
             # Keras needs no room on disk, and has its own errors for a missing or broken file.
             cleanup.close()
         return keras.saving.load_model(path)
+
+
+@contextmanager
+def unpacked(path: PathLike, *, folder: PathLike) -> Iterator[PathLike]:
+    """Yield a saved model as a directory. An archive goes into a temporary one inside `folder`."""
+    if os.path.isdir(path):
+        yield path
+        return
+
+    with tempfile.TemporaryDirectory(dir=folder) as directory:
+        with open(path, "rb") as file:
+            if not zipfile.is_zipfile(file):
+                raise ValueError(f"{path} is not a whole .keras file. Save it in that format.")
+            zipfile.ZipFile(file).extractall(directory)
+        yield directory
 
 
 def _is_worth_unpacking(path: PathLike) -> bool:

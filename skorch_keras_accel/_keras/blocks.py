@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import keras
 
 from .._compat import keras as keras_compat
-from .object_graph import home
+from .object_graph import is_from_keras
 
 #: A block has at most this share of the model's layers, counted at every depth.
 LARGEST_SHARE = 1 / 3
@@ -51,7 +51,7 @@ def divide(model: keras.Model) -> Division:
 
 def _is_stack(layer: keras.Layer, most_layers: float) -> bool:
     # One of Keras's own, such as an attention layer, computes much between its sublayers.
-    if home(layer).startswith("keras.") and not isinstance(layer, keras.Model):
+    if is_from_keras(layer) and not isinstance(layer, keras.Model):
         return False
     n_layers = len(keras_compat.all_layers(layer))
     return n_layers > max(most_layers, 1)

@@ -12,13 +12,13 @@ import keras
 import torch
 
 from .._compat import keras as keras_compat
-from .._storage.keras_model.blueprint import Recipe
 from .._storage.keras_model.serialization import duplicate
 from .._utils import old_spellings
 from .._utils.seeding import GeneratorStates
-from .._utils.types import Params
+from .._utils.types import Params, Recipe
 from . import sources
 from .existing_objects import ExistingObjects
+from .layer_lists import layers_without_inputs
 from .new_variables import WatchingVariables
 from .offload import is_offloaded
 from .torch_copies import copied_modules, unshare_torch_state
@@ -185,7 +185,9 @@ def _call_builder(builder: ModelRecipe, arguments: Params) -> BuiltModel:
 
     # An existing layer is its own original here, and its copy below will have the same position.
     original_of = {
-        id(layer): layer for layer in sources.layers_of(model) if id(layer) in existing.keras_parts
+        id(layer): layer
+        for layer in layers_without_inputs(model)
+        if id(layer) in existing.keras_parts
     }
     for name, copy in copied_layers.items():
         original_of |= _originals_by_copy(original=arguments[name], copy=copy)
@@ -204,7 +206,7 @@ def _call_builder(builder: ModelRecipe, arguments: Params) -> BuiltModel:
 
 def _originals_by_copy(*, original: keras.Layer, copy: keras.Layer) -> dict[int, keras.Layer]:
     """Return each layer of a model by the id of its copy."""
-    pairs = zip(sources.layers_of(original), sources.layers_of(copy), strict=False)
+    pairs = zip(layers_without_inputs(original), layers_without_inputs(copy), strict=False)
     return {id(copied_layer): layer for layer, copied_layer in pairs}
 
 

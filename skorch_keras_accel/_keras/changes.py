@@ -74,7 +74,7 @@ def note_parameter(
         if is_new and not is_applied:
             model.outdated |= {component}
     if is_new:
-        model.overruled -= _restated_by(name, model.overruled)
+        model.overruled -= _no_longer_overruled(name, model.overruled)
 
 
 def _component_of(name: str) -> str | None:
@@ -93,7 +93,7 @@ def _is_same(before: object, value: object) -> bool:
     return before is value or (is_simple and before == value)
 
 
-def _restated_by(name: str, overruled: frozenset[str]) -> set[str]:
+def _no_longer_overruled(name: str, overruled: frozenset[str]) -> set[str]:
     """Return the parameters that count again. A new loss or optimizer gets the net's options."""
     prefixes = {"criterion": OVERRULES["loss"], "optimizer": OVERRULES["optimizer"]}.get(name, ())
     return {name} | _with_prefix(overruled, prefixes)
@@ -229,10 +229,9 @@ def note_compile(model: FittedKerasModel, parameter_names: list[str]) -> Params:
     for argument in named:
         model.overruled |= _with_prefix(parameter_names, OVERRULES[argument])
 
-    if "metrics" in named:
-        named.add("weighted_metrics")
+    replaced = (named | {"weighted_metrics"}) if "metrics" in named else named
     arguments = keras_compat.compile_arguments(module)
-    model.compiled_with = model.compiled_with | {name: arguments[name] for name in named}
+    model.compiled_with = model.compiled_with | {name: arguments[name] for name in replaced}
     return new_parts
 
 
@@ -240,7 +239,7 @@ def note_structure(model: FittedKerasModel) -> None:
     """Notice a replaced layer, or weights such as those that `enable_lora` adds."""
     before = model.structure
     model.structure = Structure.of(model.module)
-    if not before.has_layers_of(model.module):
+    if not before.matches(model.module):
         model.outdated |= {"layers"}
     if list(map(id, before.learnable)) == list(map(id, model.structure.learnable)):
         return

@@ -91,7 +91,7 @@ def try_module(model: FittedKerasModel) -> tuple[Any, Any]:
 
 
 def adapt_layers(model: FittedKerasModel, load_batches: Callable[[], Loader]) -> None:
-    """Let preprocessing layers that lack their statistics or vocabulary learn those."""
+    """Let preprocessing layers that lack their statistics or bin boundaries learn those."""
     module = model.module
     if not model.has_own("call"):
         name = adapting.unadapted(module)[0].name
@@ -104,7 +104,9 @@ def adapt_layers(model: FittedKerasModel, load_batches: Callable[[], Loader]) ->
         return probe.call(module, batch[0], training=False)
 
     with seeded(0), model.fetching():
-        adapting.adapt(module, call, rowwise.in_larger_batches(module, load_batches()))
+        batches = load_batches()
+        rowwise.enlarge_batches(module, batches)
+        adapting.adapt(module, call, batches)
 
 
 # Parameters that a later `module_.compile` has overruled count as not given.

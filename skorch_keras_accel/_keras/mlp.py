@@ -22,7 +22,7 @@ LAYERS = (keras.layers.Dense, keras.layers.Dropout)
 _ACTIVATION_IDS = {id(function) for function in vars(keras.activations).values()}
 
 
-def layers_of(model: keras.Model, x: Any) -> list[keras.Layer] | None:
+def bypassable_layers(model: keras.Model, x: Any) -> list[keras.Layer] | None:
     """Return the layers to `run` for a model's output, or None if Keras has to make the call.
 
     The model must be a chain of stock `Dense` and `Dropout` layers in float32.
@@ -36,7 +36,7 @@ def layers_of(model: keras.Model, x: Any) -> list[keras.Layer] | None:
 
 
 def run(model: keras.Model, layers: list[keras.Layer], x: Any, *, training: bool) -> torch.Tensor:
-    """Return a model's output, given the result of `layers_of` for rows like those of `x`."""
+    """Return a model's output, given its `bypassable_layers` for rows like those of `x`."""
     keras_calls.mark_called(model)
     x = keras.ops.convert_to_tensor(x)  # This moves it to the device that Keras computes on.
     for layer in layers:
@@ -79,7 +79,7 @@ def _only_passes_on(layer: keras.Layer, x: Any) -> bool:
     return (
         computes_in_float32(layer, x)
         and layer.activity_regularizer is None
-        and not getattr(layer, keras_calls.ADDED_LOSSES)  # Keras would have to clear these.
+        and not keras_calls.own_losses(layer)  # Keras would have to clear these.
         and keras_calls.remat_mode(layer) is None
         and keras_calls.has_unpatched_class(layer)
         and not call_hooks(layer)

@@ -16,11 +16,10 @@ from .._data import Batch, leaves
 from .._data.inputs import InputSpec
 from .._fit.model import FittedModel
 from .._fit.savepoint import Finder
-from .._storage.keras_model.blueprint import Recipe
 from .._utils.devices import CPU
 from .._utils.modules import buffer_holders, buffers_by_place
 from .._utils.overrides import overrides
-from .._utils.types import Params, Tensors
+from .._utils.types import Params, Recipe, Tensors
 from . import compiling, constants, losses, offload, probe, variables
 from .model_optimizers import optimizers_of
 from .optimizer import KerasOptimizer, unwrapped
@@ -36,14 +35,14 @@ class Structure(NamedTuple):
 
     @classmethod
     def of(cls, model: keras.Model) -> "Structure":
-        return cls(cls._layers_of(model), list(variables.learnable(model).values()))
+        return cls(cls._layers_and_activations(model), list(variables.learnable(model).values()))
 
-    def has_layers_of(self, model: keras.Model) -> bool:
+    def matches(self, model: keras.Model) -> bool:
         """Tell quickly whether a model still has the same layers, with the same activations."""
-        return self.layers == self._layers_of(model)
+        return self.layers == self._layers_and_activations(model)
 
     @staticmethod
-    def _layers_of(model: keras.Model) -> list[tuple[keras.Layer, object]]:
+    def _layers_and_activations(model: keras.Model) -> list[tuple[keras.Layer, object]]:
         layers = keras_compat.direct_layers(model)
         return [(layer, vars(layer).get("activation")) for layer in layers]
 

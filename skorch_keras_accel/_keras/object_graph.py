@@ -23,10 +23,11 @@ import numpy as np
 import torch
 
 from .._compat import keras as keras_compat
+from .._compat.numpy import MEMMAP_BOOKKEEPING
 from .._compat.python import LRU_CACHE, METADATA, TUPLE_FIELD
 from .._compat.torch import TENSOR_BOOKKEEPING
 from .._utils.code_names import bindings_of, closure_of
-from .._utils.introspection import has_slots, native_base, per_class, slot_values
+from .._utils.introspection import THIS_PACKAGE, has_slots, native_base, per_class, slot_values
 from .substitutes import Substitute
 
 #: The types of values that cannot change.
@@ -44,7 +45,7 @@ _PLAIN_ATOMS = {type(None), bool, int, float, str}
 
 #: Packages whose code the walk does not enter.
 LIBRARIES = sys.stdlib_module_names | {
-    __name__.partition(".")[0],
+    THIS_PACKAGE,
     "keras", "keras_hub", "torch", "numpy", "scipy", "optree", "ml_dtypes",
 }  # fmt: skip
 
@@ -345,9 +346,9 @@ def _bookkeeping(cls: type) -> frozenset[str]:
     if issubclass(cls, torch.Tensor):
         return TENSOR_BOOKKEEPING
     if issubclass(cls, np.memmap):
-        return frozenset({"_mmap"})  # The mapped file only holds the array's values.
+        return MEMMAP_BOOKKEEPING
     if any(base.__module__.startswith("keras.") for base in cls.__mro__):
-        return keras_compat.BOOKKEEPING | {"tracker"}
+        return keras_compat.OBJECT_BOOKKEEPING
     return frozenset()
 
 
@@ -424,18 +425,19 @@ def map_container(function: Callable[[Any], Any], value: Any) -> Any:
 
     Any other value is returned as it is.
     """
-    if isinstance(value, tuple) and hasattr(value, "_fields") and _is_from_keras(value):
+    if isinstance(value, tuple) and hasattr(value, "_fields") and is_from_keras(value):
         # This is a named tuple, such as a layer's `RematMode`.
         items = [function(item) for item in value]
         return type(value)(*items)
 
     for container in (OrderedDict, dict, list, tuple, set):
-        if type(value) is container or (isinstance(value, container) and _is_from_keras(value)):
+        if type(value) is container or (isinstance(value, container) and is_from_keras(value)):
             if isinstance(value, dict):
                 return container((key, function(item)) for key, item in value.items())
             return container(map(function, value))
     return value
 
 
-def _is_from_keras(obj: object) -> bool:
+def is_from_keras(obj: object) -> bool:
+    """Tell whether a function, a class or the class of an object is Keras's own."""
     return home(obj).startswith("keras.")

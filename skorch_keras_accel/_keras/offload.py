@@ -3,6 +3,10 @@
 A weight on disk is a tensor backed by a memory-mapped file, so any code that reads it gets its
 values. Forward hooks only hand the pages back to the operating system. accelerate's own hooks are
 not used, because they leave meta tensors between calls, which Keras reads as uninitialised memory.
+
+The files are not those of `_utils/disk.py`. Those are mapped copy-on-write, so dropping their pages
+after each layer would undo any write to a weight. They also hold only large tensors, and a model
+may exceed `max_memory` by many small ones.
 """
 
 import json
@@ -10,9 +14,6 @@ import mmap
 import os
 import tempfile
 import weakref
-import zipfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -23,10 +24,10 @@ from accelerate.utils import convert_file_size_to_int
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .._compat.libc import trim_heap
-from .._storage.keras_model import layer_state
 from .._utils.disk_folder import own_folder
 from .._utils.files import PathLike
-from . import compiling, variables
+from . import archives, compiling, variables
+from .layer_lists import visible_layers
 
 #: The size of a file of weights. Each mapping holds a file descriptor, so many weights share one.
 MAPPING_BYTES = 2**30
@@ -71,7 +72,8 @@ def load(path: PathLike, max_memory: object, folder: PathLike | None) -> keras.M
     Path(folder).mkdir(parents=True, exist_ok=True)
 
     disk = _DiskStore(folder)
-    with _unpacked(path, folder=folder) as directory:
+    # From an archive, Keras would read all weights at once.
+    with archives.unpacked(path, folder=folder) as directory:
         config = json.loads(Path(directory, "config.json").read_bytes())
         with disk:
             model = keras.saving.load_model(directory, compile=False)
@@ -87,25 +89,10 @@ def load(path: PathLike, max_memory: object, folder: PathLike | None) -> keras.M
             tensor.data = tensor.data.to(place, copy=True)
             disk.release_pages()
 
-    for layer in layer_state.visible_layers(model):
+    for layer in visible_layers(model):
         layer.register_forward_hook(disk.release_pages)
     _offloaded.add(model)
     return model
-
-
-@contextmanager
-def _unpacked(path: PathLike, *, folder: PathLike | None) -> Iterator[PathLike]:
-    """Yield a saved model as a directory. From an archive, Keras would read all weights at once."""
-    if Path(path).is_dir():
-        yield path
-        return
-
-    with tempfile.TemporaryDirectory(dir=folder) as directory:
-        with open(path, "rb") as file:
-            if not zipfile.is_zipfile(file):
-                raise ValueError(f"{path} is not a whole .keras file. Save it in that format.")
-            zipfile.ZipFile(file).extractall(directory)
-        yield directory
 
 
 def _parse_max_memory(max_memory: object) -> Budget | None:

@@ -5,17 +5,26 @@ array can skip the loader, and a model that is called often is replayed (`_traci
 `params` are the net's attributes.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import keras
 import numpy as np
+import torch
 from accelerate.utils import convert_to_fp32
 from skorch.dataset import Dataset
 from torch.utils.data import DataLoader
 
+from .._compat import keras as keras_compat
+from .._data import Batch, Loader
 from .._fit.precision import Precision
 from .._tracing import predictor
+from .._utils.modules import scratch_buffers
+from .._utils.seeding import rng_lock
 from .._utils.types import Params
+from . import rowwise
+from .kernels import using_kernels, using_lora_kernels
 from .model import FittedKerasModel
 
 #: `forward` may bypass these methods of the net if none of them is overridden.
@@ -79,7 +88,7 @@ def batch_output(
     def compute() -> Any:
         precision = get_precision()
         set_training(training)
-        with predictor.predicting(model, precision, training=training, is_reference=is_reference):
+        with predicting(model, precision, training=training, is_reference=is_reference):
             output = model.module.predict_step(x) if uses_predict_step else infer(x)
             return convert_to_fp32(output)
 
@@ -87,3 +96,68 @@ def batch_output(
     if training or uses_predict_step or not may_replay_infer or device is None:
         return compute()
     return predictor.predictor_of(model)(compute, x, device)
+
+
+def joined_outputs(
+    module: keras.Model, batches: Loader, step: Callable[[Batch], Any]
+) -> Iterator[Any]:
+    """Yield each batch's output. Where rows cannot affect each other, compute many at once."""
+    size = batches.batch_size
+    rowwise.enlarge_batches(module, batches)
+    for batch in batches:
+        output = step(batch)
+        if size is None or batches.batch_size == size:
+            yield output
+        else:
+            for part in Batch(output, None).split(size):
+                yield part[0]
+
+
+@contextmanager
+def evaluating(model: FittedKerasModel, precision: Precision, training: bool) -> Iterator[None]:
+    """Span a call of the Keras model for a prediction."""
+    with (
+        keras.device(str(precision.device)),
+        torch.set_grad_enabled(training),
+        precision.autocast(),
+        model.fetching(),
+    ):
+        yield
+
+
+@contextmanager
+def predicting(
+    model: FittedKerasModel, precision: Precision, *, training: bool, is_reference: bool
+) -> Iterator[None]:
+    """Like `evaluating`, with our kernels. In training mode, the model is left as it was."""
+    module = model.module
+    with evaluating(model, precision, training), ExitStack() as scopes:
+        if training:
+            scopes.enter_context(_sampling(module))
+        elif not is_reference:
+            kernels = using_lora_kernels if _is_sharded(module) else using_kernels
+            scopes.enter_context(kernels(module))
+        yield
+
+
+def _is_sharded(module: keras.Model) -> bool:
+    return any(keras_compat.source_of(weight) for weight in module.weights)
+
+
+@contextmanager
+def _sampling(module: keras.Model) -> Iterator[None]:
+    """Let a model run in training mode, and keep only what its next call must follow on."""
+    layers = keras_compat.all_layers(module)
+    if keras_compat.in_stateless_scope():
+        # The caller's own scope already keeps all assignments away from the model.
+        with rng_lock(), scratch_buffers(layers):
+            yield
+        return
+
+    with rng_lock(), scratch_buffers(layers), keras.StatelessScope() as scope:
+        yield
+    rnn_states = [layer.states for layer in layers if isinstance(layer, keras.layers.RNN)]
+    for variable in [*keras_compat.seed_variables(module), *keras.tree.flatten(rnn_states)]:
+        value = scope.get_current_value(variable)
+        if value is not None:
+            variable.assign(value)

@@ -117,7 +117,7 @@ def call_bypassing_keras(
     model: keras.Model, x: NestedTensors, training: bool, **kwargs: object
 ) -> Any:
     """Like `call`, but bypass Keras's `__call__` if the model is a plain multilayer perceptron."""
-    layers = None if kwargs else mlp.layers_of(model, x)
+    layers = None if kwargs else mlp.bypassable_layers(model, x)
     if layers is None:
         return call(model, x, training, **kwargs)
     return mlp.run(model, layers, x, training=training)

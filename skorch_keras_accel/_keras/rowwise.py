@@ -70,9 +70,8 @@ def _keeps_rows_apart(layer: keras.Layer) -> bool:
     return any(activation is built_in for built_in in vars(keras.activations).values())
 
 
-def in_larger_batches(model: keras.Model, batches: Loader) -> Loader:
-    """Join batches, as far as the model's rows cannot affect each other."""
+def enlarge_batches(model: keras.Model, batches: Loader) -> None:
+    """Multiply a loader's `batch_size`, as far as the model's rows cannot affect each other."""
     size = batches.batch_size
     if size is not None and len(batches) > 1:
         batches.batch_size = size * max(1, max_rows_per_call(model) // size)
-    return batches

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import keras
 
-from .._compat import keras as keras_compat
+from .layer_lists import layers_without_inputs
 
 
 class Source(NamedTuple):
@@ -16,7 +16,7 @@ class Source(NamedTuple):
     Attributes
     ----------
     position
-        The index of the copy in `layers_of(model)`.
+        The index of the copy in `layers_without_inputs(model)`.
     was_trainable
         The `trainable` of the user's layer when the net last looked.
     """
@@ -26,16 +26,10 @@ class Source(NamedTuple):
     was_trainable: bool
 
 
-def layers_of(model: keras.Layer) -> list[keras.Layer]:
-    """Return a model and its layers, each before its sublayers. A copy gives the same order."""
-    layers = keras_compat.all_layers(model)
-    return [layer for layer in layers if not isinstance(layer, keras.layers.InputLayer)]
-
-
 def find(model: keras.Model, original_of: dict[int, keras.Layer]) -> list[Source]:
     """Return the sources of a model, given the user's layer for the id of each copied one."""
     found = []
-    for position, layer in enumerate(layers_of(model)):
+    for position, layer in enumerate(layers_without_inputs(model)):
         original = original_of.get(id(layer))
         if original is not None:
             found.append(Source(original, position, was_trainable=original.trainable))
@@ -47,7 +41,7 @@ def follow_freezing(sources: list[Source], model: keras.Model) -> list[Source]:
     if all(source.layer.trainable == source.was_trainable for source in sources):
         return sources
 
-    layers = layers_of(model)
+    layers = layers_without_inputs(model)
     trainable_before = [layer.trainable for layer in layers]
     for original, position, was_trainable in sources:
         if position >= len(layers) or layers[position].name != original.name:

@@ -12,11 +12,9 @@ import torch
 from .._compat import keras as keras_compat
 from .._compat.keras_objects import KNOWN
 from .._compat.torch import call_hooks
-from .._utils.introspection import per_class
-from .object_graph import home
+from .._utils.introspection import THIS_PACKAGE, per_class
+from .object_graph import home, is_from_keras
 from .substitutes import Substitute
-
-_PACKAGE = __name__.partition(".")[0]
 
 
 def is_stock(obj: object) -> bool:
@@ -51,7 +49,7 @@ def has_hooks(module: torch.nn.Module) -> bool:
     for hook in call_hooks(module):
         function = getattr(hook, "__func__", hook)
         package = home(function).partition(".")[0]
-        if package != _PACKAGE:  # This package's own hooks only free offloaded weights.
+        if package != THIS_PACKAGE:  # This package's own hooks only free offloaded weights.
             return True
     return False
 
@@ -70,6 +68,6 @@ def _method_names(cls: type) -> set[str]:
 @functools.lru_cache(maxsize=256)
 def _arguments_of_keras_method(method: object) -> list[str] | None:
     """Return the names of a method's arguments after `self`, or None if it is not Keras's."""
-    if not isinstance(method, FunctionType) or not home(method).startswith("keras."):
+    if not isinstance(method, FunctionType) or not is_from_keras(method):
         return None
     return list(inspect.signature(method).parameters)[1:]

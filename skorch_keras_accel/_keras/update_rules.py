@@ -19,6 +19,7 @@ from torch import Tensor
 
 from .._compat import torch as torch_compat
 from .._compat.keras_objects import instance_type
+from .._compat.keras_optimizers import MOMENTUMS, VELOCITIES
 from .._utils.types import Tensors
 
 #: A function of `(weight, gradient, coefficients, *state)` that changes the weight and its state.
@@ -109,7 +110,7 @@ class AdamRule(UpdateRule):
         return self.optimizer.beta_1, self.optimizer.beta_2, self.optimizer.epsilon
 
     def slot_names(self) -> tuple[str, ...]:
-        return "_momentums", "_velocities"
+        return MOMENTUMS, VELOCITIES
 
     def formula(self) -> Formula:
         return _adam_formula
@@ -220,7 +221,7 @@ class RMSpropRule(UpdateRule):
         return self.optimizer.momentum, self.optimizer.rho, self.optimizer.epsilon
 
     def slot_names(self) -> tuple[str, ...]:
-        return ("_velocities", "_momentums") if self.optimizer.momentum > 0 else ("_velocities",)
+        return (VELOCITIES, MOMENTUMS) if self.optimizer.momentum > 0 else (VELOCITIES,)
 
     def formula(self) -> Formula:
         return _rmsprop_formula

@@ -26,7 +26,7 @@ MAX_TEXT_LENGTH = 1_000
 #: A file, and the result of `to_bytes`, starts with the length of its JSON, in this many bytes.
 HEADER_BYTES = 8
 
-Tensors = dict[str, torch.Tensor]
+NamedTensors = dict[str, torch.Tensor]
 
 
 class _DamagedFileError(Exception):
@@ -51,7 +51,7 @@ def write_state(state: dict[str, Any], path: PathLike) -> None:
             file.write(disk.as_bytes(tensors[name]).numpy().data)
 
 
-def _header(tensors: Tensors, metadata: dict[str, str]) -> bytes:
+def _header(tensors: NamedTensors, metadata: dict[str, str]) -> bytes:
     """Return what precedes the values in a safetensors file.
 
     That library's `save` would copy all tensors into memory, and its `save_file` makes a temporary
@@ -73,7 +73,7 @@ def _header(tensors: Tensors, metadata: dict[str, str]) -> bytes:
     return len(text).to_bytes(HEADER_BYTES, "little") + text
 
 
-def _in_file_order(tensors: Tensors) -> list[str]:
+def _in_file_order(tensors: NamedTensors) -> list[str]:
     """Return the names of tensors, the widest type first, so that each tensor is aligned."""
     return sorted(tensors, key=lambda name: -tensors[name].itemsize)
 
@@ -142,7 +142,7 @@ def _check_format(metadata: dict[str, str], path: PathLike) -> None:
     check_version(int(metadata["version"]))
 
 
-def _checksum(structure: str, tensors: Tensors) -> str:
+def _checksum(structure: str, tensors: NamedTensors) -> str:
     checksum = zlib.crc32(structure.encode())
     for name in sorted(tensors):
         tensor = tensors[name]
@@ -174,14 +174,14 @@ def from_bytes(data: bytes) -> Any:
 # The structure as JSON
 
 
-def _split(value: object) -> tuple[str, Tensors]:
+def _split(value: object) -> tuple[str, NamedTensors]:
     """Return a value's structure as JSON text, and its tensors by the names that the JSON uses."""
-    tensors: Tensors = {}
+    tensors: NamedTensors = {}
     structure = json.dumps(_encode(value, path="", tensors=tensors))
     return structure, tensors
 
 
-def _encode(value: Any, path: str, tensors: Tensors) -> object:
+def _encode(value: Any, path: str, tensors: NamedTensors) -> object:
     """Return a value as JSON data, and move its tensors to `tensors`.
 
     Every JSON object in the result is `{kind: content}`. `path` says where the value is in the
@@ -201,7 +201,7 @@ def _encode(value: Any, path: str, tensors: Tensors) -> object:
     return value
 
 
-def _add_tensor(tensor: torch.Tensor, path: str, tensors: Tensors) -> str:
+def _add_tensor(tensor: torch.Tensor, path: str, tensors: NamedTensors) -> str:
     """Add a tensor under a new name, and return that name."""
     name = path.removeprefix("/")
     while name in tensors:  # The keys 1 and "1" give the same path.
@@ -210,7 +210,7 @@ def _add_tensor(tensor: torch.Tensor, path: str, tensors: Tensors) -> str:
     return name
 
 
-def _decode(value: object, tensors: Tensors) -> Any:
+def _decode(value: object, tensors: NamedTensors) -> Any:
     match value:
         case {"dict": pairs}:
             return {_decode_key(key): _decode(item, tensors) for key, item in pairs}

@@ -81,7 +81,7 @@ def encode(
         model,
         accelerator_defaults=accelerator_defaults,
         in_fit=in_fit,
-        substitutes=[*_substitutes(net), *linked],
+        replacements=[*_replacements(net), *linked],
     )
     if tables.has_conversions(model.inputs.categories):
         encoded["_format_version"] = CONVERSIONS_VERSION
@@ -168,7 +168,7 @@ def _decode_built(built: Params, attributes: Params, model: FittedKerasModel) ->
     return None
 
 
-def _substitutes(net: NeuralNet) -> Iterator[tuple[object, object]]:
+def _replacements(net: NeuralNet) -> Iterator[tuple[object, object]]:
     """Yield objects that must not be stored, each with what to store instead."""
     for _, bridge in getattr(net, "callbacks_", ()):
         callback = given_object(bridge)

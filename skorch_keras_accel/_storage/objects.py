@@ -32,10 +32,10 @@ REFERENCES = (type, FunctionType, BuiltinFunctionType, CodeType, property, weakr
 class Encoder:
     """A function that encodes values, which may refer to each other.
 
-    `substitutes` has pairs of an object and what to store in its place.
+    `replacements` has pairs of an object and what to store in its place.
     """
 
-    def __init__(self, substitutes: Iterable[tuple[object, object]]) -> None:
+    def __init__(self, replacements: Iterable[tuple[object, object]]) -> None:
         #: The result for each object that has been seen, by the object's id.
         self._encoded: dict[int, Any] = {}
         #: The result for each tensor storage, by its device and address.
@@ -43,8 +43,8 @@ class Encoder:
         #: These objects must stay alive, or new ones could get their ids and addresses.
         self._kept_alive: list[object] = []
 
-        for obj, substitute in substitutes:
-            self._remember(obj, substitute)
+        for obj, replacement in replacements:
+            self._remember(obj, replacement)
 
     def __call__(self, value: Any) -> Any:
         cls = type(value)
@@ -100,10 +100,7 @@ class Encoder:
         key = (storage.device, memory_id(tensor))
         if key not in self._encoded_storages:
             as_bytes = tensor.new_empty(0, dtype=torch.uint8).set_(storage)
-            if disk.is_on_disk(as_bytes):
-                copied = disk.store(as_bytes)
-            else:
-                copied = as_bytes.to("cpu", copy=True)
+            copied = disk.cpu_copy(as_bytes)
             self._encoded_storages[key] = {TAG: "storage", "bytes": copied.numpy()}
             self._kept_alive.append(storage)
         return self._encoded_storages[key]

@@ -46,8 +46,4 @@ def back_up(part: Stateful, undo: ExitStack) -> None:
 
 
 def _copied(tensor: torch.Tensor) -> torch.Tensor:
-    if torch.nn.parameter.is_lazy(tensor):
-        return tensor
-    if disk.is_on_disk(tensor):
-        return disk.store(tensor)
-    return tensor.detach().to("cpu", copy=True)
+    return tensor if torch.nn.parameter.is_lazy(tensor) else disk.cpu_copy(tensor)

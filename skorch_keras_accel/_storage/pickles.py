@@ -37,7 +37,7 @@ TRANSIENT = (
     *sklearn_callbacks.FIT_ATTRIBUTES,
 )
 
-Substitutes = Iterable[tuple[object, object]]
+Replacements = Iterable[tuple[object, object]]
 
 
 def attributes_of(net: NeuralNet) -> Params:
@@ -54,11 +54,11 @@ def encode(
     *,
     accelerator_defaults: Params,
     in_fit: bool,
-    substitutes: Substitutes = (),
+    replacements: Replacements = (),
 ) -> Params:
     """Return a net's attributes as plain data: on the CPU, without accelerator and training data.
 
-    `substitutes` are further objects that must not be stored, each with what to store instead.
+    `replacements` are further objects that must not be stored, each with what to store instead.
     """
     stored = dict(attributes)
     scaler = stored.pop("scaler_", None)
@@ -84,7 +84,7 @@ def encode(
             if isinstance(value, torch.optim.Optimizer)
         },
     }
-    encoder = Encoder([(net, ROOT), *_substitutes(net), *substitutes])
+    encoder = Encoder([(net, ROOT), *_replacements(net), *replacements])
     return {**encoder(stored), "_format_version": PICKLE_VERSION}
 
 
@@ -142,7 +142,7 @@ def decode(stored: Params, net: NeuralNet, model: FittedModel) -> Params:
     return attributes
 
 
-def _substitutes(net: NeuralNet) -> Iterator[tuple[object, object]]:
+def _replacements(net: NeuralNet) -> Iterator[tuple[object, object]]:
     """Yield objects that must not be stored, each with what to store instead."""
     accelerator = net.accelerator
     if accelerator is not None:

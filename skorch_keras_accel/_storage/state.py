@@ -14,7 +14,7 @@ from .._utils.types import Params
 from . import left_out
 from .plain import from_plain, plain_items, to_plain
 from .stored_model import StoredModel
-from .versions import STATE_VERSION, WHOLE_STATE_VERSION, check_version
+from .versions import PARTIAL_STATE_VERSION, WHOLE_STATE_VERSION, check_version
 
 #: Attributes that end in `_` without being something that the net has learnt.
 MACHINERY = {
@@ -36,7 +36,7 @@ def dump_state(net: NeuralNet, stored: StoredModel, *, seed: int | None, in_fit:
     for name in stored.part_names():
         parts[name] = to_plain(left_out.part_without(name, stored.part(name).state_dict(), frozen))
 
-    state = {
+    state: Params = {
         "version": WHOLE_STATE_VERSION,
         "layout": stored.layout(),
         "parts": parts,
@@ -46,10 +46,14 @@ def dump_state(net: NeuralNet, stored: StoredModel, *, seed: int | None, in_fit:
         "scaler": None if net.scaler_ is None else net.scaler_.state_dict(),
         "callbacks": states_of(net.callbacks_, stored.model.callback_states),
         "in_fit": in_fit,
-        **to_plain(stored.further_state()),
     }
+    further = to_plain(stored.further_state())
+    if "needed_version" in further:
+        state["version"] = further.pop("needed_version")
+    state |= further
+
     if frozen:
-        state["version"] = max(state["version"], STATE_VERSION)
+        state["version"] = max(state["version"], PARTIAL_STATE_VERSION)
         state["frozen"] = frozen
         state["callbacks"] = left_out.without_copies(state["callbacks"], stored, frozen)
     return state

@@ -100,9 +100,9 @@ class StoredKerasModel(StoredModel):
         further = further_optimizers.states(module)
         if further:
             state["further_optimizers"] = further
-            return {"keras": state, "version": FURTHER_OPTIMIZERS_VERSION}
+            return {"keras": state, "needed_version": FURTHER_OPTIMIZERS_VERSION}
         if tables.has_conversions(model.inputs.categories):
-            return {"keras": state, "version": CONVERSIONS_VERSION}
+            return {"keras": state, "needed_version": CONVERSIONS_VERSION}
         return {"keras": state}
 
     def adaptations(self) -> list[Params]:
@@ -116,7 +116,7 @@ class StoredKerasModel(StoredModel):
         with seeded(0), keras.device("cpu"), disk_weights.writing_like(module):
             return bool(layer_adaptations.apply(module, adaptations))
 
-    def has_layers_of(self, state: Params) -> bool:
+    def has_same_layer_kinds(self, state: Params) -> bool:
         """Tell whether a training state is that of a model with the same kinds of layers."""
         stored_kinds = [kind for key, kind in state["layout"].items() if key.startswith("layer ")]
         return stored_kinds == layer_state.kinds(self.model.module)

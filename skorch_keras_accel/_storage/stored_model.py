@@ -61,7 +61,10 @@ class StoredModel:
         return innermost
 
     def further_state(self) -> Params:
-        """Return the entries of the training state that only this kind of model has."""
+        """Return the entries of the training state that only this kind of model has.
+
+        If they need a later format than the first, "needed_version" is its number.
+        """
         return {}
 
     def load_further_state(self, state: Params) -> None:

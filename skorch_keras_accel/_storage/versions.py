@@ -2,7 +2,7 @@
 
 PICKLE_VERSION = 2
 #: A state has this format if it leaves out frozen weights, so that earlier releases refuse it.
-STATE_VERSION = 2
+PARTIAL_STATE_VERSION = 2
 WHOLE_STATE_VERSION = 1
 #: A pickle or a state has this format if its raw table has dates or columns that are left out.
 #: Earlier releases would take what is stored of such a column for its categories.

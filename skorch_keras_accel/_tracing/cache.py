@@ -15,6 +15,7 @@ import keras
 import numpy as np
 import torch
 
+from .._compat.keras import SEED_ATTRIBUTES
 from .._keras.object_graph import PLAIN_CONTAINERS, Node, home, is_atom, is_library
 from .graph import Program, Replay
 from .guards import Guards
@@ -23,10 +24,9 @@ from .guards import Guards
 MOST_ARCHITECTURES = 32
 #: Programs with more constant data are not cached: they would keep much of their model alive.
 MOST_CONSTANT_BYTES = 2**22
-#: The classes of Keras's objects that hold a seed, and the attributes that they hold it in. Seeds
-#: differ between clones but do not matter, because a step draws from a generator's state.
+#: The classes of Keras's objects that hold a seed. Seeds differ between clones but do not matter,
+#: because a step draws from a generator's state.
 SEEDED_CLASSES = (keras.Initializer, keras.random.SeedGenerator)
-SEED_ATTRIBUTES = {"seed", "_init_seed", "_initial_seed"}
 #: Equal values of one of these types are the same to any code. That is not so of 0.0 and -0.0.
 _EXACT_ATOMS = {type(None), bool, int, str}
 

@@ -41,6 +41,14 @@ def as_function(graph: fx.Graph, compile_options: dict[str, Any] | None = None) 
     return _compiled_function(graph, compile_options)
 
 
+def as_differentiable_function(graph: fx.Graph) -> Function:
+    """Like `as_function`, for a plain function that autograd follows. This changes the graph."""
+    for node in graph.nodes:
+        if _aten_name(node) in FUNCTIONS:
+            _use_torch_function(node)
+    return _generate_with_grad_modes(graph)
+
+
 def is_default_compiler(compile_options: dict[str, Any] | None) -> bool:
     """Tell whether options of `torch.compile` select inductor, and leave it as it is."""
     return compile_options in ({}, {"backend": "inductor"})
@@ -56,19 +64,22 @@ def _generate(graph: fx.Graph) -> Function:
 def _plain_function(graph: fx.Graph) -> Function:
     for node in graph.nodes:
         _use_cheaper_call(node)
+    return _generate_with_grad_modes(graph)
+
+
+def _generate_with_grad_modes(graph: fx.Graph) -> Function:
     _insert_grad_mode_switches(graph)
     return partial(_call_and_restore_grad_mode, _generate(graph))
 
 
 def _use_cheaper_call(node: Any) -> None:
     """Replace an ATen operator by the equivalent function or method, which is faster to call."""
-    if getattr(node.target, "namespace", None) != "aten":
+    name = _aten_name(node)
+    if name is None:
         return
-    name = node.target.overloadpacket.__name__
 
-    # With a number in first place, as in `1 / x`, the function would find no overload.
-    if name in FUNCTIONS and isinstance(node.args[0], fx.Node | list):
-        node.target = getattr(torch, name)
+    if name in FUNCTIONS:
+        _use_torch_function(node)
     elif name in METHODS:
         _use_method(node, name)
     elif name == "_to_copy" and node.kwargs.keys() <= {"dtype", "device", "layout"}:
@@ -79,6 +90,18 @@ def _use_cheaper_call(node: Any) -> None:
         node.target = torch.clamp
     elif node.target in RESHAPES:
         _use_method(node, "view")
+
+
+def _aten_name(node: Any) -> str | None:
+    """Return the name of the ATen operator that a node calls, such as "add", if it calls one."""
+    is_aten = getattr(node.target, "namespace", None) == "aten"
+    return node.target.overloadpacket.__name__ if is_aten else None
+
+
+def _use_torch_function(node: Any) -> None:
+    # With a number in first place, as in `1 / x`, the function would find no overload.
+    if isinstance(node.args[0], fx.Node | list):
+        node.target = getattr(torch, node.target.overloadpacket.__name__)
 
 
 def _use_method(node: fx.Node, name: str) -> None:

@@ -24,7 +24,7 @@ FEW_OPERATORS = 256
 UNCOMPILED_OPERATORS = {seeded_generator, *NEEDS_GRAD_MODE, *GPU_RECURRENT_OPERATORS}
 
 
-class _Variant(NamedTuple):
+class _CompileKey(NamedTuple):
     """All that a compiled function depends on, apart from its program.
 
     Attributes
@@ -48,7 +48,7 @@ class _Variant(NamedTuple):
     returns_outputs: bool
 
 
-_functions: WeakKeyDictionary[Program, dict[_Variant, Function]] = WeakKeyDictionary()
+_functions: WeakKeyDictionary[Program, dict[_CompileKey, Function]] = WeakKeyDictionary()
 
 
 def can_compile_update(replay: Replay, fused: FusedUpdate) -> bool:
@@ -63,13 +63,13 @@ def compiled_steps(
 ) -> Generator[Tensors, None, None]:
     """Train on each batch in `data`, and yield its loss, followed by the model's outputs if wanted.
 
-    The update must be bare, and nothing else may use the optimizer meanwhile.
+    `fused.is_kernels_only()` must hold, and nothing else may use the optimizer meanwhile.
     """
     assert fused.rule is not None
     program = replay.program
     state = fused.operands().state
     has_weight_decay = bool(fused.optimizer.weight_decay)
-    variant = _Variant(
+    key = _CompileKey(
         formula=fused.rule.formula(),
         n_slots=len(state),
         positions=replay.positions(fused.params),
@@ -89,10 +89,10 @@ def compiled_steps(
 
     with torch.no_grad():
         functions = _functions.setdefault(program, {})
-        if variant not in functions:
-            graph = _graph_with_update(program, variant, n_inputs=len(data))
-            functions[variant] = _compile(graph, program, example=[*batches[0], *shared])
-        function = functions[variant]
+        if key not in functions:
+            graph = _graph_with_update(program, key, n_inputs=len(data))
+            functions[key] = _compile(graph, program, example=[*batches[0], *shared])
+        function = functions[key]
 
         n_steps = 0
         try:
@@ -114,14 +114,14 @@ def _coefficients(fused: FusedUpdate, n_steps: int) -> torch.Tensor:
     return upload(torch.tensor(rows, dtype=fused.params[0].dtype), fused.device)
 
 
-def _graph_with_update(program: Program, variant: _Variant, n_inputs: int) -> fx.Graph:
+def _graph_with_update(program: Program, key: _CompileKey, n_inputs: int) -> fx.Graph:
     """Return a graph of `(*inputs, coefficients, *variables, *constants, *state)`."""
     graph = copy.deepcopy(program.graph)
-    n_weights = len(variant.positions)
+    n_weights = len(key.positions)
 
     variables = graph.find_nodes(op="placeholder")[n_inputs:]
     state = []
-    for _ in range(variant.n_slots):
+    for _ in range(key.n_slots):
         state.append([new_argument(graph, "state") for _ in range(n_weights)])
     coefficients = new_argument(graph, "coefficients")
     variables[0].prepend(coefficients)
@@ -130,17 +130,17 @@ def _graph_with_update(program: Program, variant: _Variant, n_inputs: int) -> fx
     end = graph.output_node()
     loss, *results = cast("list[fx.Node]", end.args[0])
     gradients = results[:n_weights]
-    outputs = results[n_weights:] if variant.returns_outputs else []
+    outputs = results[n_weights:] if key.returns_outputs else []
     end.args = ([loss, *outputs],)
 
     with graph.inserting_before(end):
-        for index, position in enumerate(variant.positions):
+        for index, position in enumerate(key.positions):
             weight = variables[position]
-            if variant.decays[index]:
+            if key.decays[index]:
                 graph.call_function(decay_formula, (weight, coefficients))
             own_state = [slot[index] for slot in state]
             arguments = (weight, gradients[index], coefficients, *own_state)
-            graph.call_function(variant.formula, arguments)
+            graph.call_function(key.formula, arguments)
     return graph
 
 

@@ -10,9 +10,8 @@ from .._compat import scopes
 from .._compat.torch import is_transforming
 from .._data import map_arrays
 from .._keras.object_graph import home
+from .._utils.introspection import THIS_PACKAGE
 from .._utils.types import Params, Tensors
-
-_PACKAGE = __name__.partition(".")[0]
 
 
 def why_not_replayable(inputs: list[Any], device: torch.device) -> str | None:
@@ -24,6 +23,16 @@ def why_not_replayable(inputs: list[Any], device: torch.device) -> str | None:
     if _in_special_scope():
         return "it calls the model in a scope that changes how torch or Keras computes"
     return None
+
+
+def scope_changes_prediction(device: torch.device) -> bool:
+    """Tell whether the caller has changed what a prediction does, in a way that a replay misses.
+
+    This runs before every prediction, so it asks less than `why_not_replayable`. Several of the
+    scopes named there matter only to a backward pass.
+    """
+    in_torch_scope = torch.is_autocast_enabled(device.type) or torch.is_inference_mode_enabled()
+    return in_torch_scope or keras_compat.in_stateless_scope()
 
 
 def nesting_and_devices(data: object, inputs: Tensors) -> Hashable:
@@ -72,4 +81,4 @@ def _in_special_scope() -> bool:
 
 
 def _is_our_own(mode: object) -> bool:
-    return home(mode).partition(".")[0] == _PACKAGE
+    return home(mode).partition(".")[0] == THIS_PACKAGE

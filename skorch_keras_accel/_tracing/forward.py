@@ -8,30 +8,30 @@ That holds only if the operators decide the gradient. A model that works with au
 `keras.ops.custom_gradient` does, is refused.
 """
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
 
 import keras
 import torch
 from torch import fx
 
-from .._compat.keras_losses import own_losses
+from .._compat.keras_calls import own_losses
 from .._compat.scopes import has_saved_tensors_hooks
-from .._compat.torch import GPU_RECURRENT_OPERATORS, set_grad_mode, version_of
+from .._compat.torch import GPU_RECURRENT_OPERATORS, version_of
+from .._utils.introspection import THIS_PACKAGE
 from .._utils.types import Tensors
-from .codegen import FUNCTIONS
+from .codegen import as_differentiable_function
 from .conditions import has_attributes
 from .graph import Program, Replay, sort_arguments
 from .output_spec import OutputSpec
-from .recorder import Step, record
+from .recorder import RecordableStep, record
 from .recording import Recording
 from .simplify import fold_constants, prune
 
 _PROPERTIES = vars(torch.Tensor.__base__)
 
 #: The namespace of the operators that our kernels define.
-KERNEL_NAMESPACE = __name__.partition(".")[0]
+KERNEL_NAMESPACE = THIS_PACKAGE
 #: The torch functions and tensor attributes that read or change autograd's graph with no operator.
 AUTOGRAD_CALLS = {
     torch.autograd.grad,
@@ -117,7 +117,7 @@ def flatten_call(output: Any, layers: list[keras.Layer]) -> tuple[Tensors, CallS
 
 
 def record_forward(
-    step: Step, inputs: Sequence[torch.Tensor], *, limit: float
+    step: RecordableStep, inputs: Sequence[torch.Tensor], *, limit: float
 ) -> tuple[Tensors, CallSpec, Recording]:
     """Like `record`, for a step that returns the result of `flatten_call`."""
     watch = _AutogradWatch()
@@ -224,20 +224,9 @@ def assemble_forward(recording: Recording, spec: object, compile_options: object
     prune(graph, optional=captured)
     variables, constants = sort_arguments(graph, captured)
 
-    grad_mode = None
-    for node in graph.nodes:
-        if node.op != "call_function":
-            continue
-        node.target = _cheaper_function(node)
-        if node.meta.get("grad_mode", grad_mode) != grad_mode:
-            grad_mode = node.meta["grad_mode"]
-            with graph.inserting_before(node):
-                graph.call_function(set_grad_mode, (grad_mode,))
-
-    function = fx.GraphModule(torch.nn.Module(), graph).forward
     program = Program(
         graph=graph,
-        function=partial(_call_in_own_grad_mode, function),
+        function=as_differentiable_function(graph),
         constants=[captured[node] for node in constants],
         written=[node.meta["memory"].written for node in variables],
         output_spec=spec,
@@ -245,18 +234,3 @@ def assemble_forward(recording: Recording, spec: object, compile_options: object
         uses_autograd=True,
     )
     return Replay(program, variables=[captured[node] for node in variables])
-
-
-def _cheaper_function(node: Any) -> Callable[..., Any]:
-    """Return the function in `torch` that only passes its arguments on to a node's operator."""
-    if getattr(node.target, "namespace", None) != "aten":
-        return node.target
-    name = node.target.overloadpacket.__name__
-    if name in FUNCTIONS and isinstance(node.args[0], fx.Node | list):
-        return getattr(torch, name)
-    return node.target
-
-
-def _call_in_own_grad_mode(function: Callable[..., Tensors], *args: torch.Tensor) -> Tensors:
-    with torch.set_grad_enabled(torch.is_grad_enabled()):  # This restores the caller's mode.
-        return function(*args)

@@ -22,7 +22,7 @@ from .._keras.object_graph import (
     live_views,
 )
 from .reachable import find_reachable
-from .snapshot import Snapshot, are_identical
+from .snapshot import Snapshot, are_same_objects
 
 #: Returns what a replay relies on beside an object's contents, such as a tensor's shape.
 PropertyReader = Callable[[Any], Hashable]
@@ -104,7 +104,7 @@ class Guards:
         for node, read_properties, properties in self._properties:
             if read_properties(node.obj) != properties:
                 return node.label
-        if not are_identical(self._current_classes_and_dicts(), self._classes_and_dicts):
+        if not are_same_objects(self._current_classes_and_dicts(), self._classes_and_dicts):
             return "the class or the __dict__ of an object"
         if _library_settings() != self.settings:
             return "a setting of Keras or torch"

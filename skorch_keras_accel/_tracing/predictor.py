@@ -1,93 +1,23 @@
-"""From batches to a Keras model's output, by a replay once a net keeps being asked for it."""
+"""Replays a Keras model's forward pass, once a net keeps being asked for predictions."""
 
 import math
 import threading
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import keras
 import torch
 
 from .._compat import keras as keras_compat
-from .._data import Batch, Loader, leaves
-from .._fit.precision import Precision
-from .._keras import rowwise
-from .._keras.kernels import using_kernels, using_lora_kernels
+from .._data import leaves
 from .._keras.model import FittedKerasModel
-from .._utils.modules import scratch_buffers
-from .._utils.seeding import rng_lock
 from .._utils.types import Tensors
+from .conditions import scope_changes_prediction
 from .output_spec import OutputSpec
 from .tracer import MANY_OPERATORS, MANY_STEPS, Tracer
 
 #: Recording costs about as much as this many eager calls save.
 FEWEST_CALLS = 16
-
-
-def joined_outputs(
-    module: keras.Model, batches: Loader, step: Callable[[Batch], Any]
-) -> Iterator[Any]:
-    """Yield each batch's output. Where rows cannot affect each other, compute many at once."""
-    size = batches.batch_size
-    batches = rowwise.in_larger_batches(module, batches)
-    for batch in batches:
-        output = step(batch)
-        if size is None or batches.batch_size == size:
-            yield output
-        else:
-            for part in Batch(output, None).split(size):
-                yield part[0]
-
-
-@contextmanager
-def evaluating(model: FittedKerasModel, precision: Precision, training: bool) -> Iterator[None]:
-    """Span a call of the Keras model for a prediction."""
-    with (
-        keras.device(str(precision.device)),
-        torch.set_grad_enabled(training),
-        precision.autocast(),
-        model.fetching(),
-    ):
-        yield
-
-
-@contextmanager
-def predicting(
-    model: FittedKerasModel, precision: Precision, *, training: bool, is_reference: bool
-) -> Iterator[None]:
-    """Like `evaluating`, with our kernels. In training mode, the model is left as it was."""
-    module = model.module
-    with evaluating(model, precision, training), ExitStack() as scopes:
-        if training:
-            scopes.enter_context(_sampling(module))
-        elif not is_reference:
-            kernels = using_lora_kernels if _is_sharded(module) else using_kernels
-            scopes.enter_context(kernels(module))
-        yield
-
-
-def _is_sharded(module: keras.Model) -> bool:
-    return any(keras_compat.source_of(weight) for weight in module.weights)
-
-
-@contextmanager
-def _sampling(module: keras.Model) -> Iterator[None]:
-    """Let a model run in training mode, and keep only what its next call must follow on."""
-    layers = keras_compat.all_layers(module)
-    if keras_compat.in_stateless_scope():
-        # The caller's own scope already keeps all assignments away from the model.
-        with rng_lock(), scratch_buffers(layers):
-            yield
-        return
-
-    with rng_lock(), scratch_buffers(layers), keras.StatelessScope() as scope:
-        yield
-    rnn_states = [layer.states for layer in layers if isinstance(layer, keras.layers.RNN)]
-    for variable in [*keras_compat.seed_variables(module), *keras.tree.flatten(rnn_states)]:
-        value = scope.get_current_value(variable)
-        if value is not None:
-            variable.assign(value)
 
 
 def predictor_of(model: FittedKerasModel) -> "Predictor":
@@ -110,7 +40,7 @@ class Predictor:
         tracer = self.tracer
         self._count_call()
         may_replay = self.n_calls > FEWEST_CALLS and tracer.fallback_reason is None
-        if not may_replay or _in_callers_scope(device):
+        if not may_replay or scope_changes_prediction(device):
             return forward()
         if not self.lock.acquire(blocking=False):  # Other threads need not wait.
             return forward()
@@ -139,7 +69,7 @@ class Predictor:
 
     def replay_if_ready(self, x: torch.Tensor, device: torch.device) -> Any:
         """Return the model's output for `x` if a replay can compute it now, and else None."""
-        if _in_callers_scope(device) or not self.lock.acquire(blocking=False):
+        if scope_changes_prediction(device) or not self.lock.acquire(blocking=False):
             return None
         try:
             self.tracer.check()
@@ -162,12 +92,6 @@ class Predictor:
 def _kind_of_call(x: Any, device: torch.device) -> Hashable:
     input_names = tuple(sorted(x)) if isinstance(x, dict) else type(x).__name__
     return "predict", device, input_names
-
-
-def _in_callers_scope(device: torch.device) -> bool:
-    """Tell whether the caller has changed what a call does, in a way that a replay would miss."""
-    in_torch_scope = torch.is_autocast_enabled(device.type) or torch.is_inference_mode_enabled()
-    return in_torch_scope or keras_compat.in_stateless_scope()
 
 
 def _flattened(output: Any) -> tuple[Tensors, OutputSpec]:

@@ -23,6 +23,7 @@ from .._keras.object_graph import (
     walk,
 )
 from .._utils.code_names import mentioned_names
+from .._utils.introspection import THIS_PACKAGE
 
 #: A model that reaches more Python values than this is not traced: checking would cost too much.
 MOST_VALUES = 500_000
@@ -41,7 +42,7 @@ WIDENING_NAMES -= {"training", "__init__"}
 
 #: Library code whose results depend on their arguments alone. Torch's randomness is recorded.
 PURE_PACKAGES = {
-    __name__.partition(".")[0],
+    THIS_PACKAGE,
     "keras", "keras_hub", "torch", "numpy", "scipy", "optree", "ml_dtypes",
     "builtins", "math", "cmath", "operator", "itertools", "functools", "collections", "abc",
     "typing", "types", "dataclasses", "enum", "contextlib", "copy", "numbers", "re", "string",

@@ -27,7 +27,7 @@ Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 #: A step returns its output tensors and an output spec. The spec is plain data that describes the
 #: outputs, such as which gradient belongs to which weight, and must hold for every replay.
-Step = Callable[[], tuple[Sequence[torch.Tensor], Any]]
+RecordableStep = Callable[[], tuple[Sequence[torch.Tensor], Any]]
 
 #: Operators whose result depends on the shape of their input, not on its values.
 SHAPE_ONLY = {aten.ones_like, aten.zeros_like, aten.full_like, aten.new_zeros, aten.new_ones}
@@ -57,7 +57,7 @@ MASK_DTYPES = (torch.bool, torch.uint8)
 
 
 def record(
-    step: Step,
+    step: RecordableStep,
     inputs: Sequence[torch.Tensor],
     *,
     trusted: bool = False,

@@ -5,7 +5,7 @@ import operator
 from collections.abc import Collection, Iterable, Iterator
 from itertools import chain
 
-from .._compat.cpython import addresses, container_of
+from .._compat.python import addresses, container_of
 
 
 class Snapshot:
@@ -51,7 +51,7 @@ class Snapshot:
         """Yield the position of each view that has changed."""
         for position, view in enumerate(self._views):
             before = self._items_by_view[position]
-            if len(view) != len(before) or not are_identical(view, before):
+            if len(view) != len(before) or not are_same_objects(view, before):
                 yield position
 
     def _current_objects(self) -> tuple[object, ...]:
@@ -60,6 +60,6 @@ class Snapshot:
         return tuple(objects)
 
 
-def are_identical(first: Iterable[object], second: Iterable[object]) -> bool:
+def are_same_objects(first: Iterable[object], second: Iterable[object]) -> bool:
     """Tell whether two sequences of one length hold the very same objects."""
     return all(map(operator.is_, first, second))

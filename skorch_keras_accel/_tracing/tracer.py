@@ -23,7 +23,7 @@ from .cache import ProgramCache
 from .graph import Replay, assemble, signature_of
 from .guards import Guards, generator_states
 from .reachable import Untraceable
-from .recorder import Step, record
+from .recorder import RecordableStep, record
 from .recording import Recording
 
 #: Batches of further shapes run eagerly: each shape costs a recording.
@@ -32,7 +32,7 @@ MOST_SHAPES = 32
 MOST_WASTED = 4
 #: Steps needed to record a shape. A net that finds its program in the cache waits as many steps
 #: before it compiles or stacks, which may round differently, so no result depends on earlier fits.
-RECORDINGS = 2
+CONFIRMATIONS_NEEDED = 2
 #: Recording a step costs about as much as this many replays save, as they skip Keras's layers.
 FEWEST_STEPS = 16
 #: A step with more operators than this spends little of its time in Keras's layers, but much in a
@@ -85,9 +85,9 @@ class _Recordings:
     ----------
     drafts
         The signature of each first recording, which a second one has yet to confirm.
-    n_calls
-        How many calls have finished, as `note_call` counts them. After `RECORDINGS` of them, there
-        is always a replay.
+    confirmations
+        One for each finished call, or all that are needed if the step is replayed for another
+        shape. With `CONFIRMATIONS_NEEDED` of them, there is always a replay.
     mode_switching
         The variants in which the step itself calls `train` or `eval`. They run eagerly, because a
         replay would not switch the layers.
@@ -97,7 +97,7 @@ class _Recordings:
     cache: ProgramCache
     replays: dict[Key, Replay] = field(default_factory=dict)
     drafts: dict[Key, bytes] = field(default_factory=dict)
-    n_calls: Counter[Key] = field(default_factory=Counter)
+    confirmations: Counter[Key] = field(default_factory=Counter)
     mode_switching: set[Variant] = field(default_factory=set)
 
     def key(self, kind: Hashable, inputs: Sequence[torch.Tensor]) -> Key:
@@ -105,7 +105,8 @@ class _Recordings:
         return Key(kind, self.guards.modes(), layouts)
 
     def must_run_eagerly(self, key: Key) -> bool:
-        is_one_shape_too_many = key not in self.n_calls and len(self.n_calls) >= MOST_SHAPES
+        is_new_shape = key not in self.confirmations
+        is_one_shape_too_many = is_new_shape and len(self.confirmations) >= MOST_SHAPES
         return is_one_shape_too_many or key.variant in self.mode_switching
 
     def has_repeated(self, key: Key) -> bool:
@@ -116,10 +117,10 @@ class _Recordings:
         """Count a call. It is all that a shape needs if the step is replayed for another one."""
         # The counts decide this and not `replays`, which depends on what was in the cache.
         is_confirmed = any(
-            other.variant == key.variant and n_calls >= RECORDINGS
-            for other, n_calls in self.n_calls.items()
+            other.variant == key.variant and count >= CONFIRMATIONS_NEEDED
+            for other, count in self.confirmations.items()
         )
-        self.n_calls[key] += RECORDINGS if is_confirmed else 1
+        self.confirmations[key] += CONFIRMATIONS_NEEDED if is_confirmed else 1
 
     def has_all_variables_of(self, recording: Recording) -> bool:
         return all(id(variable) in self.cache.positions for variable in recording.variables())
@@ -190,7 +191,7 @@ class Tracer:
         self._needs_check = False
 
     def ready_replay(self, kind: Hashable, inputs: Sequence[torch.Tensor]) -> Replay | None:
-        """Return the replay for a step that has been called `RECORDINGS` times, or else None."""
+        """Return the replay for a step that has all its confirmations, or else None."""
         if self._needs_check:
             self.check()
         recordings = self._recordings
@@ -198,12 +199,12 @@ class Tracer:
             return None
 
         key = recordings.key(kind, inputs)
-        if recordings.n_calls[key] < RECORDINGS:
+        if recordings.confirmations[key] < CONFIRMATIONS_NEEDED:
             return None
         self._n_wasted = 0
         return recordings.replays[key]
 
-    def run(self, kind: Hashable, step: Step, data: object) -> Any:
+    def run(self, kind: Hashable, step: RecordableStep, data: object) -> Any:
         """Replay or record `step` on the tensors in `data`. Return its outputs and output spec.
 
         None means that the step has not run, and that the caller must run it eagerly.
@@ -234,8 +235,8 @@ class Tracer:
         if replay is None:
             return self._record(recordings, step, inputs, key=key, cache_key=cache_key)
 
-        # The replay is ready before the step has been called `RECORDINGS` times. Uncompiled, it has
-        # the bits of the eager step and so can run at once.
+        # The replay is ready before the step has all its confirmations. Uncompiled, it has the bits
+        # of the eager step and so can run at once.
         recordings.replays[key] = replay
         recordings.note_call(key)
         self._needs_check = False
@@ -256,7 +257,7 @@ class Tracer:
     def _record(
         self,
         recordings: _Recordings,
-        step: Step,
+        step: RecordableStep,
         inputs: Sequence[torch.Tensor],
         *,
         key: Key,

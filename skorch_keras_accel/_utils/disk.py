@@ -113,6 +113,11 @@ def copy(tensor: torch.Tensor) -> torch.Tensor:
     return store(tensor) if is_on_disk(tensor) else tensor.detach().clone()
 
 
+def cpu_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a detached copy: on disk if the tensor is there, and else in RAM."""
+    return store(tensor) if is_on_disk(tensor) else tensor.detach().to("cpu", copy=True)
+
+
 def assign(target: torch.Tensor, value: torch.Tensor) -> None:
     """Give a tensor other values. One on disk gets another file, where `copy_` would fill RAM."""
     if is_on_disk(target):

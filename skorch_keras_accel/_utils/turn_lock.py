@@ -20,6 +20,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 
 from .._compat.python import running_module
+from .introspection import THIS_PACKAGE
 
 #: Seconds between two checks of whether the owner is stuck.
 POLL_INTERVAL = 0.02
@@ -27,7 +28,7 @@ POLL_INTERVAL = 0.02
 TIME_SLICE = 0.1
 
 #: A thread in one of these modules is training, and keeps the turn however long that takes.
-TRAINING_MODULES = ("torch", "keras", "optree", "sympy", __name__.partition(".")[0])
+TRAINING_MODULES = ("torch", "keras", "optree", "sympy", THIS_PACKAGE)
 #: A thread in one of these modules is waiting for another thread or process.
 WAITING_MODULES = (
     "threading",

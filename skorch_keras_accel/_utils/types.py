@@ -25,6 +25,8 @@ File: TypeAlias = str | os.PathLike[str] | IO[Any]
 Tensors = list[torch.Tensor]
 #: Keyword arguments, or a net's parameters, by name.
 Params = dict[str, Any]
+#: A build function or Model subclass, and the arguments that it was called with.
+Recipe = tuple[Callable[..., Any], Params]
 #: What a step method returns: "loss", "y_pred", and whatever else callbacks are to get.
 Step = dict[str, Any]
 StepFunction = Callable[..., Step]

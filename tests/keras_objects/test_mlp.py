@@ -45,7 +45,7 @@ def output_and_gradients(call, model, x, training):
 )
 def test_outputs_and_gradients_have_the_bits_of_keras(build, x, training):
     model = build()
-    assert mlp_calls.layers_of(model, x) is not None
+    assert mlp_calls.bypassable_layers(model, x) is not None
     ours = output_and_gradients(probe.call_bypassing_keras, model, x, training)
     expected = output_and_gradients(probe.call, model, x, training)
     assert all(map(torch.equal, ours, expected))
@@ -87,7 +87,7 @@ def with_remat():
     ],
 )
 def test_keras_calls_any_other_model(build):
-    assert mlp_calls.layers_of(build(), ROWS) is None
+    assert mlp_calls.bypassable_layers(build(), ROWS) is None
 
 
 @pytest.mark.parametrize(
@@ -102,18 +102,18 @@ def test_keras_calls_any_other_model(build):
 )
 def test_keras_calls_a_model_that_the_user_has_changed(change):
     model = mlp((6,), 3)
-    assert mlp_calls.layers_of(model, ROWS) is not None
+    assert mlp_calls.bypassable_layers(model, ROWS) is not None
     change(model)
-    assert mlp_calls.layers_of(model, ROWS) is None
+    assert mlp_calls.bypassable_layers(model, ROWS) is None
 
 
 def test_keras_gets_what_it_would_convert_or_pass_on():
     model = mlp((6,), 3)
-    assert mlp_calls.layers_of(model, ROWS.double()) is None
+    assert mlp_calls.bypassable_layers(model, ROWS.double()) is None
     with torch.autocast("cpu"):
-        assert mlp_calls.layers_of(model, ROWS) is None
+        assert mlp_calls.bypassable_layers(model, ROWS) is None
     with mock.patch.object(layers.Dropout, "call", lambda self, inputs, training=None: inputs):
-        assert mlp_calls.layers_of(mlp((6,), 3, dropout=0.5), ROWS) is None
+        assert mlp_calls.bypassable_layers(mlp((6,), 3, dropout=0.5), ROWS) is None
 
 
 @pytest.mark.parametrize("name", ["kernel", "bias"])
@@ -121,7 +121,7 @@ def test_keras_calls_a_model_with_a_weight_that_torch_has_cast(name):
     model = mlp((6,), 3)
     weight = getattr(model.layers[0], name).value
     weight.data = weight.data.double()
-    assert mlp_calls.layers_of(model, ROWS) is None
+    assert mlp_calls.bypassable_layers(model, ROWS) is None
 
 
 @pytest.mark.parametrize(

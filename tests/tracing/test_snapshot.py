@@ -3,7 +3,7 @@
 import struct
 from collections import OrderedDict
 
-from skorch_keras_accel._compat.cpython import addresses, container_of
+from skorch_keras_accel._compat.python import addresses, container_of
 from skorch_keras_accel._tracing.snapshot import Snapshot
 
 import numpy as np

@@ -9,19 +9,19 @@ from typing import Any
 import keras
 
 from ..._compat import keras_adapters
-from ..._keras.object_graph import home
-from ..._keras.sources import layers_of
+from ..._keras.layer_lists import layers_without_inputs
+from ..._keras.object_graph import is_from_keras
 
-#: "position" is that of a layer in `layers_of`. "lora_rank" is None without LoRA, and otherwise
-#: comes with "lora_alpha". "policy" is None unless the layer is quantized, and otherwise comes with
-#: "quantization_config". These two are Keras configs.
+#: "position" is that of a layer in `layers_without_inputs`. "lora_rank" is None without LoRA, and
+#: otherwise comes with "lora_alpha". "policy" is None unless the layer is quantized, and otherwise
+#: comes with "quantization_config". These two are Keras configs.
 Adaptation = dict[str, Any]
 
 
 def describe(model: keras.Layer) -> list[Adaptation]:
     """Return an adaptation for each layer that has LoRA enabled or is quantized."""
     described = []
-    for position, layer in enumerate(layers_of(model)):
+    for position, layer in enumerate(layers_without_inputs(model)):
         adaptation: Adaptation = {"position": position, "lora_rank": None, "policy": None}
         if _has_lora(layer):
             adaptation["lora_rank"] = layer.lora_rank
@@ -41,7 +41,7 @@ def apply(model: keras.Layer, adaptations: list[Adaptation]) -> list[Adaptation]
 
     The values of the variables are left to the caller.
     """
-    layers = layers_of(model)
+    layers = layers_without_inputs(model)
     needed = []
     for adaptation in adaptations:
         if adaptation["position"] >= len(layers):
@@ -75,4 +75,4 @@ def _has_lora(layer: keras.Layer) -> bool:
     """Tell whether Keras's own LoRA is on. A class of the user's may have another by that name."""
     if not getattr(layer, "lora_enabled", False):
         return False
-    return home(getattr(type(layer), "enable_lora", None)).startswith("keras.")
+    return is_from_keras(getattr(type(layer), "enable_lora", None))

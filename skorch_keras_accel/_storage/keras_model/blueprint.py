@@ -27,16 +27,15 @@ from ..._compat import keras as keras_compat
 from ..._compat.torch import tree_leaves
 from ..._keras import probe, torch_copies
 from ..._keras.existing_objects import ExistingObjects
-from ..._keras.object_graph import home, is_library, map_container, walk
+from ..._keras.object_graph import is_from_keras, is_library, map_container, walk
 from ..._utils import code_pickles
 from ..._utils.introspection import is_installed
-from ..._utils.types import Arrays
+from ..._utils.types import Arrays, Recipe
 from . import adaptations, assets, layer_state, safe_configs
+from .adaptations import Adaptation
 from .from_parts import Assembler, Converter, dissected
 from .references import ByValue
 
-#: A build function or Model subclass, and the arguments that it was called with.
-Recipe = tuple[Callable[..., Any], dict[str, Any]]
 Blueprint = dict[str, Any]
 
 
@@ -60,7 +59,7 @@ def blueprint_makers(
 
 
 def _with_adaptations(
-    make_blueprint: Callable[[], Blueprint], described: list[adaptations.Adaptation]
+    make_blueprint: Callable[[], Blueprint], described: list[Adaptation]
 ) -> Blueprint:
     return {**make_blueprint(), "adaptations": described}
 
@@ -163,7 +162,7 @@ def _custom_code(model: keras.Model) -> list[FunctionType | type]:
     return [
         node.obj
         for node in walk([model], code=False)
-        if isinstance(node.obj, type | FunctionType) and not home(node.obj).startswith("keras.")
+        if isinstance(node.obj, type | FunctionType) and not is_from_keras(node.obj)
     ]
 
 
@@ -202,13 +201,16 @@ def _without_compile_configs(config: object) -> Any:
 # Building from a blueprint
 
 
-def build_model(blueprint: Blueprint, deserialize: Converter) -> keras.Model:
-    """Build a new model from a blueprint.
+def build_from_blueprint(
+    blueprint: Blueprint, deserialize: Converter
+) -> tuple[keras.Model, Blueprint]:
+    """Return a new model, and a copy of the blueprint that is completed by what the build showed.
 
-    Each blueprint is first built as a trial, while its model is stored. For a build function, that
-    trial adds an outline of the layers to the blueprint, by which later builds detect an edit.
-    It also drops the adaptations that turn out not to be needed.
+    Each blueprint is first built as a trial, while its model is stored, and the completed one is
+    kept. That lacks the adaptations that were not needed. For a build function, it has an outline
+    of the layers, by which later builds detect an edit.
     """
+    completed = dict(blueprint)
     has_recipe = "recipe" in blueprint
     if has_recipe:
         model = _build_from_recipe(blueprint, deserialize)
@@ -220,24 +222,22 @@ def build_model(blueprint: Blueprint, deserialize: Converter) -> keras.Model:
         probe.create_variables(model, blueprint["inputs"])
 
     if "adaptations" in blueprint:
-        _adapt(model, blueprint)
+        completed["adaptations"] = _adapt(model, blueprint["adaptations"])
+        if not completed["adaptations"]:
+            del completed["adaptations"]
 
     if has_recipe:
         outline = layer_state.outline(model)
-        blueprint.setdefault("outline", outline)
-        _check_same_layers(stored=blueprint["outline"], built=outline)
-    return model
+        completed.setdefault("outline", outline)
+        _check_same_layers(stored=completed["outline"], built=outline)
+    return model, completed
 
 
-def _adapt(model: keras.Model, blueprint: Blueprint) -> None:
+def _adapt(model: keras.Model, described: list[Adaptation]) -> list[Adaptation]:
+    """Give a model those adaptations that it lacks, and return them."""
     if safe_configs.is_required():
-        safe_configs.check(blueprint["adaptations"], objects={})
-
-    needed = adaptations.apply(model, blueprint["adaptations"])
-    if needed:
-        blueprint["adaptations"] = needed
-    else:
-        del blueprint["adaptations"]
+        safe_configs.check(described, objects={})
+    return adaptations.apply(model, described)
 
 
 def _build_from_recipe(blueprint: Blueprint, deserialize: Converter) -> keras.Model:

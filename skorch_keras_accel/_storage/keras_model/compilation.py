@@ -58,20 +58,19 @@ def arguments_from(described: Params, model: keras.Model) -> Params:
 
 
 @contextmanager
-def without_options(net: object, parameters: list[str]) -> Iterator[None]:
-    """Hide the options of some parameters, such as `optimizer__momentum`, for a block.
+def without_options(attributes: Params, parameters: list[str]) -> Iterator[None]:
+    """In a block, keep some parameters' options, such as `optimizer__rho`, out of `attributes`.
 
     The options may be meant for the object that the user compiled, and not fit the parameter.
     """
     prefixes = tuple(f"{parameter}__" for parameter in parameters)
-    attributes = vars(net)
     options = {name: value for name, value in attributes.items() if name.startswith(prefixes)}
     for name in options:
         del attributes[name]
     try:
         yield
     finally:
-        vars(net).update(options)
+        attributes.update(options)
 
 
 def _arguments_for(parameter: str, model: keras.Model) -> Params:

@@ -1,14 +1,13 @@
 """Describes a model's layers for stored state: their kinds, and what training changes in them."""
 
-from collections.abc import Iterator
 from types import FunctionType
 from typing import Any
 
 import keras
 import numpy as np
 
-from ..._compat import keras as keras_compat
-from ..._keras.object_graph import is_library, own_attributes
+from ..._keras.layer_lists import visible_layers
+from ..._keras.object_graph import own_attributes
 
 #: For each layer, the name of its class under "class", and its settings as text.
 Outline = list[dict[str, str]]
@@ -16,18 +15,6 @@ Outline = list[dict[str, str]]
 Numbers = list[dict[str, Any]]
 
 NUMBER_TYPES = (int, float, np.number)
-
-
-def visible_layers(layer: keras.Layer) -> Iterator[keras.Layer]:
-    """Yield a layer and the sublayers that the user put together.
-
-    The sublayers of Keras's own layers are left out, because they may change between versions.
-    """
-    yield layer
-    if isinstance(layer, keras.Model) or not is_library(layer):
-        for sublayer in keras_compat.tracked(layer)["layers"]:
-            if not isinstance(sublayer, keras.layers.InputLayer):
-                yield from visible_layers(sublayer)
 
 
 def kinds(model: keras.Model) -> list[str]:

@@ -24,10 +24,10 @@ import torch
 
 from ..._compat import keras as keras_compat
 from ..._data import from_torch
+from ..._keras.layer_lists import visible_layers
 from ..._keras.object_graph import is_library, map_container, own_attributes
 from ..._utils.code_names import mentioned_names, uses_of_globals
 from ..._utils.types import Params
-from .layer_state import visible_layers
 
 # Loose variables
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import keras
 
-from ..._keras.object_graph import home
+from ..._keras.object_graph import is_from_keras
 from ..._utils import code_pickles
 
 #: The packages of Keras whose classes are stored by public name, and the base class in each.
@@ -60,7 +60,7 @@ def class_reference(obj: object) -> object:
     between versions.
     """
     cls = type(obj)
-    if home(cls).startswith("keras."):
+    if is_from_keras(cls):
         for package, base in KERAS_PACKAGES.items():
             public_class = getattr(getattr(keras, package), cls.__name__, None)
             # On torch, an optimizer is an instance of a private subclass of the public class.

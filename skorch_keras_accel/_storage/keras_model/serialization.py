@@ -34,9 +34,9 @@ from ..._keras.object_graph import map_container
 from ..._keras.optimizer import load_optimizer_state, optimizer_state
 from ..._utils import cheap_copies, disk
 from ..._utils.seeding import seeded
-from ..._utils.types import Arrays, Tensors
+from ..._utils.types import Arrays, Recipe, Tensors
 from . import assets, distributions, further_optimizers, layer_values, optimizers, safe_configs
-from .blueprint import Blueprint, Recipe, blueprint_makers, build_model
+from .blueprint import Blueprint, blueprint_makers, build_from_blueprint
 from .distributions import Distribution
 from .patches import apply_patch, find_model_patches, find_patch, patchable_parts
 from .references import ByValue, class_reference, resolve_class
@@ -50,7 +50,8 @@ LossOrMetric: TypeAlias = keras.losses.Loss | keras.metrics.Metric
 def serialize(value: Any, model: keras.Model | None = None) -> Any:
     """Replace the Keras objects in a value, also inside lists, tuples and dicts, by plain data.
 
-    `model` is the model that the value belongs to, whose variables an optimizer may refer to.
+    `model` is the model that the value belongs to, whose variables an optimizer may refer to. A
+    loss or a metric is the `model` of its own attributes. Only with one do tensors go to the CPU.
     """
     if isinstance(value, keras.Layer):
         stored, _ = serialize_model(value)
@@ -169,7 +170,8 @@ def _find_blueprint(
                 blueprint = make_blueprint()
                 if asset_files:
                     blueprint["assets"] = asset_files
-                twin = _build_for_values(blueprint, variables.tensors(model), placeholders)
+                values = variables.tensors(model)
+                twin, blueprint = _build_for_values(blueprint, values, placeholders)
             patches = find_model_patches(original=model, twin=twin)
             further_optimizers.check_twin(model, twin, patches)
             return blueprint, twin, serialize(patches, model)
@@ -187,32 +189,34 @@ def _find_blueprint(
 
 def _deserialize_model(stored: Stored) -> keras.Layer:
     with _isolated_build():
-        model = _build_for_values(stored["blueprint"], stored["values"], placeholders=[])
+        model, _ = _build_for_values(stored["blueprint"], stored["values"], placeholders=[])
         if variables.may_share_memory(model):  # The models of a pickle may have values in common.
             stored = stored | {"values": list(map(cheap_copies.for_sharing, stored["values"]))}
         _restore_model(model, stored)
     return model
 
 
-def _build_for_values(blueprint: Blueprint, values: Tensors, placeholders: Tensors) -> keras.Model:
-    """Build a model that is to get some values: on disk, if those are.
+def _build_for_values(
+    blueprint: Blueprint, values: Tensors, placeholders: Tensors
+) -> tuple[keras.Model, Blueprint]:
+    """Like `build_from_blueprint`, for a model that is to get some values: on disk, if those are.
 
     Otherwise its large variables share the memory of the `placeholders` until then.
     """
     if any(map(disk.is_on_disk, values)):
         with VariablesToDisk(is_blank=True) as blanking:
-            model = build_model(blueprint, deserialize)
+            model, blueprint = build_from_blueprint(blueprint, deserialize)
         if _are_all_stored(blanking.created(), model):
-            return model
+            return model, blueprint
         with VariablesToDisk():
-            return build_model(blueprint, deserialize)
+            return build_from_blueprint(blueprint, deserialize)
 
     if any(map(is_copy_on_write, placeholders)):
         with shared_weights.with_placeholders(placeholders) as sharing:
-            model = build_model(blueprint, deserialize)
+            model, blueprint = build_from_blueprint(blueprint, deserialize)
         if _are_all_stored(sharing.replaced(), model):
-            return model
-    return build_model(blueprint, deserialize)
+            return model, blueprint
+    return build_from_blueprint(blueprint, deserialize)
 
 
 def _are_all_stored(tensors: Tensors, model: keras.Model) -> bool:
@@ -345,7 +349,6 @@ def _serialize_loss_or_metric(obj: LossOrMetric) -> Stored:
     loose_variables = _loose_variables_of(obj)
     if loose_variables:
         stored["loose"] = [variable.value.detach().cpu() for variable in loose_variables]
-    # With an owner as `model`, `serialize` moves tensors to the CPU.
     stored["config"] = serialize(config, model=obj)
     stored["patches"] = serialize(patch, model=obj)
     return stored

@@ -51,7 +51,7 @@ class BatchedStep:
     function: Function
     compiled: Callable[[int], Function] | None
     constants: list[torch.Tensor]
-    draws: list[rewrites.Draw]
+    draws: list[rewrites.NoiseSampler]
     n_bytes: int
     work: float
     fallback_reason: str | None

@@ -194,7 +194,7 @@ class Member:
         return tuple(positions)
 
     def _has_one_fused_update(self) -> bool:
-        """Tell whether all chunks of the first pass update the same weights with bare kernels."""
+        """Tell whether all chunks of the first pass update the same weights by kernels only."""
         return all(
             stackable.chunk.fused is not None
             and stackable.weight_positions == self.main.weight_positions

@@ -15,7 +15,7 @@ from ..recording import aten
 from ..simplify import RESHAPES
 
 #: Draws one random tensor from torch's global generator.
-Draw = Callable[[], torch.Tensor]
+NoiseSampler = Callable[[], torch.Tensor]
 
 #: Random operators that take a shape.
 RANDOM_FACTORIES = {aten.rand.default, aten.randn.default}
@@ -159,7 +159,7 @@ def _has_liftable_number(node: fx.Node) -> bool:
     return keeps_dtype and len(result.shape) > 0
 
 
-def lift_draws(graph: fx.Graph, device: torch.device) -> list[Draw]:
+def lift_draws(graph: fx.Graph, device: torch.device) -> list[NoiseSampler]:
     """Turn random draws into arguments of the graph, and return a function that makes each.
 
     Each net can then draw from its own random stream, as it would alone.
@@ -174,7 +174,7 @@ def lift_draws(graph: fx.Graph, device: torch.device) -> list[Draw]:
     return draws
 
 
-def _as_draw(node: Any, device: torch.device) -> Draw | None:
+def _as_draw(node: Any, device: torch.device) -> NoiseSampler | None:
     """Return a function that makes a node's random draw, if that depends on a shape alone."""
     if node.kwargs.get("generator") is not None:
         return None

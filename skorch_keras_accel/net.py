@@ -1118,7 +1118,7 @@ num_processes, random_state, sync_batchnorm, unwrap_after_train
             return
         batches = self._prediction_batches(X)
         if isinstance(batches, Loader) and not training and self._may_join_batches():
-            yield from predictor.joined_outputs(self.module_, batches, step)
+            yield from prediction.joined_outputs(self.module_, batches, step)
         else:
             yield from map(step, batches)
 
@@ -1473,7 +1473,7 @@ num_processes, random_state, sync_batchnorm, unwrap_after_train
     def _follow_layers(self) -> None:
         """Match the targets to the model's output again, if the user has replaced a layer."""
         model = self._fitted_model
-        if not model.structure.has_layers_of(self.module_):
+        if not model.structure.matches(self.module_):
             self._note_model()
         if model.outdated:
             self._rebuilder().update_targets()
@@ -1563,10 +1563,11 @@ num_processes, random_state, sync_batchnorm, unwrap_after_train
 
         compiled = state["keras"].get("compiled", {})
         configured = [name for name in compiled if compiled[name]["config"]]
-        with compilation.without_options(self, configured):
+        with compilation.without_options(self.__dict__, configured):
             self.initialize()
         # The user may have enabled LoRA on `module_`, or quantized it, after it was built.
-        if stored.has_layers_of(state) and stored.adapt(state["keras"].get("adaptations", [])):
+        adaptations = state["keras"].get("adaptations", [])
+        if stored.has_same_layer_kinds(state) and stored.adapt(adaptations):
             self._update_components()
 
         arguments = compilation.arguments_from(compiled, self.module_)

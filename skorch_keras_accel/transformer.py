@@ -23,9 +23,9 @@ from ._keras.building import ModelRecipe
 from ._keras.compiling import flat_losses
 from ._keras.parameters import extends
 from ._keras.porting import explains_keras_arguments
+from ._keras.prediction import evaluating
 from ._targets import Labels, Reconstruction, Regression, Targets, Values, heads
 from ._targets.label_checks import check_labels
-from ._tracing.predictor import evaluating
 from ._utils.types import AnyDataset, Data, Nested
 from .net import KerasNet
 

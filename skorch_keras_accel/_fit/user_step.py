@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from .._compat.accelerate_calls import accelerator_in_backward
+from .._compat.accelerate import accelerator_in_backward
 from .._compat.torch import foreach_mul_
 from .accumulation import GradientSync, Window
 from .model import FittedModel

@@ -12,9 +12,14 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate
 
 from ..._compat import keras as keras_compat
-from ..._compat.autograd import call_after_backward, is_in_backward
-from ..._compat.torch import tree_flatten, tree_map_only, tree_unflatten
-from ..._storage.keras_model import layer_state
+from ..._compat.torch import (
+    call_after_backward,
+    is_in_backward,
+    tree_flatten,
+    tree_map_only,
+    tree_unflatten,
+)
+from ..._keras.layer_lists import visible_layers
 from ..._utils.types import T
 from .weights import ShardedWeight, Shards
 
@@ -163,7 +168,7 @@ def tensor_parallel_units(shards: Shards) -> list[Unit]:
 
 def fsdp_units(shards: Shards) -> list[Unit]:
     """Shard each layer's weights with FSDP. A built-in layer, such as an LSTM, is one unit."""
-    layers = list(layer_state.visible_layers(shards.model))
+    layers = list(visible_layers(shards.model))
     root = _WeightHolder()
     units: list[Unit] = []
     for layer, weights in _weights_by_layer(shards, layers, include_sublayers=True):

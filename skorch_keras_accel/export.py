@@ -1,64 +1,21 @@
 """`to_onnx`: a fitted net or pipeline as a graph that runs without Python."""
 
 import copy
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import skorch_keras_accel._keras  # noqa: F401  It selects the backend, before Keras loads.
 
 import numpy as np
-import torch
-from sklearn.base import BaseEstimator, is_classifier
-from skorch import NeuralNet, NeuralNetBinaryClassifier, NeuralNetClassifier, NeuralNetRegressor
-from skorch.dataset import Dataset
-from skorch.hf import AccelerateMixin as SkorchAccelerateMixin
-from skorch.utils import to_tensor
-from torch.utils.data import DataLoader
+from sklearn.base import BaseEstimator
 
-from ._data import Batch, map_arrays, text
-from ._data.inputs import InputSpec
-from ._targets import Labels
-from ._utils.devices import CPU
-from ._utils.overrides import overrides
 from ._utils.seeding import seeded
 from ._utils.types import Data
-from .classifier import KerasClassifier
-from .mixin import AccelerateMixin
-from .net import KerasNet
-from .regressor import KerasRegressor
-from .transformer import KerasTransformer
 
 if TYPE_CHECKING:
     import onnx
 
-    from ._onnx.data import Flow
-
-#: torch takes an axis of size 1 for a constant, so a shorter example is repeated.
-FEWEST_ROWS = 3
 #: A longer example is cut to this many rows.
 MOST_ROWS = 1024
-
-#: The graph holds a net's `evaluation_step`, `infer` and nonlinearity, but none of these methods.
-UNTRACED_METHODS = (
-    "predict",
-    "predict_proba",
-    "transform",
-    "forward",
-    "forward_iter",
-    "get_dataset",
-    "get_iterator",
-)
-#: The classes whose versions of those methods the graph stands in for.
-STOCK_NETS = (
-    KerasClassifier,
-    KerasRegressor,
-    KerasTransformer,
-    AccelerateMixin,
-    SkorchAccelerateMixin,
-    NeuralNetClassifier,
-    NeuralNetBinaryClassifier,
-    NeuralNetRegressor,
-)
 
 
 def to_onnx(estimator: BaseEstimator, X: Data) -> "onnx.ModelProto":
@@ -120,7 +77,7 @@ def to_onnx(estimator: BaseEstimator, X: Data) -> "onnx.ModelProto":
     rows that the estimator refuses are left out.
     """
     try:
-        from ._onnx import check, data, graph, steps
+        from ._onnx import check, data, graph, nets, steps
     except ModuleNotFoundError as error:
         raise ImportError(
             f"to_onnx needs {error.name}. Install skorch-keras-accel[onnx]."
@@ -129,11 +86,11 @@ def to_onnx(estimator: BaseEstimator, X: Data) -> "onnx.ModelProto":
     n_rows = data.count_rows(X)
     if not n_rows:
         raise ValueError("X has no rows. Pass some, as an example of the graph's input.")
-    n_example_rows = np.clip(n_rows, FEWEST_ROWS, MOST_ROWS)
+    n_example_rows = np.clip(n_rows, nets.FEWEST_ROWS, MOST_ROWS)
     example = data.rows_of(X, np.arange(n_example_rows) % n_rows)
 
     with seeded(0):
-        estimator = _copy_on_cpu(estimator)
+        estimator = nets.copy_on_cpu(estimator)
         # An estimator that is not fitted, or a wrong X, fails here with its usual error.
         predict = estimator.predict if hasattr(estimator, "predict") else estimator.transform
         predict(copy.deepcopy(example))
@@ -141,7 +98,7 @@ def to_onnx(estimator: BaseEstimator, X: Data) -> "onnx.ModelProto":
         built = graph.Graph()
         inputs = {name: built.input(name, array) for name, array in data.as_arrays(example).items()}
         flow = data.Flow(built, example, inputs)
-        tensors = steps.Converter(_add_net).outputs(estimator, flow)
+        tensors = steps.outputs(estimator, flow)
 
         expected = check.predictions(estimator, example)
         for (name, like), tensor in zip(expected.items(), tensors, strict=True):
@@ -150,116 +107,3 @@ def to_onnx(estimator: BaseEstimator, X: Data) -> "onnx.ModelProto":
         model = built.model()
         check.Comparison(model, estimator, example, expected).check()
     return model
-
-
-def _copy_on_cpu(estimator: BaseEstimator) -> BaseEstimator:
-    """Return a copy in which each net runs eagerly on the CPU.
-
-    The copy is both exported and compared with. A GPU may multiply in TF32, which moves a
-    prediction by more than the check allows.
-    """
-    # The memo of `deepcopy` lists every copied object, and so finds nets at any depth.
-    memo: dict[int, Any] = {}
-    estimator = copy.deepcopy(estimator, memo)
-    for copied in memo.values():
-        if isinstance(copied, NeuralNet) and copied.initialized_:
-            _move_to_cpu(copied)
-    return estimator
-
-
-def _move_to_cpu(net: NeuralNet) -> None:
-    vars(net).update(accelerator=None, engine="eager")
-    net.set_params(device="cpu")
-    if not isinstance(net, AccelerateMixin):  # skorch's own nets do not move their modules.
-        for module in _modules_of(net):
-            module.to(CPU)
-
-
-def _modules_of(net: NeuralNet) -> list[torch.nn.Module]:
-    return [getattr(net, name + "_") for name in net._modules]
-
-
-def _check_prediction_path(net: NeuralNet) -> None:
-    """Raise if the net predicts through code that the graph would not contain."""
-    for name in UNTRACED_METHODS:
-        if overrides(net, name, *STOCK_NETS):
-            raise ValueError(
-                f"it overrides {name}, which the graph would not contain. Move that code into the "
-                "model, `infer` or `predict_nonlinearity`."
-            )
-
-    replaced = _replaced_loading_parameter(net)
-    if replaced is not None:
-        raise ValueError(
-            f"the graph would not contain the code of its {replaced}. Move that code into the "
-            "model or into a step of a pipeline."
-        )
-
-    if getattr(net, "threshold", 0.5) != 0.5:  # skorch's binary classifier has one.
-        raise ValueError("its threshold is not 0.5. Apply yours to the exported probabilities.")
-
-
-def _replaced_loading_parameter(net: NeuralNet) -> str | None:
-    """Return the name of a parameter through which the user's own code loads the data, if any."""
-    if net.dataset is not Dataset:
-        return "dataset"
-    if net.iterator_valid is not DataLoader:
-        return "iterator_valid"
-    if "collate_fn" in net.get_params_for("iterator_valid"):
-        return "iterator_valid__collate_fn"
-    return None
-
-
-def _add_net(net: NeuralNet, flow: "Flow") -> list[str]:
-    """Add a net that is on the CPU to a graph, and return the names of the net's outputs."""
-    from ._onnx import data, nets
-
-    _check_prediction_path(net)
-    rows = data.rows_of(flow.example, np.arange(FEWEST_ROWS))
-    if isinstance(net, KerasNet):
-        if text.is_text(rows):
-            raise ValueError(
-                "the graph would not contain its preprocessor. Pass tokens as X, such as "
-                "net.module_.preprocessor(texts)."
-            )
-        net._ready_to_predict()
-        spec = net._fitted_model.inputs
-        labels = net._fitted_model.targets
-        arrays = map_arrays(data.plain, net._check_X(rows))
-        x = spec.to_tensors(arrays, CPU)
-    else:
-        # A torch net knows nothing of its inputs, and its labels are the numbers of its classes.
-        spec = InputSpec()
-        arrays = rows if isinstance(rows, dict) else data.plain(rows)
-        x = map_arrays(lambda array: to_tensor(array, CPU), arrays)
-        n_classes = net.predict_proba(rows).shape[-1] if is_classifier(net) else 0
-        labels = Labels(np.arange(n_classes))
-
-    predict = _prediction_function(net)
-    net._set_training(False)
-    input_names = nets.features(flow, spec, isinstance(x, dict))
-    if isinstance(net, KerasNet):
-        nets.check_features(flow, x, input_names, allow_nan=bool(net.allow_nan))
-
-    outputs = nets.through_model(flow.graph, predict, _modules_of(net), x, input_names)
-    if not is_classifier(net):
-        return outputs
-    label = nets.label(flow.graph, outputs[0], labels)
-    return [label, *outputs]
-
-
-def _prediction_function(net: NeuralNet) -> Callable[[Any], Any]:
-    """Return the function that the graph is to hold, from input tensors to the prediction."""
-    nonlinearity = net._get_predict_nonlinearity()
-
-    def predict(x: Any) -> Any:
-        batch = Batch(x, None)
-        if isinstance(net, KerasTransformer):
-            return net._features(batch)
-
-        output = net.evaluation_step(batch)
-        if isinstance(output, tuple) and not isinstance(net, KerasNet):
-            output = output[0]  # skorch predicts from the first of a torch module's outputs.
-        return nonlinearity(output)
-
-    return predict

@@ -1,4 +1,7 @@
-"""Final estimators of scikit-learn, other than trees. A classifier gives its probabilities."""
+"""Final estimators of scikit-learn, other than trees. A classifier gives its probabilities.
+
+`label` turns probabilities into labels, also for nets and votes.
+"""
 
 from typing import Any
 
@@ -6,8 +9,10 @@ import numpy as np
 from sklearn.base import is_classifier
 
 from .._compat import sklearn as sklearn_compat
+from .._targets import Labels
 from .arithmetic import Numbers, hstack, squared_distances, take
 from .data import Flow, plain
+from .graph import Graph
 
 #: ONNX's operator for each `activation` of a multi-layer perceptron.
 ACTIVATIONS = {"identity": "Identity", "logistic": "Sigmoid", "relu": "Relu", "tanh": "Tanh"}
@@ -20,6 +25,20 @@ def probabilities_of(logits: Numbers, n_classes: int) -> Numbers:
     if n_classes == 2:  # Two classes have one logit, which is that of the second against 0.
         logits = hstack([logits * 0, logits])
     return logits.apply("Softmax", axis=1)
+
+
+def label(graph: Graph, probabilities: str, labels: Labels) -> str:
+    """Turn probabilities into the predicted labels, as `Labels.decode` does."""
+    graph.fail_if_any(graph.add("IsNaN", probabilities), "The probabilities are NaN")
+    if not labels.exclusive:
+        return graph.add("Greater", graph.cast(probabilities, float), graph.constant(0.5))
+
+    classes = graph.constant(plain(labels.classes))
+    if labels.indicator_dtype is None:
+        best = graph.add("ArgMax", probabilities, axis=-1, keepdims=0)
+        return graph.add("Gather", classes, best)
+    best = graph.add("ArgMax", probabilities, axis=-1, keepdims=1)
+    return graph.add("Equal", best, classes)
 
 
 def linear_regressor(model: Any, flow: Flow) -> Numbers:

@@ -1,9 +1,8 @@
 """The walk through an estimator: pipelines, unions, searches and votes, down to single steps."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -19,10 +18,10 @@ from skorch import NeuralNet
 
 from .._targets import Labels
 from .._utils.overrides import overrides
-from . import nets, supported, unions, votes
+from . import nets, predictors, registry, unions, votes
 from .arithmetic import Numbers
 from .data import Flow, as_text
-from .support import Support, find_converter
+from .options import Support, find_converter
 
 #: How many characters of an error's cause are repeated in its message.
 LONGEST_CAUSE = 400
@@ -35,69 +34,65 @@ class ExportError(ValueError):
     """A step cannot be exported."""
 
 
-@dataclass
-class Converter:
-    """Adds an estimator, with all the steps in it, to the graph of a flow."""
+def outputs(step: Any, flow: Flow) -> list[str]:
+    """Add a final step and return its tensors.
 
-    #: Does for a net what `outputs` does for any step.
-    add_net: Callable[[NeuralNet, Flow], list[str]]
+    These are a classifier's label and probabilities, a prediction, or the transformed rows.
+    A hard vote has only a label.
+    """
+    step = _unwrapped(step)
+    if not hasattr(step, "predict"):
+        return [_as_output(transform(step, flow))]
 
-    def outputs(self, step: Any, flow: Flow) -> list[str]:
-        """Add a final step and return its tensors.
+    with _naming_in_errors(step):
+        if isinstance(step, NeuralNet):
+            return nets.add_net(step, flow)
+        if isinstance(step, tuple(META_PREDICTORS)):
+            convert = find_converter(META_PREDICTORS, step)
+            return convert(step, flow)
+        convert = find_converter(registry.PREDICTORS, step)
+        return _with_label(step, convert(step, flow))
 
-        These are a classifier's label and probabilities, a prediction, or the transformed rows.
-        A hard vote has only a label.
-        """
-        step = _unwrapped(step)
-        if not hasattr(step, "predict"):
-            return [_as_output(self.transform(step, flow))]
 
-        with _naming_in_errors(step):
-            if isinstance(step, NeuralNet):
-                return self.add_net(step, flow)
-            if isinstance(step, tuple(META_PREDICTORS)):
-                convert = find_converter(META_PREDICTORS, step)
-                return convert(self, step, flow)
-            convert = find_converter(supported.PREDICTORS, step)
-            return _with_label(step, convert(step, flow))
+def transform(step: Any, flow: Flow) -> Flow:
+    """Add a step's `transform`, and return the flow after it."""
+    step = _unwrapped(step)
+    if _is_identity(step):
+        return flow
 
-    def transform(self, step: Any, flow: Flow) -> Flow:
-        """Add a step's `transform`, and return the flow after it."""
-        step = _unwrapped(step)
-        if _is_identity(step):
+    with _naming_in_errors(step):
+        if type(step) is Pipeline:
+            for _, inner_step in step.steps:
+                flow = transform(inner_step, flow)
             return flow
 
-        with _naming_in_errors(step):
-            if type(step) is Pipeline:
-                for _, inner_step in step.steps:
-                    flow = self.transform(inner_step, flow)
-                return flow
+        if isinstance(step, tuple(UNIONS)):
+            after = _union(step, flow)
+        else:
+            tensor = _transformed_tensor(step, flow)
+            after = Flow.from_tensor(flow.graph, _transformed_example(step, flow), tensor)
 
-            if isinstance(step, tuple(UNIONS)):
-                after = self._union(step, flow)
-            else:
-                tensor = self._transformed_tensor(step, flow)
-                after = Flow.from_tensor(flow.graph, _transformed_example(step, flow), tensor)
+        if type(step) is SimpleImputer:
+            after.is_imputed = as_text(step.missing_values) == ""
+        is_approximate = isinstance(step, (NeuralNet, *registry.APPROXIMATE))
+        after.is_approximate = flow.is_approximate or is_approximate
+        return after
 
-            if type(step) is SimpleImputer:
-                after.is_imputed = as_text(step.missing_values) == ""
-            is_approximate = isinstance(step, (NeuralNet, *supported.APPROXIMATE))
-            after.is_approximate = flow.is_approximate or is_approximate
-            return after
 
-    def _union(self, union: Any, flow: Flow) -> Flow:
-        convert = find_converter(UNIONS, union)
-        branches = convert(self, union, flow)
-        example = _transformed_example(union, flow)
-        return unions.join(flow.graph, branches, union.transformer_weights or {}, example)
+def _union(union: Any, flow: Flow) -> Flow:
+    convert = find_converter(UNIONS, union)
+    branches = convert(union, flow)
+    example = _transformed_example(union, flow)
+    return unions.join(flow.graph, branches, union.transformer_weights or {}, example)
 
-    def _transformed_tensor(self, step: Any, flow: Flow) -> str:
-        if isinstance(step, NeuralNet):
-            (tensor,) = self.add_net(step, flow)
-            return tensor
-        convert = find_converter(supported.TRANSFORMERS, step)
-        result = convert(step, flow)
-        return result.name if isinstance(result, Numbers) else result  # An imputer may give text.
+
+def _transformed_tensor(step: Any, flow: Flow) -> str:
+    if isinstance(step, NeuralNet):
+        (tensor,) = nets.add_net(step, flow)
+        return tensor
+    convert = find_converter(registry.TRANSFORMERS, step)
+    result = convert(step, flow)
+    return result.name if isinstance(result, Numbers) else result  # An imputer may give text.
 
 
 def _transformed_example(step: Any, flow: Flow) -> Any:
@@ -143,29 +138,29 @@ def _with_label(step: Any, prediction: Numbers) -> list[str]:
     """Return a step's outputs. A classifier's are its label and then its probabilities."""
     if not is_classifier(step):
         return [prediction.name]
-    label = nets.label(prediction.graph, prediction.name, Labels(step.classes_))
+    label = predictors.label(prediction.graph, prediction.name, Labels(step.classes_))
     return [label, prediction.name]
 
 
-def _pipeline(converter: Converter, pipeline: Pipeline, flow: Flow) -> list[str]:
+def _pipeline(pipeline: Pipeline, flow: Flow) -> list[str]:
     for _, step in pipeline.steps[:-1]:
-        flow = converter.transform(step, flow)
+        flow = transform(step, flow)
     _, final_step = pipeline.steps[-1]
-    return converter.outputs(final_step, flow)
+    return outputs(final_step, flow)
 
 
-def _voting(converter: Converter, vote: Any, flow: Flow) -> list[str]:
-    outputs_of_members = [converter.outputs(member, flow) for member in vote.estimators_]
+def _voting(vote: Any, flow: Flow) -> list[str]:
+    outputs_of_members = [outputs(member, flow) for member in vote.estimators_]
     if is_classifier(vote) and vote.voting == "hard":
-        labels = [outputs[0] for outputs in outputs_of_members]
+        labels = [tensors[0] for tensors in outputs_of_members]
         return [votes.majority(flow.graph, vote, labels)]
 
-    predictions = [outputs[-1] for outputs in outputs_of_members]
+    predictions = [tensors[-1] for tensors in outputs_of_members]
     return _with_label(vote, votes.average(flow.graph, vote, predictions))
 
 
-def _transformed_target(converter: Converter, regressor: Any, flow: Flow) -> list[str]:
-    (prediction,) = converter.outputs(regressor.regressor_, flow)
+def _transformed_target(regressor: Any, flow: Flow) -> list[str]:
+    (prediction,) = outputs(regressor.regressor_, flow)
     matrix = Numbers.cast(flow.graph, flow.graph.add("Flatten", prediction, axis=1))
     return [_inverse_transform(regressor.transformer_, matrix).name]
 
@@ -180,18 +175,18 @@ def _inverse_transform(transformer: Any, prediction: Numbers) -> Numbers:
         return prediction
 
     with _naming_in_errors(transformer, role=" of the target"):
-        convert = find_converter(supported.TARGET_TRANSFORMERS, transformer)
+        convert = find_converter(registry.TARGET_TRANSFORMERS, transformer)
         return convert(transformer, prediction)
 
 
-def _column_transformer(converter: Converter, union: ColumnTransformer, flow: Flow) -> Branches:
+def _column_transformer(union: ColumnTransformer, flow: Flow) -> Branches:
     branches = {}
     for name, step, columns in union.transformers_:
         output_columns = union.output_indices_[name]
         if output_columns.stop > output_columns.start:
             selected = flow.select(_columns_by_name(columns, union, flow))
             selected.is_imputed = flow.is_imputed
-            branches[name] = converter.transform(step, selected)
+            branches[name] = transform(step, selected)
     return branches
 
 
@@ -204,15 +199,11 @@ def _columns_by_name(columns: Any, union: ColumnTransformer, flow: Flow) -> Any:
     return np.asarray(union.feature_names_in_[columns]).tolist()
 
 
-def _feature_union(converter: Converter, union: FeatureUnion, flow: Flow) -> Branches:
-    return {
-        name: converter.transform(step, flow)
-        for name, step in union.transformer_list
-        if step != "drop"
-    }
+def _feature_union(union: FeatureUnion, flow: Flow) -> Branches:
+    return {name: transform(step, flow) for name, step in union.transformer_list if step != "drop"}
 
 
-# The steps that hold other steps. Each function takes the converter, the step and a flow.
+# The steps that hold other steps. Each function takes the step and a flow.
 META_PREDICTORS: dict[type, Support] = {
     Pipeline: Support(_pipeline, "steps transform_input memory"),
     TransformedTargetRegressor: Support(

@@ -6,7 +6,7 @@ import numpy as np
 from sklearn.base import is_classifier
 
 from .._targets import Labels
-from . import nets
+from . import predictors
 from .arithmetic import Numbers
 from .graph import Graph
 
@@ -30,7 +30,7 @@ def majority(graph: Graph, vote: Any, labels: list[str]) -> str:
         is_chosen = _as_matrix(graph, label, n_columns=1).equals(positions)
         ballots.append(Numbers.cast(graph, is_chosen))
     counts = _weighted_sum(ballots, _weights(vote))
-    return nets.label(graph, counts.name, Labels(vote.classes_))
+    return predictors.label(graph, counts.name, Labels(vote.classes_))
 
 
 def _weights(vote: Any) -> np.ndarray:

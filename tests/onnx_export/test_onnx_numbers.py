@@ -1,7 +1,7 @@
 """Each exportable step on numbers, compared with scikit-learn on rows unlike the example."""
 
 from skorch_keras_accel import to_onnx
-from skorch_keras_accel._onnx import supported
+from skorch_keras_accel._onnx import registry
 from skorch_keras_accel._onnx.functions import FUNCTIONS
 
 import numpy as np
@@ -150,8 +150,8 @@ def test_each_class_in_the_tables_is_tested():
         *(impute.SimpleImputer, impute.MissingIndicator),
         *(CountVectorizer, TfidfTransformer, TfidfVectorizer),
     }
-    assert supported.TRANSFORMERS.keys() - tested == with_own_tests
-    assert supported.PREDICTORS.keys() <= {type(step) for step in CLASSIFIERS + REGRESSORS}
+    assert registry.TRANSFORMERS.keys() - tested == with_own_tests
+    assert registry.PREDICTORS.keys() <= {type(step) for step in CLASSIFIERS + REGRESSORS}
 
 
 @pytest.mark.filterwarnings("ignore:Ignoring n_components")

@@ -24,7 +24,7 @@ from sklearn import (
 from sklearn.feature_extraction import text
 
 from . import encoders, features, functions, imputers, predictors, scalers, trees, vectorizers
-from .support import Support
+from .options import Support
 
 # The options that several classes share. `Support` says how to read an entry.
 _STANDARD = "with_mean with_std"

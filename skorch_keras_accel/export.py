@@ -53,11 +53,13 @@ def to_onnx(estimator: BaseEstimator, X: Data) -> "onnx.ModelProto":
     A duration is in seconds, and a time of day in seconds since midnight. A column that was empty
     in `fit` is still an input, and is ignored. An array that has text is one input of strings, in
     which numbers and seconds are spelled out. A raw table's categories are read in any letter case
-    and with any space around them, for which the graph needs no system locale.
+    and with any space around them, for which the graph needs no system locale. If a categorical
+    column of the example holds numbers, "7", "7.0" and "07" are the same category.
 
     The graph fails where `predict` raises: for a category that an encoder with
     `handle_unknown="error"` does not know, for NaN or infinity where a step or a Keras net takes
-    none, and for probabilities that are NaN.
+    none, and for probabilities that are NaN. It also fails for a row whose nearest neighbours are
+    not unique, if their targets differ.
 
     Each member of a vote gets the whole frame, so nets on the raw table can vote with pipelines
     that encode it themselves. A `ColumnTransformer` can pass text on to a later step if
@@ -73,8 +75,9 @@ def to_onnx(estimator: BaseEstimator, X: Data) -> "onnx.ModelProto":
     The check runs the graph on the rows of X, on one row alone, and on new rows that it makes by
     recombining, scaling and shifting those. It compares with a copy of the estimator on the CPU,
     and raises if an output is off by more than 1e-4 of its largest value. More is allowed only for
-    a row whose prediction itself moves as much under rounding, such as at the edge of a bin. New
-    rows that the estimator refuses are left out.
+    a row whose prediction itself moves as much under rounding. Three rows of X, or 1% of them, may
+    so cross a threshold, such as the edge of a bin. New rows that the estimator refuses are left
+    out.
     """
     try:
         from ._onnx import check, data, graph, nets, steps

@@ -4,6 +4,7 @@ import copy
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,15 @@ BATCH_SIZE = 64
 N_SINGLE_ROWS = 8
 #: How often rows are nudged, to see how much rounding moves the estimator's result.
 N_NUDGES = 16
+
+
+@dataclass
+class Verdict:
+    """The result of comparing one output on some rows."""
+
+    is_right: bool
+    #: For each row, whether it only passes because rounding may take it across a threshold.
+    has_crossed: np.ndarray | bool = False
 
 
 def predictions(estimator: Any, X: Any) -> Outputs:
@@ -71,10 +81,19 @@ class Comparison:
     def check(self) -> None:
         """Raise unless the graph gives the estimator's results."""
         positions = np.arange(count_rows(self.example))
+        n_crossings = 0
         for start in range(0, len(positions), BATCH_SIZE):
             batch = positions[start : start + BATCH_SIZE]
             expected = {name: values[batch] for name, values in self.example_outputs.items()}
-            self._compare(rows_of(self.example, batch), expected, "rows of X")
+            n_crossings += self._compare(rows_of(self.example, batch), expected, "rows of X")
+
+        if n_crossings > tolerance.allowed_crossings(len(positions)):
+            raise ValueError(
+                f"The exported graph differs from the estimator for {n_crossings} of "
+                f"{len(positions)} rows of X, because rounding decides on which side of a "
+                "threshold they fall. Apply the threshold, the bins or the encoder to values that "
+                "no earlier step has computed, or move the threshold away from frequent values."
+            )
 
         first_row = rows_of(self.example, positions[:1])
         self._compare(first_row, predictions(self.estimator, first_row), "the first row of X alone")
@@ -111,18 +130,22 @@ class Comparison:
                 return None
         return outputs
 
-    def _compare(self, rows: Any, expected: Outputs, description: str) -> None:
+    def _compare(self, rows: Any, expected: Outputs, description: str) -> int:
+        """Raise if an output is wrong. Return how many rows rounding took across a threshold."""
         actual = dict(zip(expected, self._run_graph(rows), strict=True))
+        has_crossed = np.zeros(count_rows(rows), bool)
 
         # A label is judged last, since it follows from the probabilities.
         for name in sorted(expected, key=lambda name: name == "label"):
-            if not self._is_right(name, rows, actual=actual, expected=expected):
+            verdict = self._judge(name, rows, actual=actual, expected=expected)
+            if not verdict.is_right:
                 raise ValueError(
                     f"The exported graph's output {name!r} differs from the estimator's, for "
                     f"{description}. Likely causes: Python in the model that depends on the data, "
-                    "randomness, rows that affect each other, a threshold that rounding decides, "
-                    "or neighbours that are equally near."
+                    "randomness, rows that affect each other, or a threshold that rounding decides."
                 )
+            has_crossed |= verdict.has_crossed
+        return int(has_crossed.sum())
 
     def _run_graph(self, rows: Any) -> list[np.ndarray]:
         with _in_onnxruntime():
@@ -130,33 +153,36 @@ class Comparison:
             feeds = {name: array.astype(self.input_dtypes[name]) for name, array in inputs.items()}
             return self.session.run(None, feeds)
 
-    def _is_right(self, name: str, rows: Any, *, actual: Outputs, expected: Outputs) -> bool:
-        """Tell whether one of the graph's outputs is within the rules of `tolerance`."""
+    def _judge(self, name: str, rows: Any, *, actual: Outputs, expected: Outputs) -> Verdict:
+        """Apply the rules of `tolerance` to one of the graph's outputs."""
         if actual[name].shape != expected[name].shape:
-            return False
+            return Verdict(is_right=False)
         if name == "label" and is_classifier(self.estimator):
             if "probabilities" in expected:
-                return _are_labels_right(actual=actual, expected=expected)
-            return self._is_hard_vote_right(rows, actual=actual[name], expected=expected[name])
+                return Verdict(is_right=_are_labels_right(actual=actual, expected=expected))
+            return self._judge_hard_vote(rows, actual=actual[name], expected=expected[name])
         if expected[name].dtype == object:
-            return bool((actual[name] == expected[name]).all())
+            return Verdict(is_right=bool((actual[name] == expected[name]).all()))
 
         errors = tolerance.distances(actual[name], expected[name])
         allowed = tolerance.allowed_by_scale(expected[name], on_example=self.example_outputs[name])
         if (errors <= allowed).all():
-            return True
+            return Verdict(is_right=True)
 
         when_nudged = [outputs[name] for outputs in self._predict_nudged(rows)]
-        allowed = allowed + tolerance.allowed_by_rounding(expected[name], when_nudged=when_nudged)
-        return bool((errors <= allowed).all())
+        moves = tolerance.moves_by_rounding(expected[name], when_nudged=when_nudged)
+        is_excused = errors <= allowed + tolerance.ACROSS_A_THRESHOLD * moves
+        is_jump = errors > allowed + tolerance.IN_ANY_ROW * moves
+        return Verdict(is_right=bool(is_excused.all()), has_crossed=tolerance.any_in_rows(is_jump))
 
-    def _is_hard_vote_right(self, rows: Any, *, actual: np.ndarray, expected: np.ndarray) -> bool:
-        """Tell whether each label is the estimator's, for its row or for one within rounding."""
+    def _judge_hard_vote(self, rows: Any, *, actual: np.ndarray, expected: np.ndarray) -> Verdict:
+        """Accept a label that is the estimator's, for its row or for one within rounding."""
         is_right = actual == expected
-        if not is_right.all():
+        has_crossed = ~is_right
+        if has_crossed.any():
             for outputs in self._predict_nudged(rows):
                 is_right |= actual == outputs["label"]
-        return bool(is_right.all())
+        return Verdict(is_right=bool(is_right.all()), has_crossed=has_crossed)
 
     def _predict_nudged(self, rows: Any) -> Iterator[Outputs]:
         """Yield the estimator's results for rows that differ from these as if by rounding."""

@@ -5,7 +5,7 @@ A missing number is NaN, and a missing text is the empty string. A date is the f
 seconds since 1970, and a duration or a time of day is in seconds too.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from decimal import Decimal
 from functools import cached_property
 from typing import Any
@@ -20,6 +20,7 @@ from .._data.tables import reading
 from .._data.tables.column import TEMPORAL, Column, Kind
 from .arithmetic import Numbers
 from .graph import Graph
+from .provenance import Provenance
 
 #: The key of the only tensor of data that are one array.
 ARRAY_KEY = "X"
@@ -37,20 +38,17 @@ class Flow:
     example: Any
     #: An array is one tensor. A dict has one for each key, and a data frame one for each column.
     tensors: dict[str, str]
-    #: Whether an imputer has just replaced each missing text.
-    is_imputed: bool = False
-    #: Whether an earlier step may have rounded its last digits otherwise than scikit-learn.
-    is_approximate: bool = False
+    provenance: Provenance = field(default_factory=Provenance)
 
     @classmethod
-    def from_tensor(cls, graph: Graph, example: Any, tensor: str) -> "Flow":
+    def from_tensor(cls, graph: Graph, example: Any, tensor: str, provenance: Provenance) -> "Flow":
         """Return the flow of a step's result, with the columns and dtypes that its example has."""
         is_frame = hasattr(example, "columns")
         tensors = {}
         for position, (name, array) in enumerate(as_arrays(example).items()):
             part = graph.columns(tensor, [position]) if is_frame else tensor
             tensors[name] = part if array.dtype == object else graph.cast(part, array.dtype)
-        return cls(graph, example, tensors)
+        return cls(graph, example, tensors, provenance)
 
     @cached_property
     def arrays(self) -> dict[str, np.ndarray]:
@@ -62,6 +60,11 @@ class Flow:
         """The dtype in which scikit-learn computes with these data."""
         dtype = np.result_type(*self.arrays.values())
         return dtype if dtype.kind == "f" else np.dtype(float)
+
+    @property
+    def n_columns(self) -> int:
+        """The number of columns. A vector counts as one."""
+        return sum(array.shape[1] if array.ndim > 1 else 1 for array in self.arrays.values())
 
     def as_array(self) -> np.ndarray:
         """Return the example as one array."""
@@ -106,11 +109,8 @@ class Flow:
     def select(self, columns: Any) -> "Flow":
         """Return some columns, which are given as to a `ColumnTransformer`."""
         selected = _safe_indexing(self.example, columns, axis=1)
-        if hasattr(selected, "columns"):
-            tensors = {str(name): self.tensors[str(name)] for name in selected.columns}
-            return Flow(self.graph, selected, tensors)
-        if hasattr(self.example, "columns"):  # A frame gave a series, as for a text vectorizer.
-            return Flow(self.graph, selected, {ARRAY_KEY: self.tensors[str(selected.name)]})
+        if hasattr(self.example, "columns"):
+            return self._part_of_frame(selected)
 
         # Selecting from a row of column numbers turns a mask or a slice into positions.
         column_numbers = np.arange(self.example.shape[1])[None]
@@ -120,7 +120,21 @@ class Flow:
         # An array with both text and numbers enters the graph as text.
         if self.arrays[ARRAY_KEY].dtype == object and plain(selected).dtype != object:
             tensor = parse_numbers(self.graph, tensor)
-        return Flow.from_tensor(self.graph, selected, tensor)
+        provenance = self.provenance.select(np.ravel(positions).tolist())
+        return Flow.from_tensor(self.graph, selected, tensor, provenance)
+
+    def _part_of_frame(self, part: Any) -> "Flow":
+        """Return the flow of some columns, or of one series as a text vectorizer takes it."""
+        if hasattr(part, "columns"):
+            names = [str(name) for name in part.columns]
+            tensors = {name: self.tensors[name] for name in names}
+        else:
+            names = [str(part.name)]
+            tensors = {ARRAY_KEY: self.tensors[names[0]]}
+
+        position_of = {name: position for position, name in enumerate(self.tensors)}
+        provenance = self.provenance.select([position_of[name] for name in names])
+        return Flow(self.graph, part, tensors, provenance)
 
 
 def parse_numbers(graph: Graph, strings: str) -> str:

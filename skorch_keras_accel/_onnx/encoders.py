@@ -5,10 +5,12 @@ An unknown value has the position after the last category.
 """
 
 import warnings
+from numbers import Real
 from typing import Any
 
 import numpy as np
 
+from . import strings
 from .arithmetic import Numbers, hstack, take
 from .data import Flow, as_text, plain
 
@@ -84,8 +86,11 @@ def _category_positions(encoder: Any, flow: Flow) -> list[str]:
     for column, (tensor, dtype) in enumerate(flow.split_columns()):
         categories = encoder.categories_[column]
         if dtype.kind == "O":
-            _check_missing_text(categories, column, is_imputed=flow.is_imputed)
-            table: dict[Any, int] = _positions_by_text(categories)
+            _check_missing_text(categories, column, is_imputed=flow.provenance.is_imputed)
+            spellings = [as_text(category) for category in categories]
+            table: dict[Any, int] = {text: position for position, text in enumerate(spellings)}
+            if _are_numbers(categories):
+                tensor = strings.respell_numbers(graph, tensor, spellings)
         else:
             # Integers stay integers, since float64 would confuse large ids.
             are_integers = dtype.kind in "iu" and categories.dtype.kind in "iu"
@@ -104,13 +109,9 @@ def _category_positions(encoder: Any, flow: Flow) -> list[str]:
     return positions_by_column
 
 
-def _positions_by_text(categories: np.ndarray) -> dict[str, int]:
-    table = {as_text(category): position for position, category in enumerate(categories)}
-    if categories.dtype.kind != "f":
-        return table
-    # The category "1" may also come as "1.0".
-    with_decimal_point = {str(number): position for position, number in enumerate(categories)}
-    return with_decimal_point | table
+def _are_numbers(categories: np.ndarray) -> bool:
+    present = [category for category in categories.tolist() if as_text(category)]
+    return all(isinstance(category, Real) for category in present)
 
 
 def _check_missing_text(categories: np.ndarray, column: int, *, is_imputed: bool) -> None:

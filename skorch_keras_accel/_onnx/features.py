@@ -18,9 +18,11 @@ def binarizer(step: Any, flow: Flow) -> Numbers:
 
 def k_bins_discretizer(step: Any, flow: Flow) -> Numbers:
     x = flow.checked_numbers(step).rounded_to(step.dtype or float)
-    inner_edges = [edges[1:-1].astype(float) for edges in step.bin_edges_]
-    if flow.is_approximate:
-        inner_edges = [_lowered(edges, flow.float_dtype) for edges in inner_edges]
+    inner_edges = []
+    for column, all_edges in enumerate(step.bin_edges_):
+        edges = all_edges[1:-1].astype(float)
+        # A value on an edge belongs to the bin above it.
+        inner_edges.append(edges - flow.provenance.margin(column, edges, flow.float_dtype))
     bins = Numbers.cast(flow.graph, searchsorted(x, inner_edges))
     if step.encode == "ordinal":
         return bins
@@ -30,18 +32,6 @@ def k_bins_discretizer(step: Any, flow: Flow) -> Numbers:
     bin_of_output = np.concatenate([np.arange(n_bins) for n_bins in step.n_bins_])
     is_hot = bins.columns(input_of_output).equals(bin_of_output)
     return Numbers.cast(flow.graph, is_hot)
-
-
-def _lowered(edges: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """Lower the edges of bins by a few roundings.
-
-    A quantile is often a value that many rows have. Those rows belong to the bin above it, and
-    must stay there if the graph computes the value a rounding lower.
-    """
-    rounding = 1e-12 if dtype == np.float64 else 2e-6
-    slack = rounding * abs(edges).max(initial=0)
-    narrowest_bin = np.diff(edges).min(initial=np.inf)
-    return edges - min(slack, 1e-3 * narrowest_bin)
 
 
 def polynomial_features(step: Any, flow: Flow) -> Numbers:

@@ -24,6 +24,8 @@ FUNCTIONS: dict[Any, Callable[[Numbers], Numbers]] = {
     np.tanh: lambda x: x.apply("Tanh"),
     special.expit: lambda x: x.apply("Sigmoid"),
 }
+#: The functions whose results are the same to the last digit in every library.
+EXACT = (None, np.abs, np.sqrt, np.square)
 
 
 def function_transformer(transformer: Any, flow: Flow) -> Numbers:

@@ -1,16 +1,15 @@
-"""Final estimators of scikit-learn, other than trees. A classifier gives its probabilities.
+"""Final estimators of scikit-learn, other than trees and neighbours.
 
-`label` turns probabilities into labels, also for nets and votes.
+A classifier gives its probabilities. `label` turns those into labels, also for nets and votes.
 """
 
 from typing import Any
 
 import numpy as np
-from sklearn.base import is_classifier
 
 from .._compat import sklearn as sklearn_compat
 from .._targets import Labels
-from .arithmetic import Numbers, hstack, squared_distances, take
+from .arithmetic import Numbers, hstack, squared_distances
 from .data import Flow, plain
 from .graph import Graph
 
@@ -86,29 +85,3 @@ def k_means(model: Any, flow: Flow) -> Numbers:
     """Return the number of the nearest center."""
     squares = squared_distances(flow.checked_numbers(model), model.cluster_centers_)
     return Numbers.cast(flow.graph, flow.graph.add("ArgMin", squares.name, axis=1))
-
-
-def k_neighbors(model: Any, flow: Flow) -> Numbers:
-    """Average the targets of the nearest neighbours. A classifier's targets are one-hot rows."""
-    graph = flow.graph
-    points, targets = sklearn_compat.training_data_of(model)
-    points = plain(points)
-    if is_classifier(model):
-        if targets.ndim > 1:
-            raise ValueError(MULTILABEL)
-        targets = np.eye(len(model.classes_))[targets]
-
-    x = flow.checked_numbers(model)
-    nearest = graph.smallest(squared_distances(x, points).name, model.n_neighbors)
-    # The axes are the row, the neighbour, and the column of the targets.
-    values = take(graph, targets.reshape(len(targets), -1), nearest)
-    if model.weights != "distance":
-        return values.sum(axis=1, keepdims=False) / model.n_neighbors
-
-    rows = Numbers(graph, graph.add("Unsqueeze", x.name, graph.constant([1])))
-    differences = take(graph, points, nearest) - rows
-    distances = (differences * differences).sum(axis=2).apply("Sqrt")
-    # A neighbour at distance 0 outweighs all others.
-    weights = distances.clip(1e-100, np.inf).apply("Reciprocal")
-    shares = weights / weights.sum(axis=1)
-    return (values * shares).sum(axis=1, keepdims=False)

@@ -1,9 +1,12 @@
 """A net's own encoding of a raw table, which `_data/tables` does for `predict`."""
 
 from collections import Counter
+from typing import Any
 
+import narwhals.stable.v2 as nw
 import numpy as np
 
+from .._data.tables import reading
 from .._data.tables.column import Kind
 from .._data.tables.encoding import Encodings, kind_of
 from .._data.tables.stand_ins import CodeTables
@@ -26,9 +29,8 @@ def encode(flow: Flow, encodings: Encodings, code_tables: CodeTables | None) -> 
     labels = list(flow.tensors) if is_frame else range(len(encodings))
     numbers = []
     texts = []
-    for label, (tensor, dtype), encoding in zip(
-        labels, flow.split_columns(), encodings, strict=True
-    ):
+    columns = zip(labels, flow.split_columns(), encodings, strict=True)
+    for position, (label, (tensor, dtype), encoding) in enumerate(columns):
         kind = kind_of(encoding)
         if kind == Kind.EMPTY:
             continue
@@ -45,6 +47,8 @@ def encode(flow: Flow, encodings: Encodings, code_tables: CodeTables | None) -> 
         if encoding is None:
             numbers.append(tensor)
         elif isinstance(encoding, list):
+            if is_frame and _has_numeric_categories(flow.example, position):
+                tensor = strings.respell_numbers(graph, tensor, encoding)
             texts.append(tensor)
         else:
             numbers += [part.name for part in dates.convert(Numbers.cast(graph, tensor), encoding)]
@@ -59,6 +63,17 @@ def encode(flow: Flow, encodings: Encodings, code_tables: CodeTables | None) -> 
         "numeric": graph.hstack(numbers or [no_columns], float),
         "categorical": graph.hstack(codes or [no_columns], np.int64),
     }
+
+
+def _has_numeric_categories(frame: Any, position: int) -> bool:
+    """Tell whether `predict` gets a column as numbers, which the graph gets spelled out."""
+    series = nw.from_native(frame, eager_only=True)[:, position]
+    if reading.read_series(series).category_kind == Kind.NUMBERS:
+        return True
+    # All values of a short example may be missing. The dtype of pandas then still tells.
+    dtype = getattr(series.to_native(), "dtype", None)
+    categories = getattr(dtype, "categories", None)
+    return getattr(categories, "inferred_type", None) in ("integer", "floating")
 
 
 def _codes(

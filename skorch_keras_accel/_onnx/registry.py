@@ -14,7 +14,6 @@ from sklearn import (
     impute,
     linear_model,
     naive_bayes,
-    neighbors,
     neural_network,
     preprocessing,
     random_projection,
@@ -22,8 +21,19 @@ from sklearn import (
     tree,
 )
 from sklearn.feature_extraction import text
+from sklearn.neighbors import KNeighborsClassifier, KNeighborsRegressor
 
-from . import encoders, features, functions, imputers, predictors, scalers, trees, vectorizers
+from . import (
+    encoders,
+    features,
+    functions,
+    imputers,
+    neighbors,
+    predictors,
+    scalers,
+    trees,
+    vectorizers,
+)
 from .options import Support
 
 # The options that several classes share. `Support` says how to read an entry.
@@ -124,17 +134,32 @@ TRANSFORMERS: dict[type, Support] = {
     text.TfidfTransformer: Support(vectorizers.tfidf_transformer, _TFIDF, norm=_TFIDF_NORMS),
 }
 
-#: Sums, powers and logarithms, whose last digits depend on the library that computes them.
-APPROXIMATE = (
-    preprocessing.Normalizer,
-    preprocessing.PowerTransformer,
-    preprocessing.QuantileTransformer,
-    preprocessing.FunctionTransformer,
-    decomposition.PCA,
-    decomposition.IncrementalPCA,
-    decomposition.TruncatedSVD,
-    decomposition.FastICA,
+#: The steps that only compare, look up, count or move values, and so round nothing.
+EXACT = (
+    preprocessing.Binarizer,
+    preprocessing.KBinsDiscretizer,
+    preprocessing.OneHotEncoder,
+    preprocessing.OrdinalEncoder,
+    preprocessing.TargetEncoder,
+    impute.SimpleImputer,
+    impute.MissingIndicator,
+    text.CountVectorizer,
+    *(cls for cls, support in TRANSFORMERS.items() if support is _SELECTOR),
 )
+_EXACT_SCALERS = (
+    preprocessing.StandardScaler,
+    preprocessing.RobustScaler,
+    preprocessing.MinMaxScaler,
+    preprocessing.MaxAbsScaler,
+)
+
+
+def is_exact_by_column(step: Any) -> bool:
+    """Tell whether a step maps each column to one column, which the graph rounds as it does."""
+    if type(step) is preprocessing.FunctionTransformer:
+        return step.func in functions.EXACT
+    return type(step) in _EXACT_SCALERS
+
 
 #: Each function takes the step and `Numbers`, and does what `inverse_transform` does.
 TARGET_TRANSFORMERS: dict[type, Support] = {
@@ -169,7 +194,7 @@ _MLP = (
     "nesterovs_momentum"
 )
 _NEIGHBORS = Support(
-    predictors.k_neighbors,
+    neighbors.k_neighbors,
     "n_neighbors algorithm leaf_size",
     weights=["distance"],
     metric=["euclidean"],
@@ -216,8 +241,8 @@ PREDICTORS: dict[type, Support] = {
     ),
     cluster.KMeans: Support(predictors.k_means, _KMEANS),
     cluster.MiniBatchKMeans: Support(predictors.k_means, _KMEANS),
-    neighbors.KNeighborsClassifier: _NEIGHBORS,
-    neighbors.KNeighborsRegressor: _NEIGHBORS,
+    KNeighborsClassifier: _NEIGHBORS,
+    KNeighborsRegressor: _NEIGHBORS,
     tree.DecisionTreeClassifier: _FOREST,
     tree.DecisionTreeRegressor: _FOREST,
     ensemble.RandomForestClassifier: _FOREST,

@@ -1,6 +1,7 @@
 """The walk through an estimator: pipelines, unions, searches and votes, down to single steps."""
 
 import copy
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -22,6 +23,7 @@ from . import nets, predictors, registry, unions, votes
 from .arithmetic import Numbers
 from .data import Flow, as_text
 from .options import Support, find_converter
+from .provenance import Provenance
 
 #: How many characters of an error's cause are repeated in its message.
 LONGEST_CAUSE = 400
@@ -67,16 +69,26 @@ def transform(step: Any, flow: Flow) -> Flow:
             return flow
 
         if isinstance(step, tuple(UNIONS)):
-            after = _union(step, flow)
-        else:
-            tensor = _transformed_tensor(step, flow)
-            after = Flow.from_tensor(flow.graph, _transformed_example(step, flow), tensor)
+            return _union(step, flow)
 
-        if type(step) is SimpleImputer:
-            after.is_imputed = as_text(step.missing_values) == ""
-        is_approximate = isinstance(step, (NeuralNet, *registry.APPROXIMATE))
-        after.is_approximate = flow.is_approximate or is_approximate
-        return after
+        tensor = _transformed_tensor(step, flow)
+        example = _transformed_example(step, flow)
+        provenance = _provenance_after(step, flow.provenance, example)
+        return Flow.from_tensor(flow.graph, example, tensor, provenance)
+
+
+def _provenance_after(step: Any, before: Provenance, result: Any) -> Provenance:
+    """Return the provenance of the result of a single step."""
+    if registry.is_exact_by_column(step):
+        return Provenance(approximate_columns=before.approximate_columns)
+
+    is_imputed = type(step) is SimpleImputer and as_text(step.missing_values) == ""
+    if type(step) in registry.EXACT and not before.approximate_columns:
+        return Provenance(is_imputed=is_imputed)
+
+    # The step rounds in its own way, or may carry an approximate number into any of its columns.
+    n_columns = math.prod(result.shape[1:])
+    return Provenance(is_imputed=is_imputed, approximate_columns=frozenset(range(n_columns)))
 
 
 def _union(union: Any, flow: Flow) -> Flow:
@@ -185,7 +197,6 @@ def _column_transformer(union: ColumnTransformer, flow: Flow) -> Branches:
         output_columns = union.output_indices_[name]
         if output_columns.stop > output_columns.start:
             selected = flow.select(_columns_by_name(columns, union, flow))
-            selected.is_imputed = flow.is_imputed
             branches[name] = transform(step, selected)
     return branches
 

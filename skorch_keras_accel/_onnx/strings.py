@@ -10,8 +10,11 @@ import unicodedata
 from collections.abc import Callable
 from functools import cache
 
+import numpy as np
 from onnx import TensorProto, helper
 
+from .._data.tables.spellings import PLAIN_NUMBER
+from .data import as_text
 from .graph import Graph
 
 CAPITAL_SIGMA = "\N{GREEK CAPITAL LETTER SIGMA}"
@@ -114,6 +117,47 @@ def _strip(graph: Graph, characters: str) -> str:
 def _cumsum(graph: Graph, matrix: str, *, reverse: bool = False) -> str:
     along_rows = graph.constant(1)
     return graph.add("CumSum", matrix, along_rows, reverse=int(reverse))
+
+
+def respell_numbers(graph: Graph, texts: str, spellings: list[str]) -> str:
+    """Replace each text that is the same number as one of some spellings by that spelling.
+
+    So "7.0" and "07" become "7" if that is one of them. All other texts stay as they are.
+    """
+    positions = _positions_by_number(spellings)
+    if not positions:
+        return texts
+
+    is_number = graph.add("RegexFullMatch", texts, pattern=PLAIN_NUMBER.pattern)
+    numbers = graph.cast(graph.add("Where", is_number, texts, graph.constant("nan")), float)
+    position = graph.look_up(numbers, positions, default=-1)
+    respelled = graph.add("Gather", graph.constant(spellings, object), position)
+    is_unknown = graph.add("Less", position, graph.constant(0))
+    return graph.add("Where", is_unknown, texts, respelled)
+
+
+def _positions_by_number(spellings: list[str]) -> dict[float, int]:
+    numbers = {
+        float(spelling): position
+        for position, spelling in enumerate(spellings)
+        if _is_spelled_as_number(spelling)
+    }
+    # A float32 is usually written with just the digits that it needs, as 0.1 for 0.10000000149.
+    shortened = {
+        float(str(np.float32(number))): position
+        for number, position in numbers.items()
+        if not number.is_integer() and float(np.float32(number)) == number
+    }
+    return shortened | numbers
+
+
+def _is_spelled_as_number(text: str) -> bool:
+    """Tell whether a text is how `as_text` writes a number. A code such as "007" is not."""
+    if not PLAIN_NUMBER.fullmatch(text):
+        return False
+    number = float(text)
+    is_unique = abs(number) < 2**53  # From there on, different integers are the same float.
+    return is_unique and as_text(number) == text
 
 
 def pack(graph: Graph, values: str, *, is_kept: str, padding: int | str) -> tuple[str, str]:

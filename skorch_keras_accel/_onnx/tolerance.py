@@ -2,11 +2,13 @@
 
 1. A number may be off by `TOLERANCE` times the scale of its row. That scale is the largest size in
    the row, or in the estimator's output for the whole example if that is larger.
-2. At the edge of a bin, or where large numbers cancel, rounding decides the estimator's own result.
-   So a row may also be off by twice as much as the estimator's result moves when its input is
-   changed in the last digits.
+2. Where large numbers cancel, or at the edge of a bin, rounding decides the estimator's own result.
+   The check measures how far that result moves when the input is changed by several roundings.
+   Any row may be off by half of that move, which covers cancellation. A row that is off by up
+   to twice the move has crossed a threshold, and only a few rows of the example may do so.
 3. A label may differ where the probabilities are so close to a tie that their error decides it.
    A hard vote has no probabilities, so its label may be any that it gives under rule 2's changes.
+   Such a row counts as one that has crossed a threshold.
 """
 
 from collections.abc import Sequence
@@ -14,6 +16,9 @@ from collections.abc import Sequence
 import numpy as np
 
 TOLERANCE = 1e-4
+#: The errors that rule 2 allows, as multiples of the estimator's own move.
+IN_ANY_ROW = 0.5
+ACROSS_A_THRESHOLD = 2
 
 
 def distances(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
@@ -33,12 +38,22 @@ def allowed_by_scale(expected: np.ndarray, *, on_example: np.ndarray) -> np.ndar
     return TOLERANCE * np.maximum(largest_in_row, largest_on_example)
 
 
-def allowed_by_rounding(expected: np.ndarray, *, when_nudged: Sequence[np.ndarray]) -> np.ndarray:
-    """Return the further error that rule 2 allows in each row."""
+def moves_by_rounding(expected: np.ndarray, *, when_nudged: Sequence[np.ndarray]) -> np.ndarray:
+    """Return how far the estimator's result moves in each row, for rule 2."""
     largest_move = np.zeros(expected.shape)
     for result in when_nudged:
         largest_move = np.maximum(largest_move, distances(result, expected))
-    return 2 * _max_of_rows(largest_move)
+    return _max_of_rows(largest_move)
+
+
+def allowed_crossings(n_rows: int) -> int:
+    """Return how many of the example's rows may cross a threshold under rule 2."""
+    return max(3, n_rows // 100)
+
+
+def any_in_rows(flags: np.ndarray) -> np.ndarray:
+    """Tell for each row whether any of its flags is set."""
+    return _max_of_rows(flags).ravel()
 
 
 def may_change_label(

@@ -66,11 +66,25 @@ def hist_gradient_boosting(model: Any, flow: Flow) -> Numbers:
     for iteration in sklearn_compat.nodes_of(model):
         for nodes, one_hot in zip(iteration, np.eye(model.n_trees_per_iteration_), strict=True):
             trees.append(_histogram_tree(nodes, weights=one_hot))
-    total = _sum_of_trees(trees, flow.numbers()) + sklearn_compat.baseline_of(model)
+
+    # A value on a threshold goes left, and must do so even if the graph rounds it up.
+    x = flow.numbers() - _margins(trees, flow)
+    total = _sum_of_trees(trees, x) + sklearn_compat.baseline_of(model)
 
     if is_classifier(model):
         return probabilities_of(total, len(model.classes_))
     return total.apply("Exp") if model.loss in ("gamma", "poisson") else total
+
+
+def _margins(trees: list[Tree], flow: Flow) -> np.ndarray:
+    """Return the `Provenance.margin` of each column, for the thresholds of some trees."""
+    merged, _ = _merge(trees)
+    has_threshold = ~merged.is_leaf & np.isfinite(merged.thresholds)
+    margins = np.zeros(flow.n_columns)
+    for column in flow.provenance.approximate_columns:
+        thresholds = np.unique(merged.thresholds[has_threshold & (merged.features == column)])
+        margins[column] = flow.provenance.margin(column, thresholds, flow.float_dtype)
+    return margins
 
 
 def _in_float32(model: Any, flow: Flow) -> Numbers:

@@ -7,6 +7,7 @@ import numpy as np
 from .arithmetic import Numbers
 from .data import Flow, as_arrays
 from .graph import Graph
+from .provenance import Provenance
 
 
 def join(graph: Graph, branches: dict[str, Flow], weights: dict[str, float], example: Any) -> Flow:
@@ -23,7 +24,7 @@ def join(graph: Graph, branches: dict[str, Flow], weights: dict[str, float], exa
         return _join_as_frame(graph, parts, example)
     dtype = np.result_type(*(part.as_array() for part in parts))
     matrix = graph.hstack([part.as_tensor() for part in parts], dtype)
-    return Flow.from_tensor(graph, example, matrix)
+    return Flow.from_tensor(graph, example, matrix, _joined_provenance(parts))
 
 
 def _join_as_frame(graph: Graph, parts: list[Flow], example: Any) -> Flow:
@@ -32,15 +33,25 @@ def _join_as_frame(graph: Graph, parts: list[Flow], example: Any) -> Flow:
     tensors = {}
     for (name, array), (tensor, dtype) in zip(as_arrays(example).items(), columns, strict=True):
         tensors[name] = tensor if dtype == array.dtype else graph.cast(tensor, array.dtype)
+    return Flow(graph, example, tensors, _joined_provenance(parts))
 
-    is_imputed = any(part.is_imputed and _has_text(part) for part in parts)
-    return Flow(graph, example, tensors, is_imputed=is_imputed)
+
+def _joined_provenance(parts: list[Flow]) -> Provenance:
+    approximate: set[int] = set()
+    start = 0
+    for part in parts:
+        approximate.update(start + column for column in part.provenance.approximate_columns)
+        start += part.n_columns
+
+    is_imputed = any(part.provenance.is_imputed and _has_text(part) for part in parts)
+    return Provenance(is_imputed=is_imputed, approximate_columns=frozenset(approximate))
 
 
 def _weighted(branch: Flow, weight: float) -> Flow:
     example = branch.as_array() * weight  # NumPy decides the dtype of the product.
-    product = Numbers.cast(branch.graph, branch.as_tensor()) * weight
-    return Flow.from_tensor(branch.graph, example, product.name)
+    rounded_weight = np.array(weight, example.dtype)
+    product = Numbers.cast(branch.graph, branch.as_tensor()) * rounded_weight
+    return Flow.from_tensor(branch.graph, example, product.name, branch.provenance)
 
 
 def _has_text(flow: Flow) -> bool:

@@ -21,15 +21,15 @@ class Moments:
     ----------
     group
         The processes, all of which must make each call.
-    counts
+    has_rows
         Whether this process's rows count. A process that has no rows computes on another's.
     factor
         What this process's gradients will be multiplied by after the backward pass.
     """
 
-    def __init__(self, group: Group, counts: bool, factor: float) -> None:
+    def __init__(self, group: Group, has_rows: bool, factor: float) -> None:
         self.group = group
-        self.counts = counts
+        self.has_rows = has_rows
         self.factor = factor
 
     def __call__(self, x: Tensor, axes: list[int], mask: Tensor | None = None) -> list[Tensor]:
@@ -39,7 +39,7 @@ class Moments:
             count = torch.full_like(mean, x.numel() // mean.numel())
         else:
             mean, variance, count = _masked_moments(x, axes, mask)
-        if not self.counts:
+        if not self.has_rows:
             count = torch.zeros_like(count)
 
         # In double precision, the mean of the squares loses nothing against the square of the mean.

@@ -4,7 +4,7 @@ import math
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,7 @@ import torch
 from accelerate.utils import DistributedDataParallelKwargs
 from skorch.history import History
 
-from .._fit.accumulation import GradientSync, Window, n_rows, rows_of_output
+from .._fit.accumulation import GradientSync, Window, is_keras_batch, n_rows, rows_of_output
 from .._fit.model import FittedModel
 from .._fit.plan import FitPlan, PassNeeds, StepOwner
 from .._fit.progress import Progress
@@ -27,6 +27,37 @@ from .gradients import GradientSum
 from .group import Group
 from .local_batches import LocalBatch
 from .replica import Replica
+
+
+@dataclass(kw_only=True)
+class _PassState:
+    """What `DataParallel` knows for the length of one pass over the batches.
+
+    Attributes
+    ----------
+    needs
+        What the user's code in any process needs of each batch.
+    is_replayed
+        Whether all processes replay a recorded step.
+    counts_rows
+        Whether the loss is divided by the number of rows.
+    synced_norms
+        Torch's batch norms, if the net has `sync_batchnorm`.
+    has_own_updates
+        Whether the model has applied gradients itself.
+    totals
+        The sums of all processes' metrics, when they were last asked for.
+    """
+
+    needs: PassNeeds = field(default_factory=PassNeeds)
+    is_replayed: bool = False
+    learnable: Tensors = field(default_factory=list)
+    buffers: Buffers
+    counts_rows: bool = False
+    synced_norms: list[torch.nn.Module] | None = None
+    has_computed: bool = False
+    has_own_updates: bool = False
+    totals: Tensors | None = None
 
 
 @dataclass(eq=False, kw_only=True)
@@ -50,10 +81,7 @@ class DataParallel(Strategy):
         self._gradients = GradientSum(self.group, self.ddp_settings)
         #: The random stream of this process's own rows in the current epoch.
         self._stream: OwnStream | None = None
-        #: What any process needs in the current pass.
-        self._needs = PassNeeds()
-        #: The sums of all processes' metrics, when they were last asked for.
-        self._totals: Tensors | None = None
+        self._pass = _PassState(buffers=Buffers([], self.group))
 
     # The fit and its epochs
 
@@ -106,22 +134,21 @@ class DataParallel(Strategy):
         reports = self.group.all_gather_object(
             topic, (plan.pass_needs(training, owner), is_replayed)
         )
-        self._needs = PassNeeds.union([needs for needs, _ in reports])
-        self._all_replay = all(rank_replays for _, rank_replays in reports)
-
-        self._totals = None
-        self._has_computed = False
-        self._has_own_updates = False
+        self._pass = _PassState(
+            needs=PassNeeds.union([needs for needs, _ in reports]),
+            is_replayed=all(rank_replays for _, rank_replays in reports),
+            buffers=self._pass.buffers,
+        )
         self._survey()
 
     def _survey(self) -> None:
         """Look up the model's tensors, which takes too long to do for each batch."""
-        self._learnable = list({id(param): param for param in self.model.learnable()}.values())
-        self._buffers = Buffers(self.model.changing_buffers(), self.group)
-        self._counts_rows = self.model.counts_rows()
-        self._synced_norms = None
+        state = self._pass
+        state.learnable = list({id(param): param for param in self.model.learnable()}.values())
+        state.buffers = Buffers(self.model.changing_buffers(), self.group)
+        state.counts_rows = self.model.counts_rows()
         if self.plan.step.sync_batchnorm:
-            self._synced_norms = batch_norm.torch_norms(self.replica.all_modules())
+            state.synced_norms = batch_norm.torch_norms(self.replica.all_modules())
 
     def batches(self, source: Iterable[Any], training: bool) -> Iterator[Any]:
         """Yield a `LocalBatch` for each batch, or the whole batch if any code needs that."""
@@ -136,10 +163,10 @@ class DataParallel(Strategy):
             sharder.forget_batch()
             if counts is None:  # This process has loaded the whole batch.
                 yield batch
-            elif self._needs.whole_batches:
-                parts = group.all_gather("a whole batch", local_batches.contents(batch))
+            elif self._pass.needs.whole_batches:
+                parts = group.all_gather("a whole batch", local_batches.to_plain_batch(batch))
                 n_ranks_with_rows = sum(1 for count in counts if count)
-                yield local_batches.rebuilt(parts[:n_ranks_with_rows], batch)
+                yield local_batches.join_batches(parts[:n_ranks_with_rows], batch)
             else:
                 divisors = self._divisors(batch, counts, whole_y)
                 yield LocalBatch(batch, counts, divisors, f"{sum(counts)} rows")
@@ -149,7 +176,7 @@ class DataParallel(Strategy):
     ) -> tuple[float, float] | None:
         """Return the divisors of this process's rows and of the whole batch; None for a sum."""
         n_own_rows = counts[self.group.data_parallel_rank]
-        if self._counts_rows:
+        if self._pass.counts_rows:
             return n_own_rows, sum(counts)
 
         own_divisor = self.model.loss_divisor(own_rows)
@@ -169,15 +196,15 @@ class DataParallel(Strategy):
         return None if batch.divisors is None else batch.divisors[1]
 
     def end_pass(self) -> None:
-        if self._has_computed and not self._needs.running_metrics:
+        if self._pass.has_computed and not self._pass.needs.running_metrics:
             self._add_up_metrics()
-        if self._has_own_updates:
+        if self._pass.has_own_updates:
             own_step.check_same_weights(self.model, self.group)
 
     def metrics(self, read: Callable[[], Params]) -> Params:
-        if self._totals is None:
+        if self._pass.totals is None:
             return read()
-        return self.replica.read_metrics_from(self._totals, read)
+        return self.replica.read_metrics_from(self._pass.totals, read)
 
     def _add_up_metrics(self) -> None:
         own_totals = [] if self.group.repeats_rows else self.model.metric_totals()
@@ -185,7 +212,7 @@ class DataParallel(Strategy):
         for totals in totals_of_others:
             if len(totals) == len(sums):  # A process that has never had rows has no metrics yet.
                 sums = [so_far + total for so_far, total in zip(sums, totals, strict=True)]
-        self._totals = list(sums)
+        self._pass.totals = list(sums)
 
     # One batch
 
@@ -194,22 +221,22 @@ class DataParallel(Strategy):
             local = batch
         else:
             local = self._cut(self.as_batch(batch, training=False))
-        if self._needs.whole_batches:  # A callback may have changed the model.
+        if self._pass.needs.whole_batches:  # A callback may have changed the model.
             self._survey()
 
-        self._buffers.remember()
-        sync = self._sync(ends_window)
+        self._pass.buffers.remember()
+        sync = self._gradient_sync_for_step(ends_window)
         step, own_loss = self._step_on_own_rows(step_fn, local, sync)
         loss = self._combine(local, own_loss, sums_gradients=sync is self._gradients)
 
-        self._has_computed = True
-        if self._needs.running_metrics:
+        self._pass.has_computed = True
+        if self._pass.needs.running_metrics:
             self._add_up_metrics()
         step = {key: value for key, value in step.items() if key != "loss"}
         window = self.progress.window
-        if self._needs.outputs:
+        if self._pass.needs.outputs:
             step = self._with_all_outputs(step, local)
-            if self._needs.whole_batches and window is not None:
+            if self._pass.needs.whole_batches and window is not None:
                 self._note_rows_of_output(step, local, given=batch, original=window.batch)
 
         if window is not None:  # Each process has updated the metrics with its own rows.
@@ -217,7 +244,7 @@ class DataParallel(Strategy):
         return {"y_pred": None, **step, "loss": torch.full((), loss, device=self.plan.step.device)}
 
     def whole_step(self, step_fn: StepFunction, batch: Any) -> Step:
-        self._has_own_updates = True
+        self._pass.has_own_updates = True
         combined_step = partial(own_step.run, self.replica, self.progress, self.group, step_fn)
         return self.compute(combined_step, batch)
 
@@ -233,13 +260,13 @@ class DataParallel(Strategy):
             divisors = (self.loss_divisor(own_rows) or 0, whole_divisor)
         return LocalBatch(own_rows, counts, divisors, _topic(batch))
 
-    def _sync(self, ends_window: bool) -> GradientSync | None:
+    def _gradient_sync_for_step(self, ends_window: bool) -> GradientSync | None:
         """Return what is to happen around the next backward pass."""
         if not ends_window:
             return None
-        trained = [param for param in self._learnable if param.requires_grad]
+        trained = [param for param in self._pass.learnable if param.requires_grad]
         self._gradients.begin(
-            trained, is_recorded=self._all_replay, is_read_in_step=self.overrides_step_single()
+            trained, is_replayed=self._pass.is_replayed, is_read_in_step=self.overrides_step_single()
         )
         return self._gradients
 
@@ -292,18 +319,18 @@ class DataParallel(Strategy):
             scopes.enter_context(self.replica.own_randomness(self.group.data_parallel_rank))
             if not has_rows:  # The rows are another process's, which measures them.
                 scopes.enter_context(_metrics_unchanged(self.model))
-            if self._synced_norms is not None:
+            if self._pass.synced_norms is not None:
                 window = self.progress.window
-                factor = window.share if window and self._has_own_updates else 1.0
+                factor = window.share if window and self._pass.has_own_updates else 1.0
                 moments = batch_norm.Moments(self.group, has_rows, factor)
-                scopes.enter_context(batch_norm.synchronized(self._synced_norms, moments))
+                scopes.enter_context(batch_norm.synchronized(self._pass.synced_norms, moments))
                 scopes.enter_context(self.replica.using_moments(moments))
             return step_fn(rows)
 
     def _combine(self, local: LocalBatch, own_loss: float, sums_gradients: bool) -> float:
         """Make buffers and gradients those of the whole batch, and return its loss."""
         # The flags say which buffers have changed, and what kind of gradient each weight has.
-        flags = self._buffers.changes()
+        flags = self._pass.buffers.changes()
         n_buffers = len(flags)
         own_checksum = 0.0
         if sums_gradients:
@@ -319,10 +346,10 @@ class DataParallel(Strategy):
 
         if sums_gradients:
             checksums = [checksum for _, _, checksum in signals]
-            are_apart = len(set(checksums)) > 1 and all(map(math.isfinite, checksums))
-            self._gradients.finish(flags[n_buffers:], are_apart)
+            checksums_differ = len(set(checksums)) > 1 and all(map(math.isfinite, checksums))
+            self._gradients.finish(flags[n_buffers:], checksums_differ)
         weight = 0 if self.group.repeats_rows else self._row_share(local)
-        self._buffers.average_changed(flags[:n_buffers], weight)
+        self._pass.buffers.average_changed(flags[:n_buffers], weight)
         return sum(loss for loss, _, _ in signals)
 
     def _with_all_outputs(self, step: Step, local: LocalBatch) -> Step:
@@ -330,14 +357,16 @@ class DataParallel(Strategy):
         group = self.group
         rows = rows_of_output(local.own)
         n_own_rows = n_rows(rows) if self._has_own_rows(local) else 0
-        own_y = None if self._needs.whole_batches else rows[1]
+        own_y = None
+        if not self._pass.needs.whole_batches:
+            _, own_y, *_ = rows
         own_message = [n_own_rows, local_batches.tensors_in(step), own_y] if n_own_rows else None
         messages = [message for message in group.all_gather("the outputs", own_message) if message]
 
         counts = [count for count, _, _ in messages]
         outputs = [tensors for _, tensors, _ in messages]
-        local[1] = local_batches.concatenated([y for _, _, y in messages], own_y)
-        return local_batches.joined(step, outputs, counts)
+        local.set_y(local_batches.concat_rows([y for _, _, y in messages], own_y))
+        return local_batches.join_outputs(step, outputs, counts)
 
     def _note_rows_of_output(
         self, step: Step, local: LocalBatch, given: Any, original: Any
@@ -352,9 +381,9 @@ class DataParallel(Strategy):
         if not any(self.group.all_gather_object("whether rows were replaced", is_replaced)):
             return
 
-        own_part = local_batches.contents(rows) if self._has_own_rows(local) else None
+        own_part = local_batches.to_plain_batch(rows) if self._has_own_rows(local) else None
         parts = [part for part in self.group.all_gather("the replaced rows", own_part) if part]
-        replacement = original.add_replacement(local_batches.rebuilt(parts, rows))
+        replacement = original.add_replacement(local_batches.join_batches(parts, rows))
         replacement.y_pred = step.get("y_pred")
 
     def _has_own_rows(self, local: LocalBatch) -> bool:
@@ -370,9 +399,9 @@ def _metrics_unchanged(model: FittedModel) -> Iterator[None]:
         total.detach().copy_(before.get(id(total), torch.zeros_like(total)))
 
 
-def _mark_measured(batch: object) -> None:
+def _mark_measured(batch: Any) -> None:
     """Keep a Keras net from updating its metrics with a batch."""
-    if hasattr(batch, "measured"):
+    if is_keras_batch(batch):
         batch.measured = True
 
 

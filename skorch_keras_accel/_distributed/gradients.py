@@ -6,7 +6,7 @@ import torch
 from accelerate.utils import DistributedDataParallelKwargs
 
 from .._fit.accumulation import GradientSync
-from .._fit.savepoint import local_part, total_norm
+from .._utils.tensors import local_part, total_norm
 from .._utils.types import Tensors
 from .buckets import NO_GRADIENT, SPARSE, BucketedSum, assign_buckets
 from .ddp import DDPSum, asks_for_ddp
@@ -49,7 +49,7 @@ class GradientSum(GradientSync):
         #: The kind of gradient that each parameter had in this process before the sum, by its id.
         self._local_kinds: dict[int, int] = {}
 
-    def begin(self, params: Tensors, *, is_recorded: bool, is_read_in_step: bool) -> None:
+    def begin(self, params: Tensors, *, is_replayed: bool, is_read_in_step: bool) -> None:
         """Call this before the last step of a window, with the parameters that are trained.
 
         `is_read_in_step` tells that code of the user's may read the gradients before the step ends.
@@ -58,7 +58,7 @@ class GradientSum(GradientSync):
         if layout != self._layout:
             self._set_params(params)
             self._layout = layout
-        uses_ddp = self._shared is None and self._is_known_dense and not is_recorded
+        uses_ddp = self._shared is None and self._is_known_dense and not is_replayed
         if uses_ddp and self._ddp is None:
             self._ddp = DDPSum(params, self.group, self.settings)
 
@@ -103,17 +103,17 @@ class GradientSum(GradientSync):
             return 0.0
         return total_norm(local_part(param.grad) for param in self.params if param.grad is not None)
 
-    def finish(self, kinds: Sequence[int], are_apart: bool) -> None:
+    def finish(self, kinds: Sequence[int], checksums_differ: bool) -> None:
         """Leave each gradient as a single process would have it. Call this after a signal.
 
         Parameters
         ----------
         kinds
             For each parameter, the greatest kind that `end_step` has returned in any process.
-        are_apart
+        checksums_differ
             Whether the processes' checksums differ. Their gradients are then averaged.
         """
-        if are_apart:
+        if checksums_differ:
             self._undo_sum()
             self._sum.send_rest()
             self.group.signal("the edited gradients")

@@ -143,12 +143,16 @@ class Group:
         self._started_sums = []
         return [signal[1 : 1 + len(numbers)] for signal in signals]
 
-    def all_gather_object(self, topic: str, value: object = None) -> list[Any]:
+    def all_gather_object(self, topic: str, value: object) -> list[Any]:
         """Send any value and return those of all processes. Pickling is too slow for each batch."""
         reports = self._report(topic, value)
         if any(report.topic != topic for report in reports):
             self._raise_disagreement(reports)
         return [report.value for report in reports]
+
+    def check_same_topic(self, topic: str) -> None:
+        """Wait for the other processes, and raise in all unless they name the same topic."""
+        self.all_gather_object(topic, None)
 
     def from_first(self, topic: str, value: Any) -> Any:
         """Return the value of the first process."""
@@ -261,7 +265,7 @@ class Group:
         message is sent from a thread, and the group is lost if no answer comes within `PATIENCE`.
         """
         if error is None:
-            self.all_gather_object("the end of the epochs")
+            self.check_same_topic("the end of the epochs")
             return
         if self.is_over:
             return

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from .._compat.torch import tree_leaves, tree_map_only
-from .._fit.accumulation import n_rows
+from .._fit.accumulation import is_keras_batch, n_rows
 from .._utils.types import Step, Tensors
 
 
@@ -44,6 +44,10 @@ class LocalBatch(list[Any]):
         self.topic = topic
         self.n_rows = sum(counts)
 
+    def set_y(self, y: Any) -> None:
+        """Make the y of the whole batch available to the callbacks."""
+        self[1] = y
+
 
 # Splitting
 
@@ -70,7 +74,7 @@ def span(counts: Sequence[int], rank: int) -> slice:
 
 def rows_of(batch: Any, rows: slice) -> Any:
     """Return some rows of a batch."""
-    if not _is_keras_batch(batch):
+    if not is_keras_batch(batch):
         return _slice_rows(batch, rows, n_rows(batch))
     part = batch.rows(rows.start, rows.stop)
     part.measured = batch.measured
@@ -102,22 +106,22 @@ def _slice_rows(data: Any, rows: slice, n_rows: int) -> Any:
 # Joining
 
 
-def contents(batch: Any) -> Any:
-    """Return a batch as plain containers, from which `rebuilt` makes it again."""
-    if _is_keras_batch(batch):
+def to_plain_batch(batch: Any) -> Any:
+    """Return a batch as plain containers, from which `join_batches` makes it again."""
+    if is_keras_batch(batch):
         return [*batch, batch.target, batch.weight]
     return batch
 
 
-def rebuilt(parts: Sequence[Any], like: Any) -> Any:
-    """Return a whole batch, given the `contents` of its parts. `like` is one of those parts."""
-    whole = concatenated(parts, contents(like))
-    if _is_keras_batch(like):
+def join_batches(parts: Sequence[Any], like: Any) -> Any:
+    """Return a whole batch, given the plain forms of its parts. `like` is one of those parts."""
+    whole = concat_rows(parts, to_plain_batch(like))
+    if is_keras_batch(like):
         return type(like)(*whole)
     return whole
 
 
-def concatenated(parts: Sequence[Any], like: Any) -> Any:
+def concat_rows(parts: Sequence[Any], like: Any) -> Any:
     """Join the rows of parts that have the structure of `like`, and move them to its devices."""
     if like is None:
         return None
@@ -127,7 +131,7 @@ def concatenated(parts: Sequence[Any], like: Any) -> Any:
     if isinstance(like, Mapping):
         by_key = {}
         for key, value in like.items():
-            by_key[key] = concatenated([part[key] for part in parts], value)
+            by_key[key] = concat_rows([part[key] for part in parts], value)
         return by_key
 
     if isinstance(like, list | tuple):
@@ -135,18 +139,18 @@ def concatenated(parts: Sequence[Any], like: Any) -> Any:
             return type(like)(chain.from_iterable(parts))
         items = []
         for position, item in enumerate(like):
-            items.append(concatenated([part[position] for part in parts], item))
+            items.append(concat_rows([part[position] for part in parts], item))
         return type(like)(items)
 
     return np.concatenate(parts)
 
 
 def tensors_in(step: Step) -> Tensors:
-    """Return the tensors in the result of a step, in the order that `joined` expects."""
+    """Return the tensors in the result of a step, in the order that `join_outputs` expects."""
     return [leaf for leaf in tree_leaves(step) if isinstance(leaf, torch.Tensor)]
 
 
-def joined(step: Step, parts: Sequence[Tensors], counts: Sequence[int]) -> Step:
+def join_outputs(step: Step, parts: Sequence[Tensors], counts: Sequence[int]) -> Step:
     """Return this process's result of a step, with tensors for the rows of all processes.
 
     `parts` holds each process's `tensors_in`, and `counts` its number of rows. A tensor that has a
@@ -163,11 +167,6 @@ def joined(step: Step, parts: Sequence[Tensors], counts: Sequence[int]) -> Step:
         return whole.to(own.device)
 
     return tree_map_only(torch.Tensor, join, step)
-
-
-def _is_keras_batch(batch: object) -> bool:
-    """Tell whether a batch is a Keras net's, which has a target and weights beside its x and y."""
-    return hasattr(batch, "measured")
 
 
 def _is_text(items: Sequence[object]) -> bool:

@@ -7,7 +7,7 @@ import numpy as np
 
 from .._fit.model import FittedModel
 from .._fit.progress import Progress
-from .._fit.savepoint import total_norm
+from .._utils.tensors import total_norm
 from .._utils.types import Step, StepFunction
 from .buckets import sum_in_one_bucket
 from .group import Group

@@ -12,7 +12,7 @@ from .._utils.types import Params
 from .base import Strategy
 from .data_parallel import DataParallel
 from .group import Group
-from .prepared import Prepared
+from .prepared.strategy import Prepared
 from .replica import Replica, StandIn
 
 

@@ -1,6 +1,6 @@
 """What the workers of `num_processes` find in their environment."""
 
-from skorch_keras_accel._distributed.launch import worker_environment
+from skorch_keras_accel._distributed.workers.launch import worker_environment
 
 import pytest
 import torch

@@ -12,7 +12,7 @@ import warnings
 from datetime import timedelta
 
 from skorch_keras_accel import AccelerateMixin
-from skorch_keras_accel._distributed import forking
+from skorch_keras_accel._distributed.workers import forking
 
 import keras
 import nbclient
@@ -211,7 +211,7 @@ def build():
     return "built"
 
 def send(path):
-    from skorch_keras_accel._distributed.job_files import dump
+    from skorch_keras_accel._distributed.workers.job_files import dump
     dump(build, path)
 
 if __name__ == "__main__":

@@ -8,7 +8,10 @@ from typing import Any
 import keras
 
 from ..._compat import keras as keras_compat
+from ..._compat.accelerate import launched_processes
+from ..._fit.accelerator_settings import fsdp_plugin
 from ..._keras import variables
+from ..._utils.types import Params
 
 KerasDistribution = keras.distribution.DataParallel | keras.distribution.ModelParallel
 #: For each mesh axis that splits a variable, the dimension of the variable that it splits.
@@ -89,6 +92,26 @@ def check_distribution(given: object) -> None:
         "distribution must be None, 'fsdp', a keras.distribution.ModelParallel or "
         f"DataParallel, or a function that returns one, got {given!r}."
     )
+
+
+def requested_distribution(params: Params, n_processes: int) -> Any:
+    """Return the net's `distribution`, else Keras's global one, else "fsdp" if accelerate asks."""
+    if params["distribution"] is not None or params["num_processes"] == 1:
+        return params["distribution"]
+    global_distribution = keras_compat.distribution()
+    if global_distribution is not None:
+        return global_distribution
+    has_plugin = n_processes > 1 and fsdp_plugin(params["accelerator"]) is not None
+    return "fsdp" if has_plugin else None
+
+
+def may_shard(params: Params) -> bool:
+    """Tell whether a net's fit may shard its weights, before there is a model and so a plan."""
+    n_processes = params["num_processes"] or launched_processes()
+    if n_processes == 1:
+        return False
+    requested = requested_distribution(params, n_processes)
+    return requested is not None and not isinstance(requested, keras.distribution.DataParallel)
 
 
 def make_plan(given: Any, n_processes: int, reshards: bool = True) -> ShardingPlan | None:

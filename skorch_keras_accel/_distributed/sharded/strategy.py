@@ -106,7 +106,7 @@ class Sharded(DataParallel):
             self._shard()
         super().begin_pass(plan, owner, training=training, is_replayed=is_replayed)
 
-    def _sync(self, ends_window: bool) -> None:
+    def _gradient_sync_for_step(self, ends_window: bool) -> None:
         """Shards get the sums of their gradients in the backward pass."""
 
     def _on_own_rows(self, step_fn: StepFunction, rows: Any, has_rows: bool) -> Step:
@@ -141,10 +141,8 @@ class Sharded(DataParallel):
         if self._files is not None:
             trained = [*module.trainable_weights, *(slot for slot, _ in slots)]
             self._files.check_room_once([variable.value for variable in trained])
-        # The topic makes all processes raise unless they shard alike.
-        self.group.all_gather_object(
-            f"sharding as {[weight.placements for weight in shards.weights]}"
-        )
+        placements = [weight.placements for weight in shards.weights]
+        self.group.check_same_topic(f"sharding as {placements}")
         shards.spread_slots(slots)
 
         is_fsdp = self.sharding.reshards is not None
@@ -173,7 +171,7 @@ class Sharded(DataParallel):
             self.group.regroup(error)
         finally:
             if self.group.is_lost:
-                self.progress.n_updates = 0  # So that a rollback brings an earlier model back.
+                self.progress.weights_are_lost = True
             else:
                 self.zero_grad()
                 self._replace_weights(

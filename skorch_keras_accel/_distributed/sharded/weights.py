@@ -13,10 +13,10 @@ from torch.distributed.tensor.experimental import implicit_replication
 
 from ..._compat import keras as keras_compat
 from ..._compat.libc import trim_heap
-from ..._fit.savepoint import local_part
 from ..._keras.variables import whole
 from ..._utils import disk
 from ..._utils.modules import replaced
+from ..._utils.tensors import local_part
 from ..group import Group
 from .files import SharedFiles
 from .plan import ShardingPlan, SplitDims
@@ -247,7 +247,7 @@ class Shards:
 
     def announce(self, name: str) -> None:
         """Check that all processes are about to gather the same weights, which torch does not."""
-        self.group.all_gather_object(f"the weights of {name}")
+        self.group.check_same_topic(f"the weights of {name}")
 
     def fetch_once(self, name: str, key: object, fetch: Callable[[], Any]) -> Any:
         """Return `fetch()`, which is computed once for each step, key and grad mode."""

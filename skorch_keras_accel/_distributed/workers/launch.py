@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from accelerate.utils import check_cuda_p2p_ib_support
 
-from .._utils import disk_folder
+from ..._utils import disk_folder
 from . import job_files
 from .forking import server_for
 from .messages import WorkerSpec

@@ -12,22 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, optim
 
-from .._compat import deepspeed
-
-#: Optimizers whose state is a few counters, and otherwise tensors of the same shape as the weight.
-ELEMENTWISE_OPTIMIZERS = {
-    optim.SGD,
-    optim.Adam,
-    optim.AdamW,
-    optim.Adamax,
-    optim.NAdam,
-    optim.RAdam,
-    optim.RMSprop,
-    optim.Adagrad,
-    optim.Adadelta,
-}
-#: The keys of those counters, which are the same for all weights of a parameter group.
-COUNTERS = {"step", "mu_product"}
+from ..._compat import deepspeed
+from .elementwise import COUNTERS, ELEMENTWISE_OPTIMIZERS
 
 
 def equals_cpu_adam(optimizer: optim.Optimizer) -> bool:

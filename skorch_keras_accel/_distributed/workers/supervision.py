@@ -11,8 +11,8 @@ from multiprocessing.connection import Pipe, wait
 from signal import Signals
 from typing import Any
 
+from ..group import PeerError
 from .forking import ServerHandle
-from .group import PeerError
 from .messages import Message, WorkerSpec
 
 #: Seconds to wait for the original error, once a worker has reported that another has failed.

@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Adagrad, Optimizer
 
-from .._utils.types import Params, Tensors
-from .zero_state import COUNTERS, ELEMENTWISE_OPTIMIZERS
+from ..._utils.types import Params, Tensors
+from .elementwise import COUNTERS, ELEMENTWISE_OPTIMIZERS
 
 #: The entries of a parameter group that list its weights. All others are settings, such as `lr`.
 MEMBER_KEYS = ("params", "param_names")

@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 from torch.optim import Optimizer
 
-from .._utils.types import Params
-from .group import Group
-from .zero_state import COUNTERS
+from ..._utils.types import Params
+from ..group import Group
+from .elementwise import COUNTERS
 
 
 class FSDP2State:

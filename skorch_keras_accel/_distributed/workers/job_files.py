@@ -13,7 +13,7 @@ import cloudpickle
 import numpy as np
 import torch
 
-from .._utils import disk
+from ..._utils import disk
 
 #: The names of the files. The settings have their own, to be applied before the net is unpickled.
 SETTINGS = "settings"

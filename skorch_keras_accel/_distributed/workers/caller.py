@@ -10,22 +10,22 @@ from skorch import NeuralNet
 from skorch.callbacks import Callback
 from skorch.history import History
 
-from .._callbacks.dispatch import is_default_log
-from .._callbacks.traits import traits_of
-from .._compat.accelerate import launched_processes
-from .._fit import reporting
-from .._fit.accelerator_settings import check_accelerator
-from .._fit.model import FittedModel
-from .._fit.settings import Settings
-from .._fit.worker_link import WorkerLink
-from .._storage.pickles import attributes_of
-from .._utils.checks import check_count
-from .._utils.devices import CPU, collective_backend
-from .._utils.history import Figures, figures
-from .._utils.screen import has_screen
-from .._utils.types import Params
+from ..._callbacks.dispatch import is_default_log
+from ..._callbacks.traits import traits_of
+from ..._compat.accelerate import launched_processes
+from ..._fit import reporting
+from ..._fit.accelerator_settings import check_accelerator
+from ..._fit.model import FittedModel
+from ..._fit.worker_link import WorkerLink
+from ..._fit.settings import Settings
+from ..._storage.pickles import attributes_of
+from ..._utils.checks import check_count
+from ..._utils.devices import CPU, collective_backend
+from ..._utils.history import Figures, figures
+from ..._utils.screen import has_screen
+from ..._utils.types import Params
+from ..replica import Replica
 from .launch import launch
-from .replica import Replica
 
 #: Seconds that a worker waits for another, unless the accelerator says otherwise.
 TIMEOUT = 600.0
@@ -36,7 +36,7 @@ Train = Callable[[NeuralNet, WorkerLink], object]
 Send = Callable[[str | list[Figures]], object]
 
 
-def are_needed(num_processes: int | None) -> bool:
+def needs_workers(num_processes: int | None) -> bool:
     """Tell whether a fit must start its processes itself, since no launcher has."""
     count = check_count("num_processes", 1 if num_processes is None else num_processes, 1)
     return count > 1 and launched_processes() == 1

@@ -18,8 +18,8 @@ from typing import Literal, NoReturn
 
 import torch.distributed as dist
 
-from .._compat.accelerate import process_state
-from .._utils import disk_folder
+from ..._compat.accelerate import process_state
+from ..._utils import disk_folder
 from . import job_files
 from .messages import Message, MessageKind, PackedError, WorkerSpec
 

@@ -10,15 +10,17 @@ from typing import Any, Protocol
 import torch
 from accelerate import Accelerator
 
-from .._compat import deepspeed
-from .._compat.accelerate import forgetting_prepared
-from .._fit.accelerator_settings import accelerator_defaults
-from .._fit.accumulation import GradientSync
-from .._utils.modules import ParameterHolder
-from .._utils.types import Params
-from .group import Group
+from ..._compat import deepspeed
+from ..._compat.accelerate import forgetting_prepared
+from ..._compat.torch import uncompiled_name
+from ..._fit.accelerator_settings import accelerator_defaults
+from ..._fit.accumulation import GradientSync
+from ..._utils.modules import ParameterHolder
+from ..._utils.types import Params
+from ..group import Group
+from .elementwise import ELEMENTWISE_OPTIMIZERS
 from .zero_groups import Regrouped
-from .zero_state import ELEMENTWISE_OPTIMIZERS, ZeroState, equals_cpu_adam
+from .zero_state import ZeroState, equals_cpu_adam
 
 
 class _ShardedState(Protocol):
@@ -45,7 +47,7 @@ class PreparedCopy(GradientSync):
         as under ZeRO and FSDP1, that takes one of the `ELEMENTWISE_OPTIMIZERS`.
     """
 
-    accelerates_by: float
+    loss_factor: float
 
     def __init__(
         self,
@@ -92,7 +94,7 @@ class PreparedCopy(GradientSync):
             self._undo = undo.pop_all()
 
         # Each loss is already weighted, but accelerate averages over processes and batches.
-        self.accelerates_by = group.size * accelerator.gradient_accumulation_steps
+        self.loss_factor = group.size * accelerator.gradient_accumulation_steps
         self._hyperparameters = _hyperparameters(optimizer)
 
     def follow_settings(self) -> None:
@@ -116,7 +118,7 @@ class PreparedCopy(GradientSync):
             # The model has computed outside the prepared module, which must see a forward pass.
             loss = self.module(loss)
         with torch.autocast(loss.device.type, enabled=False):
-            self.accelerator.backward(loss * self.accelerates_by)
+            self.accelerator.backward(loss * self.loss_factor)
 
     def step(self) -> None:
         """Update the prepared weights, and clear their gradients."""
@@ -208,19 +210,14 @@ class PreparedCopy(GradientSync):
 
 def _load_trained_state(module: torch.nn.Module, trained_state: Params) -> None:
     """Load a prepared copy's state dict, without entries that a mode adds, such as fp8's scales."""
-    trained_by_name = {_uncompiled_name(name): value for name, value in trained_state.items()}
+    trained_by_name = {uncompiled_name(name): value for name, value in trained_state.items()}
 
     state = module.state_dict()
     for name, own in list(state.items()):
-        trained = trained_by_name[_uncompiled_name(name)]
+        trained = trained_by_name[uncompiled_name(name)]
         if not _is_only_cast(own=own, trained=trained):
             state[name] = trained
     module.load_state_dict(state)
-
-
-def _uncompiled_name(name: str) -> str:
-    """Return a key of a state dict without the prefix that `torch.compile` adds."""
-    return name.replace("_orig_mod.", "")
 
 
 def _is_only_cast(*, own: object, trained: object) -> bool:

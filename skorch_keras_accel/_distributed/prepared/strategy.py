@@ -11,18 +11,18 @@ import torch
 from accelerate import Accelerator
 from accelerate.utils import set_seed
 
-from .._compat.torch import version_of
-from .._fit.accumulation import GradientSync
-from .._fit.optimizers import needs_closure
-from .._fit.plan import FitPlan, StepOwner
-from .._fit.savepoint import total_norm
-from .._utils.devices import CPU
-from .._utils.modules import ParameterHolder, replaced
-from .._utils.seeding import draw_seed
-from .._utils.types import Params, Step, StepFunction
-from .data_parallel import DataParallel
+from ..._compat.torch import version_of
+from ..._fit.accumulation import GradientSync
+from ..._fit.optimizers import needs_closure
+from ..._fit.plan import FitPlan, StepOwner
+from ..._utils.devices import CPU
+from ..._utils.modules import ParameterHolder, replaced
+from ..._utils.seeding import draw_seed
+from ..._utils.tensors import total_norm
+from ..._utils.types import Params, Step, StepFunction
+from ..data_parallel import DataParallel
+from ..replica import StandIn
 from .prepared_copy import PreparedCopy
-from .replica import StandIn
 
 
 @dataclass(eq=False, kw_only=True)
@@ -46,6 +46,10 @@ class Prepared(DataParallel):
         self._copy: PreparedCopy | None = None
         #: Whether the copy has made updates that the net's own weights lack.
         self._is_behind = False
+        #: A description of the net's own weights, as they were when they last equalled the copy's.
+        self._marks = ""
+        #: What the net has in place of its own attributes while the copy computes.
+        self._stand_ins: Params = {}
         self._epoch = 0
         self._check_mode_is_entered()
         self._check_combinations()
@@ -101,7 +105,7 @@ class Prepared(DataParallel):
     def compute(self, step_fn: StepFunction, batch: Any, ends_window: bool = False) -> Step:
         prepared = self._copy
         assert prepared is not None
-        if self._needs.whole_batches:  # A callback may have changed the model.
+        if self._pass.needs.whole_batches:  # A callback may have changed the model.
             self._check_unchanged()
         prepared.follow_settings()
 
@@ -115,7 +119,7 @@ class Prepared(DataParallel):
         if ends_window and step["loss"].isfinite():
             prepared.step()
             self._is_behind = True
-            if self._needs.running_metrics:  # A callback acts on each batch.
+            if self._pass.needs.running_metrics:  # A callback acts on each batch.
                 self._catch_up()
         return step
 
@@ -124,7 +128,7 @@ class Prepared(DataParallel):
         if self._is_behind:
             self._catch_up()
 
-    def _sync(self, ends_window: bool) -> GradientSync | None:
+    def _gradient_sync_for_step(self, ends_window: bool) -> GradientSync | None:
         return self._copy
 
     # The copy
@@ -135,8 +139,7 @@ class Prepared(DataParallel):
         self._copy = PreparedCopy(self.module, model.optimizer, self.accelerator, self.group)
         self._marks = self._marks_of_weights()
 
-        #: What the net has in place of its own attributes while the copy computes.
-        self._stand_ins: Params = {"accelerator": self.accelerator}
+        self._stand_ins = {"accelerator": self.accelerator}
         if model.criterion in model.torch_modules():
             self._stand_ins["criterion_"] = copy.deepcopy(model.criterion).to(
                 self.accelerator.device

@@ -270,6 +270,68 @@ def scoring():
     return [train, callbacks.BatchScoring("accuracy", name="batch_acc")]
 
 
+class ErrorMetric(keras.Metric):
+    """Folds the absolute errors of each batch into one variable."""
+
+    def __init__(self, fold, name, **kwargs):
+        super().__init__(name=name, **kwargs)
+        self.fold = fold
+        self.state = self.add_variable((), "zeros")
+
+    def get_config(self):
+        return {**super().get_config(), "fold": self.fold}
+
+    def update_state(self, y_true, y_pred, sample_weight=None):
+        self.state.assign(self.fold(self.state.value, (y_true - y_pred).abs()))
+
+    def result(self):
+        return self.state.value
+
+
+def add_errors(state, errors):
+    return state + errors.sum()
+
+
+def keep_largest(state, errors):
+    return torch.maximum(state, errors.max())
+
+
+def batch_mean(y_true, y_pred):
+    return (y_true - y_pred).abs().mean()
+
+
+def batch_root(y_true, y_pred):
+    return (y_true - y_pred).square().mean().sqrt()
+
+
+class Tracked(layers.Layer):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.size = keras.metrics.Mean("size")
+
+    def call(self, x):
+        self.size.update_state(x.detach().abs().mean())
+        return x
+
+    def compute_output_shape(self, shape):
+        return shape
+
+
+def regression(*metrics, weight=None, **params):
+    def build():
+        hidden = layers.Dense(5, activity_regularizer="l2", kernel_regularizer="l2")
+        return keras.Sequential([keras.Input((6,)), hidden, Tracked(), layers.Dense(1)])
+
+    params = {**COMMON, "criterion": "mse", "optimizer": "sgd", "random_state": 0, **params}
+    made = KerasNet(build, metrics=list(metrics), verbose=0, **params)
+    return made.fit(X, X[:, :1], weight, X_val=X_val, y_val=X_val[:, :1])
+
+
+def by_weights(**params):
+    loss = keras.losses.MeanSquaredError(reduction="mean_with_sample_weight")
+    return regression("mae", criterion=loss, weight=WEIGHT + 0.1, **params)
+
+
 #: Each gives a fitted net, which must not depend on the number of processes.
 EQUAL = {
     "weights": lambda: net(penalized, class_weight="balanced").fit(X, y, WEIGHT, **VALID),
@@ -278,6 +340,11 @@ EQUAL = {
     "metrics": lambda: net(metrics=["acc", keras.metrics.F1Score("macro", name="f1")]).fit(
         X, y, **VALID
     ),
+    "custom metrics": lambda: regression(
+        ErrorMetric(add_errors, "total"), batch_mean, keras.losses.Huber(), batch_size=13
+    ),
+    "activity": by_weights,
+    "activity eager": lambda: by_weights(engine="eager"),
     "tiny batches": lambda: net(batch_size=3, max_epochs=1, metrics=["acc"]).fit(X, y),
     "accumulation": lambda: net(penalized, gradient_accumulation_steps=4).fit(X, y, WEIGHT),
     "summed": lambda: net(
@@ -663,6 +730,9 @@ REFUSED = {
     "with different weights": lambda: net(lambda: ByHand([layers.Dense(3)])).fit(X, y),
     "broadcast_buffers": lambda: plain(accelerator=with_ddp(broadcast_buffers=False)).fit(X, y),
     "steps the optimizers itself": lambda: plain(cls=OwnUpdate).fit(X, y),
+    "metric 'largest' cannot": lambda: regression(ErrorMetric(keep_largest, "largest")),
+    "metric 'batch_root' cannot": lambda: regression(batch_root),
+    "Dice with axis=None": lambda: regression(criterion="dice"),
     "lazy module": lambda: plain(module=torch.nn.LazyLinear(3)).fit(X, y),
     "already runs as": lambda: net(num_processes=7).fit(X, y),
     "stopped being finite": lambda: net(

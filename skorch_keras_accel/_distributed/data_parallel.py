@@ -140,6 +140,8 @@ class DataParallel(Strategy):
             buffers=self._pass.buffers,
         )
         self._survey()
+        if self.group.data_parallel_size > 1:
+            self.replica.begin_pass(training)
 
     def _survey(self) -> None:
         """Look up the model's tensors, which takes too long to do for each batch."""
@@ -226,8 +228,9 @@ class DataParallel(Strategy):
 
         self._pass.buffers.remember()
         sync = self._gradient_sync_for_step(ends_window)
-        step, own_loss = self._step_on_own_rows(step_fn, local, sync)
-        loss = self._combine(local, own_loss, sums_gradients=sync is self._gradients)
+        with self.replica.measuring(self.group, self._row_share(local)):
+            step, own_loss = self._step_on_own_rows(step_fn, local, sync)
+            loss = self._combine(local, own_loss, sums_gradients=sync is self._gradients)
 
         self._pass.has_computed = True
         if self._pass.needs.running_metrics:
@@ -273,43 +276,69 @@ class DataParallel(Strategy):
     def _row_share(self, local: LocalBatch) -> float:
         return local.counts[self.group.data_parallel_rank] / local.n_rows
 
+    def _loss_share(self, local: LocalBatch) -> float:
+        """Return the factor for the loss of this process's rows, which is 1 if that is a sum."""
+        if not self._row_share(local):
+            return 0.0
+        own_divisor, whole_divisor = local.divisors or (1, 1)
+        return own_divisor / (whole_divisor or 1)
+
     def _step_on_own_rows(
         self, step_fn: StepFunction, local: LocalBatch, sync: GradientSync | None
     ) -> tuple[Step, float]:
         """Run a step on this process's rows. Return its result and its term of the batch's loss."""
         row_share = self._row_share(local)
-        is_summed = local.divisors is None
-        own_divisor, whole_divisor = local.divisors or (1, 1)
-        share = own_divisor / (whole_divisor or 1)
         if not row_share:
             # This rank has no rows. It runs a zero-weight step, or the all-reduce would hang.
-            share = 0.0
             _mark_measured(local.own)
 
         outer_window = self.progress.window
         window = outer_window or Window([local])
-        self.progress.window = Window(
+        own_window = Window(
             [local.own],
-            shares=[window.share * share],
+            shares=[window.share * self._loss_share(local)],
             row_shares=[window.row_share * row_share],
             sync=sync,
+            needs_python=self.replica.watches_next_step(),
+            needs_added_loss=self._weighs_added_loss_apart(local),
         )
+        self.progress.window = own_window
         try:
             step = self._on_own_rows(step_fn, local.own, has_rows=bool(row_share))
         finally:
             self.progress.window = outer_window
 
-        # Rows with nothing to count, such as only ignored labels, have a mean of 0 / 0. If that
-        # holds for the whole batch, its loss is what a single process would report.
-        factor = share if whole_divisor else row_share
-        loss = step["loss"].item() * factor if factor else 0.0
-        if is_summed:
-            # Each process's loss has the whole penalty, of which it must keep its share only. All
+        term = self._term_of_loss(step["loss"], local, own_window)
+        return step, 0.0 if self.group.repeats_rows else term
+
+    def _weighs_added_loss_apart(self, local: LocalBatch) -> bool:
+        """Tell whether layers may add means over rows to a loss that is a mean over other units."""
+        if self._pass.counts_rows or self._pass.has_own_updates or local.divisors is None:
+            return False
+        return self.replica.can_add_losses
+
+    def _term_of_loss(self, own_loss: torch.Tensor, local: LocalBatch, window: Window) -> float:
+        """Return what this process contributes to the loss of the whole batch."""
+        row_share = self._row_share(local)
+        if local.divisors is None:
+            # Each process's sum has the whole penalty, of which it must keep its share only. All
             # processes ask for the penalty, since that may gather sharded weights.
             penalty = self.replica.penalty()
-            if row_share:
-                loss += penalty * (row_share - 1)
-        return step, 0.0 if self.group.repeats_rows else loss
+            return own_loss.item() - penalty * (1 - row_share) if row_share else 0.0
+
+        # Rows with nothing to count, such as only ignored labels, have a mean of 0 / 0. If that
+        # holds for the whole batch, its loss is what a single process would report.
+        _, whole_divisor = local.divisors
+        loss_share = self._loss_share(local) if whole_divisor else row_share
+        term = own_loss.item() * loss_share if loss_share else 0.0
+
+        if window.needs_added_loss and loss_share != row_share:
+            # What layers have added counts by rows. The regularizers of weights need no such
+            # correction, since they are the same in all processes.
+            of_replay = window.added_loss
+            added = self.replica.added_loss() if of_replay is None else of_replay.item()
+            term += added * (row_share - loss_share)
+        return term
 
     def _on_own_rows(self, step_fn: StepFunction, rows: Any, has_rows: bool) -> Step:
         """Run a step with this process's own random numbers, and with synchronized batch norms."""

@@ -15,6 +15,8 @@ from .._keras.optimizer import KerasOptimizer
 from .._storage.keras_model import serialization
 from .._utils.modules import ParameterHolder, replaced
 from .._utils.types import Params, Tensors
+from .custom_metrics import CustomMetrics
+from .group import Group
 from .replica import Replica, StandIn
 
 #: A large odd multiplier, which spreads the ranks evenly over the range of a seed.
@@ -26,13 +28,21 @@ class KerasReplica(Replica):
 
     model: FittedKerasModel
     divisor_depends_only_on_y = False
+    can_add_losses = True
+
+    def __init__(self, model: FittedKerasModel) -> None:
+        super().__init__(model)
+        self._train_metrics = CustomMetrics(model)
+        self._valid_metrics = CustomMetrics(model)
+        self._metrics_of_pass = self._train_metrics
 
     def check_shareable(self) -> None:
         super().check_shareable()
         if self.model.has_own("get_metrics_result"):
             raise ValueError(
                 f"{type(self.model.module).__name__} has its own get_metrics_result, which cannot "
-                "be combined with several processes. Set num_processes=1, or use a keras.Metric."
+                "be combined with several processes. Set num_processes=1, or use a keras.Metric "
+                "that adds up over rows."
             )
 
     def process_settings(self) -> list[Callable[[], object]]:
@@ -77,6 +87,19 @@ class KerasReplica(Replica):
     def penalty(self) -> float:
         with torch.no_grad():
             return float(losses.penalty(self.model.module))
+
+    def added_loss(self) -> float:
+        return float(losses.added_loss(self.model.module))
+
+    def begin_pass(self, training: bool) -> None:
+        self._metrics_of_pass = self._train_metrics if training else self._valid_metrics
+        self._metrics_of_pass.begin_pass()
+
+    def watches_next_step(self) -> bool:
+        return self._metrics_of_pass.watches_next_step
+
+    def measuring(self, group: Group, row_share: float) -> AbstractContextManager[object]:
+        return self._metrics_of_pass.measuring(group, row_share)
 
     def read_metrics_from(self, totals: Tensors, read: Callable[[], Params]) -> Params:
         own_variables = self.model.module.metrics_variables

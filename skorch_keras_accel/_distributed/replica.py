@@ -11,6 +11,7 @@ from torch.nn.parameter import is_lazy
 from .._fit.model import FittedModel
 from .._utils.torch_settings import adopt_torch_settings, torch_settings
 from .._utils.types import Params, Tensors
+from .group import Group
 
 #: Takes attributes of the net by name, and returns a scope in which the net has those instead.
 StandIn = Callable[..., AbstractContextManager[object]]
@@ -21,6 +22,8 @@ class Replica:
 
     #: Whether the model's `loss_divisor` reads only the y of a batch, and the length of its X.
     divisor_depends_only_on_y: ClassVar[bool] = True
+    #: Whether the model's layers can add terms to the loss.
+    can_add_losses: ClassVar[bool] = False
 
     def __init__(self, model: FittedModel) -> None:
         self.model = model
@@ -59,6 +62,21 @@ class Replica:
     def penalty(self) -> float:
         """Return the part of the last step's loss that is not a sum over its rows."""
         return 0.0
+
+    def added_loss(self) -> float:
+        """Return the part of `penalty` that the last eager step has computed from its rows."""
+        return 0.0
+
+    def begin_pass(self, training: bool) -> None:
+        """Get ready for a pass whose batches are shared among processes."""
+
+    def watches_next_step(self) -> bool:
+        """Tell whether `measuring` must see the model's Python run in the next step."""
+        return False
+
+    def measuring(self, group: Group, row_share: float) -> AbstractContextManager[object]:
+        """Return the scope of a step, after which the processes' metrics must add up."""
+        return nullcontext()
 
     def read_metrics_from(self, totals: Tensors, read: Callable[[], Params]) -> Params:
         """Call `read` as if the model's metrics had other sums."""

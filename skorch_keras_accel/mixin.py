@@ -34,10 +34,10 @@ from ._callbacks.sklearn_tasks import SklearnTasks, reporting_tasks
 from ._callbacks.traits import OwnCallback
 from ._compat import optuna, sklearn_callbacks
 from ._compat.sklearn import CLONED_ATTRIBUTES
-from ._distributed import workers
 from ._distributed.group import find_group
 from ._distributed.replica import Replica
 from ._distributed.select import make_strategy
+from ._distributed.workers.caller import fit_in_workers, needs_workers
 from ._engines.base import Engine, Engines
 from ._engines.torch_module import TorchEngine
 from ._fit import fixed_epochs, logits, summary
@@ -270,7 +270,7 @@ class AccelerateMixin(CallbackSupportMixin, NetBase):
         with reporting_tasks(self, call) as call, self._rollback():
             data = self._prepare_fit(call)
 
-            if workers.are_needed(self.num_processes):
+            if needs_workers(self.num_processes):
                 self._train_in_workers(call)  # Each worker comes back here with a copy of the net.
                 return self
 
@@ -308,7 +308,7 @@ class AccelerateMixin(CallbackSupportMixin, NetBase):
         )
 
     def _train_in_workers(self, call: FitCall) -> None:
-        workers.fit_in_workers(
+        fit_in_workers(
             self,
             self._settings_in_force(),
             self._model_replica(),

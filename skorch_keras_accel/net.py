@@ -50,11 +50,10 @@ from ._data.feeder import ClassWeighting, Feeder
 from ._data.inputs import InputSpec, forget_features, takes_any_length, takes_categories
 from ._data.maker import DatasetMaker, FitArguments, Given, sort_arguments, users_datasets
 from ._data.reader import FEATURES, TARGETS, Reader
-from ._distributed import workers
 from ._distributed.group import Group, find_group
 from ._distributed.keras_replica import KerasReplica
-from ._distributed.sharded.plan import check_distribution
-from ._distributed.sharded.request import may_shard
+from ._distributed.sharded.plan import check_distribution, may_shard
+from ._distributed.workers.caller import needs_workers
 from ._engines.base import Engines
 from ._engines.custom_step import CustomStepEngine
 from ._engines.eager import EagerEngine
@@ -481,7 +480,7 @@ num_processes, random_state, sync_batchnorm, unwrap_after_train
             self.steps_per_epoch,
             random_state=self.random_state,
             n_past_epochs=0 if is_new else len(self.history),
-            has_workers=workers.are_needed(self.num_processes),
+            has_workers=needs_workers(self.num_processes),
         )
 
     def _check_fit(
@@ -620,7 +619,8 @@ num_processes, random_state, sync_batchnorm, unwrap_after_train
             if fit.search is not None:
                 fit.search.count(self.engine_, self.engine_reason_)
             self._set_training(False)
-            if fit.progress.n_updates or fit.progress.resumed_epochs:
+            has_trained = fit.progress.n_updates or fit.progress.resumed_epochs
+            if has_trained and not fit.progress.weights_are_lost:
                 self._finish_training()
 
     def _finish_training(self) -> None:

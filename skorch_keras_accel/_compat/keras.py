@@ -407,6 +407,39 @@ def has_metrics(model: keras.Model) -> bool:
     return any(metric is not model._loss_tracker for metric in model.metrics)
 
 
+def held_metrics(model: keras.Model) -> list[keras.Metric]:
+    """Return the metrics that are attributes of a model or of its layers."""
+    return [metric for layer in all_layers(model) for metric in getattr(layer, "_metrics", ())]
+
+
+def built_metrics(model: keras.Model) -> list[keras.Metric]:
+    """Return the objects that Keras has made of the compiled metrics in their first update."""
+    compiled = getattr(model, "_compile_metrics", None)
+    if compiled is None or not compiled.built:
+        return []
+    groups = [*compiled._flat_metrics, *compiled._flat_weighted_metrics]
+    return [metric for group in groups if group for metric in group.metrics]
+
+
+@contextmanager
+def after_building_metrics(model: keras.Model, then: Callable[[], None]) -> Iterator[None]:
+    """In a block, call a function once there are `built_metrics`, before any is updated."""
+    compiled = getattr(model, "_compile_metrics", None)
+    if compiled is None:
+        yield
+        return
+
+    def build(y_true: object, y_pred: object) -> None:
+        type(compiled).build(compiled, y_true, y_pred)
+        then()
+
+    vars(compiled)["build"] = build
+    try:
+        yield
+    finally:
+        del vars(compiled)["build"]
+
+
 def should_rise(metric: object) -> bool:
     """Tell whether Keras knows a metric to be better the higher it is."""
     return getattr(metric, "_direction", None) == "up"

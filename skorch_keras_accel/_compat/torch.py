@@ -209,6 +209,11 @@ def uncompiled(part: object) -> object:
     return getattr(part, "_orig_mod", part)
 
 
+def uncompiled_name(name: str) -> str:
+    """Return a key of a state dict without the prefix that `torch.compile` adds."""
+    return name.replace("_orig_mod.", "")
+
+
 # Copy-on-write memory
 
 #: The first lazy clone of a tensor changes its storage, which two threads must not do at once.

@@ -269,7 +269,9 @@ class DataParallel(Strategy):
             return None
         trained = [param for param in self._pass.learnable if param.requires_grad]
         self._gradients.begin(
-            trained, is_replayed=self._pass.is_replayed, is_read_in_step=self.overrides_step_single()
+            trained,
+            is_replayed=self._pass.is_replayed,
+            is_read_in_step=self.overrides_step_single(),
         )
         return self._gradients
 

@@ -10,6 +10,7 @@ from torch.autograd.graph import get_gradient_edge
 from .._data import Batch, Loader, leaves
 from .._data.loading import Order
 from .._fit.accumulation import GradientSync, n_rows
+from .._keras import losses
 from .._tracing.chunk import Chunk
 from .._tracing.output_spec import OutputSpec
 from .._tracing.stacking.member import PassSteps
@@ -73,16 +74,24 @@ class TracedEngine(Engine):
 
     def train_step(self, batch: Batch, options: Params) -> Step:
         step = None
-        if self.tracer.fallback_reason is None:
+        if self._may_trace():
             step = self._traced_step(batch, options, self._factor_tensors(), training=True)
         return step or self.eager.train_step(batch, options)
 
     def eval_step(self, batch: Batch, options: Params) -> Step:
         step = None
-        if self.tracer.fallback_reason is None:
+        if self._may_trace():
             with torch.no_grad():
                 step = self._traced_step(batch, options, [], training=False)
         return step or self.eager.eval_step(batch, options)
+
+    def _may_trace(self) -> bool:
+        window = self.eager.progress.window
+        return self.tracer.fallback_reason is None and not (window and window.needs_python)
+
+    def _needs_added_loss(self) -> bool:
+        window = self.eager.progress.window
+        return window is not None and window.needs_added_loss
 
     def _factor_tensors(self) -> Tensors:
         """Return the scaled factors of the loss as tensors, so that they are a replay's inputs."""
@@ -96,7 +105,7 @@ class TracedEngine(Engine):
     def _kind(self, batch: Batch, training: bool, n_factors: int) -> Hashable:
         """Return what decides the computation of a step, beside the shapes of its inputs."""
         updates_metrics = self.eager.has_metrics and not batch.measured
-        return training, updates_metrics, batch.weight is None, n_factors
+        return training, updates_metrics, batch.weight is None, n_factors, self._needs_added_loss()
 
     def _traced_step(
         self, batch: Batch, options: Params, factors: Tensors, training: bool
@@ -122,6 +131,8 @@ class TracedEngine(Engine):
                 spec = replay.program.output_spec
                 outputs = replay(*leaves(data), report=partial(gradients.add, spec))
 
+        if window is not None and window.needs_added_loss:
+            *outputs, window.added_loss = outputs
         batch.measured = True
         for index, output in enumerate(outputs):
             gradients.add(spec, index, output)
@@ -139,6 +150,8 @@ class TracedEngine(Engine):
 
         y_pred = for_callbacks(y_pred)
         outputs = [loss, *gradients.values(), *keras.tree.flatten(y_pred)]
+        if self._needs_added_loss():
+            outputs.append(losses.added_loss(self.eager.module))
         return outputs, OutputSpec.of(list(gradients), y_pred)
 
     def _gradients(self, objective: torch.Tensor) -> dict[int, torch.Tensor]:

@@ -17,7 +17,7 @@ class GradientSync:
     """What a strategy does around the backward pass of a step. This base class does nothing."""
 
     #: What a loss is multiplied by, if the backward pass goes through `accelerator.backward`.
-    accelerates_by: float | None = None
+    loss_factor: float | None = None
 
     def backward(self, loss: torch.Tensor, run: Callable[[torch.Tensor], None]) -> None:
         """Make a backward pass, which `run` does for a single process."""
@@ -39,6 +39,11 @@ class Window:
         Each batch's share of the rows, which is the factor for terms that are means over rows.
     sync
         What a strategy does around the backward pass.
+    needs_python
+        Whether the strategy watches the model's Python in this step, so that no replay will do.
+    needs_added_loss, added_loss
+        Whether the strategy needs the sum of what the step gives to Keras's `add_loss`; and that
+        sum, if a replay has computed it, which leaves nothing in the model.
     position
         The index of the batch in progress.
     losses
@@ -49,6 +54,9 @@ class Window:
     shares: Sequence[float] = (1.0,)
     row_shares: Sequence[float] = (1.0,)
     sync: GradientSync | None = None
+    needs_python: bool = False
+    needs_added_loss: bool = False
+    added_loss: torch.Tensor | None = None
     position: int = 0
     losses: list[torch.Tensor] = field(default_factory=list)
 
@@ -88,6 +96,11 @@ def n_rows(batch: object) -> int:
             return known
     x = batch[0] if isinstance(batch, tuple | list) else batch
     return x.shape[0] if isinstance(x, torch.Tensor) else get_len(x)
+
+
+def is_keras_batch(batch: Any) -> bool:
+    """Tell whether a batch is a Keras net's, without importing Keras as `isinstance` would need."""
+    return hasattr(batch, "measured")
 
 
 def rows_of_output(batch: Any) -> Any:

@@ -14,7 +14,7 @@ import torch
 from .._compat.torch import tree_flatten, tree_leaves, tree_unflatten
 from .._utils.devices import download
 from .._utils.types import Params, Step
-from .accumulation import Window
+from .accumulation import Window, is_keras_batch
 from .progress import Progress
 from .savepoint import Savepoint
 from .unchecked import run_unchecked
@@ -119,7 +119,7 @@ class DeferredSteps:
             zero_grad()
             for window in run.windows:
                 for batch in window.batches:
-                    if hasattr(batch, "measured"):  # The savepoint has restored the metrics too.
+                    if is_keras_batch(batch):  # The savepoint has restored the metrics too.
                         batch.measured = False
 
         return run_unchecked(

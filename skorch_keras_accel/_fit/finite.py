@@ -14,8 +14,9 @@ from torch import optim
 from torch.optim import Optimizer
 
 from .._utils.devices import CPU
+from .._utils.tensors import local_part, total_norm
 from .._utils.types import Params
-from .savepoint import Finder, Savepoint, local_part, state_tensors, total_norm
+from .savepoint import Finder, Savepoint, state_tensors
 
 #: Up to this norm, neither a gradient's square nor its product with a moderate rate overflows.
 LARGEST_GRADIENT = 1e12

@@ -24,6 +24,8 @@ class Progress:
         Whether the last training batch ended in an update: not in mid-window, not on overflow.
     checks_steps
         Whether each step's loss and gradient are read and checked before its update.
+    weights_are_lost
+        Whether the shards of the weights could not be gathered, so that the updates are gone.
     stopping
         Whether a callback has set the model's `stop_training`.
     bar
@@ -41,6 +43,7 @@ class Progress:
     updated: bool = True
     checks_steps: bool = True
     n_updates: int = 0
+    weights_are_lost: bool = False
     stopping: bool = False
     bar: EpochBar | None = None
     interrupt: KeyboardInterrupt | None = None

@@ -106,7 +106,8 @@ class RunningFit:
             self._check_weights()
         finally:
             self.methods.zero_grad()
-            self.model.n_updates += self.progress.n_updates
+            if not self.progress.weights_are_lost:  # Else a rollback brings an earlier model back.
+                self.model.n_updates += self.progress.n_updates
         if self.progress.interrupt is not None:
             raise self.progress.interrupt
 

@@ -1,13 +1,13 @@
 """`Savepoint`: a copy of some tensors, to check them against and to go back to."""
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 import torch
 from torch.optim import Optimizer
 
-from .._compat.torch import foreach_norm, tree_leaves, tree_map_only
+from .._compat.torch import tree_leaves, tree_map_only
+from .._utils.tensors import local_part, total_norm
 
 #: Returns tensors by name. It is called again after a step, which may have replaced or added some.
 Finder = Callable[[], Mapping[Hashable, torch.Tensor]]
@@ -79,29 +79,7 @@ def has_diverged(*, before: torch.Tensor, after: torch.Tensor) -> bool:
     return bool((was_finite & ~after.isfinite()).any())
 
 
-def local_part(tensor: Any) -> torch.Tensor:
-    """Return the dense values that this process has of a tensor, which may be sharded or sparse."""
-    if hasattr(tensor, "to_local"):
-        return tensor.detach().to_local()
-    return tensor.coalesce().values() if tensor.is_sparse else tensor
-
-
 def state_tensors(optimizer: Optimizer) -> list[torch.Tensor]:
     """Return the tensors in a torch optimizer's state, without scalars such as step counters."""
     leaves = tree_leaves(list(optimizer.state.values()))
     return [local_part(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.ndim > 0]
-
-
-def total_norm(tensors: Iterable[torch.Tensor]) -> float:
-    """Return the sum of the tensors' norms, reading back one number from each device."""
-    by_device: dict[torch.device, list[torch.Tensor]] = {}
-    for tensor in tensors:
-        if tensor.is_floating_point() or tensor.is_complex():
-            by_device.setdefault(tensor.device, []).append(tensor)
-
-    device_totals = []
-    with torch.no_grad():
-        for on_device in by_device.values():
-            norms = torch.stack(foreach_norm(on_device))
-            device_totals.append(norms.sum().item())
-    return sum(device_totals)

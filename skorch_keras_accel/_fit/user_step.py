@@ -9,10 +9,10 @@ import torch
 
 from .._compat.accelerate import accelerator_in_backward
 from .._compat.torch import foreach_mul_
+from .._utils.tensors import local_part
 from .accumulation import GradientSync, Window
 from .model import FittedModel
 from .precision import Precision
-from .savepoint import local_part
 
 
 @contextmanager
@@ -72,8 +72,8 @@ class _WeightedBackward(torch.overrides.TorchFunctionMode, GradientSync):
         if accelerator is None:
             return self.backward(weighted_loss, run)
         # `accelerator.backward` has divided the loss, which the share must replace.
-        if self.sync.accelerates_by is not None:  # The strategy would only call it again.
-            return run(weighted_loss * self.sync.accelerates_by)
+        if self.sync.loss_factor is not None:  # The strategy would only call it again.
+            return run(weighted_loss * self.sync.loss_factor)
         return self.backward(weighted_loss * accelerator.gradient_accumulation_steps, run)
 
     def backward(self, loss: torch.Tensor, run: Callable[[torch.Tensor], None]) -> None:

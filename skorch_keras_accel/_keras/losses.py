@@ -33,6 +33,12 @@ def penalty(model: keras.Model) -> Tensor | int:
     return sum(keras.ops.sum(loss) for loss in model.losses)
 
 
+def added_loss(model: keras.Model) -> Tensor:
+    """Return the part of `penalty` that depends on the rows, such as activity regularizers."""
+    terms = [keras.ops.sum(loss) for loss in keras_compat.added_losses(model)]
+    return sum(terms[1:], start=terms[0]).detach() if terms else keras.ops.zeros(())
+
+
 # The sparse cross-entropy
 
 

@@ -17,7 +17,7 @@ from .._callbacks.traits import NamedCallbacks, given_object, traits_of, uses_ca
 from .._compat import keras as keras_compat
 from .._compat.torch import missing_compiler
 from .._data import Batch
-from .._distributed.sharded.plan import ShardingPlan, make_plan
+from .._distributed.sharded.plan import ShardingPlan, make_plan, requested_distribution
 from .._fit.accelerator_settings import ddp_settings, fsdp_plugin
 from .._fit.accumulation import is_summed
 from .._fit.optimizers import needs_closure
@@ -30,6 +30,7 @@ from .model import FittedKerasModel
 from .model_optimizers import held_by
 from .object_graph import is_library
 from .optimizer import KerasOptimizer
+from .whole_batch_losses import check_divisible
 
 # Sharding
 
@@ -38,15 +39,12 @@ def plan_sharding(
     params: Params, model: FittedKerasModel, callbacks: NamedCallbacks, n_processes: int
 ) -> ShardingPlan | None:
     """Return how the weights are to be sharded, if they are, or refuse what cannot be."""
-    given = params["distribution"]
-    if given is None and params["num_processes"] != 1:
-        given = keras_compat.distribution()
-
+    given = requested_distribution(params, n_processes)
     plugin = fsdp_plugin(params["accelerator"]) if n_processes > 1 else None
     if plugin is None:
         sharding = make_plan(given, n_processes)
     else:
-        sharding = make_plan(given or "fsdp", n_processes, plugin.reshard_after_forward)
+        sharding = make_plan(given, n_processes, plugin.reshard_after_forward)
         if sharding is None or sharding.reshards is None:
             raise ValueError(
                 f"accelerate is set to its FSDP mode, but the distribution is {given!r}. "
@@ -104,6 +102,7 @@ def plan_engine(
     This comes after `on_train_begin`, since the batches depend on the seed of a resumed run.
     `call_options` go to the model's `call`. `in_search` tells that the fit is inside `vectorized`.
     """
+    check_divisible(plan, model)
     model_trains = model.has_own("train_step")
     model_tests = model.has_own("test_step")
     if model_trains or model_tests:

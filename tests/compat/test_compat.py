@@ -229,3 +229,27 @@ def test_versions_of_tensors_and_devices_with_fused_optimizers():
     assert not torch_compat.has_fused_optimizers(torch.device("meta"))
     with keras.device("meta"):
         assert keras_compat.current_device() == "meta"
+
+
+def test_the_metrics_of_a_model_are_found_as_keras_builds_them():
+    layer = keras.layers.Dense(1)
+    layer.size = keras.metrics.Mean("size")
+    model = keras.Sequential([keras.Input((2,)), layer])
+    model.compile(loss="mse", metrics=["mae"], weighted_metrics=["mse"])
+    assert keras_compat.built_metrics(model) == []
+
+    seen = []
+
+    def note_counts():
+        seen.extend(float(metric.count) for metric in keras_compat.built_metrics(model))
+
+    with keras_compat.after_building_metrics(model, note_counts):
+        model.compute_metrics(None, torch.ones(2, 1), torch.ones(2, 1))
+    assert seen == [0, 0]
+    assert [metric.name for metric in keras_compat.held_metrics(model)] == ["size"]
+
+
+def test_a_compiled_module_has_the_keys_of_the_plain_one_behind_a_prefix():
+    module = torch.nn.Linear(1, 1)
+    keys = torch.compile(module, backend="eager").state_dict()
+    assert list(map(torch_compat.uncompiled_name, keys)) == list(module.state_dict())

@@ -16,8 +16,8 @@ from ..._compat.accelerate import launched_processes
 from ..._fit import reporting
 from ..._fit.accelerator_settings import check_accelerator
 from ..._fit.model import FittedModel
-from ..._fit.worker_link import WorkerLink
 from ..._fit.settings import Settings
+from ..._fit.worker_link import WorkerLink
 from ..._storage.pickles import attributes_of
 from ..._utils.checks import check_count
 from ..._utils.devices import CPU, collective_backend

@@ -7,9 +7,10 @@ from itertools import accumulate, compress
 import torch
 
 from ..._compat.torch import foreach_copy_
-from ..._fit.savepoint import has_diverged, total_norm
+from ..._fit.savepoint import has_diverged
 from ..._utils.devices import upload
 from ..._utils.seeding import set_torch_state, torch_state
+from ..._utils.tensors import total_norm
 from ..._utils.types import Tensors
 from ..codegen import Function
 from .member import Member, PassResult

@@ -5,7 +5,7 @@ from typing import Any
 
 from .base import Targets
 from .labels import Labels
-from .values import Reconstruction, Regression, Values
+from .values import BaseRegression, Reconstruction, Regression, Values
 from .wide import WideRegression
 
 #: The name under which each class is stored. Users' files hold these names, and the names of the
@@ -24,7 +24,8 @@ def to_plain(targets: Targets) -> dict[str, Any]:
     kind = next(name for name, cls in KINDS.items() if type(targets) is cls)
     plain = {"kind": kind}
     for field in fields(targets):  # type: ignore[arg-type]
-        plain[field.name] = getattr(targets, field.name)
+        if field.init:
+            plain[field.name] = getattr(targets, field.name)
     return plain
 
 

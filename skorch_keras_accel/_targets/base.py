@@ -81,7 +81,7 @@ class Targets:
 
     # Running a batch
 
-    def counted(self, target: Any) -> torch.Tensor | None:
+    def counted_mask(self, target: Any) -> torch.Tensor | None:
         """Return which rows or positions of a target count, or None if all do."""
         return None
 
@@ -93,7 +93,7 @@ class Targets:
         """Convert the arguments of the loss into the form that the metrics have in common."""
         return target, y_pred, weight
 
-    def serving_metrics(
+    def metric_argument_scope(
         self, model: keras.Model, *, converted: bool, allow_nan: bool, nonlinearity: Any
     ) -> AbstractContextManager[None]:
         """Within this block, give each compiled metric the arguments that it is defined on.

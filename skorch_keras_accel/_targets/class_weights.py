@@ -40,6 +40,13 @@ def class_weights(
 
 def _balanced_weights(targets: Labels, y: np.ndarray, weight: np.ndarray | None) -> np.ndarray:
     """Return one over the total sample weight of each class, and 0 for a class that y lacks."""
+    # A weight applies to a whole row, and so cannot balance classes that share their rows.
+    if targets.indicator_dtype is not None and not np.isin(y, (0, 1)).all():
+        raise ValueError(
+            "class_weight='balanced' counts the rows of each class, but y has probabilities. Use "
+            "sample_weight, or a dict, which weights each row by its likeliest class."
+        )
+
     n_classes = len(targets.classes)
     indices = targets.indices(y)
     is_counted = indices >= 0

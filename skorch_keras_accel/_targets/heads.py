@@ -45,14 +45,18 @@ class Guess(NamedTuple):
     head: Head
     #: Whether the output comes from a custom activation, so that a loss may overrule the guess.
     is_custom: bool = False
-    #: Whether the output is taken for logits, although it cannot go far to one side of zero.
-    is_confined: bool = False
-    #: Whether the output is taken for logits, although it cannot go far to either side.
-    is_narrow: bool = False
+    #: Whether the output is taken for logits, but stays near zero on at least one side.
+    is_bounded_on_a_side: bool = False
+    #: Whether the output is taken for logits, but stays near zero on both sides.
+    is_bounded_on_both_sides: bool = False
 
     def is_doubtful(self) -> bool:
         """Tell whether the guess may be wrong. An output of wide range is no probability."""
-        return self.is_custom and (self.is_narrow or self.head != "logits")
+        return self.is_custom and (self.is_bounded_on_both_sides or self.head != "logits")
+
+
+#: Stands for a head that is settled, whichever it is.
+NO_DOUBT = Guess("logits")
 
 
 def detect(model: keras.Model, x: NestedTensors, y_pred: torch.Tensor) -> Guess:
@@ -106,8 +110,8 @@ def _guess_from_range(
         return Guess(
             "logits",
             is_custom=not _ends_in_keras_layer(model, x),
-            is_confined=bool(seen.min() > -USEFUL_LOGIT or seen.max() < USEFUL_LOGIT),
-            is_narrow=bool(seen.abs().max() < USEFUL_LOGIT),
+            is_bounded_on_a_side=bool(seen.min() > -USEFUL_LOGIT or seen.max() < USEFUL_LOGIT),
+            is_bounded_on_both_sides=bool(seen.abs().max() < USEFUL_LOGIT),
         )
 
     nonlinear = autograd_graph.last_operations(y_pred, skipping=LINEAR)

@@ -20,7 +20,7 @@ IGNORED = -100
 def check_guess_for_default_loss(guess: Guess) -> None:
     """Raise or warn if a loss that is chosen by the guess alone may be the wrong one."""
     _refuse_doubtful(guess)
-    if guess.is_confined:
+    if guess.is_bounded_on_a_side:
         warnings.warn(
             "The model's output comes from an activation that keeps it from covering all "
             "probabilities, and is taken for logits. End the model with softmax, sigmoid or no "

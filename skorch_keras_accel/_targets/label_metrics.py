@@ -10,7 +10,7 @@ from typing import Any
 import keras
 import torch
 
-from .metrics import WITHIN_ROWS, Description, builtin, describe, described
+from .metrics import WITHIN_ROWS, Description, describe, describe_all, describe_builtin
 
 #: The `y_true` and `y_pred` of a metric.
 Arguments = tuple[torch.Tensor, torch.Tensor]
@@ -18,7 +18,7 @@ Arguments = tuple[torch.Tensor, torch.Tensor]
 
 def check_metrics(metrics: object, n_classes: int, *, has_one_unit: bool, exclusive: bool) -> None:
     """Refuse a metric that has no meaning for a classifier's task."""
-    for metric in builtin(metrics):
+    for metric in describe_builtin(metrics):
         if metric.family == "none" or metric.config.get("from_sorted_ids"):
             task = "class labels and their probabilities"
         elif exclusive and n_classes > 2 and metric.key in ("binaryaccuracy", "binaryiou"):
@@ -47,7 +47,7 @@ def _needs_one_class_per_row(metric: Description) -> bool:
 def common_form(metrics: object) -> str | None:
     """Return "index" or "one_hot" if all of Keras's metrics among these take labels that way."""
     forms = set()
-    for metric in builtin(metrics):
+    for metric in describe_builtin(metrics):
         takes_indices = metric.family == "index" or metric.config.get("sparse_y_true")
         forms.add("index" if takes_indices else "one_hot")
     return forms.pop() if len(forms) == 1 else None
@@ -55,7 +55,7 @@ def common_form(metrics: object) -> str | None:
 
 def all_take_probabilities(metrics: object) -> bool:
     """Tell whether the metrics are all Keras's own, and none was set up for logits."""
-    for metric in described(metrics):
+    for metric in describe_all(metrics):
         if metric is None or metric.family == "raw" or _wants_logits(metric, has_logits=True):
             return False
     return True

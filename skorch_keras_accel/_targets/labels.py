@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import keras
@@ -37,7 +37,7 @@ class Labels(Targets):
     - a label for each position of a row, such as a token or a pixel;
     - an indicator matrix, which has a column of 0 and 1, or of probabilities, for each class.
 
-    The fields are stored in users' files under their names.
+    The fields that the constructor takes are stored in users' files under their names.
     """
 
     #: The sorted labels, or the column numbers if y is an indicator matrix.
@@ -63,12 +63,13 @@ class Labels(Targets):
     #: The label that is no class and counts nowhere, if any.
     ignored: Any = None
 
-    needs_y = True
+    # The net restores, binds and chooses the loss in separate steps, which these two connect.
+    #: Whether `head` comes from a stored state, and no model has been bound to it yet.
+    is_head_restored: bool = field(default=False, init=False)
+    #: How sure `bind` was of the head. A loss that suits the head leaves no doubt.
+    guess: heads.Guess = field(default=heads.NO_DOUBT, init=False)
 
-    # These two are not stored. An instance has its own value only while a model is being built,
-    # and drops it after one use, which brings back the default.
-    _guess = heads.Guess("logits")
-    _keeps_head = False
+    needs_y = True
 
     @classmethod
     def learn(
@@ -124,10 +125,11 @@ class Labels(Targets):
         assert isinstance(y_pred, torch.Tensor)
         self.output_shape = tuple(y_pred.shape[1 + len(self.positions) :])
 
-        keeps_head = vars(self).pop("_keeps_head", False)
-        if not keeps_head:
-            self._guess = heads.detect(model, x, y_pred)
-            self.head = self._guess.head
+        if self.is_head_restored:
+            self.is_head_restored = False
+        else:
+            self.guess = heads.detect(model, x, y_pred)
+            self.head = self.guess.head
 
         n_units = math.prod(self.output_shape)
         if self.classes is None:  # There are no data, so the classes are numbered.
@@ -176,7 +178,7 @@ class Labels(Targets):
             raise ValueError("A softmax over one unit is always 1. Use activation='sigmoid'.")
 
     def keep_on_next_bind(self) -> None:
-        self._keeps_head = True
+        self.is_head_restored = True
 
     def output_width(self) -> int:
         return math.prod((*self.positions, *self.output_shape))
@@ -187,7 +189,7 @@ class Labels(Targets):
     # Choosing the loss and the metrics
 
     def default_loss(self, dtype: str) -> keras.Loss:
-        label_losses.check_guess_for_default_loss(self._pop_guess())
+        label_losses.check_guess_for_default_loss(self.guess)
 
         is_matrix = self.indicator_dtype is not None
         if is_matrix and "softmax" in self.head:
@@ -200,7 +202,8 @@ class Labels(Targets):
 
     def adapt(self, criterion: object) -> None:
         loss = flat_losses(criterion)[0]
-        self.head = label_losses.head_for_loss(loss, self.head, self._pop_guess())
+        self.head = label_losses.head_for_loss(loss, self.head, self.guess)
+        self.guess = heads.NO_DOUBT
         if self._has_one_unit():
             label_losses.check_for_one_unit(loss)
 
@@ -221,10 +224,6 @@ class Labels(Targets):
                 n_label_axes=1 + len(self.positions),
                 n_units=math.prod(self.output_shape),
             )
-
-    def _pop_guess(self) -> heads.Guess:
-        """Return how sure `bind` was of the head. Once a loss is chosen, no doubt is left."""
-        return vars(self).pop("_guess", Labels._guess)
 
     def adapt_to_metrics(self, given: object) -> None:
         has_one_unit = self._has_one_unit()
@@ -301,7 +300,7 @@ class Labels(Targets):
 
     # Running a batch
 
-    def counted(self, target: torch.Tensor) -> torch.Tensor | None:
+    def counted_mask(self, target: torch.Tensor) -> torch.Tensor | None:
         if self.ignored is None:
             return None
         has_axis_of_units = target.ndim != 1 + len(self.positions)
@@ -312,7 +311,7 @@ class Labels(Targets):
     def for_loss(self, target: Any, y_pred: Any, weight: Any, is_torch: bool) -> LossArguments:
         if is_torch:  # A torch loss leaves out `IGNORED` by itself.
             return self._positions_as_rows(target, y_pred, weight)
-        is_counted = self.counted(target)
+        is_counted = self.counted_mask(target)
         if is_counted is None:
             return target, y_pred, weight
 
@@ -361,7 +360,7 @@ class Labels(Targets):
             y_pred = _masked(y_pred, mask)
         return target, y_pred, weight
 
-    def serving_metrics(
+    def metric_argument_scope(
         self, model: keras.Model, *, converted: bool, allow_nan: bool, nonlinearity: Any
     ) -> AbstractContextManager[None]:
         became_probabilities = converted and self.metrics_take_probabilities

@@ -95,14 +95,14 @@ def _description(name: str, config: dict[str, Any]) -> Description:
     return Description(name, key, "values", config)
 
 
-def described(metrics: object) -> list[Description | None]:
+def describe_all(metrics: object) -> list[Description | None]:
     """Describe each metric given to `compile`, except the `ADAPTIVE` names."""
     return [describe(keras.metrics.get(given)) for given in _without_adaptive(metrics)]
 
 
-def builtin(metrics: object) -> list[Description]:
-    """Do what `described` does, but leave out the user's own metrics."""
-    return [metric for metric in described(metrics) if metric is not None]
+def describe_builtin(metrics: object) -> list[Description]:
+    """Describe those metrics given to `compile` that are Keras's own."""
+    return [metric for metric in describe_all(metrics) if metric is not None]
 
 
 def by_name(metrics: object) -> dict[str, Any]:
@@ -129,7 +129,7 @@ def _is_adaptive(given: object) -> bool:
 def needing_labels(metrics: object) -> list[str]:
     """Name the metrics that only make sense for class labels, and not for a regression."""
     names = [given for given in keras.tree.flatten(metrics) if _is_adaptive(given)]
-    for metric in builtin(metrics):
+    for metric in describe_builtin(metrics):
         compares_numbers = metric.family in ("values", "none")
         compares_distributions = "crossentropy" in metric.key or "divergence" in metric.key
         if not (compares_numbers or compares_distributions):
@@ -139,7 +139,7 @@ def needing_labels(metrics: object) -> list[str]:
 
 def check_for_one_target(metrics: object) -> None:
     """Refuse a correlation within rows for a regression that has one target per row."""
-    for metric in builtin(metrics):
+    for metric in describe_builtin(metrics):
         if metric.key in CORRELATIONS and metric.config.get("axis", -1) in (-1, 1):
             raise ValueError(
                 f"The metric {metric.name} compares the targets within each row, and y has only "
@@ -152,7 +152,7 @@ def check_for_missing_targets(metrics: object, n_targets: int | None) -> None:
 
     `n_targets` is the number of targets in a row, or None if the model has several outputs.
     """
-    for metric in builtin(metrics):
+    for metric in describe_builtin(metrics):
         if n_targets is None or not _can_skip_values(metric, n_targets):
             raise ValueError(
                 f"y has NaN, which the metric {metric.name} cannot leave out. Use an error such as "

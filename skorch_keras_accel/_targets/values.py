@@ -106,13 +106,22 @@ class Values(Targets):
 
 
 @dataclass
-class Regression(Values):
-    """One array of numbers, and a model whose output has the shape of that array.
+class BaseRegression(Values):
+    """One array of numbers that is to be predicted. Subclasses say how the output relates to it."""
+
+    needs_y = True
+
+    def decode(self, y_pred: np.ndarray) -> np.ndarray:
+        """Return the predictions in the shape that y had."""
+        return aligned(y_pred, self.like)
+
+
+@dataclass
+class Regression(BaseRegression):
+    """A regression in which the model's output has the shape of y.
 
     `output` is None for a model that has only a training step of its own, and no `call`.
     """
-
-    needs_y = True
 
     def bind(self, model: keras.Model, x: NestedTensors, y_pred: NestedTensors) -> None:
         super().bind(model, x, y_pred)
@@ -157,16 +166,12 @@ class Regression(Values):
         target = super().encode(x, y)
         return target if target.dtype.kind == "f" else target.astype(float)
 
-    def serving_metrics(
+    def metric_argument_scope(
         self, model: keras.Model, *, converted: bool, allow_nan: bool, nonlinearity: Any
     ) -> AbstractContextManager[None]:
         if not allow_nan or self.output is None:
             return nullcontext()
         return keras_compat.metric_arguments(model, metrics.without_missing_targets)
-
-    def decode(self, y_pred: np.ndarray) -> np.ndarray:
-        """Return the predictions in the shape that y had."""
-        return aligned(y_pred, self.like)
 
 
 @dataclass

@@ -12,13 +12,12 @@ import torch
 from .._compat import keras as keras_compat
 from .._keras import probe
 from .._keras.compiling import flat_losses, is_torch_criterion
-from .._utils.types import NestedTensors
 from . import metrics
-from .values import Regression, Values, aligned, can_align, has_one_value_per_row, shape_text
+from .values import BaseRegression, aligned, can_align, has_one_value_per_row, shape_text
 
 
 @dataclass
-class WideRegression(Regression):
+class WideRegression(BaseRegression):
     """A regression in which `predict_nonlinearity` maps the output to the shape of y.
 
     The loss gets the whole output.
@@ -39,15 +38,8 @@ class WideRegression(Regression):
             return not can_align(mapped, output)
         return can_align(like, mapped) and not can_align(like, output)
 
-    def bind(self, model: keras.Model, x: NestedTensors, y_pred: NestedTensors) -> None:
-        # `Regression.bind` would demand that the output has the shape of y.
-        Values.bind(self, model, x, y_pred)
-
     def has_inner_axes(self) -> bool:
         return True
-
-    def default_loss(self, dtype: str) -> None:
-        return None
 
     def adapt(self, criterion: object) -> None:
         """Make a single target a vector or a column, whichever the loss pairs row by row."""
@@ -72,7 +64,7 @@ class WideRegression(Regression):
             return y
         return y.reshape(-1, 1) if self.has_column else y.reshape(-1)
 
-    def serving_metrics(
+    def metric_argument_scope(
         self, model: keras.Model, *, converted: bool, allow_nan: bool, nonlinearity: Any
     ) -> AbstractContextManager[None]:
         def arguments_for(metric: keras.Metric, y_true: Any, y_pred: Any) -> tuple[Any, ...]:

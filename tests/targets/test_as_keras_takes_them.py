@@ -60,6 +60,14 @@ def test_class_weight_applies_to_one_hot_labels():
     assert_same_weights(net, expected, atol=1e-5)
 
 
+def test_soft_labels_cannot_be_balanced():
+    soft = X / X.sum(1, keepdims=True)
+    net = KerasClassifier(softmax, class_weight="balanced", **IN_ORDER)
+    with pytest.raises(ValueError, match=r"'balanced' .* y has probabilities"):
+        net.fit(X, soft)
+    net.fit(X, np.eye(3)[soft.argmax(1)])
+
+
 def test_a_classifier_trains_and_scores_on_soft_labels():
     soft = X / X.sum(1, keepdims=True)
     expected = output(by_keras(softmax(), "categorical_crossentropy", X, soft), X)

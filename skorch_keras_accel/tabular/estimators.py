@@ -9,19 +9,17 @@ import numpy as np
 from sklearn.base import is_classifier
 from sklearn.utils import Tags, check_scalar
 from skorch.callbacks import Callback, EarlyStopping
-from torch.utils.data import Dataset, Subset
+from torch.utils.data import Dataset
 
 from ..callbacks import EMA
 from ..classifier import KerasClassifier
 from ..net import KerasNet
 from ..regressor import KerasRegressor
-from . import model
+from . import losses, model
 from .training_rows import TrainingRows, read_rows
 
 #: The parameters that go to `model.build`.
 MODEL_SETTINGS = ("n_members", "width", "depth", "dropout", "n_bins", "embedding_size")
-#: The parameters that the default callbacks are made from.
-CALLBACK_SETTINGS = ("patience", "ema_decay")
 #: Further parameters of `KerasNet` that have other defaults here.
 DEFAULTS: dict[str, Any] = {
     "module": model.build,
@@ -29,16 +27,19 @@ DEFAULTS: dict[str, Any] = {
     "allow_nan": "X",
     "verbose": 0,
 }
-#: So many validation rows are enough to stop by.
-ENOUGH_VALIDATION_ROWS = 300
+#: From this many rows on, a smaller share of them is enough to stop by.
+LARGE_TABLE_ROWS = 3000
+LARGE_TABLE_FRACTION = 0.1
 WITHOUT_VALIDATION = "To train on all rows, without early stopping, set patience=None."
 
 
 class TabularNet(KerasNet):
-    """What the classifier and the regressor have in common. The latter lists the parameters."""
+    """The base of the classifier and the regressor. `TabularRegressor` lists the parameters."""
 
     # A callback that scores the training rows predicts from the outputs of the training steps.
     _default_nonlinearity = staticmethod(model.mean_of_members)
+
+    train_split: Any
 
     def __init__(
         self,
@@ -90,7 +91,10 @@ class TabularNet(KerasNet):
         return super().initialize_module()
 
     def get_params_for(self, prefix: str) -> dict[str, Any]:
-        """Return the arguments for a part of the net. The model's are ordinary parameters."""
+        """Return the arguments for a part of the net. The model's are ordinary parameters.
+
+        When `set_params` changes the result, the net builds that part again before it next trains.
+        """
         params = super().get_params_for(prefix)
         if prefix != "module":
             return params
@@ -143,12 +147,17 @@ class TabularNet(KerasNet):
             raise ValueError(
                 f"train_split={self.train_split!r} leaves no rows to stop by. {WITHOUT_VALIDATION}"
             )
-        if self.train_split != "auto" or valid is None or len(valid) < 2 * ENOUGH_VALIDATION_ROWS:
+        if self.train_split != "auto" or valid is None:
+            return train, valid
+        if len(train) + len(valid) < LARGE_TABLE_ROWS:
             return train, valid
 
-        train_rows = np.union1d(train.indices, valid.indices[1::2]).tolist()
-        valid_rows = valid.indices[::2].tolist()
-        return Subset(train.dataset, train_rows), Subset(valid.dataset, valid_rows)
+        # "auto" has found that validation rows are needed. They are drawn as for a given fraction.
+        self.train_split = LARGE_TABLE_FRACTION
+        try:
+            return super().get_split_datasets(X, y, **fit_params)
+        finally:
+            self.train_split = "auto"
 
     def adapt_module(self, dataset: Dataset[Any]) -> None:
         """Let the model learn its scales and its bins from the training rows."""
@@ -156,29 +165,6 @@ class TabularNet(KerasNet):
 
     def _adapt_to(self, rows: TrainingRows) -> None:
         self.module_.get_layer("numbers").adapt(rows.numbers, rows.weights)
-
-    def set_params(self, **params: Any) -> Self:
-        """Set parameters. After a new setting of the model, training starts from new weights."""
-        if not self.initialized_:
-            return super().set_params(**params)
-
-        before = {name: getattr(self, name) for name in (*MODEL_SETTINGS, *CALLBACK_SETTINGS)}
-        super().set_params(**params)
-        changed = {name for name, value in before.items() if getattr(self, name) != value}
-        if not changed.isdisjoint(MODEL_SETTINGS):
-            self._mark_as_changed("module")
-        if not changed.isdisjoint(CALLBACK_SETTINGS):
-            self._mark_as_changed("callbacks")
-        return self
-
-    def _mark_as_changed(self, name: str) -> None:
-        """Have a part built again before the next training.
-
-        The net does that only if the part's own parameter changes, so it is changed and restored.
-        """
-        value = getattr(self, name)
-        super().set_params(**{name: object()})
-        super().set_params(**{name: value})
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -201,7 +187,7 @@ class TabularClassifier(TabularNet, KerasClassifier):
     """A classifier for a raw table: binary, multiclass or multilabel.
 
     It has the model and the parameters of `TabularRegressor`, and `class_weight`, `classes_` and
-    the methods of `KerasClassifier`.
+    the methods of `KerasClassifier`. It takes no `ignore_label`.
 
     Examples
     --------
@@ -211,6 +197,21 @@ class TabularClassifier(TabularNet, KerasClassifier):
     >>> net.predict(table).tolist()
     ['yes', 'no', 'yes', 'no']
     """
+
+    def initialize_module(self) -> Self:
+        """Build the model from the settings.
+
+        Returns
+        -------
+        self
+        """
+        # The label would be hidden by a Keras mask, which the members' losses do not get.
+        if self.ignore_label is not None:
+            raise ValueError(
+                f"{type(self).__name__} takes no ignore_label. Drop the rows that have the label "
+                f"{self.ignore_label!r}."
+            )
+        return super().initialize_module()
 
 
 class TabularRegressor(TabularNet, KerasRegressor):
@@ -247,10 +248,8 @@ class TabularRegressor(TabularNet, KerasRegressor):
         keeps this share. None turns that off, which lets `vectorized` stack nets.
     **kwargs
         The other parameters of `KerasNet`, such as `random_state` and `num_processes`. `verbose` is
-        0 by default. A `criterion` must be a Keras loss. It gets the targets and each member's
-        predictions, divided by the targets' standard deviation. Only with "poisson" are the
-        predictions kept above zero. An `EarlyStopping` or an `EMA` among the `callbacks` replaces
-        the net's own.
+        0 by default. An `EarlyStopping` or an `EMA` among the `callbacks` replaces the net's own.
+        A `criterion` must be a Keras loss; see the notes.
 
     Attributes
     ----------
@@ -267,6 +266,12 @@ class TabularRegressor(TabularNet, KerasRegressor):
     has its own input factors and output layer. Unlike in the paper, the bins divide a column's
     distinct values, categories get embeddings, the members share a dropout mask, and the weights
     are averaged over the last steps.
+
+    Each member is trained on the `criterion`. The squared error, the absolute error and the
+    Poisson loss measure each target in its standard deviations, so that several targets count
+    alike. Any other loss gets the targets in their own unit, which is thus that of Huber's `delta`.
+    Its result is divided by a constant, so use `metrics` to see an error in that unit. While the
+    net trains with "poisson" or "msle", predictions stay above zero and a negative y is refused.
 
     With `training=True`, the output of `module_` has an axis for the members after the rows. To
     load its `.keras` file, import one of the two estimators first. The model computes in float32,
@@ -287,31 +292,45 @@ class TabularRegressor(TabularNet, KerasRegressor):
     _default_nonlinearity = staticmethod(model.mean_in_float64)
 
     def initialize_criterion(self) -> Self:
-        """Choose the loss. For the Poisson loss, keep the predictions above zero from now on.
+        """Choose the loss, and let a new model's predictions have the range that the loss needs.
 
         Returns
         -------
         self
         """
         super().initialize_criterion()
-        if _is_poisson(self.criterion_):
-            self.module_.get_layer("target_scale").is_positive = True
+        if not self.initialized_:  # A fitted net predicts as before until it is trained again.
+            self._match_range_to_loss()
         return self
+
+    def on_train_begin(self, net: KerasNet, X: Any = None, y: Any = None, **kwargs: Any) -> None:
+        """Follow a change of the loss, by `set_params` or by `module_.compile`.
+
+        Parameters
+        ----------
+        net, X, y, **kwargs
+            As for a skorch callback.
+        """
+        super().on_train_begin(net, X=X, y=y, **kwargs)
+        if y is not None:
+            self._check_range(np.asarray(y, dtype=float))
+        self._match_range_to_loss()
 
     def _adapt_to(self, rows: TrainingRows) -> None:
         super()._adapt_to(rows)
         targets = rows.y.astype(float)
-        if _is_poisson(self.criterion_) and (targets < 0).any():
-            raise ValueError(
-                f"The Poisson loss is for counts and rates, but y has the value {targets.min():g}. "
-                "Use another criterion."
-            )
+        self._check_range(targets)  # `on_train_begin` does not get the targets of a dataset.
         self.module_.get_layer("target_scale").adapt(targets, rows.weights)
 
+    def _match_range_to_loss(self) -> None:
+        self.module_.get_layer("target_scale").is_positive = losses.is_logarithmic(self.criterion_)
 
-def _is_poisson(criterion: object) -> bool:
-    loss = keras.losses.get(criterion) if isinstance(criterion, str) else criterion
-    return loss is keras.losses.poisson or isinstance(loss, keras.losses.Poisson)
+    def _check_range(self, targets: np.ndarray) -> None:
+        if losses.is_logarithmic(self.criterion_) and (targets < 0).any():
+            raise ValueError(
+                f"criterion={self.criterion_!r} takes a logarithm, so it is for counts and other "
+                f"amounts, but y has the value {np.nanmin(targets):g}. Use another criterion."
+            )
 
 
 def warming_decay(n_updates: int, final_decay: float) -> float:

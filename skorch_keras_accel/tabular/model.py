@@ -4,15 +4,20 @@ This is the "mini" form of TabM, with piecewise-linear embeddings. See Gorishniy
 Babenko, "TabM: Advancing Tabular Deep Learning with Parameter-Efficient Ensembling", ICLR 2025.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import keras
 from keras import KerasTensor, layers, ops
 from torch import Tensor
 
+from . import losses
 from .columns import NumberEmbedding, TargetScale
 from .members import MemberFactors, MemberHeads, MemberMean, Shape, SharedDropout
+
+#: Takes the targets, the predictions and the sample weights.
+ComputeLoss = Callable[[Any, Tensor, Any], Tensor]
 
 
 @keras.saving.register_keras_serializable("skorch_keras_accel")
@@ -30,22 +35,58 @@ class Ensemble(keras.Model):
         sample_weight: Any = None,
         training: bool = True,
     ) -> Tensor:
-        if y_pred.ndim == 3:  # Each member's prediction becomes a row of its own.
-            n_members = y_pred.shape[1]
-            y_pred = ops.reshape(y_pred, (-1, y_pred.shape[2]))
-            y = ops.repeat(y, n_members, axis=0)
-            if sample_weight is not None:
-                sample_weight = ops.repeat(sample_weight, n_members, axis=0)
-
-        # Errors are measured in standard deviations, so that training ignores the target's unit.
+        keras_loss = partial(super().compute_loss, x, training=training)
         last_step = self.layers[-2]  # Only `MemberMean` comes after it.
-        if isinstance(last_step, TargetScale):
-            y = ops.reshape(y, y_pred.shape) / last_step.scale
+        if not isinstance(last_step, TargetScale):
+            return self._mean_loss_of_members(keras_loss, y, y_pred, sample_weight)
+
+        # The size of the loss must not depend on the target's unit, or gradients could vanish
+        # beside the optimizer's epsilon.
+        y = ops.reshape(y, (-1, y_pred.shape[-1]))
+        if losses.is_unit_free(self.loss):
+            y = y / last_step.scale
             y_pred = y_pred / last_step.scale
-        return super().compute_loss(x, y, y_pred, sample_weight, training)
+            return self._mean_loss_of_members(keras_loss, y, y_pred, sample_weight)
+
+        # Any other loss would change its meaning in another unit, so only its result is scaled.
+        loss = self._mean_loss_of_members(keras_loss, y, y_pred, sample_weight)
+        return loss / _cost_of_one_deviation(keras_loss, last_step)
+
+    def _mean_loss_of_members(
+        self, keras_loss: ComputeLoss, y: Any, y_pred: Tensor, sample_weight: Any
+    ) -> Tensor:
+        if y_pred.ndim != 3:  # Outside training, the output is already the members' mean.
+            return keras_loss(y, y_pred, sample_weight)
+
+        n_members = y_pred.shape[1]
+        if not losses.is_mean_over_rows(self.loss):
+            by_member = [keras_loss(y, member, sample_weight) for member in y_pred.unbind(dim=1)]
+            return ops.mean(ops.stack(by_member))
+
+        # One call is quicker, in which each member's prediction is a row of its own.
+        y_pred = ops.reshape(y_pred, (-1, y_pred.shape[2]))
+        y = ops.repeat(y, n_members, axis=0)
+        if sample_weight is not None:
+            sample_weight = ops.repeat(sample_weight, n_members, axis=0)
+        return keras_loss(y, y_pred, sample_weight)
 
     def compute_metrics(self, x: Any, y: Any, y_pred: Any, sample_weight: Any = None) -> Any:
         return super().compute_metrics(x, y, mean_of_members(y_pred), sample_weight)
+
+
+def _cost_of_one_deviation(keras_loss: ComputeLoss, target_scale: TargetScale) -> Tensor:
+    """Return what it costs to predict the mean for a target that is one standard deviation off.
+
+    Where the loss gives no usable number for that, the result is 1.
+    """
+    mean = target_scale.mean[None]
+    scale = target_scale.scale[None]
+    # The target lies away from zero, since a relative error divides by it.
+    target = ops.where(mean < 0, mean - scale, mean + scale)
+
+    cost = keras_loss(target, mean, None) - keras_loss(target, target, None)
+    cost = ops.abs(ops.stop_gradient(cost))
+    return ops.where(ops.isfinite(cost) & (cost > 0), cost, 1.0)
 
 
 def mean_of_members(output: Tensor) -> Tensor:

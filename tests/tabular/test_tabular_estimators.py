@@ -14,6 +14,7 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
+import torch
 from helpers import OLD_KERAS, assert_same_weights, mlp
 from sklearn.base import clone
 from sklearn.metrics import (
@@ -124,6 +125,7 @@ def test_training_stops_early_and_keeps_the_best_weights():
     ("n_rows", "params", "n_held_out"),
     [
         (200, {}, 40),
+        (2999, {}, 600),
         (3000, {}, 300),
         (3000, {"train_split": 0.5}, 1500),
         (200, {"patience": None}, 0),
@@ -134,6 +136,17 @@ def test_the_rows_that_are_held_out(n_rows, params, n_held_out):
     batches = net.history[-1, "batches"]
     assert sum(batch.get("valid_batch_size", 0) for batch in batches) == n_held_out
     assert sum(batch.get("train_batch_size", 0) for batch in batches) == n_rows - n_held_out
+
+
+def test_the_tenth_of_a_large_table_is_stratified():
+    X = np.random.default_rng(0).normal(size=(3200, 1))
+    y = np.arange(3200) % 320 == 0
+    net = table_classifier(max_epochs=0).fit(X, y)
+    for seed in range(12):
+        np.random.seed(seed)
+        _, valid = net.get_split_datasets(X, y)
+        assert (len(valid), y[valid.indices].sum()) == (320, 1)
+    assert net.train_split == "auto"
 
 
 def test_a_short_fit_is_not_held_back_by_the_average():
@@ -190,9 +203,45 @@ def test_a_fitted_net_can_go_on_with_the_poisson_loss():
     assert net.predict(TABLE).min() > 0
 
 
-def test_the_poisson_loss_refuses_a_negative_target():
-    with pytest.raises(ValueError, match="Poisson loss is for counts and rates"):
-        table_regressor(criterion="poisson").fit(TABLE, FARES)
+@pytest.mark.parametrize("way", ["set_params", "compile"])
+def test_predictions_may_be_negative_again_after_the_poisson_loss(way):
+    net = table_regressor(criterion="poisson", patience=None, max_epochs=1).fit(TABLE, abs(FARES))
+    before = net.predict(TABLE)
+    if way == "set_params":
+        net.set_params(criterion="mse")
+    else:
+        net.module_.compile(keras.optimizers.Adam(0.02), loss="mse")
+    net.evaluate(TABLE, FARES)
+    np.testing.assert_array_equal(net.predict(TABLE), before)
+    assert net.partial_fit(TABLE, FARES - 3, epochs=12).score(TABLE, FARES - 3) > 0.8
+
+
+@pytest.mark.parametrize("criterion", ["poisson", "msle"])
+def test_a_logarithmic_loss_refuses_a_negative_target(criterion):
+    with pytest.raises(ValueError, match=f"{criterion}' takes a logarithm"):
+        table_regressor(criterion=criterion).fit(TABLE, FARES)
+
+    net = table_regressor(max_epochs=1).fit(TABLE, FARES)
+    before = net.predict(TABLE)
+    with pytest.raises(ValueError, match="takes a logarithm"):
+        net.set_params(criterion=criterion).partial_fit(TABLE, FARES)
+    np.testing.assert_array_equal(net.predict(TABLE), before)
+
+
+@pytest.mark.parametrize(("first", "second"), [("mse", "poisson"), ("poisson", "mse")])
+def test_a_state_predicts_as_its_net_before_a_new_loss_has_trained(first, second):
+    counts = np.maximum(FARES - 2, 0).round()
+    net = table_regressor(criterion=first, max_epochs=2).fit(TABLE, counts)
+    expected = net.predict(TABLE)
+    state = net.set_params(criterion=second).state_dict()
+    np.testing.assert_array_equal(clone(net).load_state_dict(state).predict(TABLE), expected)
+
+
+def test_a_torch_criterion_and_an_ignored_label_are_refused():
+    with pytest.raises(ValueError, match="Use a Keras loss"):
+        table_regressor(criterion=torch.nn.HuberLoss).fit(TABLE, FARES)
+    with pytest.raises(ValueError, match="takes no ignore_label"):
+        table_classifier(ignore_label="fair").fit(TABLE, KINDS)
 
 
 @pytest.mark.parametrize("cls", [TabularClassifier, TabularRegressor])
@@ -212,6 +261,21 @@ def test_a_changed_setting_takes_effect_in_the_next_training():
     net.set_params(width=8, patience=None).partial_fit(TABLE, FARES, epochs=1)
     assert len(net.history) == 5
     assert "valid_loss" not in net.history[-1]
+
+    net.set_params(ema_decay=0.25).partial_fit(TABLE, FARES, epochs=1)
+    assert dict(net.callbacks_)["ema"].decay(1000) == 0.25
+    average = dict(net.callbacks_)["ema"]
+    net.set_params(ema_decay=0.25, batch_size=64).partial_fit(TABLE, FARES, epochs=1)
+    assert dict(net.callbacks_)["ema"] is average
+
+
+def test_a_refused_setting_is_not_stored():
+    net = table_regressor(max_epochs=1).fit(TABLE, FARES)
+    before = net.get_params()
+    with pytest.raises(ValueError, match="takes width, not module__width"):
+        net.set_params(depth=1, module__width=8)
+    assert net.get_params() == before
+    assert len(net.partial_fit(TABLE, FARES).history) == 2
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,8 @@ class KerasClassifier(ClassifierMixin, KerasNet):
     ----------
     class_weight : "balanced", dict or None, default=None
         Weights of the training rows by label; a label that a dict omits has weight 1. With one-hot
-        labels, the labels are the columns' numbers. Validation rows get no class weights.
+        labels, the labels are the columns' numbers. Validation rows get no class weights. If y has
+        probabilities, a row has the weight of its likeliest class, and "balanced" is refused.
     ignore_label : label or None, default=None
         A label, such as padding, that is no class and counts in no loss, metric or score. It may
         also mark whole rows of a plain y. The loss must have a value for each label, as the

@@ -72,6 +72,7 @@ from ._keras import (
     changes,
     compiling,
     components,
+    derived_params,
     disk_weights,
     offload,
     parameters,
@@ -1424,10 +1425,15 @@ num_processes, random_state, sync_batchnorm, unwrap_after_train
         Then a new `module` or `module__*` starts from new weights, and a new optimizer or
         criterion keeps them. `lr` and an optimizer's numeric settings also keep its state.
 
+        A subclass may override `get_params_for` to pass a parameter of its own, such as `width`, to
+        the module, the criterion or the optimizer. Setting `width` then counts as setting
+        `module__width`, provided that the values which it passes on can be compared with `==`.
+        The callbacks are likewise made anew if `get_default_callbacks` gives other ones.
+
         Parameters
         ----------
         **params
-            The new values.
+            The new values. If one is refused, none is set.
 
         Returns
         -------
@@ -1443,17 +1449,29 @@ num_processes, random_state, sync_batchnorm, unwrap_after_train
             model.move_training_state()
             model.placed_on = None
 
-        for name in changes.in_order(params):
-            changes.note_parameter(
-                model,
-                name,
-                before=self.__dict__.get(name, changes.UNSET),
-                value=params[name],
-                callbacks=self.callbacks_ if self.initialized_ else None,
-                in_fit=self._running_fit is not None,
-            )
-            self.__dict__[name] = params[name]
+        with self._rollback() if self.initialized_ else nullcontext():
+            changed = self._store_params(params)
+            for name in changes.in_order(changed):
+                changes.note_parameter(
+                    model,
+                    name,
+                    changed[name],
+                    callbacks=self.callbacks_ if self.initialized_ else None,
+                    in_fit=self._running_fit is not None,
+                )
         return self
+
+    def _store_params(self, params: Params) -> dict[str, changes.Change]:
+        """Store parameters, and return their changes with those that a subclass derives."""
+        derived = None
+        if self.initialized_ and self._overridden(derived_params.METHODS):
+            derived = derived_params.DerivedParams(self.get_params_for, self.get_default_callbacks)
+        changed = {
+            name: changes.Change(before=self.__dict__.get(name, changes.UNSET), value=value)
+            for name, value in params.items()
+        }
+        self.__dict__.update(params)
+        return changed if derived is None else derived.changes() | changed
 
     def _note_model(self) -> None:
         """Take note of what the user has done to `module_` itself. This never raises."""

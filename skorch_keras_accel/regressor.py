@@ -14,7 +14,7 @@ from ._data import check_targets
 from ._data.reader import TARGETS
 from ._keras import probe
 from ._keras.porting import explains_keras_arguments
-from ._targets import Regression, WideRegression, metrics
+from ._targets import BaseRegression, Regression, WideRegression, metrics
 from ._targets.values import r2_by_output
 from ._utils.types import AnyDataset, Arrays, Data, Nested
 from .net import KerasNet
@@ -94,7 +94,7 @@ class KerasRegressor(MultiOutputMixin, RegressorMixin, KerasNet):
         self._fitted_model.targets = self._targets_for_output(y_pred)
         super()._bind_targets(x, y_pred)
 
-    def _targets_for_output(self, y_pred: Any) -> Regression:
+    def _targets_for_output(self, y_pred: Any) -> BaseRegression:
         """Decide whether the output is the prediction, or `predict_nonlinearity` makes it one."""
         model = self._fitted_model
         y_like = model.targets.like

@@ -8,7 +8,7 @@ from skorch.callbacks import EpochScoring
 from skorch.utils import is_skorch_dataset
 
 from .._callbacks.traits import uses_cache
-from .._targets import Reconstruction, Regression, Targets, Values, metrics
+from .._targets import BaseRegression, Reconstruction, Targets, Values, metrics
 from .._utils.types import AnyDataset, Arrays, Data
 from . import rounding, scales, tables
 from .arrays import leaves
@@ -58,11 +58,11 @@ def check_missing_targets(
     dataset: AnyDataset, compiled_metrics: list[object], targets: Values, reader: Reader
 ) -> None:
     """If y has NaN, refuse a metric that cannot leave it out."""
-    if not metrics.described(compiled_metrics):
+    if not metrics.describe_all(compiled_metrics):
         return
     y = reader.column(dataset, TARGETS)
     if any(np.isnan(array).any() for array in leaves(y)):
-        n_targets = y[0].size if isinstance(targets, Regression) else None
+        n_targets = y[0].size if isinstance(targets, BaseRegression) else None
         metrics.check_for_missing_targets(compiled_metrics, n_targets)
 
 

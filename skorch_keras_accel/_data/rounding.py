@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from .._keras import adapting, probe
-from .._targets import Reconstruction, Regression, Targets
+from .._targets import BaseRegression, Reconstruction, Targets
 from . import exact_limit
 from .datasets import Rows
 from .inputs import InputSpec
@@ -75,7 +75,7 @@ def check_target_spread(spec: InputSpec, targets: Targets, dataset: object, firs
     A dataset of the user's may be slow to read, so it is judged by `first_y`, its first targets.
     """
     y: Any = dataset.y if isinstance(dataset, Rows) else first_y
-    is_regressor = isinstance(targets, Regression) and not isinstance(targets, Reconstruction)
+    is_regressor = isinstance(targets, BaseRegression) and not isinstance(targets, Reconstruction)
     if not (is_regressor and spec.float_dtype == "float32" and _is_more_precise_than_float32(y)):
         return
 

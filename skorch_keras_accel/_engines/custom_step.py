@@ -29,7 +29,7 @@ class CustomStepEngine(EagerEngine):
         data = keras.utils.pack_x_y_sample_weight(batch[0], batch.target, batch.weight)
         with (
             torch.set_grad_enabled(training),
-            self.serving_metrics(converted=False),
+            self.metric_argument_scope(converted=False),
             self.stepping(),
         ):
             logs = scalars(getattr(self.module, method)(data))

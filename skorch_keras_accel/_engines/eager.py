@@ -210,9 +210,9 @@ class EagerEngine(Engine):
         results = scalars(self.module.get_metrics_result()) if self.has_metrics else {}
         return {name: value for name, value in results.items() if name != "loss"}
 
-    def serving_metrics(self, converted: bool) -> AbstractContextManager[None]:
+    def metric_argument_scope(self, converted: bool) -> AbstractContextManager[None]:
         """Return a scope in which each compiled metric gets the arguments that it is defined on."""
-        return self.model.targets.serving_metrics(
+        return self.model.targets.metric_argument_scope(
             self.module,
             converted=converted,
             allow_nan=self.plan.step.allow_nan,
@@ -221,7 +221,7 @@ class EagerEngine(Engine):
 
     def _update_metrics(self, batch: Batch, y_pred: Any) -> None:
         targets = self.model.targets
-        with torch.no_grad(), self.serving_metrics(converted=True):
+        with torch.no_grad(), self.metric_argument_scope(converted=True):
             target, y_pred, weight = targets.for_metrics(batch.target, y_pred, batch.weight)
             weight = keras_compat.maskable(weight, y_pred)
             self.module.compute_metrics(batch[0], target, y_pred, weight)

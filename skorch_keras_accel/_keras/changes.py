@@ -16,7 +16,7 @@ entries are:
 
 import math
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -32,7 +32,7 @@ from .model import FittedKerasModel, Structure
 from .optimizer import KerasOptimizer
 from .parameters import RATES
 
-#: Stands for the former value of a parameter that the net did not have.
+#: Stands for the value of a parameter that the net did not have, or no longer has.
 UNSET = object()
 #: Parameters that a Keras optimizer takes up in mid-training, as its attributes of that name.
 LIVE_OPTIONS = {"beta_1", "beta_2", "epsilon", "rho", "weight_decay"}
@@ -45,17 +45,28 @@ OVERRULES = {"loss": {"criterion"}, "metrics": {"metrics"}, "optimizer": {"optim
 # Instructions by `set_params`
 
 
+class Change(NamedTuple):
+    """The former and the new value of a parameter."""
+
+    before: object
+    value: object
+
+
 def in_order(params: Params) -> list[str]:
-    """Return the names of parameters. A rate comes last, as its effect depends on the callbacks."""
-    return sorted(params, key=lambda name: name in RATES)
+    """Return the names of parameters in the order in which to apply them.
+
+    The effect of a rate depends on the callbacks, so it follows them. The optimizer's other options
+    come last, since they are never refused and a rollback would not undo them.
+    """
+    ranks = {"rate": 1, "optimizer option": 2}
+    return sorted(params, key=lambda name: ranks.get(_component_of(name) or "", 0))
 
 
 def note_parameter(
     model: FittedKerasModel,
     name: str,
+    change: Change,
     *,
-    before: object,
-    value: object,
     callbacks: NamedCallbacks | None,
     in_fit: bool,
 ) -> None:
@@ -63,6 +74,7 @@ def note_parameter(
 
     `callbacks` is None for a net that has not been built.
     """
+    before, value = change
     component = _component_of(name)
     is_restated = name in model.overruled and value is not None
     is_new = is_restated or not _is_same(before, value)
@@ -70,7 +82,7 @@ def note_parameter(
         raise ValueError(f"{name} cannot be changed in the middle of a fit.")
 
     if callbacks is not None and component is not None:
-        is_applied = _set_live(model, callbacks, name, value)
+        is_applied = value is not UNSET and _set_live(model, callbacks, name, value)
         if is_new and not is_applied:
             model.outdated |= {component}
     if is_new:

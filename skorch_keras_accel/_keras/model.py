@@ -264,7 +264,7 @@ class FittedKerasModel(FittedModel):
         return bool(vars(self.module).get("stop_training" if training else "stop_evaluating"))
 
     def loss_divisor(self, batch: Batch) -> float | None:
-        counted = self.targets.counted(batch.target)
+        counted = self.targets.counted_mask(batch.target)
 
         def masks() -> Tensors:
             of_output = probe.masks(probe.trial(self.module, batch[0])) if self.masks_output else []

@@ -45,10 +45,13 @@ def check_prediction_path(net: NeuralNet) -> None:
 
     replaced = _replaced_loading_parameter(net)
     if replaced is not None:
-        raise ValueError(
-            f"the graph would not contain the code of its {replaced}. Move that code into the "
-            "model or into a step of a pipeline."
-        )
+        advice = "Move that code into the model or into a step of a pipeline."
+        if replaced == "dataset":
+            advice += (
+                " If it only reads files, set dataset=skorch.dataset.Dataset, and pass an example "
+                "of the arrays that it reads."
+            )
+        raise ValueError(f"the graph would not contain the code of its {replaced}. {advice}")
 
     if getattr(net, "threshold", 0.5) != 0.5:  # skorch's binary classifier has one.
         raise ValueError("its threshold is not 0.5. Apply yours to the exported probabilities.")

@@ -3,6 +3,7 @@
 Run as a script with a directory, into which each process pickles what came of every sharded case.
 """
 
+import gc
 import os
 import pickle
 import sys
@@ -27,6 +28,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 #: What `accelerate launch --use_fsdp --fsdp_activation_checkpointing true` sets.
 LAUNCHER = {"ACCELERATE_USE_FSDP": "true", "FSDP_ACTIVATION_CHECKPOINTING": "true"}
 WAYS = (None, "scope", "plugin")
+#: A cycle in its `tree_flatten` leaves the inputs of each checkpoint to the garbage collector.
+IS_OLD_TORCH = torch.__version__ < "2.12"
 
 
 class Storages(TorchDispatchMode):
@@ -40,6 +43,8 @@ class Storages(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         result = op(*args, **kwargs or {})
         if type(result) is torch.Tensor and result.numel() > 100:
+            if IS_OLD_TORCH:
+                gc.collect()
             self.alive.add(result.untyped_storage())
             self.peak = max(self.peak, sum(storage.nbytes() for storage in self.alive))
         return result
@@ -50,11 +55,13 @@ class Peak(Callback):
 
     def on_batch_begin(self, net, **_):
         if len(net.history) == net.max_epochs:
+            gc.freeze()  # A collection then visits only the objects of this step.
             self.storages = Storages().__enter__()
 
     def on_batch_end(self, net, **_):
         if len(net.history) == net.max_epochs:
             self.storages.__exit__(None, None, None)
+            gc.unfreeze()
             net.history.record("peak", self.storages.peak)
             del self.storages  # It cannot be pickled.
 

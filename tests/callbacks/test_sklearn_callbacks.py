@@ -267,11 +267,19 @@ def press_ctrl_c():
     signal.raise_signal(signal.SIGINT)
 
 
+@pytest.fixture
+def with_ctrl_c():
+    """A shell's background job ignores the signal, unless it sets a handler."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
 @pytest.mark.parametrize("hook", ["on_batch_end", "on_epoch_end"])
 @pytest.mark.parametrize(
     ("act", "error"), [(fail, ZeroDivisionError), (press_ctrl_c, KeyboardInterrupt)]
 )
-def test_an_error_or_ctrl_c_ends_the_tasks_without_an_estimator(act, error, hook):
+def test_an_error_or_ctrl_c_ends_the_tasks_without_an_estimator(act, error, hook, with_ctrl_c):
     recorder = Recorder()
     in_second_epoch = On(hook, lambda net, **_: len(net.history) == 2 and act())
     net = torch_net(max_epochs=9, callbacks=[in_second_epoch]).set_callbacks(recorder)

@@ -96,10 +96,10 @@ def test_the_log_is_live_and_workers_listen_on_loopback_only(tmp_path):
 
     def sink(line):
         lines.append(line)
-        for child in psutil.Process().children(recursive=True):
-            for connection in child.net_connections():
-                if connection.status == "LISTEN":
-                    addresses.add(connection.laddr.ip)
+        children = {child.pid for child in psutil.Process().children(recursive=True)}
+        for connection in psutil.net_connections():
+            if connection.pid in children and connection.status == "LISTEN":
+                addresses.add(connection.laddr.ip)
         (tmp_path / "seen").touch()
 
     data = np.memmap(tmp_path / "X", "float32", "w+", shape=(50_000, 6))

@@ -8,11 +8,14 @@ from skorch_keras_accel._keras import probe
 import keras
 import pytest
 import torch
-from helpers import classification, classifier, mlp
+from helpers import OLD_KERAS, classification, classifier, mlp
 from keras import layers
 
 X, y = classification(20)
 ROWS = torch.from_numpy(X)
+needs_bare_dropout_call = pytest.mark.skipif(
+    OLD_KERAS, reason="Its graph has training=False for a dropout, so Keras makes the call."
+)
 
 
 def functional(*hidden, shape=(6,)):
@@ -37,7 +40,7 @@ def output_and_gradients(call, model, x, training):
 @pytest.mark.parametrize(
     ("build", "x"),
     [
-        (lambda: mlp((6,), 3, dropout=0.5), ROWS),
+        pytest.param(lambda: mlp((6,), 3, dropout=0.5), ROWS, marks=needs_bare_dropout_call),
         (lambda: functional(layers.Dense(4, "gelu", use_bias=False), layers.Dense(4)), ROWS),
         (lambda: functional(*[layers.Dense(6, "relu")] * 2), ROWS),
         (lambda: functional(layers.Dense(4, "selu"), shape=(2, 3)), ROWS.view(-1, 2, 3)),

@@ -64,7 +64,7 @@ class CustomMetrics:
         # Of what the step has added to a variable, only this process's share stays.
         for key, value in _values(self._averaged_metrics()).items():
             start = before[key] if key in before else torch.zeros_like(value)
-            value.lerp_(start, 1 - row_share)
+            value.copy_(start + row_share * (value - start))
 
     # Which metrics there are
 
@@ -144,8 +144,9 @@ class CustomMetrics:
             if not merges:
                 raise ValueError(
                     f"The metric {name!r} cannot be combined with several processes, because it is "
-                    "no sum or mean over rows. Let it add up sums in variables that start at zero, "
-                    "and do the rest in `result`; or compute it with skorch's EpochScoring."
+                    "no sum or mean over rows. Use one of Keras's, such as RootMeanSquaredError; "
+                    "or let it add up sums in variables that start at zero, and do the rest in "
+                    "`result`; or compute it with skorch's EpochScoring."
                 )
             if Merge.SUM not in merges:
                 self._averaged_positions.append(position)

@@ -46,7 +46,7 @@ class FixedEpochs:
 
     @property
     def batch_size(self) -> int | None:
-        """That of the loader, by which the plan knows whether a dataset's code runs."""
+        """The loader's batch size, or None if a dataset of the user's makes the batches."""
         return getattr(self.batches, "batch_size", None)
 
     def __len__(self) -> int:

@@ -51,7 +51,9 @@ def check_index(table: Any, columns: list[Column], name: str) -> None:
     if not is_header.any():
         return
     levels = [read_vector(i, index.get_level_values(i).to_numpy()) for i in range(index.nlevels)]
-    is_header &= _may_head_text(levels, is_header) | _is_only_row_without_digits(levels[0])
+    heads_text = _may_head_text(levels, is_header)
+    heads_ids = _is_only_row_without_digits(levels[0])
+    is_header &= heads_text | heads_ids
     if is_header.any():
         raise ValueError(
             f"The index of {name} seems to hold columns, with {index[is_header.argmax()]!r} as "

@@ -11,6 +11,7 @@ from ..._compat import keras as keras_compat
 from ..._compat.accelerate import launched_processes
 from ..._fit.accelerator_settings import fsdp_plugin
 from ..._keras import variables
+from ..._utils.checks import check_count
 from ..._utils.types import Params
 
 KerasDistribution = keras.distribution.DataParallel | keras.distribution.ModelParallel
@@ -107,7 +108,8 @@ def requested_distribution(params: Params, n_processes: int) -> Any:
 
 def may_shard(params: Params) -> bool:
     """Tell whether a net's fit may shard its weights, before there is a model and so a plan."""
-    n_processes = params["num_processes"] or launched_processes()
+    given = params["num_processes"]
+    n_processes = launched_processes() if given is None else check_count("num_processes", given, 1)
     if n_processes == 1:
         return False
     requested = requested_distribution(params, n_processes)

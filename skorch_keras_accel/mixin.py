@@ -29,6 +29,7 @@ from torch.amp import GradScaler
 from ._callbacks import states, wrong_place
 from ._callbacks.dispatch import CallbackDispatcher, Role, arrange_callbacks
 from ._callbacks.fitted_copy import copy_to_predict
+from ._callbacks.kept_schedules import keeping_schedules
 from ._callbacks.rates import set_rate
 from ._callbacks.sklearn_tasks import SklearnTasks, reporting_tasks
 from ._callbacks.traits import OwnCallback
@@ -891,7 +892,8 @@ class AccelerateMixin(CallbackSupportMixin, NetBase):
             self._params_to_validate = self._params_to_validate | set(set_directly)
             self.__dict__.update(set_directly)
             if any(name.startswith("callbacks") for name in set_directly):
-                self._initialize_callbacks()
+                with keeping_schedules(self, self._fitted_model):
+                    self._initialize_callbacks()
 
             if rebuilds:
                 self._set_params_and_rebuild(for_skorch)

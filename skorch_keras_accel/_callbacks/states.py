@@ -1,5 +1,6 @@
 """What callbacks have learnt in the course of training, and how it outlasts `on_train_begin`."""
 
+import copy
 from contextlib import nullcontext
 
 from skorch import NeuralNet
@@ -58,6 +59,19 @@ def schedules(callbacks: NamedCallbacks, waiting: dict[str, Params]) -> dict[str
     return states_of(schedulers, waiting)
 
 
+def schedule_settings(callback: LRScheduler) -> Params:
+    """Return all that decides which rates a schedule gives."""
+    options = {
+        name: copy.copy(value) if isinstance(value, list) else value
+        for name, value in callback.kwargs.items()
+    }
+    return options | {
+        "policy": getattr(callback, "policy_", None),
+        "monitor": callback.monitor,
+        "step_every": callback.step_every,
+    }
+
+
 def drop_schedulers(callbacks: NamedCallbacks) -> None:
     """Have skorch make each scheduler anew."""
     for _, callback in callbacks:
@@ -75,6 +89,7 @@ def begin_schedule(callback: LRScheduler, net: NeuralNet, kwargs: Params, is_res
     hides_history = is_first_schedule and net.history
     with replaced(net, history_=History()) if hides_history else nullcontext():
         callback.on_train_begin(net, **kwargs)
+    callback.settings_ = schedule_settings(callback)
 
     if is_resumed:  # A new scheduler moves the rate, but this one is about to get its state back.
         for group, settings in zip(groups, settings_before, strict=True):

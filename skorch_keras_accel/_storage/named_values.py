@@ -1,8 +1,8 @@
 """The values that a fit's code names, but that the name of its checkpoint leaves out.
 
-The name has a module only by its name, a class without its private constants, and of a callback's
-globals only numbers, strings, tuples and functions. It cannot take in more, or existing files would
-not be found. So the file holds a digest of each further value, such as `config.DROPOUT`.
+A checkpoint's file name ignores module attributes such as `config.DROPOUT`, private class constants
+and callbacks' mutable globals. Their hashes are stored inside the file, since existing files would
+not be found under another name.
 
 A callback's list or dict may be a setting or a log, and its code does not always show which. A log
 is known by changing during the fit. Its digest is then left out of the file, and so never compared.
@@ -22,6 +22,7 @@ from sklearn.base import BaseEstimator
 
 from .._utils.code_names import IMPORT, bindings_of, dotted_names, mentioned_names, variables_of
 from .._utils.introspection import is_installed, is_installed_module, package_of
+from .entry_paths import EntryPath, entry_paths
 from .fingerprint import VALUELESS_MODULES, Simplify, fingerprint
 
 #: A collection on which code calls one of these methods is a log, even if this fit does not log.
@@ -102,7 +103,7 @@ class NamedValues:
         self._drop(changed)
         return bool(changed)
 
-    def drop_others(self, stored: Digests | None) -> None:
+    def drop_known_logs(self, stored: Digests | None) -> None:
         """Forget the values that the run which is being resumed has found to be logs."""
         if stored is not None:
             self._drop([label for label in self._watched if label not in stored])
@@ -159,7 +160,8 @@ class _Search:
             prefix = f"{name}#{n_uses[name]}" if n_uses[name] else name
             n_uses[name] += 1
             for suffix, getter in self._places_in(owner):
-                yield from self._with_entries(prefix + suffix, getter, depth=0)
+                paths = self._paths_read(owner, suffix)
+                yield from self._parts_read(prefix + suffix, getter, paths)
 
     def _note_uses(self, function: FunctionType) -> None:
         """Note the modules that a function uses, and the collections that it logs to."""
@@ -191,6 +193,35 @@ class _Search:
             is_in_class_hash = isinstance(owner, type) and not name.startswith("_")
             if is_read and not name.endswith("__") and not is_in_class_hash:
                 yield f".{name}", partial(_entry, partial(vars, owner), name)
+
+    def _paths_read(self, owner: object, suffix: str) -> list[EntryPath]:
+        """Return what callbacks read of a function's variable or of a module's attribute."""
+        if not self.is_of_callbacks:
+            return []
+        if suffix.startswith(":"):
+            readers = [owner]
+        elif isinstance(owner, ModuleType) and id(owner) not in self.whole_module_ids:
+            readers = list(self.code.found.values())
+        else:
+            return []
+        functions = [reader for reader in readers if isinstance(reader, FunctionType)]
+        name = suffix[1:]
+        return [path for function in functions for path in entry_paths(function.__code__, name)]
+
+    def _parts_read(
+        self, label: str, getter: Getter, paths: list[EntryPath]
+    ) -> Iterator[tuple[str, Getter]]:
+        """Yield only the entries on the paths, or else the whole value if code may read more."""
+        value = getter()
+        if not paths or not all(path and _is_plain_entry(value, path[0]) for path in paths):
+            yield from self._with_entries(label, getter, depth=0)
+            return
+
+        # Another run may have lacked an entry and hashed the whole. Its file must not agree.
+        yield label, lambda: "by its entries"
+        for name in sorted({path[0] for path in paths}):
+            further = [path[1:] for path in paths if path[0] == name]
+            yield from self._parts_read(f"{label}.{name}", partial(_entry, getter, name), further)
 
     def _with_entries(self, label: str, getter: Getter, depth: int) -> Iterator[tuple[str, Getter]]:
         """Yield a value, and those of its entries that code mentions.
@@ -250,6 +281,14 @@ def _entry(get_holder: Getter, name: str) -> object:
 
 def _entries(holder: object) -> Mapping[Any, object]:
     return holder if isinstance(holder, Mapping) else getattr(holder, "__dict__", {})
+
+
+def _is_plain_entry(holder: object, name: str) -> bool:
+    """Tell a stored value from a method or a property, which may read the holder's other values."""
+    if isinstance(holder, type | FunctionType | ModuleType) or not _may_be_setting(holder):
+        return False
+    is_stored = type(holder) is dict or name in _entries(holder)
+    return is_stored and not hasattr(type(holder), name)
 
 
 def _top_level_package(module: object) -> object:

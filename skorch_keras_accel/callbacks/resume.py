@@ -1,5 +1,6 @@
 """`ResumeCheckpoint`: a fit that survives being killed."""
 
+import copy
 import os
 import warnings
 from collections.abc import Callable
@@ -27,6 +28,9 @@ from .._utils.modules import replaced
 from .._utils.seeding import Stream, seeded
 from .._utils.types import Params
 
+#: A dataset's hooks are tried for this many epochs, since two shuffles may agree by chance.
+N_TRIAL_EPOCHS = 16
+
 
 class ResumeCheckpoint(OwnCallback):
     """Save the training state after each epoch, and go on from it when the same fit runs again.
@@ -47,7 +51,8 @@ class ResumeCheckpoint(OwnCallback):
     with its own `torch.Generator`, and for a dataset or a sampler that your callbacks may change.
 
     The earlier batches are also loaded again for a `PyDataset` that has `on_epoch_begin` or
-    `on_epoch_end`, so that it shuffles as it did. If it does not, resuming is refused.
+    `on_epoch_end`, so that it shuffles as it did. If it does not, resuming is refused, unless the
+    hooks shuffle without a seed, so that no two runs would have the same order anyway.
 
     Parameters
     ----------
@@ -304,7 +309,7 @@ def _resume(net: NeuralNet, fit: RunningFit, state: Params, datasets: list[objec
     epochs_before = len(net.history)
     net.load_state_dict(state)
     fit.progress.resumed_epochs = len(net.history) - epochs_before
-    fit.identity.named_values.drop_others(state.get("identity", {}).get("named"))
+    fit.identity.named_values.drop_known_logs(state.get("identity", {}).get("named"))
     fit.callbacks.restore_sklearn_states(state.get("set_callbacks", {}))
 
     generator_states = state.get("generators", {})
@@ -333,13 +338,37 @@ def _repeat_epoch_hooks(net: NeuralNet, fit: RunningFit, data: FitData, state: P
 
     earlier = state["identity"].get("first_batches")
     now = _first_batch_digests(fit, data)
+    has_changed = earlier not in (None, now)
+    if not has_changed:
+        return
+
     # A batch that differs each time it is read says nothing of the order.
-    if earlier not in (None, now) and now == _first_batch_digests(fit, data):
+    is_repeatable = now == _first_batch_digests(fit, data)
+    if is_repeatable and not any(map(_shuffles_unseeded, _changing_datasets(fit, data))):
         raise ValueError(
             "ResumeCheckpoint has called the PyDataset's epoch hooks again, but its rows are not "
             "as the earlier run left them. Shuffle with a seeded generator of the dataset's own, "
             "or go on from the checkpoint with load_state and partial_fit."
         )
+
+
+def _shuffles_unseeded(dataset: Any) -> bool:
+    """Tell whether the hooks put two copies of a dataset in different orders, despite one seed."""
+
+    def orders_of_a_copy() -> list[str]:
+        twin = copy.deepcopy(dataset)
+        digests = []
+        with seeded(0):
+            for _ in range(N_TRIAL_EPOCHS):
+                twin.on_epoch_begin()
+                digests.append(plain_fingerprint(twin[0]))
+                twin.on_epoch_end()
+        return digests
+
+    try:
+        return orders_of_a_copy() != orders_of_a_copy()
+    except TypeError:  # The dataset cannot be copied, as when it holds an open file.
+        return False
 
 
 def _changing_datasets(fit: RunningFit, data: FitData) -> list[Any]:

@@ -1,6 +1,7 @@
 """`ResumeCheckpoint` tells fits apart by values that its file names leave out."""
 
 import sys
+from collections import OrderedDict
 from types import ModuleType, SimpleNamespace
 
 from skorch_keras_accel._storage.files import read_state, write_state
@@ -169,3 +170,71 @@ def test_a_file_without_named_values_is_resumed(config, tmp_path):
     assert not any("keras" in label for label in state["identity"].pop("named"))
     write_state(state, path)
     assert epochs_run(lambda: net.fit(X, y)) == []
+
+
+class Flags(SimpleNamespace):
+    @property
+    def rate(self):
+        return self.lr * self.other
+
+
+READERS = {
+    "attribute": (SimpleNamespace, lambda held: lambda *_: held.lr, False),
+    "key": (dict, lambda held: lambda *_: held["lr"], False),
+    "get": (dict, lambda held: lambda *_: held.get("lr", 0.1), False),
+    "nested": (lambda **flags: {"a": flags}, lambda held: lambda *_: held["a"]["lr"], False),
+    "computed key": (dict, lambda held: lambda *_: held["lr"] * held[max(held)], True),
+    "method": (dict, lambda held: lambda *_: held["lr"] * max(held.values()), True),
+    "property": (Flags, lambda held: lambda *_: held.rate, True),
+}
+
+
+@pytest.mark.parametrize("kind", READERS)
+def test_only_the_entries_that_a_callback_may_read_count(kind, tmp_path):
+    hold, make_schedule, reads_other = READERS[kind]
+
+    def fit(**flags):
+        schedule = keras.callbacks.LearningRateScheduler(make_schedule(hold(**flags)))
+        return epochs_run(lambda: resuming(classifier, tmp_path, [schedule]).fit(X, y))
+
+    fit(lr=0.01, other=1)
+    assert fit(lr=0.01, other=2) == ([1, 2] if reads_other else [])
+    assert fit(lr=0.02, other=2) == [1, 2]
+
+
+def test_of_a_dict_in_a_module_only_the_entries_that_a_callback_reads_count(config, tmp_path):
+    schedule = keras.callbacks.LearningRateScheduler(lambda *_: config.FLAGS["lr"])
+    net = resuming(classifier, tmp_path, [schedule])
+    epochs = []
+    for config.FLAGS in ({"lr": 0.1}, {"lr": 0.1, "other": 1}, {"lr": 0.2}):
+        epochs.append(epochs_run(lambda: net.fit(X, y)))
+    assert epochs == [[1, 2], [], [1, 2]]
+
+
+def test_a_dataset_that_shuffles_without_a_seed_resumes(tmp_path):
+    class Shuffling(keras.utils.PyDataset):
+        def __init__(self):
+            super().__init__()
+            self.order = np.arange(24)
+
+        def __len__(self):
+            return 2
+
+        def __getitem__(self, index):
+            rows = self.order[index::2]
+            return X[rows], y[rows]
+
+        def on_epoch_end(self):
+            np.random.default_rng().shuffle(self.order)
+
+    resuming(classifier, tmp_path).fit(Shuffling())
+    assert epochs_run(lambda: resuming(classifier, tmp_path, max_epochs=3).fit(Shuffling())) == [3]
+
+
+def test_an_entry_that_replaces_a_default_starts_anew(tmp_path):
+    def fit(**flags):
+        held = OrderedDict(flags)
+        schedule = keras.callbacks.LearningRateScheduler(lambda *_: held.get("lr", 0.1))
+        return epochs_run(lambda: resuming(classifier, tmp_path, [schedule]).fit(X, y))
+
+    assert [fit(), fit(lr=0.01)] == [[1, 2], [1, 2]]

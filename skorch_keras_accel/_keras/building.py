@@ -157,9 +157,9 @@ def _call_builder(builder: ModelRecipe, arguments: Params) -> BuiltModel:
     # New layers are numbered from zero, unless their names might clash with those of existing ones.
     names_may_clash = bool(existing.keras_parts or given_layers)
 
-    def build() -> tuple[keras.Model, Params]:
+    def build(*, fresh_names: bool) -> tuple[keras.Model, Params]:
         copies = {name: duplicate(layer) for name, layer in given_layers.items()}
-        with nullcontext() if names_may_clash else keras_compat.fresh_names():
+        with keras_compat.fresh_names() if fresh_names else nullcontext():
             model = builder(**(arguments | copies | copied_modules(arguments)))
         if not isinstance(model, keras.Model):
             raise TypeError(
@@ -169,19 +169,20 @@ def _call_builder(builder: ModelRecipe, arguments: Params) -> BuiltModel:
         return model, copies
 
     generators = GeneratorStates(devices=())
-    model, copied_layers = build()
+    model, copied_layers = build(fresh_names=not names_may_clash)
 
-    # A builder that has kept a new part may have cached it for later fits, or have left it in a
-    # global for the user to look at. A second call shows which, as it uses the part again or not.
-    if not existing.shares_layers_with(model):
-        kept = ExistingObjects.reached_by(builder, other_arguments, weakly=False)
-        if kept.has_part_of(model, apart_from=existing):
-            keras_compat.reserve_names(layer.name for layer in kept.layers())
-            existing |= kept
+    # The builder may have stored a new layer outside the model, in a cache or for the user to look
+    # at. Build again: a layer that is reused is a cache, and must be copied.
+    stored = _newly_stored(builder, other_arguments, model, existing)
+    if stored is not None:
+        keras_compat.reserve_names(layer.name for layer in stored.layers())
+        existing |= stored
+        # If a fresh name clashes with a cached layer's, the layers are named as in later fits.
+        for fresh_names in (not names_may_clash, False):
             generators.restore()
-            # A new layer's name may clash with a cached one's. The first model is then copied.
-            with suppress(Exception):
-                model, copied_layers = build()
+            with suppress(Exception):  # If both builds fail, the first model is copied.
+                model, copied_layers = build(fresh_names=fresh_names)
+                break
 
     # An existing layer is its own original here, and its copy below will have the same position.
     original_of = {
@@ -202,6 +203,16 @@ def _call_builder(builder: ModelRecipe, arguments: Params) -> BuiltModel:
             state.restore()
     unshare_torch_state(model, existing)
     return BuiltModel(model, recipe=recipe, sources=model_sources)
+
+
+def _newly_stored(
+    builder: ModelRecipe, arguments: Params, model: keras.Model, existing: ExistingObjects
+) -> ExistingObjects | None:
+    """Return what a builder can reach now, if it has stored a part of the model that it made."""
+    if existing.shares_layers_with(model):  # The whole model is copied anyway.
+        return None
+    reached = ExistingObjects.reached_by(builder, arguments, follow_weakrefs=False)
+    return reached if reached.has_part_of(model, apart_from=existing) else None
 
 
 def _originals_by_copy(*, original: keras.Layer, copy: keras.Layer) -> dict[int, keras.Layer]:

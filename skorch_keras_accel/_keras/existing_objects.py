@@ -86,13 +86,13 @@ class ExistingObjects:
 
     @classmethod
     def reached_by(
-        cls, builder: object, arguments: Params, *, weakly: bool = True
+        cls, builder: object, arguments: Params, *, follow_weakrefs: bool = True
     ) -> "ExistingObjects":
-        """Search a builder and its arguments. With `weakly`, weak references count too."""
+        """Search a builder and its arguments. Weak references count only with `follow_weakrefs`."""
 
         def is_dead_end(obj: object) -> bool:
             # A model lists its parts faster than the walk, whose limit a large one would use up.
-            return _lists_its_parts(obj) or (not weakly and isinstance(obj, weakref.ref))
+            return _lists_its_parts(obj) or (not follow_weakrefs and isinstance(obj, weakref.ref))
 
         existing = cls()
         # The builder gets only copies of the torch modules among its arguments.

@@ -232,3 +232,59 @@ def test_a_module_that_cannot_be_copied_is_refused():
     base.rows = (row for row in X)
     with pytest.raises(ValueError, match="Linear cannot be copied"):
         regressor(with_head, module__base=base).fit(X, y)
+
+
+class Counter:
+    def __init__(self):
+        self.n_calls = 0
+
+    def __call__(self, *args):
+        self.n_calls += 1
+
+
+@pytest.mark.parametrize("way", [named, passed])
+@pytest.mark.parametrize(
+    "as_hook", [lambda counter: counter, lambda counter: counter.__call__, functools.partial]
+)
+def test_a_hook_on_a_torch_base_reaches_the_users_object(way, as_hook):
+    params, users_base = way(torch_base)
+    counter = Counter()
+    users_base()[0].register_forward_hook(as_hook(counter))
+    net = regressor(**params).fit(X, y)
+    counter.n_calls = 0
+    net.module_(X)
+    assert counter.n_calls == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm. is deprecated")
+def test_a_base_with_a_computed_weight_is_copied():
+    base = nn.utils.weight_norm(nn.Linear(6, 4))
+    before = base.weight_v.detach().clone()
+    net = regressor(lambda: with_head(base)).fit(X, y)
+    assert torch.equal(base.weight_v, before)
+    assert not torch.equal(net.module_.layers[0].module.weight_v, before)
+
+
+@pytest.mark.parametrize("can_be_copied", [True, False])
+def test_a_frozen_module_that_no_copy_can_replace_is_used_as_it_is(can_be_copied):
+    base = nn.Linear(6, 4).requires_grad_(False)
+    base.rows = None if can_be_copied else (row for row in X)
+    expected = base(torch.as_tensor(X, dtype=torch.float32)) / 6
+
+    class Scaling(keras.Layer):
+        def __init__(self):
+            super().__init__()
+            self.base = base
+
+        def call(self, x):
+            return self.base(x) / base.in_features
+
+    layer = regressor(lambda: with_head(Scaling())).fit(X, y).module_.layers[0]
+    assert layer.weights[0].value is base.weight
+    torch.testing.assert_close(layer(X), expected)
+
+
+def test_the_fit_that_fills_a_cache_equals_the_later_ones():
+    load = functools.cache(lambda: layers.Dense(4))
+    net = regressor(lambda: keras.Sequential([keras.Input((6,)), load(), layers.Dense(1)]))
+    np.testing.assert_array_equal(net.fit(X, y).predict(X), net.fit(X, y).predict(X))

@@ -248,7 +248,7 @@ def _build_from_recipe(blueprint: Blueprint, deserialize: Converter) -> keras.Mo
         # The model must not train a torch module that a loaded net has as a parameter.
         existing = ExistingObjects.reached_by(builder, arguments)
         model = builder(**(arguments | torch_copies.copied_modules(arguments)))
-        kept = ExistingObjects.reached_by(builder, arguments, weakly=False)
+        kept = ExistingObjects.reached_by(builder, arguments, follow_weakrefs=False)
         torch_copies.unshare_torch_state(model, existing | kept)
         return model
     finally:

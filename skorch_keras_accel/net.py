@@ -29,6 +29,7 @@ from skorch.utils import to_device
 from torch.utils.data import DataLoader
 
 from ._callbacks import sharing, validation, wrong_place
+from ._callbacks.kept_schedules import keeping_schedules
 from ._callbacks.keras_bridge import bridged
 from ._compat import keras as keras_compat
 from ._compat import skorch as skorch_compat
@@ -1516,7 +1517,8 @@ num_processes, random_state, sync_batchnorm, unwrap_after_train
         self._note_model()
         has_changed = bool(model.outdated - {"callbacks"})
         if "callbacks" in model.outdated and not in_fit:
-            self._initialize_callbacks()
+            with keeping_schedules(self, model):
+                self._initialize_callbacks()
         if has_changed:
             rebuilder = self._rebuilder()
             rebuilder.update_loss()

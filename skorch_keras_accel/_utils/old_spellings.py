@@ -160,7 +160,6 @@ SUBCLASS_HOOKS = {
         "A classifier encodes its labels itself, TransformedTargetRegressor transforms a "
         "regressor's y, and KerasNet takes a dict of arrays for several outputs.",
     ),
-    "scorer": (staticmethod, "Override score, or give scikit-learn a scorer from make_scorer."),
 }
 BUILD_METHOD = "_keras_build_fn"
 INSTEAD_OF_BUILD_METHOD = (

@@ -159,7 +159,7 @@ class KerasClassifier(ClassifierMixin, KerasNet):
         Parameters
         ----------
         X, y, sample_weight
-            As in `fit`. A dataset that gives targets and weights is scored by those.
+            As in `fit`. Without y, a dataset is scored by its own targets and weights.
 
         Returns
         -------

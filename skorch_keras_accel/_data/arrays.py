@@ -346,7 +346,8 @@ def least_like_a_number(texts: list[str]) -> str:
 
 def check_weights(weights: Any, shape: tuple[int, ...], name: str = "sample_weight") -> np.ndarray:
     """Return a weight for each row, or for each position, of targets with some shape."""
-    refuse_single_weight(weights, name)
+    if np.isscalar(weights):
+        weights = np.full(shape[0], weights)
     weights = check_numeric(weights, name, ensure_2d=False)
 
     if weights.shape != shape[: weights.ndim]:
@@ -359,9 +360,9 @@ def check_weights(weights: Any, shape: tuple[int, ...], name: str = "sample_weig
     return weights
 
 
-def refuse_single_weight(weights: object, name: str) -> None:
-    """Refuse one number for all rows. It would have no effect, since weights are rescaled."""
-    if np.isscalar(weights):
+def refuse_batch_size(weights: object, name: str) -> None:
+    """Refuse an integer above 1 as the weight of all rows, since it may be a batch size."""
+    if isinstance(weights, int | np.integer) and weights > 1:
         raise ValueError(
             f"{name} needs one weight for each row, got the single value {weights!r}. If that is "
             "a batch size, as the third argument is in Keras, set the net's batch_size instead."

@@ -40,14 +40,18 @@ class Feeder:
     # Whole datasets
 
     def loader(
-        self, dataset: AnyDataset, known: AnyDataset, training: bool, is_constant: bool
+        self,
+        dataset: AnyDataset,
+        rows_for_weight_mean: AnyDataset,
+        training: bool,
+        is_constant: bool,
     ) -> Loader:
-        """Return the batches of a dataset, with weights that have a mean of 1 over `known`.
+        """Return the batches of a dataset, with weights that are rescaled to a mean of 1.
 
-        That is the dataset itself, or its start if it may be endless.
+        `rows_for_weight_mean` is the dataset itself, or its start if it may be endless.
         """
-        convert = self._converter(known, training=training)
-        if known is not dataset:
+        convert = self._converter(rows_for_weight_mean, training=training)
+        if rows_for_weight_mean is not dataset:
             convert = partial(self._check_and_convert, convert)
         return self.reader.loader(
             dataset,

@@ -87,12 +87,12 @@ class DatasetMaker:
     takes_raw_tables: Callable[[], bool]
 
     def with_targets(self, given: Given, is_new: bool = False, suffix: str = "") -> AnyDataset:
-        """Return a dataset to train, validate or score on.
+        """Return a dataset whose rows have their targets and weights.
 
         `is_new` says that a model is to be built for it. Errors add `suffix` to arguments' names.
         """
         X, y, weight = given
-        arrays.refuse_single_weight(weight, "sample_weight" + suffix)
+        arrays.refuse_batch_size(weight, "sample_weight" + suffix)
         inputs = self.model.inputs
         matcher = Matcher(self.reader, self.check_y, suffix)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sized
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 import keras
@@ -38,8 +39,8 @@ OWN_TARGETS_ADVICE = "let the dataset give (x, y) or (x, y, sample_weight)"
 class Matcher:
     """Gives a dataset the targets and the weights that the user has passed beside it.
 
-    The dataset that it returns has all there is of a row, and a `Reader` finds targets in it only
-    if they are real. So a fit, `evaluate` and `score` need not look at y again.
+    The returned dataset yields x, y and the weight, so its users need not look at y again. A
+    `Reader` reads placeholder targets as None.
 
     Attributes
     ----------
@@ -61,7 +62,7 @@ class Matcher:
         if y is None:
             return self._extend(dataset, first_block, None, weight, keeps_targets=True)
 
-        relation = own_targets.compare(self.reader, dataset, y, is_made_of_y=False)
+        relation = own_targets.compare(self.reader, dataset, first_block, y, is_made_of_y=False)
         if relation is Relation.PLACEHOLDERS:
             return self._extend(dataset, first_block, self.check_y(y), weight, keeps_targets=False)
         if relation not in (Relation.EQUAL, Relation.REORDERED):
@@ -118,7 +119,9 @@ class Matcher:
         if first_block[TARGETS] is None:
             return Relation.PLACEHOLDERS
         if opened.y is not None:
-            return own_targets.compare(self.reader, opened.dataset, opened.y, is_made_of_y=True)
+            return own_targets.compare(
+                self.reader, opened.dataset, first_block, opened.y, is_made_of_y=True
+            )
         is_constant = own_targets.are_constant(self.reader, opened.dataset, opened.n_rows)
         return Relation.PLACEHOLDERS if is_constant else Relation.DERIVED
 
@@ -136,6 +139,8 @@ class Matcher:
         self, dataset: Any, first_block: Block, y: Arrays | None, weight: Any, keeps_targets: bool
     ) -> AnyDataset:
         """Return a dataset with checked targets and with weights, either of which may be None."""
+        if isinstance(weight, Real) and float(weight) > 0:
+            weight = None  # One weight for all rows has no effect.
         if y is None and weight is None:
             return dataset
         subject = ("sample_weight" if y is None else "y") + self.suffix
@@ -148,7 +153,7 @@ class Matcher:
 
         indexed = _indexed_rows(dataset)
         if indexed is not None:
-            _check_length(subject, n_given, len(indexed))
+            check_length(subject, n_given, len(indexed))
             rows = ExtendedRows(indexed, self._added_columns(first_block, y, weight, keeps_targets))
             if indexed is dataset:
                 return rows
@@ -156,7 +161,7 @@ class Matcher:
 
         is_batched = isinstance(dataset, Batched)
         first_pass = FirstPass(dataset, is_batched=is_batched, most_rows=n_given, subject=subject)
-        _check_length(subject, n_given, first_pass.n_rows)
+        check_length(subject, n_given, first_pass.n_rows)
         added = self._added_columns(first_block, y, weight, keeps_targets)
         if isinstance(source, keras.utils.PyDataset):
             return Batched(ExtendedPyDataset(source, added, first_pass))
@@ -227,7 +232,7 @@ def _check_loader(loader: DataLoader[Any], subject: str) -> None:
         )
 
 
-def _check_length(subject: str, n_given: int, n_rows: int) -> None:
+def check_length(subject: str, n_given: int, n_rows: int) -> None:
     if n_given != n_rows:
         found = "more" if n_rows > n_given else n_rows  # A stream is not read to its end.
         raise ValueError(

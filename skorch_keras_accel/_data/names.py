@@ -28,9 +28,10 @@ N_ROTATED = 4
 
 
 def are_names(X: Any, takes_raw_tables: bool) -> bool:
-    """Tell whether X is nothing that a model could take: it has text or paths, or is one column.
+    """Tell whether X holds file names or row ids, and not features.
 
-    A model that `takes_raw_tables` has its own use for the text in a table.
+    It does if it is one column, or has text or paths. But a model that `takes_raw_tables` has its
+    own use for the text in a table.
     """
     is_column = any(isinstance(row, str | bytes | PathLike | Number) for row in _first_rows(X))
     return is_column or (not takes_raw_tables and _has_name(X))

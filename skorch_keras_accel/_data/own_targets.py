@@ -2,20 +2,29 @@
 
 import math
 from enum import Enum, auto
-from numbers import Number
 from typing import Any
 
 import numpy as np
-from scipy import sparse
-from torch.utils.data import DataLoader, IterableDataset, SequentialSampler, Subset
+from torch.utils.data import IterableDataset, Subset
 
 from .._storage.contents import restoring_generators
-from .._utils.epoch_hooks import has_epoch_hooks
 from .._utils.types import AnyDataset
 from . import arrays
 from .arrays import are_close, leaves, map_arrays
-from .datasets import as_given, unshuffled
+from .datasets import Block, as_given
+from .order import chooses_order
 from .reader import TARGETS, Reader, concatenated
+from .target_columns import (
+    are_equal,
+    are_permuted,
+    are_recoded,
+    are_reordered,
+    are_reordered_codes,
+    as_columns,
+    as_one_array,
+    have_same_form,
+    is_one_value,
+)
 
 #: How many rows are read to see whether a dataset yields the y that it was made with.
 N_COMPARED_ROWS = 32
@@ -24,50 +33,63 @@ N_COMPARED_ROWS = 32
 class Relation(Enum):
     """What a dataset's targets are, compared with y."""
 
-    #: They are y, row by row.
+    #: They are y, row by row, if perhaps in another coding.
     EQUAL = auto()
     #: They are y or a sample of it, from a dataset that chooses its own order.
     REORDERED = auto()
     #: They are one number for all rows, as a dataset that is written for skorch gives without a y.
     PLACEHOLDERS = auto()
-    #: A dataset that was made with y reads them by it, or augments y at random.
+    #: The dataset computes its targets from y, as by loading mask files or by augmenting y.
     DERIVED = auto()
     #: They contradict y.
     DIFFERENT = auto()
 
 
-def compare(reader: Reader, dataset: AnyDataset, y: Any, is_made_of_y: bool) -> Relation:
+def compare(
+    reader: Reader, dataset: AnyDataset, first_block: Block, y: Any, is_made_of_y: bool
+) -> Relation:
     """Read a dataset's targets, and tell how they relate to y.
 
-    `is_made_of_y` says that the net's `dataset` has been called with y.
+    `is_made_of_y` says that the net's `dataset` has been called with y. Such a dataset may not
+    recode y, since predictions will be compared with y.
     """
+    n_rows = arrays.count_given_rows(y)
+    given = as_columns(y)
+    first_targets = as_columns(first_block[TARGETS])
+    is_stream = isinstance(dataset, IterableDataset)
+    may_recode = not is_made_of_y
+
     # The fit must draw the same from a dataset's generators, whether or not y is passed.
     with restoring_generators([as_given(dataset)]):
-        n_rows = arrays.count_given_rows(y)
-        given = _columns(y)
-        first_targets = _columns(reader.first_block(dataset)[TARGETS])
-        if not _have_same_form(first_targets, given):
+        if not have_same_form(first_targets, given):
             if are_constant(reader, dataset, n_rows):
                 return Relation.PLACEHOLDERS
-            return Relation.DERIVED if is_made_of_y else Relation.DIFFERENT
+            if is_made_of_y:
+                return Relation.DERIVED
+            if not given or len(first_targets) != len(given):
+                return Relation.DIFFERENT
 
-        own = _read_targets(reader, dataset, n_rows)
-        is_stream = isinstance(dataset, IterableDataset)
-        n_own = len(own[0])
-        if n_own == n_rows or (is_stream and n_own < n_rows):  # A stream may drop its last batch.
-            start_of_y = [column[:n_own] for column in given]
-            if _are_equal(own, start_of_y):
-                return Relation.EQUAL
-        if len(own) == 1 and own[0].shape[1] == 1 and (own[0] == own[0][0]).all():
+        first_pass = _read_targets(reader, dataset, n_rows)
+        n_read = len(first_pass[0])
+        # A stream may drop its last batch.
+        expected = [column[:n_read] for column in given] if is_stream else given
+        if are_equal(first_pass, expected):
+            return Relation.EQUAL
+        if is_one_value(first_pass):
             return Relation.PLACEHOLDERS
+        if may_recode and are_recoded(first_pass, expected):
+            return Relation.EQUAL
 
-        again = _read_targets(reader, dataset, n_rows)
+        second_pass = _read_targets(reader, dataset, n_rows)
 
-    is_drawn_anew = not _are_equal(_sorted(own), _sorted(again))
-    may_reorder = is_made_of_y or _chooses_order(as_given(dataset)) or not _are_equal(own, again)
+    is_drawn_anew = not are_permuted(first_pass, second_pass)
+    is_shuffled_anew = not are_equal(first_pass, second_pass)
+    may_reorder = is_made_of_y or is_shuffled_anew or chooses_order(as_given(dataset))
     if is_stream and may_reorder:
-        is_sample = (is_drawn_anew or n_own != n_rows) and all(map(_is_among, own, given))
-        if is_sample or _are_equal(_sorted(own), _sorted(given)):
+        is_sample = is_drawn_anew or n_read != n_rows
+        if are_reordered(first_pass, given, is_sample=is_sample):
+            return Relation.REORDERED
+        if may_recode and are_reordered_codes(first_pass, given, is_sample=is_sample):
             return Relation.REORDERED
     return Relation.DERIVED if is_made_of_y and is_drawn_anew else Relation.DIFFERENT
 
@@ -90,7 +112,7 @@ def are_constant(reader: Reader, dataset: AnyDataset, n_rows: int) -> bool:
 
 def yields_y_unchanged(reader: Reader, dataset: Any, y: Any) -> bool:
     """Tell from a few rows whether an indexed dataset's targets are the y that it was made with."""
-    values = _as_one_array(y)
+    values = as_one_array(y)
     if values is None or isinstance(dataset, IterableDataset) or len(dataset) != len(values):
         return False
 
@@ -113,7 +135,7 @@ def yields_y_unchanged(reader: Reader, dataset: Any, y: Any) -> bool:
 def _read_targets(reader: Reader, dataset: AnyDataset, n_rows: int) -> list[np.ndarray]:
     """Return the targets of one pass. A stream may be endless, so it is left beyond `n_rows`."""
     if not isinstance(dataset, IterableDataset):
-        return _columns(reader.column(dataset, TARGETS))
+        return as_columns(reader.column(dataset, TARGETS))
 
     batches = []
     n_read = 0
@@ -122,65 +144,4 @@ def _read_targets(reader: Reader, dataset: AnyDataset, n_rows: int) -> list[np.n
         n_read += len(leaves(targets)[0])
         if n_read > n_rows:
             break
-    return _columns(map_arrays(concatenated, *batches))
-
-
-def _chooses_order(source: Any) -> bool:
-    """Tell whether a source has a sampler, or hooks in which it may shuffle between epochs."""
-    if isinstance(source, DataLoader) and not isinstance(source.dataset, IterableDataset):
-        loader = unshuffled(source)
-        has_batch_sampler = loader.batch_size is None and loader.batch_sampler is not None
-        return has_batch_sampler or type(loader.sampler) is not SequentialSampler
-    return has_epoch_hooks(source)
-
-
-# Targets as a list of 2-D arrays, one for each output
-
-
-def _columns(targets: Any) -> list[np.ndarray]:
-    """Return no arrays for ragged targets."""
-    named = arrays.named_arrays(targets)
-    parts = [targets] if named is None else [named[key] for key in sorted(named)]
-    columns = []
-    for part in parts:
-        values = _as_one_array(part)
-        if values is None:
-            return []
-        columns.append(values.reshape(len(values), -1))
-    return columns
-
-
-def _as_one_array(y: Any) -> np.ndarray | None:
-    """Return y as an array, or None if it is a dict or ragged."""
-    if sparse.issparse(y):
-        return y.toarray()
-    try:
-        values = np.asarray(arrays.from_column(arrays.from_torch(y)))
-    except ValueError:
-        return None
-    is_ragged = values.dtype == object and values.size > 0 and np.ndim(values.flat[0]) > 0
-    return None if values.ndim == 0 or values.size == 0 or is_ragged else values
-
-
-def _have_same_form(first: list[np.ndarray], second: list[np.ndarray]) -> bool:
-    """Tell whether rows have as many values in both, and either numbers in both or text."""
-    return bool(first) and list(map(_form, first)) == list(map(_form, second))
-
-
-def _form(column: np.ndarray) -> tuple[int, bool]:
-    return column.shape[1], isinstance(column.flat[0], Number | np.bool_)
-
-
-def _are_equal(first: list[np.ndarray], second: list[np.ndarray]) -> bool:
-    return all(map(are_close, first, second))
-
-
-def _sorted(columns: list[np.ndarray]) -> list[np.ndarray]:
-    return [np.sort(column, axis=0) for column in columns]
-
-
-def _is_among(sample: np.ndarray, values: np.ndarray) -> bool:
-    if sample.dtype.kind == "f":  # The dataset may have rounded y.
-        values = values.astype(sample.dtype)
-        sample = sample[~np.isnan(sample)]
-    return bool(np.isin(sample, values).all())
+    return as_columns(map_arrays(concatenated, *batches))

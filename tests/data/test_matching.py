@@ -193,7 +193,12 @@ def test_rows_that_cannot_be_matched_are_refused(message, arguments):
 @pytest.mark.parametrize(
     ("message", "arguments"),
     [
-        ("shuffles or has a sampler", [drawing(X), LABELS]),
+        ("other rows on each pass", [drawing(X), LABELS]),
+        ("other rows on each pass", [Shuffling(X), LABELS]),
+        ("other rows on each pass", [Shuffling(X, np.eye(3)[y]), LABELS]),
+        ("another order than y", [Batches(X[::-1], np.eye(3)[y[::-1]]), LABELS]),
+        ("another order than y", [Batches(X, LABELS), LABELS[::-1]]),
+        ("y has 44 rows, but the dataset has more", [Endless(X, LABELS), LABELS]),
         ("other rows on each pass", [Shuffling(X, np.zeros(44, int)), LABELS]),
         ("y has 43 rows, but the dataset has more", [Items(X), LABELS[1:]]),
         ("requires y", [Items(X)]),
@@ -206,12 +211,92 @@ def test_rows_that_cannot_be_matched_are_not_scored(message, arguments, fitted):
 
 
 @pytest.mark.parametrize("kind", [Items, Stream, Batches, loader, stream_loader])
-@pytest.mark.parametrize("method", ["partial_fit", "evaluate", "score"])
+@pytest.mark.parametrize("method", ["partial_fit", "evaluate"])
 def test_a_y_that_contradicts_the_dataset_is_refused(kind, method):
     net = regressor(max_epochs=0).fit(X, X[:, 0])
     for other in (X[::-1, 0], X[:, 1], X[1:, 0], X[:, :2]):
         with pytest.raises(ValueError, match="Leave out y"):
             getattr(net, method)(kind(X, X[:, 0]), other)
+
+
+class Noisy(Batches):
+    def __getitem__(self, index):
+        x = super().__getitem__(index)
+        return x + np.random.normal(0, 1e-7, x.shape)
+
+
+def sorting(items):
+    return data.default_collate(sorted(items, key=lambda item: item[0][0]))
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        loader(X, collate_fn=np.stack),
+        loader(X, LABELS, collate_fn=sorting),
+        data.DataLoader(Items(X), batch_sampler=data.BatchSampler(range(44), 8, drop_last=False)),
+        Noisy(X),
+        *(kind(X, np.eye(3)[y]) for kind in (Items, Stream, Batches, loader)),
+        *(kind(X, np.arange(44)) for kind in (Items, Stream, Batches)),
+        *(kind(X, np.arange(44).astype(str)) for kind in (Items, Stream)),
+        *(kind(X, LABELS, WEIGHT) for kind in (Items, Batches)),
+    ],
+)
+def test_a_score_with_y_compares_the_prediction_with_y(rows, fitted):
+    assert fitted.score(rows, LABELS) == accuracy_score(LABELS, fitted.predict(X))
+
+
+@pytest.mark.parametrize("kind", [Items, loader])
+def test_a_score_never_prefers_the_labels_of_an_unshuffled_dataset(kind, fitted):
+    expected = accuracy_score(LABELS[::-1], fitted.predict(X))
+    assert fitted.score(kind(X, LABELS), LABELS[::-1]) == expected
+
+
+def test_rescaled_targets_show_whether_a_pydataset_has_shuffled():
+    net = regressor(max_epochs=1).fit(X, X[:, 0])
+    rows = Reshuffled(X, X[:, 0] / 10)
+    assert net.score(rows, X[:, 0]) == pytest.approx(r2_score(X[:, 0], net.predict(X)), abs=1e-6)
+    rows.index = rows.index[::-1]
+    with pytest.raises(ValueError, match="another order"):
+        net.score(rows, X[:, 0])
+
+
+def test_a_score_with_y_hands_the_dataset_to_predict_and_reads_it_once(fitted, monkeypatch):
+    read = []
+
+    class Counted(Items):
+        def __getitem__(self, index):
+            read.append(index)
+            return super().__getitem__(index)
+
+    predict = fitted.predict
+    monkeypatch.setattr(fitted, "predict", lambda rows: predict(rows)[: len(rows)])
+    fitted.score(Counted(X, LABELS), LABELS)
+    assert read == list(range(44))
+
+
+@pytest.mark.parametrize("kind", [Items, drawing])
+@pytest.mark.parametrize(
+    ("own", "given"),
+    [(np.eye(3)[y], y), (y, np.eye(3)[y]), (2 - y, LABELS), (LABELS, y), (y, y + 1)],
+)
+def test_a_fit_keeps_the_labels_of_a_dataset_that_recodes_y(kind, own, given):
+    net = classifier(max_epochs=1).fit(kind(X, own), given)
+    assert_same_weights(net, classifier(max_epochs=1).fit(kind(X, own)))
+
+
+@pytest.mark.parametrize("given", [2 - y, np.eye(3)[2 - y], LABELS[::-1], y % 2])
+def test_other_labels_are_not_taken_for_a_recoding(given):
+    with pytest.raises(ValueError, match="Leave out y"):
+        classifier().fit(Items(X, y), given)
+
+
+@pytest.mark.parametrize("arguments", [(X, LABELS), (Items(X, LABELS), None)])
+@pytest.mark.parametrize("weight", [1, 2.0])
+def test_one_weight_for_all_rows_has_no_effect(arguments, weight):
+    net = classifier(max_epochs=1).fit(*arguments, weight)
+    assert_same_weights(net, classifier(max_epochs=1).fit(*arguments), 1e-6)
+    assert net.score(*arguments, weight) == pytest.approx(net.score(*arguments))
 
 
 def test_the_same_y_beside_a_labelled_dataset_serves_the_splitter():

@@ -176,11 +176,11 @@ class CallbackDispatcher:
 
     def sklearn_states(self) -> Params:
         """Return what the callbacks of `set_callbacks` have learnt. A net's state lacks that."""
-        return {} if self.tasks is None else self.tasks.others.states()
+        return {} if self.tasks is None else self.tasks.user_states.states()
 
     def restore_sklearn_states(self, saved: Params) -> None:
         if self.tasks is not None:
-            self.tasks.others.restore(saved)
+            self.tasks.user_states.restore(saved)
 
     def after_fit(self, net: NeuralNet) -> None:
         """Note where the schedules stand, and let the callbacks clean up, also after an error."""

@@ -35,11 +35,13 @@ def reporting_tasks(net: NeuralNet, call: FitCall) -> AbstractContextManager[Fit
 def _reporting_tasks(net: NeuralNet, call: FitCall) -> Iterator[FitCall]:
     callbacks = callbacks_in(vars(net))
     # This precedes `setup`, in which a callback may note what differs on each run, like the time.
-    others = CallbackStates([callback for callback in callbacks if type(callback) not in OBSERVERS])
+    user_states = CallbackStates(
+        [callback for callback in callbacks if type(callback) not in OBSERVERS]
+    )
     try:
         root = set_up(net, max_subtasks=_planned_epochs(net, call))
         call, metadata = take_metadata(net, call)
-        tasks = SklearnTasks(root, callbacks, others, call, metadata)
+        tasks = SklearnTasks(root, callbacks, user_states, call, metadata)
         tasks.check_monitor_has_data()
         with replaced(net, _sklearn_tasks=tasks), tasks.fitting(net):
             yield call
@@ -64,7 +66,7 @@ class SklearnTasks(OwnCallback):
 
     Attributes
     ----------
-    others
+    user_states
         The callbacks other than the `OBSERVERS`. They may do anything to the net.
     offers_fitted_copy
         Whether a hook is running that may ask for a `fitted_estimator`. scikit-learn makes that
@@ -75,13 +77,13 @@ class SklearnTasks(OwnCallback):
         self,
         root: CallbackContext,
         callbacks: list[Any],
-        others: CallbackStates,
+        user_states: CallbackStates,
         call: FitCall,
         metadata: HookMetadata,
     ) -> None:
         self.root = root
         self.callbacks = callbacks
-        self.others = others
+        self.user_states = user_states
         self.metadata = metadata
         # A callback that read a stream would use it up, or never come to its end.
         is_stream = isinstance(call.X, Iterable) and not isinstance(call.X, Sized)
@@ -108,7 +110,7 @@ class SklearnTasks(OwnCallback):
 
     def get_params(self, deep: bool = True) -> Params:
         """Return what tells this fit from others, for the name of a checkpoint."""
-        return {"callbacks": self.others.classes_and_settings()}
+        return {"callbacks": self.user_states.classes_and_settings()}
 
     def _traits(self, assumed: Traits) -> Traits:
         observing = Traits(
@@ -116,7 +118,7 @@ class SklearnTasks(OwnCallback):
             draws_bar=any(isinstance(callback, ProgressBar) for callback in self.callbacks),
             affects_result=False,
         )
-        if self.others.callbacks:  # Each hook gets the net itself, and its data.
+        if self.user_states.callbacks:  # Each hook gets the net itself, and its data.
             return replace(
                 observing,
                 steers_training=True,
@@ -146,7 +148,7 @@ class SklearnTasks(OwnCallback):
         for _ in range(count):
             epoch = self._new_epoch()
             # Any other callback would repeat its work on the net, which the checkpoint holds.
-            if not self.others.callbacks:
+            if not self.user_states.callbacks:
                 self._begin(net, epoch)
                 self._end(net, epoch, is_complete=False)
 

@@ -38,7 +38,11 @@ _prefer_torch_backend()
 def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(_import_module(f".{_HOMES[name]}", __name__), name)
+    try:
+        home = _import_module(f".{_HOMES[name]}", __name__)
+    except AttributeError as error:  # Python would hide it, and say that the name does not exist.
+        raise ImportError(f"Importing {name} has failed: {error}") from error
+    return getattr(home, name)
 
 
 def __dir__() -> list[str]:

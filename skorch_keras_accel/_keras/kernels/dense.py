@@ -20,6 +20,7 @@ from .operands import computes_in_float32, read_variable
 #: Torch multiplies matrices with MKL, which reaches half of oneDNN's speed on these processors.
 PREFERS_ONEDNN = (
     torch.backends.cpu.get_cpu_capability() == "AVX512"
+    and hasattr(torch.cpu, "get_capabilities")  # The torch that torch-xla needs lacks it.
     and "AMD" in torch.cpu.get_capabilities()["cpu_name"]
     and torch.backends.mkldnn.is_available()
 )

@@ -128,7 +128,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv-xla
 	grep -v '^torch==' constraints.txt > .venv-xla/constraints.txt
 	.venv-xla/bin/python -m pip install --quiet --constraint .venv-xla/constraints.txt \
-		torch==2.9.0 torch-xla==2.9.0 accelerate cloudpickle greenlet hypothesis keras pytest \
-		pytest-timeout pytest-xdist skorch
+		torch==2.9.0 torch-xla==2.9.0 accelerate cloudpickle greenlet hypothesis keras pandas \
+		pytest pytest-timeout pytest-xdist skorch
 	.venv-xla/bin/python -m pip install --quiet --no-deps --editable .
 	touch $@

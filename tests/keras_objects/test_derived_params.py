@@ -35,7 +35,8 @@ class Perceptron(KerasRegressor):
 def test_each_derived_argument_changes_its_own_part():
     net = Perceptron().fit(X, y)
     net.set_params(width=3, delta=2.0, decay=0.5).partial_fit(X, y)
-    assert net.criterion_.get_config()["delta"] == 2.0
+    # An error of 10 has the Huber loss delta * (10 - delta / 2).
+    assert float(net.criterion_(np.zeros((1, 1)), np.full((1, 1), 10.0))) == 18.0
     assert net.module_.optimizer.weight_decay == 0.5
     assert net.module_.optimizer.iterations.numpy() == 2
 

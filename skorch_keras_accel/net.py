@@ -28,7 +28,7 @@ from skorch.history import History
 from skorch.utils import to_device
 from torch.utils.data import DataLoader
 
-from ._callbacks import sharing, validation, wrong_place
+from ._callbacks import sharing, validation
 from ._callbacks.kept_schedules import keeping_schedules
 from ._callbacks.keras_bridge import bridged
 from ._compat import keras as keras_compat
@@ -453,8 +453,7 @@ num_processes, random_state, sync_batchnorm, unwrap_after_train
         """Check the data, build whatever is missing or outdated, and split off validation rows."""
         offload.refuse(self.module, "trained")
         self._validate_params()
-        model = self._fitted_model
-        is_new = call.restart or not self.initialized_ or "module" in model.outdated
+        is_new = call.restart or not self.initialized_ or "module" in self._fitted_model.outdated
         arguments = sort_arguments(self._as_stream(call, is_new=is_new), call.y, call.fit_params)
         train = arguments.train
 
@@ -469,7 +468,9 @@ num_processes, random_state, sync_batchnorm, unwrap_after_train
             self._check_classes(call.classes)
             self._update_components()
 
-        self._check_fit(arguments, dataset, targets, is_new=is_new)
+        given_layers = [source.layer for source in self._fitted_model.sources]
+        sharing.check_callbacks(self.__dict__, given_layers)
+        self._check_training_data(train.X, dataset, targets, is_new=is_new)
         return self._fit_data(arguments, dataset)
 
     def _as_stream(self, call: FitCall, is_new: bool) -> Data:
@@ -485,35 +486,30 @@ num_processes, random_state, sync_batchnorm, unwrap_after_train
             has_workers=needs_workers(self.num_processes),
         )
 
-    def _check_fit(
-        self, arguments: FitArguments, dataset: AnyDataset, targets: Any, is_new: bool
+    def _check_training_data(
+        self, X: Data, dataset: AnyDataset, targets: Any, is_new: bool
     ) -> None:
-        """Refuse callbacks, data and keyword arguments that do not go with the built model."""
+        """Refuse features and targets that do not go with the built model."""
         model = self._fitted_model
-        maker = self._dataset_maker()
-        sharing.check_callbacks(self.__dict__, [source.layer for source in model.sources])
-
         if targets is not None:
             self._check_targets(self._reader().rows_to_inspect(dataset), targets)
         if is_new:
             rounding.check_target_spread(model.inputs, model.targets, dataset, targets)
-        given_X = arguments.train.X
-        if maker.has_features(given_X):
-            fit_checks.check_values(given_X, dataset, model.inputs, self.module_, is_new=is_new)
+        if self._dataset_maker().has_features(X):
+            fit_checks.check_values(X, dataset, model.inputs, self.module_, is_new=is_new)
 
-        X, _ = maker.for_callbacks(arguments.train, dataset)
+    def _fit_data(self, arguments: FitArguments, dataset: AnyDataset) -> FitData:
+        """Return what the epochs need, with the validation rows split off."""
+        train, valid, groups, fit_params = arguments
+        maker = self._dataset_maker()
+        X, y = maker.for_callbacks(train, dataset)
         parameters.check_fit_params(
-            arguments.for_model,
+            fit_params,
             X,
             module=self.module_,
             net_params=self._get_param_names(),
             takes_any=bool(self._overridden(["infer", "train_step", "train_step_single"])),
         )
-
-    def _fit_data(self, arguments: FitArguments, dataset: AnyDataset) -> FitData:
-        train, valid, groups, fit_params = arguments
-        maker = self._dataset_maker()
-        X, y = maker.for_callbacks(train, dataset)
 
         # The split is made now, so that a bad one is refused before a callback has done anything.
         split_for_seed = cache(partial(self._split, dataset, y, valid, groups))
@@ -755,23 +751,12 @@ num_processes, random_state, sync_batchnorm, unwrap_after_train
     def _split(self, data: AnyDataset, y: Data, valid: Given, groups: Params, seed: int) -> Split:
         """Return the training and the validation dataset of a fit, which may have `X_val`."""
         split.check_validation_data(valid, self.train_split, groups)
-        maker = self._dataset_maker()
-        if valid.y is None and y is not None and maker.has_names(valid.X):
-            raise ValueError("X_val needs y_val, since the net trains on y.")
         if valid.X is None and not groups and self._trains_on_all_rows(data):
             return data, None  # Seeding would take longer than all else here.
 
         with seeded(seed, Stream.SPLIT):
             if valid.X is not None:
-                given = maker.with_targets(valid, suffix="_val")
-                fit_checks.check_validation_rows(
-                    given,
-                    self._targets_for_fitting(given),
-                    train=data,
-                    targets=self._fitted_model.targets,
-                    reader=self._reader(),
-                )
-                return data, given
+                return data, self._dataset_of_X_val(valid, train=data, y=y)
 
             train, held_out = self.get_split_datasets(data, y, **groups)
             in_need = self._needing_validation() if held_out is None else []
@@ -782,6 +767,22 @@ num_processes, random_state, sync_batchnorm, unwrap_after_train
                 )
             as_part = partial(split.as_part, dataset=data, train_split=self.train_split)
             return as_part(train), as_part(held_out)
+
+    def _dataset_of_X_val(self, valid: Given, train: AnyDataset, y: Data) -> AnyDataset:
+        """Return the rows that the user has passed for validation, after checking them."""
+        maker = self._dataset_maker()
+        if valid.y is None and y is not None and maker.has_names(valid.X):
+            raise ValueError("X_val needs y_val, since the net trains on y.")
+
+        dataset = maker.with_targets(valid, suffix="_val")
+        fit_checks.check_validation_rows(
+            dataset,
+            self._targets_for_fitting(dataset),
+            train=train,
+            targets=self._fitted_model.targets,
+            reader=self._reader(),
+        )
+        return dataset
 
     def _trains_on_all_rows(self, data: AnyDataset) -> bool:
         """Tell whether `get_split_datasets` is sure to hold out no rows, and none are needed."""
@@ -1536,7 +1537,6 @@ num_processes, random_state, sync_batchnorm, unwrap_after_train
         return has_changed
 
     def _validate_params(self) -> None:
-        wrong_place.check_not_sklearn(self.callbacks)
         parameters.check_parameters(self, self._get_param_names(), self._params_to_validate)
         check_distribution(self.distribution)
         super()._validate_params()

@@ -5,6 +5,7 @@ from typing import Any
 
 import keras
 
+from .._callbacks.wrong_place import check_not_sklearn
 from .._utils import old_spellings
 
 
@@ -12,6 +13,7 @@ def check_callbacks(callbacks: object) -> None:
     """Raise unless the net can run each item of its parameter `callbacks`."""
     if callbacks is None or callbacks == "disable":
         return
+    check_not_sklearn(callbacks)
     if not isinstance(callbacks, list):
         advice = old_spellings.for_callbacks(callbacks)
         raise TypeError(f"callbacks must be a list, got {callbacks!r}. {advice}")

@@ -33,7 +33,7 @@ N_COMPARED_ROWS = 32
 class Relation(Enum):
     """What a dataset's targets are, compared with y."""
 
-    #: They are y, row by row, if perhaps in another coding.
+    #: They are y, row by row, if perhaps as one-hot rows, names or numbers where y is not.
     EQUAL = auto()
     #: They are y or a sample of it, from a dataset that chooses its own order.
     REORDERED = auto()
@@ -57,7 +57,8 @@ def compare(
     given = as_columns(y)
     first_targets = as_columns(first_block[TARGETS])
     is_stream = isinstance(dataset, IterableDataset)
-    may_recode = not is_made_of_y
+    # Labels in the form of y must equal y. With y + 1, a score would be wrong without an error.
+    may_recode = not is_made_of_y and not have_same_form(first_targets, given)
 
     # The fit must draw the same from a dataset's generators, whether or not y is passed.
     with restoring_generators([as_given(dataset)]):
@@ -82,16 +83,16 @@ def compare(
 
         second_pass = _read_targets(reader, dataset, n_rows)
 
-    is_drawn_anew = not are_permuted(first_pass, second_pass)
-    is_shuffled_anew = not are_equal(first_pass, second_pass)
-    may_reorder = is_made_of_y or is_shuffled_anew or chooses_order(as_given(dataset))
+    passes_have_other_rows = not are_permuted(first_pass, second_pass)
+    passes_differ = not are_equal(first_pass, second_pass)
+    may_reorder = is_made_of_y or passes_differ or chooses_order(as_given(dataset))
     if is_stream and may_reorder:
-        is_sample = is_drawn_anew or n_read != n_rows
+        is_sample = passes_have_other_rows or n_read != n_rows
         if are_reordered(first_pass, given, is_sample=is_sample):
             return Relation.REORDERED
         if may_recode and are_reordered_codes(first_pass, given, is_sample=is_sample):
             return Relation.REORDERED
-    return Relation.DERIVED if is_made_of_y and is_drawn_anew else Relation.DIFFERENT
+    return Relation.DERIVED if is_made_of_y and passes_have_other_rows else Relation.DIFFERENT
 
 
 def are_constant(reader: Reader, dataset: AnyDataset, n_rows: int) -> bool:

@@ -35,7 +35,8 @@ def pair(maker: DatasetMaker, predict: Predict, given: Given, is_cached: bool) -
     X, y, weight = given
     arrays.refuse_batch_size(weight, "sample_weight")
     has_names = maker.has_names(X)
-    if maker.has_features(X) or (y is not None and (is_cached or not has_names)):
+    y_is_the_truth = y is not None and (is_cached or not has_names)
+    if maker.has_features(X) or y_is_the_truth:
         maker.model.inputs.check_frames(y, "y")
         truth = maker.check_y(y)
         if np.isscalar(weight):
@@ -43,7 +44,9 @@ def pair(maker: DatasetMaker, predict: Predict, given: Given, is_cached: bool) -
         dataset = as_dataset(X)
         if dataset is None or is_cached:
             return Scored(truth, predict(X), weight)
-        return _against_y(maker, predict, dataset, Given(X, truth, weight))
+        scored = _against_y(maker, predict, dataset, Given(X, truth, weight))
+        if not _predicts_own_coding(maker.reader, dataset, scored):
+            return scored
 
     # A loader that shuffles is scored in the order of its dataset, so weights can be matched to it.
     dataset = maker.with_targets(Given(unshuffled(X), y, weight))
@@ -78,6 +81,15 @@ def _against_y(maker: DatasetMaker, predict: Predict, dataset: AnyDataset, given
 
     check_length("y", len(truth), len(predicted))
     return Scored(truth, predicted, weight)
+
+
+def _predicts_own_coding(reader: Reader, dataset: AnyDataset, scored: Scored) -> bool:
+    """Tell whether a net has learnt a dataset's coding of the labels, and y is in another one."""
+    predicted = as_columns(scored.predicted)
+    if target_columns.have_same_form(as_columns(scored.truth), predicted):
+        return False
+    own = as_columns(reader.first_block(dataset)[TARGETS])
+    return target_columns.have_same_form(own, predicted)
 
 
 def _is_reordered(features: "_Features", y: np.ndarray) -> bool:

@@ -278,14 +278,29 @@ def test_a_score_with_y_hands_the_dataset_to_predict_and_reads_it_once(fitted, m
 @pytest.mark.parametrize("kind", [Items, drawing])
 @pytest.mark.parametrize(
     ("own", "given"),
-    [(np.eye(3)[y], y), (y, np.eye(3)[y]), (2 - y, LABELS), (LABELS, y), (y, y + 1)],
+    [(np.eye(3)[y], y), (y, np.eye(3)[y]), (2 - y, LABELS), (LABELS, y)],
 )
 def test_a_fit_keeps_the_labels_of_a_dataset_that_recodes_y(kind, own, given):
     net = classifier(max_epochs=1).fit(kind(X, own), given)
     assert_same_weights(net, classifier(max_epochs=1).fit(kind(X, own)))
 
 
-@pytest.mark.parametrize("given", [2 - y, np.eye(3)[2 - y], LABELS[::-1], y % 2])
+@pytest.mark.parametrize("kind", [Items, Batches, loader])
+@pytest.mark.parametrize(
+    ("own", "given"), [(np.eye(3)[y], y + 1), (y, np.eye(3)[y]), (y, LABELS), (LABELS, y)]
+)
+def test_a_net_is_scored_in_the_coding_that_it_has_learnt_from_a_dataset(kind, own, given):
+    net = classifier(max_epochs=1).fit(kind(X, own), given)
+    expected = accuracy_score(y, net.predict_proba(X).argmax(axis=1), sample_weight=WEIGHT)
+    assert net.score(kind(X, own), given, WEIGHT) == pytest.approx(expected)
+
+
+def test_a_y_of_whole_numbers_on_another_scale_is_refused():
+    with pytest.raises(ValueError, match="Leave out y"):
+        regressor().fit(Items(X, y - 1.0), y + 40.0)
+
+
+@pytest.mark.parametrize("given", [y + 1, 2 - y, np.eye(3)[2 - y], LABELS[::-1], y % 2])
 def test_other_labels_are_not_taken_for_a_recoding(given):
     with pytest.raises(ValueError, match="Leave out y"):
         classifier().fit(Items(X, y), given)

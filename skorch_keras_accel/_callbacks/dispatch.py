@@ -26,6 +26,7 @@ from .._utils.screen import has_screen
 from .._utils.seeding import share_rng_lock
 from .._utils.types import Params, Tensors
 from . import best_checkpoint, directions, mending, states
+from .kept_schedules import extend_finished_cosines
 from .sklearn_tasks import SklearnTasks
 from .traits import BATCH_HOOKS, NamedCallbacks, OwnCallback, Traits, given_object, traits_of
 
@@ -173,6 +174,7 @@ class CallbackDispatcher:
     def restore_states(self) -> None:
         """Give the callbacks back what `on_train_begin` has made them forget."""
         states.restore_all(self.named(), self.model.callback_states)
+        extend_finished_cosines(self.named())
 
     def sklearn_states(self) -> Params:
         """Return what the callbacks of `set_callbacks` have learnt. A net's state lacks that."""

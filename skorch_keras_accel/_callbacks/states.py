@@ -50,7 +50,9 @@ def restore_all(callbacks: NamedCallbacks, states: dict[str, Params]) -> None:
         elif not isinstance(callback, LRScheduler):
             vars(callback).update(state)
         elif state and callback.lr_scheduler_ is not None:
-            callback.lr_scheduler_.load_state_dict(state)
+            # The state of a changed schedule has only its place.
+            scheduler = callback.lr_scheduler_
+            scheduler.load_state_dict(scheduler.state_dict() | state)
 
 
 def schedules(callbacks: NamedCallbacks, waiting: dict[str, Params]) -> dict[str, Params]:
